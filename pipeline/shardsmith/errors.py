@@ -1,0 +1,53 @@
+"""The errors a user can meet. Each class is one exit code, and each message ends in a remedy."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import ClassVar
+
+from shardsmith.result import Result
+
+
+class ShardsmithError(Exception):
+    """Base of every error that shardsmith raises on purpose."""
+
+    exit_code: ClassVar[int]
+    result: Result | None = None
+    """What the run had done when it failed, if it got as far as counting."""
+
+
+class DataError(ShardsmithError):
+    """The data is at fault."""
+
+    exit_code = 1
+
+
+class ConfigError(ShardsmithError):
+    """The call or the config is at fault."""
+
+    exit_code = 2
+
+
+class StorageError(ShardsmithError):
+    """Storage or cluster trouble, so a retry may help."""
+
+    exit_code = 3
+
+
+def redact(text: str) -> str:
+    """Remove the user, password and query from every URL in the text."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the nearest choice, with a leading space, or nothing."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def some_of(names: Iterable[str], most: int = 10) -> str:
+    """A list for a message, cut short when it is long."""
+    items = list(names)
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return (", ".join(items[:most]) or "none") + more

@@ -1,0 +1,48 @@
+"""A dry run's figures: send the start of a few units through the real flow, and scale up."""
+
+import tempfile
+
+from shardsmith.batch import Ledger
+from shardsmith.errors import DataError
+from shardsmith.execution.plan import Unit
+from shardsmith.execution.worker import Job, documents
+from shardsmith.output.publish import UnitWriter
+from shardsmith.result import Estimate
+from shardsmith.storage import Location
+
+_UNITS = 12
+_BATCHES = 4
+
+
+def estimate(job: Job, units: list[Unit]) -> Estimate:
+    size = sum(unit.part.size for unit in units)
+    sampled = 0.0
+    rows = tokens = shard_bytes = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        for unit in units[:: -(-len(units) // _UNITS) or 1]:
+            try:
+                share, unit_rows, writer = _sample(job, unit, Location.of(scratch))
+            except DataError:
+                continue
+            sampled += share * unit.part.size
+            rows += unit_rows
+            tokens += sum(shard.tokens for shard in writer.shards)
+            shard_bytes += sum(shard.bytes for shard in writer.shards)
+    scale = size / sampled if sampled else 0
+    known = [unit.part.rows for unit in units if unit.part.rows is not None]
+    rows = sum(known) if len(known) == len(units) else round(rows * scale)
+    return Estimate(len(units), size, rows, round(tokens * scale), round(shard_bytes * scale))
+
+
+def _sample(job: Job, unit: Unit, scratch: Location) -> tuple[float, int, UnitWriter]:
+    ledger = Ledger()
+    done, rows = 1.0, 0
+    with UnitWriter(scratch, unit.file.source, job.recipe, ledger) as writer:
+        for number, (read, batch, share) in enumerate(documents(job, unit, ledger), 1):
+            writer.write(batch)
+            rows += read
+            if number == _BATCHES:
+                done = share
+                break
+        writer.finish()
+    return done, rows, writer

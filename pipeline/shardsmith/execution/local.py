@@ -1,0 +1,27 @@
+"""The local executor: the same worker in threads. Encoding, Arrow and NumPy all release the GIL."""
+
+import threading
+from collections.abc import Generator
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+
+from shardsmith.execution.plan import Unit
+from shardsmith.execution.worker import Advance, Job, Outcome, process
+from shardsmith.tokenizer.tokenizers_backend import threads_per_call
+
+
+def run_in_threads(job: Job, units: list[Unit], workers: int, advance: Advance) -> Generator[Outcome]:
+    stopped = threading.Event()
+
+    def advance_or_stop(size: int, tokens: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        advance(size, tokens)
+
+    # With fewer units than workers, the tokenizer library uses the spare cores itself.
+    with threads_per_call(max(workers // len(units), 1)), ThreadPoolExecutor(workers) as pool:
+        try:
+            for future in as_completed([pool.submit(process, job, unit, advance_or_stop) for unit in units]):
+                yield future.result()
+        finally:
+            stopped.set()
+            pool.shutdown(cancel_futures=True)

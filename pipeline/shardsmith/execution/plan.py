@@ -1,0 +1,72 @@
+"""Decide which units are finished and which are still to do."""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from shardsmith.errors import ConfigError, DataError, some_of
+from shardsmith.inputs.layout import ColumnError, Part
+from shardsmith.inputs.listing import InputFile
+from shardsmith.inputs.reading import Layout, probe
+from shardsmith.output.schema import Record
+from shardsmith.output.store import Store
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One part of one file. Its bounds depend on the file and the recipe, never on the workers."""
+
+    file: InputFile
+    layout: Layout
+    part: Part
+    index: int
+    of: int
+
+
+@dataclass
+class Plan:
+    finished: list[Record] = field(default_factory=list)
+    units: list[Unit] = field(default_factory=list)
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+
+def make_plan(files: list[InputFile], store: Store, prune: bool) -> Plan:
+    records = store.records()
+    if not prune and (gone := sorted({record.source for record in records} - {file.source for file in files})):
+        raise ConfigError(
+            f"{store.folder} holds the shards of {len(gone):,} file(s) that are no longer among the inputs: "
+            f"{some_of(gone, 5)}. List those inputs again, or add --prune to remove their shards."
+        )
+    done: dict[tuple[str, str], dict[int, Record]] = defaultdict(dict)
+    for record in filter(store.is_whole, records):
+        done[record.source, record.fingerprint][record.part] = record
+
+    plan = Plan()
+    pending = []
+    for file in files:
+        parts = done[file.source, file.stat.fingerprint]
+        plan.finished += parts.values()
+        if not any(record.parts == len(parts) for record in parts.values()):
+            pending.append(file)
+
+    def units_of(file: InputFile) -> list[Unit] | DataError:
+        try:
+            layout, parts = probe(file, store.recipe.text_column, store.recipe.shard_bytes)
+        except DataError as error:
+            return error
+        finished = done[file.source, file.stat.fingerprint]
+        return [Unit(file, layout, part, i, len(parts)) for i, part in enumerate(parts) if i not in finished]
+
+    with ThreadPoolExecutor(max(file.location.parallel_requests for file in files)) as pool:
+        probed = list(pool.map(units_of, pending))
+    without_text = []
+    for file, outcome in zip(pending, probed, strict=True):
+        if isinstance(outcome, DataError):
+            plan.unreadable[file.source] = str(outcome)
+            without_text += [file] * isinstance(outcome, ColumnError)
+        else:
+            plan.units += outcome
+    # One odd file among good ones is the data's fault. If no file has the column, it is the call's.
+    if without_text and not plan.units and not plan.finished:
+        raise ConfigError(f"Cannot use {without_text[0].location}: {plan.unreadable[without_text[0].source]}")
+    return plan

@@ -1,0 +1,79 @@
+"""Start a private Ray instance that talks to this machine only, or join a user's cluster as it is."""
+
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from shardsmith.errors import ConfigError, StorageError
+
+_CONNECT_SECONDS = 10
+# Only unit descriptions, records and one copy of the tokenizer pass through it.
+_OBJECT_STORE_BYTES = 512 << 20
+
+
+@contextmanager
+def loopback_only() -> Iterator[dict[str, Any]]:
+    """Inside this block Ray starts safely, if it is given the options that are yielded.
+
+    A plain `ray.init()` listens on every interface and calls cloud metadata addresses, even with
+    usage statistics off. The variables are read when Ray is imported, and stay set for its workers.
+    """
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before its environment was made safe")
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_DATA_USAGE_DISABLED="1",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    # That process makes the calls, and starts even without a dashboard. Patching fails if Ray moves it.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        # Naming the accelerators keeps Ray from asking the cloud what there is.
+        yield {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
+
+
+def start(cpus: int, folder: str) -> None:
+    with loopback_only() as safe:
+        import ray
+
+        ray.init(address="local", num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, _temp_dir=folder, **safe)
+
+
+def join(address: str) -> None:
+    if address != "auto":
+        _check_reachable(address)
+    import ray
+
+    try:
+        ray.init(address=address)
+    except Exception as error:
+        raise StorageError(
+            f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:300]} "
+            "Check that it runs this version of Ray and Python, and RAY_AUTH_TOKEN if it needs one."
+        ) from None
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would retry a wrong address for many minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if "://" in address or not parts.hostname or not parts.port:
+            raise ValueError(address)
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except ValueError:
+        raise ConfigError(
+            "The Ray address must be HOST:PORT or auto, and shardsmith must run on a node of that cluster. "
+            "Ray Data does not work through ray:// or http://; from outside, use `ray job submit`."
+        ) from None
+    except OSError as error:
+        raise StorageError(
+            f"No Ray cluster answers at {address} ({error.strerror or error}). Check the address, then run again."
+        ) from None

@@ -1,0 +1,1 @@
+"""Shard formats, one module each."""

@@ -1,0 +1,120 @@
+"""List the input files and give each its source name."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardsmith.errors import ConfigError, DataError, redact
+from shardsmith.storage import Location, Stat
+
+_GLOB = re.compile(r"[*?[]")
+_DATA_NAME = re.compile(r".*\.(parquet|jsonl|ndjson|json|arrow)(\.gz|\.zstd?)?")
+_MARKER_FILE = re.compile(
+    r"_.*|.*\.crc|.*_\$folder\$|(readme|licen[sc]e|notice)([._-].*)?|thumbs\.db|desktop\.ini", re.IGNORECASE
+)
+_HUB_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
+_MARKER_FOLDERS = {"_temporary", "_delta_log", "_spark_metadata", "__MACOSX", "__pycache__"}
+
+
+@dataclass(frozen=True)
+class InputFile:
+    source: str
+    """The path from its input's root, so that a moved corpus is the same corpus."""
+    location: Location
+    stat: Stat
+
+
+def list_inputs(roots: list[Location], output: Location, output_marker: str) -> tuple[list[InputFile], list[str]]:
+    """The files to read, in input order, and the names of those passed over.
+
+    A folder that holds `output_marker` is an output of shardsmith, and is never read.
+    """
+    files: dict[str, InputFile] = {}
+    ignored: list[str] = []
+    seen: set[str] = set()
+    inside_output = f"{output.real_path()}/"
+    for root in roots:
+        if f"{root.real_path()}/".startswith(inside_output):
+            raise ConfigError(f"The input {root} is the output or lies inside it. Choose another output folder.")
+        folder, found = _expand(root)
+        real = {path: root.at(path).real_path() for path in found}
+        names = {
+            path: _printable(redact(path)[len(redact(folder)) :].lstrip("/"))
+            for path in sorted(found)
+            if not real[path].startswith(inside_output)
+        }
+        # A file that is named outright is read, whatever it is called.
+        if root.path not in found:
+            ignored += [names.pop(path) for path in _not_data(root, names, output_marker)]
+        if not names:
+            raise ConfigError(f"The input {root} holds no data files. Give Parquet, JSON Lines or a saved dataset.")
+        # Overlapping inputs must not double a file.
+        names = {path: name for path, name in names.items() if real[path] not in seen}
+        seen.update(real[path] for path in names)
+        prefix = next(p for p in _prefixes(folder) if not any(p + name in files for name in names.values()))
+        files |= {prefix + name: InputFile(prefix + name, root.at(path), found[path]) for path, name in names.items()}
+    return list(files.values()), ignored
+
+
+def _expand(root: Location) -> tuple[str, dict[str, Stat]]:
+    """The folder that names are relative to, and the files. A name such as `a[1]` is tried as it is first."""
+    if found := root.files():
+        return posixpath.dirname(root.path) if root.path in found else root.path, found
+    if (magic := _GLOB.search(root.path)) and (found := root.matches()):
+        return posixpath.dirname(root.path[: magic.start()]), found
+    raise ConfigError(f"The input {root} does not exist or holds no files. Check the path.")
+
+
+def _not_data(root: Location, names: dict[str, str], output_marker: str) -> list[str]:
+    outputs = tuple(path.removesuffix(output_marker) for path in names if path.endswith(f"/{output_marker}"))
+    saved = {
+        folder: _saved_files(root.at(folder), names)
+        for folder, last in map(posixpath.split, names)
+        if last == "state.json" and f"{folder}/dataset_info.json" in names
+    }
+
+    def beside_saved_data(path: str) -> bool:
+        # `datasets` leaves cache files beside the data, and they repeat its rows.
+        folder, last = posixpath.split(path)
+        return folder in saved and last not in saved[folder] and (last.endswith(".arrow") or last == "state.json")
+
+    return [
+        path for path, name in names.items() if path.startswith(outputs) or beside_saved_data(path) or _is_marker(name)
+    ]
+
+
+def _is_marker(name: str) -> bool:
+    *folders, last = parts = name.split("/")
+    if any(part.startswith(".") for part in parts) or not _MARKER_FOLDERS.isdisjoint(folders):
+        return True
+    return last in _HUB_METADATA or bool(_MARKER_FILE.fullmatch(last) and not _DATA_NAME.fullmatch(last))
+
+
+def _saved_files(folder: Location, listed: dict[str, str]) -> set[str]:
+    """The data files of a folder that `datasets` saved."""
+    state = folder / "state.json"
+    try:
+        names = {entry["filename"] for entry in json.loads(state.read() or b"")["_data_files"]}
+    except (ValueError, KeyError, TypeError):
+        raise DataError(f"{state} does not list the dataset's files. Save the dataset again.") from None
+    for name in sorted(names):
+        if (folder / name).path not in listed:
+            raise DataError(f"{state} lists {name}, which is missing. Restore the file, or save the dataset again.")
+    return names
+
+
+def _prefixes(folder: str) -> Iterator[str]:
+    """What may go before an input's names to keep them distinct from an earlier input's, shortest first."""
+    parts = _printable(redact(folder)).split("/")
+    yield ""
+    for count in range(1, len(parts) + 1):
+        yield "/".join(parts[-count:]) + "/"
+    for number in range(2, 1 << 31):
+        yield f"{parts[-1]}~{number}/"
+
+
+def _printable(name: str) -> str:
+    """Local names may hold bytes that are not UTF-8."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -1,0 +1,61 @@
+"""Parquet input, divided along its row groups."""
+
+import io
+import math
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from shardsmith.inputs.layout import BATCH_BYTES, Columns, Part, Rows, choose_in_schema, evenly, select
+
+# Up to this size a part is fetched in a few large requests. A larger one is streamed.
+_PREFETCH_BYTES = 64 << 20
+_STREAM_BYTES = 8 << 20
+# The footer hides how large dictionary-encoded or uneven rows really are, so few are decoded at a time.
+_MOST_ROWS = 512
+
+
+def probe(file: io.BufferedReader, wanted: str | None, part_bytes: int) -> tuple[Columns, list[Part]]:
+    parquet = pq.ParquetFile(file)
+    columns = choose_in_schema(parquet.schema_arrow, wanted)
+    chunks = _text_chunks(parquet, columns, range(parquet.num_row_groups))
+    text_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
+    # Even parts, so that a file just over the limit does not leave a tiny one.
+    even = text_bytes / max(math.ceil(text_bytes / part_bytes), 1)
+    parts: list[Part] = []
+    start = first_row = rows = size = text = 0
+    for group, chunk in enumerate(chunks):
+        rows += parquet.metadata.row_group(group).num_rows
+        size += chunk.total_compressed_size
+        text += chunk.total_uncompressed_size
+        last = group + 1 == len(chunks)
+        if last or text + chunks[group + 1].total_uncompressed_size / 2 > even * (len(parts) + 1):
+            parts.append(Part(size, first_row, rows, range(start, group + 1)))
+            start, first_row, rows, size = group + 1, first_row + rows, 0, 0
+    return columns, parts or [Part(0, 0, 0)]
+
+
+def _text_chunks(parquet: pq.ParquetFile, columns: Columns, groups: range) -> list[Any]:
+    schema = parquet.schema
+    index = next(i for i in range(len(schema)) if schema.column(i).path == columns.text)
+    return [parquet.metadata.row_group(group).column(index) for group in groups]
+
+
+def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
+    return evenly(_read(file, columns, part))
+
+
+def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
+    if not part.rows:
+        return
+    small = part.size <= _PREFETCH_BYTES
+    parquet = pq.ParquetFile(
+        file, pre_buffer=small, buffer_size=0 if small else _STREAM_BYTES, page_checksum_verification=True
+    )
+    text_bytes = sum(chunk.total_uncompressed_size for chunk in _text_chunks(parquet, columns, part.row_groups))
+    step = min(max(part.rows * BATCH_BYTES // max(text_bytes, 1), 1), _MOST_ROWS)
+    names = list(dict.fromkeys(name for name in (columns.text, columns.id) if name))
+    rows = 0
+    for batch in parquet.iter_batches(step, list(part.row_groups), names, use_threads=False):
+        rows += len(batch)
+        yield select(batch, columns), rows / part.rows

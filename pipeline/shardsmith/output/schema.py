@@ -1,0 +1,101 @@
+"""The JSON files of an output, and the names of its other files."""
+
+import re
+
+from msgspec import Struct
+
+from shardsmith.recipe import Recipe, digest
+from shardsmith.result import Counts, SpecialTokens
+
+FORMAT_VERSION = 1
+CLAIM = "shardsmith.json"
+MANIFEST = "manifest.json"
+CARD = "README.md"
+TOKENIZER = "tokenizer"
+
+_OURS = re.compile(r"(shards|rejects|records)/[\w-]+-\d{10,}-[0-9a-f]{16}\.\w+")
+
+
+class Versioned(Struct, kw_only=True):
+    format_version: int
+
+
+class Claim(Versioned, kw_only=True):
+    """Written first, so that the recipe is known even if no run has finished."""
+
+    recipe: Recipe
+
+
+class Stored(Struct, kw_only=True):
+    path: str
+    bytes: int
+    checksum: str
+
+
+class Shard(Stored, kw_only=True):
+    documents: int
+    sequences: int
+    """Rows in the shard; more than its documents when long ones are split."""
+    tokens: int
+
+
+class Record(Versioned, kw_only=True):
+    """A finished unit. It is published after every file that it lists."""
+
+    recipe: str
+    source: str
+    fingerprint: str
+    part: int
+    parts: int
+    first_row: int
+    text_column: str
+    has_id: bool
+    libraries: dict[str, str]
+    counts: Counts
+    length_histogram: list[int]
+    """Item `i` counts the documents of `2**i` to `2**(i + 1) - 1` tokens."""
+    shards: list[Shard]
+    rejects: list[Stored]
+
+    @property
+    def path(self) -> str:
+        version = digest(f"{self.recipe}\0{self.source}\0{self.fingerprint}\0{self.part}".encode())
+        return file_name("records", self.source, self.first_row, version, ".json")
+
+    @property
+    def files(self) -> list[Stored]:
+        return [*self.shards, *self.rejects]
+
+
+class Input(Struct, kw_only=True):
+    source: str
+    fingerprint: str
+    rows: int
+    kept: int
+    tokens: int
+
+
+class Manifest(Claim, kw_only=True):
+    """Built from the records and written last. An output is complete when it has one."""
+
+    tokenizer: str
+    special_tokens: SpecialTokens
+    vocabulary_size: int
+    id_bits: int
+    libraries: dict[str, str]
+    counts: Counts
+    inputs: list[Input]
+    shards: list[Shard]
+    rejects: list[Stored]
+
+
+def file_name(folder: str, source: str, first_row: int, hex_digest: str, suffix: str) -> str:
+    """The digest makes a name unique. The rest is for people, in characters that no glob or URL minds."""
+    stem = re.sub(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?))+$", "", source)
+    slug = re.sub(r"[^A-Za-z0-9_]+", "-", stem)[-80:].strip("-_") or "input"
+    return f"{folder}/{slug}-{first_row:010}-{hex_digest[:16]}{suffix}"
+
+
+def is_ours(path: str) -> bool:
+    """Whether `file_name` made this name. Nothing else is ever removed."""
+    return _OURS.fullmatch(path) is not None

@@ -1,0 +1,124 @@
+"""An output folder as the driver sees it: claim it, find what is finished, commit."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import msgspec
+
+from shardsmith.errors import ConfigError, DataError, StorageError, some_of
+from shardsmith.output import card
+from shardsmith.output.schema import (
+    CARD,
+    CLAIM,
+    FORMAT_VERSION,
+    MANIFEST,
+    TOKENIZER,
+    Claim,
+    Manifest,
+    Record,
+    Versioned,
+    is_ours,
+)
+from shardsmith.recipe import Recipe
+from shardsmith.storage import Location, is_scratch
+from shardsmith.tokenizer.sources import FILE_NAMES
+
+_Kind = TypeVar("_Kind", bound=Versioned)
+_OWN_NAMES = {CARD, MANIFEST, TOKENIZER, "shards", "rejects", "records"}
+
+
+def as_json(value: msgspec.Struct) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
+
+
+class Store:
+    """Opening a store reads, and refuses another recipe. It writes nothing."""
+
+    def __init__(self, folder: Location, recipe: Recipe) -> None:
+        self.folder = folder
+        self.recipe = recipe
+        self._sizes = self._list()
+        self._claim = self._read(CLAIM, Claim)
+        if self._claim is None:
+            self._refuse_foreign_files()
+        elif self._claim.recipe != recipe and any(path.startswith(("shards/", MANIFEST)) for path in self._sizes):
+            raise ConfigError(
+                f"{folder} was made with another recipe: {'; '.join(recipe.differences(self._claim.recipe))}. "
+                "Shards of two recipes never mix. Use the earlier settings, or a new output folder."
+            )
+        self.manifest = self._read_if_sound(MANIFEST, Manifest)
+
+    def _list(self) -> dict[str, int]:
+        files = self.folder.files()
+        if self.folder.path in files:
+            raise ConfigError(f"The output {self.folder} is a file. Give a folder.")
+        return {path[len(self.folder.path) :].lstrip("/"): stat.size for path, stat in files.items()}
+
+    def _refuse_foreign_files(self) -> None:
+        if taken := sorted(_OWN_NAMES.intersection(path.partition("/")[0] for path in self._sizes)):
+            raise ConfigError(
+                f"{self.folder} already holds {some_of(taken)}, but no {CLAIM}, so it is not an output of "
+                "shardsmith. Choose a new or empty folder."
+            )
+
+    def _read(self, path: str, kind: type[_Kind]) -> _Kind | None:
+        if path not in self._sizes or (data := (self.folder / path).read()) is None:
+            return None
+        try:
+            if (version := msgspec.json.decode(data, type=Versioned).format_version) > FORMAT_VERSION:
+                raise ConfigError(
+                    f"{self.folder / path} has format version {version}, and this shardsmith knows "
+                    f"{FORMAT_VERSION}. Upgrade shardsmith."
+                )
+            return msgspec.json.decode(data, type=kind)
+        except ValueError as error:
+            raise DataError(f"{self.folder / path} is damaged ({error}). Restore it, or use a new output.") from None
+
+    def _read_if_sound(self, path: str, kind: type[_Kind]) -> _Kind | None:
+        """For files that a run can make again."""
+        try:
+            return self._read(path, kind)
+        except DataError:
+            return None
+
+    def records(self) -> list[Record]:
+        """This recipe's records, whether or not their inputs and shards are still there."""
+        paths = [path for path in self._sizes if path.startswith("records/") and is_ours(path)]
+        with ThreadPoolExecutor(self.folder.parallel_requests) as pool:
+            records = pool.map(lambda path: self._read_if_sound(path, Record), paths)
+        recipe = self.recipe.digest()
+        return [record for record in records if record and record.recipe == recipe]
+
+    def is_whole(self, record: Record) -> bool:
+        return all(self._sizes.get(file.path) == file.bytes for file in record.files)
+
+    def claim(self, tokenizer_files: dict[str, bytes]) -> None:
+        """Bind the folder to this recipe, before any shard is written."""
+        new = self._claim is None or self._claim.recipe != self.recipe
+        if new and self._claim:
+            # An earlier recipe that never made a shard.
+            for name in FILE_NAMES:
+                (self.folder / TOKENIZER / name).remove()
+        if new:
+            (self.folder / CLAIM).write(as_json(Claim(format_version=FORMAT_VERSION, recipe=self.recipe)))
+        files = {f"{TOKENIZER}/{name}": data for name, data in tokenizer_files.items()} | {CARD: card.UNFINISHED}
+        for path, data in files.items():
+            if new or path not in self._sizes:
+                (self.folder / path).write(data)
+
+    def commit(self, manifest: Manifest, records: list[Record]) -> None:
+        """Make the output complete, and only then remove what the new manifest no longer lists."""
+        self._sizes = self._list()
+        if lost := sorted({record.source for record in records if not self.is_whole(record)}):
+            raise StorageError(
+                f"Shards of {some_of(lost)} are not in {self.folder}, though they were written. "
+                "Check that nothing else changes the output, then run again."
+            )
+        has_id = any(record.has_id for record in records)
+        for path, data in (CARD, card.card(manifest, has_id)), (MANIFEST, as_json(manifest)):
+            if (self.folder / path).read() != data:
+                (self.folder / path).write(data)
+        live = {record.path for record in records} | {file.path for record in records for file in record.files}
+        stale = [path for path in self._sizes if (is_ours(path) or is_scratch(path)) and path not in live]
+        with ThreadPoolExecutor(self.folder.parallel_requests) as pool:
+            list(pool.map(lambda path: (self.folder / path).remove(), stale))

@@ -1,0 +1,81 @@
+"""The round trip: a row's ids must spell its text, exactly or as the tokenizer normalizes it."""
+
+import os
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsmith.batch import Batch, Ledger
+from shardsmith.tokenizer.backend import Backend
+from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
+
+_UNKNOWN = UNKNOWN.decode(errors="surrogateescape")
+_CONTEXT = 20
+
+
+def check_roundtrip(
+    batch: Batch, backend: Backend, vocabulary: Vocabulary, max_unknown_share: float, ledger: Ledger
+) -> Batch:
+    """Drop the unframed rows that do not come back, and mark the others as `exact` or not."""
+    text = batch.rows["text"]
+    spelled = vocabulary.spell(batch.ids, batch.offsets)
+    if backend.byte_level:
+        exact = pc.equal(spelled, text.cast(pa.large_binary())).to_numpy(zero_copy_only=False)
+    else:
+        texts = text.to_pylist()
+        exact = np.array([backend.decode(batch.sequence(row)) == texts[row] for row in range(len(batch))], bool)
+    batch = batch.with_column("exact", exact)
+    if exact.all():
+        return batch
+
+    others = np.flatnonzero(~exact)
+    normalized = backend.normalize(text.take(others).to_pylist())
+    mismatches: dict[int, str] = {}
+    unknown: dict[int, str] = {}
+    for row, pieces, given in zip(others.tolist(), spelled.take(others).to_pylist(), normalized, strict=True):
+        if pieces == given:
+            continue
+        got, expected = (_comparable(data, backend.drops_whitespace) for data in (pieces, given))
+        if not _matches(got, expected):
+            mismatches[row] = _first_difference(got, expected)
+        elif (share := _unknown_share(got, expected)) > max_unknown_share:
+            # Numbered as it will be once the mismatches before it are gone.
+            unknown[row - len(mismatches)] = (
+                f"{share:.0%} of the characters become the unknown token, "
+                f"over the limit of {max_unknown_share:.0%} (--max-unknown-share)"
+            )
+    return ledger.drop(ledger.drop(batch, "roundtrip_mismatch", mismatches), "unknown_tokens", unknown)
+
+
+def _comparable(data: bytes, drop_whitespace: bool) -> str:
+    text = data.decode(errors="surrogateescape")
+    return "".join(text.split()) if drop_whitespace else text
+
+
+def _matches(got: str, expected: str) -> bool:
+    """Whether the two are equal when each unknown token stands for one or more characters."""
+    first, *rest = got.split(_UNKNOWN)
+    if not rest or not expected.startswith(first):
+        return got == expected
+    at = len(first)
+    for known in rest[:-1]:
+        at = expected.find(known, at + 1)
+        if at < 0:
+            return False
+        at += len(known)
+    return expected[at + 1 :].endswith(rest[-1]) and at < len(expected)
+
+
+def _unknown_share(got: str, expected: str) -> float:
+    """By characters, not tokens: one unknown token may have swallowed a whole paragraph."""
+    lost = len(expected) - (len(got) - got.count(_UNKNOWN))
+    return lost / max(len(expected) - expected.count("▁") - expected.count(" "), 1)
+
+
+def _first_difference(got: str, expected: str) -> str:
+    at = len(os.path.commonprefix([got, expected]))  # noqa: RUF071 (these are texts, not paths)
+    return (
+        f"at character {at:,} the text has {expected[at : at + _CONTEXT]!r}, "
+        f"but the ids give {got[at : at + _CONTEXT]!r}"
+    )

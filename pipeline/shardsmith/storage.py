@@ -1,0 +1,223 @@
+"""The one door to storage, local or remote. Failures leave it as errors that hold no credentials."""
+
+import errno
+import io
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, redact
+
+# What tells two versions of a file apart, by the names that file systems use. The first present wins.
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
+# botocore's errors, by name, so that a local run need not import it.
+_SETUP_ERRORS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
+_SETUP_ERRNOS = {errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG}
+_SECRET_OPTION = re.compile("key|secret|token|password|credential|connection_string", re.IGNORECASE)
+
+
+class Stat(NamedTuple):
+    size: int
+    fingerprint: str
+    """Changes when the file does."""
+
+
+def _stat(info: Mapping[str, Any]) -> Stat:
+    version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
+    return Stat(info["size"] or 0, f"{info['size']}:{version}")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path on a file system. It pickles with its options, which is how workers get them."""
+
+    fs: Any = field(repr=False)
+    path: str = field(repr=False)
+
+    @classmethod
+    def of(cls, url: str, options: Mapping[str, Any] | None = None) -> "Location":
+        try:
+            fs, path = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
+        except (ImportError, OSError, TypeError, ValueError) as error:
+            raise ConfigError(redact(f"Cannot open {url} ({error}). Check the URL and its options.")) from None
+        return cls(fs, path.rstrip("/") or path)
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else redact(self.fs.unstrip_protocol(self.path))
+
+    def __truediv__(self, name: str) -> "Location":
+        return self.at(f"{self.path.rstrip('/')}/{name}")
+
+    def at(self, path: str) -> "Location":
+        return Location(self.fs, path)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def parallel_requests(self) -> int:
+        """How many small requests are worth making at once."""
+        return 1 if self.is_local else 32
+
+    def real_path(self) -> str:
+        """Equal for two spellings of one place."""
+        return os.path.realpath(self.path) if self.is_local else str(self.fs.unstrip_protocol(self.path))
+
+    def files(self) -> dict[str, Stat]:
+        """This file, or every file below this folder, by full path. Empty when nothing is there."""
+        with self._explained("list"):
+            if not self.is_local:
+                found = self.fs.find(self.path, detail=True)
+                return {path: _stat(info) for path, info in found.items() if not path.endswith("/")}
+            return dict(self._local_files(self.path, frozenset())) if os.path.lexists(self.path) else {}
+
+    def _local_files(self, path: str, above: frozenset[str]) -> Iterator[tuple[str, Stat]]:
+        # fsspec's own walk passes over linked folders and folders that it may not read.
+        if not Path(path).is_dir():
+            try:
+                yield path, _stat(self.fs.info(path))
+            except FileNotFoundError:
+                yield path, Stat(0, "a broken link")
+        elif (real := os.path.realpath(path)) not in above:
+            for child in Path(path).iterdir():
+                yield from self._local_files(str(child), above | {real})
+
+    def matches(self) -> dict[str, Stat]:
+        """The files that this path matches as a glob, and those in the folders that it matches."""
+        with self._explained("list"):
+            found = self.fs.glob(self.path, detail=True)
+        files: dict[str, Stat] = {}
+        for path, info in found.items():
+            files.update({path: _stat(info)} if info["type"] == "file" else self.at(path).files())
+        return files
+
+    def stat(self) -> Stat:
+        with self._explained("read", DataError):
+            return _stat(self.fs.info(self.path))
+
+    def read(self) -> bytes | None:
+        """The whole file, or None when there is none."""
+        with self._explained("read"), suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            return bytes(self.fs.cat_file(self.path))
+        return None
+
+    def read_range(self, start: int, end: int) -> bytes:
+        with self._explained("read", DataError):
+            return bytes(self.fs.cat_file(self.path, start=start, end=end))
+
+    def open(self, size: int, buffer_bytes: int) -> io.BufferedReader:
+        return io.BufferedReader(_Ranges(self, size), buffer_bytes)
+
+    @contextmanager
+    def spool(self) -> Iterator[Path]:
+        """A scratch file in which to finish bytes for this folder, before `publish` shows them."""
+        folder = Path(self.path if self.is_local else tempfile.gettempdir())
+        scratch = folder / f".shardsmith-{uuid.uuid4().hex}.tmp"
+        try:
+            with self.at(str(folder)).spooling():
+                folder.mkdir(parents=True, exist_ok=True)
+                scratch.touch()
+            yield scratch
+        finally:
+            with suppress(OSError):
+                scratch.unlink()
+
+    @contextmanager
+    def spooling(self) -> Iterator[None]:
+        """Explain a failed write to a scratch file."""
+        with (self if self.is_local else Location.of(tempfile.gettempdir()))._explained("write"):
+            yield
+
+    def publish(self, scratch: Path) -> None:
+        """Make a finished scratch file appear here, whole or not at all."""
+        with self._explained("write"):
+            if self.is_local:
+                # Without this, a power cut could leave the new name on a file with no content.
+                with scratch.open("rb") as file:
+                    os.fsync(file.fileno())
+                Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+                scratch.replace(self.path)
+            else:
+                self.fs.put_file(str(scratch), self.path)
+
+    def write(self, data: bytes) -> None:
+        with self.at(self.path.rpartition("/")[0]).spool() as scratch:
+            with self.spooling():
+                scratch.write_bytes(data)
+            self.publish(scratch)
+
+    def remove(self) -> None:
+        with self._explained("remove"), suppress(FileNotFoundError):
+            self.fs.rm_file(self.path)
+
+    @contextmanager
+    def _explained(self, verb: str, refused: type[ShardsmithError] = ConfigError) -> Iterator[None]:
+        """Turn a failure into our error. `refused` is for a missing or forbidden file."""
+        try:
+            yield
+        except ShardsmithError:
+            raise
+        except Exception as error:
+            kind: type[ShardsmithError] = refused
+            if isinstance(error, FileNotFoundError):
+                remedy = "Check the path, or create the bucket." if not self.is_local else "Check the path."
+            elif isinstance(error, PermissionError):
+                remedy = "Check the permissions." if self.is_local else "Check the key, the secret and their rights."
+            elif (
+                isinstance(error, TypeError | ValueError)
+                or type(error).__name__ in _SETUP_ERRORS
+                or (self.is_local and getattr(error, "errno", None) in _SETUP_ERRNOS)
+            ):
+                kind, remedy = ConfigError, "Check the path, the credentials and the storage options."
+            else:
+                kind, remedy = StorageError, "Check the storage, then run again; finished work is kept."
+            cause = redact(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+            for secret in _secrets(self.fs.storage_options):
+                cause = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", cause)
+            raise kind(f"Cannot {verb} {self}: {' '.join(cause.split())}. {remedy}") from None
+
+
+def is_scratch(name: str) -> bool:
+    return re.fullmatch(r"(.*/)?\.shardsmith-[0-9a-f]{32}\.tmp", name) is not None
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and value and _SECRET_OPTION.search(name):
+            yield value
+
+
+class _Ranges(io.RawIOBase):
+    """A file read by ranges. Its failures are our errors, so a reader can tell them from bad content."""
+
+    def __init__(self, location: Location, size: int) -> None:
+        self._location, self._size, self._position = location, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._size)
+        data = self._location.read_range(self._position, end) if end > self._position else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -1,0 +1,1 @@
+"""Tokenizers: where they come from, their special tokens, and encoding with either library."""

@@ -1,0 +1,50 @@
+"""What shardsmith needs from a tokenizer library."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardsmith.batch import Ids
+from shardsmith.tokenizer.vocabulary import Vocabulary
+
+Files = dict[str, bytes]
+"""A tokenizer's files, by name."""
+
+MAX_ID = (1 << 24) - 1
+"""Tables are indexed by id, so an absurd id is refused before it costs gigabytes."""
+
+
+class Backend(Protocol):
+    special: dict[str, int]
+    """The tokens that are marked as special."""
+    unknown_id: int | None
+    byte_level: bool
+    """Whether joining the vocabulary's pieces is all that the library's decoder does."""
+    drops_whitespace: bool
+    """Whether the split rule removes whitespace, by design."""
+
+    @property
+    def size(self) -> int:
+        """The highest id plus one."""
+
+    def identity(self) -> dict[str, str]:
+        """The library with its major version, and a digest of each part that decides behaviour."""
+
+    def build_vocabulary(self) -> Vocabulary: ...
+
+    def token_to_id(self, token: str) -> int | None: ...
+
+    def id_to_token(self, id: int) -> str | None: ...
+
+    def encode(self, texts: list[str]) -> Sequence[NDArray[np.integer]]:
+        """The library's ids for each text, unframed. Only allowed special tokens are matched."""
+
+    def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
+        """The ids for a text if the vocabulary did not have these tokens."""
+
+    def decode(self, ids: Ids) -> str: ...
+
+    def normalize(self, texts: list[str]) -> list[bytes]:
+        """Each text as the tokenizer's own normalization leaves it."""

@@ -1,0 +1,129 @@
+"""A tokenizer with its special tokens decided: what workers are sent, and what they encode with."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardsmith.batch import Batch, Flags, Ids, Ledger, flatten, raw_bytes
+from shardsmith.errors import ShardsmithError
+from shardsmith.result import SpecialTokens
+from shardsmith.tokenizer.backend import Backend, Files
+from shardsmith.tokenizer.ranks import SETTINGS_FILE, Definition
+from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
+from shardsmith.tokenizer.vocabulary import Vocabulary
+
+
+class LibraryError(Exception):
+    """A tokenizer library refused its input, or panicked on it."""
+
+
+@contextmanager
+def library_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ShardsmithError, MemoryError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # A Rust panic is not an Exception.
+        raise LibraryError(str(error)[:300] or type(error).__name__) from None
+
+
+def open_backend(files: Files, allowed: Sequence[str]) -> Backend:
+    if SETTINGS_FILE not in files:
+        return TokenizersBackend(files["tokenizer.json"], allowed)
+    from shardsmith.tokenizer.tiktoken_backend import TiktokenBackend
+
+    return TiktokenBackend(Definition.from_files(files), files, allowed)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All of a tokenizer as plain data, so that a run does not depend on where it came from."""
+
+    name: str
+    files: Files
+    special: SpecialTokens
+    allowed: list[str]
+    notes: list[str]
+
+
+class Encoder:
+    def __init__(self, spec: Spec, backend: Backend | None = None) -> None:
+        self.spec = spec
+        self.backend = backend or open_backend(spec.files, spec.allowed)
+        framing = {token.text: token.id for token in (spec.special.bos, spec.special.eos) if token}
+        # A single character has no other pieces to be spelled with, so its id is ordinary text.
+        reserved = {text: id for text, id in self.backend.special.items() if len(text) > 1} | framing
+        reserved = {text: id for text, id in reserved.items() if text not in spec.allowed}
+        self._reserved = frozenset(reserved.values())
+        unknown = {self.backend.unknown_id} - {*framing.values()}
+        self.forbidden: Ids = np.array(sorted(self._reserved - unknown), np.int32)
+        """Ids that must not stand inside a document."""
+        self.unknown: Ids = np.array([id for id in unknown if id is not None], np.int32)
+        self._spelling = re.compile("|".join(map(re.escape, reserved)))
+        self._openings: dict[int, Flags] = {}
+        for text in reserved:
+            first, *rest = text.encode()
+            self._openings.setdefault(first, np.zeros(256, bool))[rest[0] if rest else slice(None)] = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A compiled tokenizer does not travel. Each process compiles its own, once.
+        return Encoder, (self.spec,)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return self.backend.build_vocabulary()
+
+    def encode(self, batch: Batch, ledger: Ledger) -> Batch:
+        """Give each row the ids of its text, unframed. Text that spells a special token stays text."""
+        texts: list[str] = batch.rows["text"].to_pylist()
+        failures: dict[int, str] = {}
+        sequences = self._encode_apart(texts, 0, failures)
+        batch = Batch(batch.rows, *flatten(sequences))
+        spelled = self._spell_special(batch.rows["text"], texts)
+        # Some models have special tokens among their ordinary pieces, and match them regardless.
+        matched = {*batch.first_in_row(batch.positions(self.forbidden))}
+        if spelled.any():
+            matched |= {row for row in batch.first_in_row(batch.positions(self.unknown)) if spelled[row]}
+        for row in matched:
+            try:
+                with library_errors():
+                    sequences[row] = self.backend.encode_without(texts[row], self._reserved)
+            except LibraryError as error:
+                failures[row] = str(error)
+            spelled[row] = True
+        if matched:
+            batch = Batch(batch.rows, *flatten(sequences))
+        return ledger.drop(batch.with_column("spells_special", spelled), "encode_failed", failures)
+
+    def _encode_apart(self, texts: list[str], first: int, failures: dict[int, str]) -> list[NDArray[np.integer]]:
+        """Halve a batch that fails, so that the failure costs only the row that causes it."""
+        try:
+            with library_errors():
+                return list(self.backend.encode(texts))
+        except LibraryError as error:
+            if len(texts) <= 1:
+                failures[first] = str(error)
+                return [np.empty(0, np.int32)]
+        half = len(texts) // 2
+        return self._encode_apart(texts[:half], first, failures) + self._encode_apart(
+            texts[half:], first + half, failures
+        )
+
+    def _spell_special(self, column: pa.Array, texts: list[str]) -> Flags:
+        # A search of every text would cost as much as the round trip. The first two bytes of the
+        # spellings, sought in the whole buffer at once, leave few texts to search.
+        data, starts = raw_bytes(column)
+        spelled = np.zeros(len(texts), bool)
+        for first, follows in self._openings.items():
+            at = np.flatnonzero(data == first)
+            at = at[follows[data.take(at + 1, mode="clip")]]
+            for row in np.unique(starts.searchsorted(at, "right") - 1).tolist():
+                spelled[row] = self._spelling.search(texts[row]) is not None
+        return spelled

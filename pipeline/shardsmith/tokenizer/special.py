@@ -1,0 +1,139 @@
+"""Decide BOS, EOS and pad from what the options and the tokenizer's files say. Never assume one."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardsmith.config import Options
+from shardsmith.errors import ConfigError, did_you_mean, some_of
+from shardsmith.result import SpecialTokens, Token
+from shardsmith.tokenizer.backend import Backend
+
+# By their letters alone. Not every name with "pad" in it: <|fim_pad|> and <|image_pad|> carry meaning.
+_PAD_NAMES = ("pad", "padding", "padtoken", "finetunerightpadid")
+
+
+@dataclass
+class Claims:
+    """What a tokenizer's files say about its special tokens."""
+
+    by_name: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Origin -> a config with keys such as `eos_token`."""
+    model: dict[str, Any] = field(default_factory=dict)
+    """config.json, with keys such as `eos_token_id`."""
+    before: list[int] = field(default_factory=list)
+    """What the post-processor puts before a text."""
+    after: list[int] = field(default_factory=list)
+
+
+def letters(token: str) -> str:
+    return re.sub("[^a-z]", "", token.lower())
+
+
+def resolve(backend: Backend, claims: Claims, options: Options) -> SpecialTokens:
+    eos = _chosen(backend, "--eos", options["eos"]) if options["eos"] is not None else _eos(backend, claims)
+    bos = _bos(backend, claims, options["bos"])
+    for role, token in ("BOS", bos), ("EOS", eos):
+        if token and len(token.text) == 1 and token.text not in backend.special:
+            raise ConfigError(
+                f"{token.text!r} ({token.origin}) cannot be {role}: text that holds this character could not be "
+                f"told from the edge of a document. Give --{role.lower()} a special token: {_candidates(backend)}."
+            )
+    for spelling in options["allow_special"]:
+        if spelling not in backend.special:
+            raise ConfigError(
+                f"--allow-special names {spelling!r}, which is not a special token."
+                f"{did_you_mean(spelling, backend.special)} The special tokens are {_candidates(backend)}."
+            )
+    if options["pad"] is not None:
+        return SpecialTokens(bos, eos, _chosen(backend, "--pad", options["pad"]))
+    return SpecialTokens(bos, eos, _pad(backend, claims, bos, eos))
+
+
+def _candidates(backend: Backend) -> str:
+    return some_of(map(repr, sorted(backend.special, key=backend.special.__getitem__)))
+
+
+def _listed(tokens: list[Token]) -> str:
+    return some_of(f"{token.text!r} ({token.origin})" for token in tokens)
+
+
+def _chosen(backend: Backend, origin: str, text: str) -> Token:
+    if (id := backend.token_to_id(text)) is None:
+        raise ConfigError(
+            f"The token {text!r} ({origin}) is not in the vocabulary.{did_you_mean(text, backend.special)} "
+            f"Name a token by its spelling; the special ones are {_candidates(backend)}."
+        )
+    return Token(text, id, origin)
+
+
+def _spellings(claims: Claims, role: str) -> dict[str, str]:
+    """Origin -> the spelling that it declares for this role."""
+    values = {origin: config.get(f"{role}_token") for origin, config in claims.by_name.items()}
+    texts = {origin: value.get("content") if isinstance(value, dict) else value for origin, value in values.items()}
+    return {origin: text for origin, text in texts.items() if text and isinstance(text, str)}
+
+
+def _from_ids(backend: Backend, ids: Any, origin: str) -> list[Token]:
+    numbers = [id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
+    return [Token(text, id, origin) for id in numbers if (text := backend.id_to_token(id)) is not None]
+
+
+def _from_model(backend: Backend, claims: Claims, role: str) -> list[Token]:
+    # Model configs often carry a class's default ids, which mean nothing for this vocabulary.
+    tokens = _from_ids(backend, claims.model.get(f"{role}_token_id"), "config.json")
+    return [token for token in tokens if token.text in backend.special]
+
+
+def _declared(backend: Backend, claims: Claims, role: str) -> list[Token]:
+    spellings = _spellings(claims, role).items()
+    named = [Token(text, id, origin) for origin, text in spellings if (id := backend.token_to_id(text)) is not None]
+    return named or _from_model(backend, claims, role)
+
+
+def _the_one(tokens: list[Token], role: str) -> Token:
+    if len({token.id for token in tokens}) > 1:
+        raise ConfigError(f"The {role} token is ambiguous: {_listed(tokens)}. Choose one with --{role.lower()}.")
+    return tokens[0]
+
+
+def _eos(backend: Backend, claims: Claims) -> Token:
+    for origin, text in _spellings(claims, "eos").items():
+        if backend.token_to_id(text) is None:
+            raise ConfigError(
+                f"{origin} declares the EOS token {text!r}, which is not in the vocabulary. "
+                f"Choose one with --eos: {_candidates(backend)}."
+            )
+    tokens = _declared(backend, claims, "eos") or _from_ids(backend, claims.after, "the post-processor")
+    if not tokens:
+        raise ConfigError(
+            f"The tokenizer does not say which token ends a document. Choose one with --eos: {_candidates(backend)}."
+        )
+    return _the_one(tokens, "EOS")
+
+
+def _bos(backend: Backend, claims: Claims, wanted: str | bool | None) -> Token | None:
+    if isinstance(wanted, str):
+        return _chosen(backend, "--bos", wanted)
+    if wanted is False:
+        return None
+    # A declared BOS is not enough unless asked for: GPT-2 and SmolLM declare one and add none.
+    tokens = _from_ids(backend, claims.before, "the post-processor")
+    if wanted and not (tokens := tokens or _declared(backend, claims, "bos")):
+        raise ConfigError(f"The tokenizer declares no BOS token. Name one with --bos: {_candidates(backend)}.")
+    return _the_one(tokens, "BOS") if tokens else None
+
+
+def _pad(backend: Backend, claims: Claims, bos: Token | None, eos: Token) -> Token:
+    framing = {token.id for token in (bos, eos, *_declared(backend, claims, "bos")) if token}
+    declared = _declared(backend, claims, "pad")
+    meant = [
+        Token(text, id, "a special token meant for padding")
+        for text, id in backend.special.items()
+        if letters(text) in _PAD_NAMES
+    ]
+    usable = [token for token in declared + meant if token.id not in framing]
+    pad = usable[0] if usable else Token(eos.text, eos.id, "EOS, for want of a padding token")
+    if declared and declared[0].id != pad.id:
+        return Token(pad.text, pad.id, f"{pad.origin}, in place of {declared[0].text!r}, which is BOS or EOS")
+    return pad

@@ -1,0 +1,93 @@
+"""The backend for tiktoken encodings. tiktoken is the authority; a proven conversion does the work."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+import tiktoken
+from numpy.typing import NDArray
+
+from shardsmith.batch import Ids
+from shardsmith.errors import ConfigError
+from shardsmith.recipe import digest
+from shardsmith.tokenizer.backend import Files
+from shardsmith.tokenizer.ranks import RANKS_FILE, Definition
+from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
+from shardsmith.tokenizer.vocabulary import Vocabulary
+
+# Characters from each end of one document per batch. tiktoken is slow enough that more would show.
+_SAMPLE = 1024
+
+
+class TiktokenBackend:
+    unknown_id: int | None = None
+    byte_level = True
+    drops_whitespace = False
+
+    def __init__(self, definition: Definition, files: Files, allowed: Sequence[str]) -> None:
+        self._definition = definition
+        self._files = files
+        self._allowed = set(allowed)
+        self._encoding = tiktoken.Encoding(
+            "shardsmith",
+            pat_str=definition.pattern,
+            mergeable_ranks=definition.ranks,
+            special_tokens=definition.special,
+        )
+        converted = files.get("tokenizer.json")
+        self._converted = TokenizersBackend(converted, allowed) if converted else None
+        self.special = definition.special
+        self.size = self._encoding.n_vocab
+
+    def identity(self) -> dict[str, str]:
+        return {
+            "library": f"tiktoken {tiktoken.__version__.split('.')[0]}",
+            "vocabulary": digest(self._files[RANKS_FILE]),
+            "list of added tokens": digest(msgspec.json.encode(self.special, order="sorted")),
+            "split rule": digest(self._definition.pattern.encode()),
+            "`convert` setting": str(self._definition.convert),
+        }
+
+    def build_vocabulary(self) -> Vocabulary:
+        pieces = {rank: token for token, rank in self._definition.ranks.items()}
+        return Vocabulary(pieces | {id: token.encode() for token, id in self.special.items()})
+
+    def token_to_id(self, token: str) -> int | None:
+        return self.special.get(token, self._definition.ranks.get(token.encode()))
+
+    def id_to_token(self, id: int) -> str | None:
+        try:
+            return self._encoding.decode([id])
+        except (KeyError, OverflowError):
+            return None
+
+    def agrees_on(self, texts: list[str]) -> bool:
+        """Whether the conversion, if there is one, gives tiktoken's own ids."""
+        if self._converted is None:
+            return True
+        return all(map(np.array_equal, self._converted.encode(texts), map(self._own_ids, texts)))
+
+    def encode(self, texts: list[str]) -> list[NDArray[np.integer]]:
+        if self._converted is None or not texts:
+            return [self._own_ids(text) for text in texts]
+        sample = texts[len(texts) // 2]
+        if not self.agrees_on([sample[:_SAMPLE] + sample[_SAMPLE:][-_SAMPLE:]]):
+            # Documents outside the sample may be wrong too, so nothing written so far is proven.
+            raise ConfigError(
+                f"The fast form of this encoding disagrees with tiktoken on the text {sample[:80]!r}. "
+                "Set `convert: false` under `tokenizer` in the config, and use a new output."
+            )
+        return self._converted.encode(texts)
+
+    def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
+        # tiktoken matches no special token unasked, and a rank cannot be hidden.
+        return self._own_ids(text)
+
+    def _own_ids(self, text: str) -> NDArray[np.integer]:
+        return self._encoding.encode_to_numpy(text, allowed_special=self._allowed, disallowed_special=())
+
+    def decode(self, ids: Ids) -> str:
+        return self._encoding.decode(ids.tolist())
+
+    def normalize(self, texts: list[str]) -> list[bytes]:
+        return [text.encode() for text in texts]

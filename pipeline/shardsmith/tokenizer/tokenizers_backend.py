@@ -1,0 +1,212 @@
+"""The backend for a `tokenizer.json`. This is the only module that imports `tokenizers`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from shardsmith.batch import Ids, flatten
+from shardsmith.errors import ConfigError
+from shardsmith.recipe import digest
+from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
+
+_PARTS = {
+    "model": "vocabulary",
+    "added_tokens": "list of added tokens",
+    "normalizer": "normalizer",
+    "piece_normalizer": "handling of spaces",
+    "pre_tokenizer": "split rule",
+    "decoder": "decoder",
+}
+_REMOVES_WHITESPACE = re.compile(
+    rb'"(BertPreTokenizer|Whitespace|WhitespaceSplit|CharDelimiterSplit|UnicodeScripts|Removed)"'
+)
+_BYTE_PIECES = {f"<0x{byte:02X}>": byte for byte in range(256)}
+# Characters outside the byte alphabet become one that Latin-1 cannot encode.
+_TO_LATIN1 = dict.fromkeys(range(256), 0xFFFF) | {ord(char): byte for byte, char in enumerate(BYTE_ALPHABET)}
+
+
+class _Model(msgspec.Struct):
+    """A model's settings, without its vocabulary."""
+
+    type: str
+    byte_level: bool = False
+    byte_fallback: bool = False
+    unk_id: int | None = None
+    unk_token: str | None = None
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+
+
+def _sections(json: bytes | str | msgspec.Raw) -> dict[str, Any]:
+    """An object's members, each left unparsed: a vocabulary takes 0.2 s to parse in full."""
+    return msgspec.json.decode(json, type=dict[str, msgspec.Raw])
+
+
+@contextmanager
+def threads_per_call(count: int) -> Iterator[None]:
+    """Limit the library's own thread pool, which belongs to the whole process."""
+    before = tokenizers.get_max_threads()
+    tokenizers.set_max_threads(count)
+    try:
+        yield
+    finally:
+        tokenizers.set_max_threads(before)
+
+
+def make_repeatable(json: bytes) -> bytes:
+    """A `tokenizer.json` with saved truncation, padding and BPE dropout turned off."""
+    spec = _sections(json)
+    model = _sections(spec.get("model", b"{}"))
+    if "dropout" in model:
+        model["dropout"] = None
+    return msgspec.json.encode(spec | {"truncation": None, "padding": None, "model": model})
+
+
+class TokenizersBackend:
+    def __init__(self, json: bytes, allowed: Sequence[str]) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(json.decode())
+        # The library's own spelling of the file, which is the same however the file was laid out.
+        self._spec = _sections(self._tokenizer.to_str())
+        self._model = msgspec.json.decode(self._spec["model"], type=_Model)
+        self._added: list[dict[str, Any]] = msgspec.json.decode(self._spec["added_tokens"]) or []
+        special = [token["content"] for token in self._added if token["special"]]
+        if allowed:
+            # An added token that is not special is matched in text, which is just what is asked.
+            for token in self._added:
+                token["special"] &= token["content"] not in allowed
+            self._tokenizer = self._edited(added_tokens=self._added)
+        self._compiled = self._tokenizer.compile()
+        self._without: dict[frozenset[int], tokenizers.CompiledTokenizer] = {}
+        self.special = {token: id for token in special if (id := self.token_to_id(token)) is not None}
+        unknown = self._model.unk_token
+        self.unknown_id = self.token_to_id(unknown) if unknown else self._model.unk_id
+        self.byte_level = self._model.type == "BPE" and self._model.byte_level and not self._affixes
+        self.drops_whitespace = bool(_REMOVES_WHITESPACE.search(bytes(self._spec["pre_tokenizer"])))
+
+    def _edited(self, **sections: object) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(msgspec.json.encode(self._spec | sections).decode())
+
+    @property
+    def _affixes(self) -> bool:
+        return bool(self._model.continuing_subword_prefix or self._model.end_of_word_suffix)
+
+    @cached_property
+    def _model_ids(self) -> dict[str, int]:
+        return self._compiled.get_vocab(with_added_tokens=False)
+
+    @cached_property
+    def size(self) -> int:
+        if not self._model_ids:
+            raise ConfigError("The tokenizer's vocabulary is empty. Give a trained tokenizer.")
+        return max(max(self._model_ids.values()), *self._compiled.added_tokens, 0) + 1
+
+    def identity(self) -> dict[str, str]:
+        parts = {name: digest(bytes(self._spec[key])) for key, name in _PARTS.items()}
+        return {"library": f"tokenizers {tokenizers.__version__.split('.')[0]}", **parts}
+
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The ids that the post-processor puts before a text, and those after it."""
+        before: list[int] = []
+        after: list[int] = []
+        side = before
+        for item in (msgspec.json.decode(self._spec["post_processor"]) or {}).get("single", []):
+            if "seq" in item:
+                side = after
+            side.extend(item.get("ids", []))
+        return before, after
+
+    def roles(self) -> dict[str, str]:
+        """What the file itself declares, such as `{"eos_token": "</s>"}`."""
+        return msgspec.json.decode(self._spec["role_to_token"]) or {}
+
+    def renumbered(self) -> dict[str, tuple[int, int | None]]:
+        """Added token -> the id that the file declares and the other one that the library gives it."""
+        ids = {token["content"]: (token["id"], self.token_to_id(token["content"])) for token in self._added}
+        return {token: pair for token, pair in ids.items() if pair[0] != pair[1]}
+
+    def build_vocabulary(self) -> Vocabulary:
+        pieces = {id: self._piece(token) for token, id in self._model_ids.items()}
+        for id, token in self._compiled.added_tokens.items():
+            # The byte-level decoder prefers the model's reading of an id that has both.
+            if not (self._model.byte_level and id in pieces):
+                pieces[id] = token.content.encode()
+        if self.unknown_id is not None:
+            pieces[self.unknown_id] = UNKNOWN
+        return Vocabulary(pieces)
+
+    def _piece(self, token: str) -> bytes:
+        model = self._model
+        if model.continuing_subword_prefix and token != model.continuing_subword_prefix:
+            token = token.removeprefix(model.continuing_subword_prefix)
+        if model.end_of_word_suffix:
+            token = token.removesuffix(model.end_of_word_suffix)
+        if model.byte_level:
+            try:
+                return token.translate(_TO_LATIN1).encode("latin-1")
+            except UnicodeEncodeError:
+                return token.encode()
+        return bytes([_BYTE_PIECES[token]]) if model.byte_fallback and token in _BYTE_PIECES else token.encode()
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._compiled.token_to_id(token)
+
+    def id_to_token(self, id: int) -> str | None:
+        return self._compiled.id_to_token(id) if 0 <= id < self.size else None
+
+    def encode(self, texts: list[str]) -> list[NDArray[np.integer]]:
+        return _encode(self._compiled, texts)
+
+    def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
+        if hidden not in self._without:
+            self._without[hidden] = self._hide(hidden).compile()
+        return _encode(self._without[hidden], [text])[0]
+
+    def _hide(self, hidden: frozenset[int]) -> tokenizers.Tokenizer:
+        """Rename tokens to what no text spells. Removing them would shift other ids."""
+        names = {self.id_to_token(id): f"<{digest(str(id).encode())}>" for id in hidden}
+        model = msgspec.json.decode(self._spec["model"])
+        if self._model.type == "Unigram":
+            model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        else:
+            model["vocab"] = {names.get(piece, piece): id for piece, id in model["vocab"].items()}
+        if self._model.unk_token in names:
+            model["unk_token"] = names[self._model.unk_token]
+        if "merges" in model:
+            prefix = self._model.continuing_subword_prefix or ""
+            model["merges"] = [
+                [a, b] for a, b in model["merges"] if names.keys().isdisjoint((a, b, a + b.removeprefix(prefix)))
+            ]
+        added = [token | {"content": names.get(token["content"], token["content"])} for token in self._added]
+        return self._edited(model=model, added_tokens=added, role_to_token=None)
+
+    def decode(self, ids: Ids) -> str:
+        return self._compiled.decode(ids.tolist(), skip_special_tokens=False)
+
+    def normalize(self, texts: list[str]) -> list[bytes]:
+        normalizer, vocabulary = self._normalizer
+        normalized: list[bytes] = vocabulary.spell(*flatten(_encode(normalizer, texts))).to_pylist()
+        return normalized
+
+    @cached_property
+    def _normalizer(self) -> tuple[tokenizers.CompiledTokenizer, Vocabulary]:
+        # The library cannot run a normalizer alone. So this is the same tokenizer with a model that
+        # has one id for each byte: its ids spell exactly the text that the real model is given.
+        model = {"type": "BPE", "vocab": _BYTE_PIECES, "merges": [], "byte_fallback": True, "byte_level": False}
+        unused = dict.fromkeys(("pre_tokenizer", "post_processor", "decoder", "role_to_token"))
+        compiled = self._edited(model=model, added_tokens=self._added, **unused).compile()
+        pieces = {id: token.content.encode() for id, token in compiled.added_tokens.items()}
+        return compiled, Vocabulary(pieces | {byte: bytes([byte]) for byte in range(256)})
+
+
+def _encode(compiled: tokenizers.CompiledTokenizer, texts: list[str]) -> list[NDArray[np.integer]]:
+    encodings = compiled.encode_batch(
+        texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
+    )
+    return cast(list[NDArray[np.integer]], [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])

@@ -1,0 +1,77 @@
+"""The bytes that each id stands for, and a fast way to spell a whole batch with them."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardsmith.batch import Ids, Offsets, offsets_of
+
+UNKNOWN = b"\xff"
+"""How the unknown token is spelled. No UTF-8 text holds this byte."""
+
+_WORD = 16
+# Ids per step, so that the step's arrays stay in the CPU cache.
+_STEP = 1 << 15
+
+
+def _byte_alphabet() -> str:
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    moved = {byte: 256 + rank for rank, byte in enumerate(sorted(set(range(256)) - set(visible)))}
+    return "".join(chr(moved.get(byte, byte)) for byte in range(256))
+
+
+BYTE_ALPHABET = _byte_alphabet()
+"""The character that stands for each byte in a byte-level vocabulary."""
+
+
+def _words(data: NDArray[np.uint8]) -> NDArray[Any]:
+    """A view in which item `i` is the 16 bytes from byte `i` on."""
+    return np.ndarray(len(data) - _WORD + 1, f"V{_WORD}", data, strides=1)
+
+
+class Vocabulary:
+    def __init__(self, pieces: dict[int, bytes]) -> None:
+        self.size = max(pieces) + 1
+        """The highest id plus one."""
+        present = np.zeros(self.size, bool)
+        present[np.fromiter(pieces, np.int64, len(pieces))] = True
+        self.gaps: Ids = np.flatnonzero(~present).astype(np.int32)
+        ordered = [pieces.get(index, b"") for index in range(self.size)]
+        self._sizes = np.fromiter(map(len, ordered), np.int64, self.size)
+        self._starts = offsets_of(self._sizes)
+        self._words = _words(np.frombuffer(b"".join(ordered) + bytes(_WORD), np.uint8))
+        self._heads = self._words[self._starts[:-1]]
+
+    def spell(self, ids: Ids, offsets: Offsets) -> pa.Array:
+        """Each sequence's pieces joined, as a binary array. The ids must be in range."""
+        parts = [np.empty(0, np.uint8)]
+        bounds = np.zeros(len(offsets), np.int64)
+        done = 0
+        for start in range(0, len(ids), _STEP):
+            data, at = self._join(ids[start : start + _STEP].astype(np.intp))
+            first, last = offsets.searchsorted([start, start + _STEP], "right")
+            bounds[first:last] = done + at[offsets[first:last] - start]
+            done += len(data)
+            parts.append(data)
+        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(np.concatenate(parts))]
+        return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+    def _join(self, ids: NDArray[np.intp]) -> tuple[NDArray[np.uint8], Offsets]:
+        sizes = self._sizes.take(ids)
+        at = offsets_of(sizes)
+        data = np.empty(at[-1] + _WORD, np.uint8)
+        words = _words(data)
+        # Every piece is written as 16 bytes, in order, and the next piece covers the excess.
+        # That takes half the time of the libraries' own decoding, or of Arrow's `take`.
+        words[at[:-1]] = self._heads.take(ids)
+        written = _WORD
+        long = np.flatnonzero(sizes > written)
+        while len(long):
+            # The last word of a long piece ends where the piece does, so it covers nothing.
+            skip = np.minimum(written, sizes[long] - _WORD)
+            words[at[long] + skip] = self._words[self._starts[ids[long]] + skip]
+            written += _WORD
+            long = long[sizes[long] > written]
+        return data[: at[-1]], at
