@@ -4,16 +4,17 @@ import itertools
 import os
 import time
 from contextlib import closing
+from functools import partial
 
 import msgspec
 
 from shardsmith.config import Settings
 from shardsmith.errors import DataError, some_of
-from shardsmith.execution import on_ray
 from shardsmith.execution.estimate import estimate
 from shardsmith.execution.local import run_in_threads
+from shardsmith.execution.on_ray import RayExecutor, is_attached
 from shardsmith.execution.plan import Plan, make_plan
-from shardsmith.execution.worker import Job, Unreadable, libraries
+from shardsmith.execution.worker import Executor, Job, Unreadable, libraries
 from shardsmith.inputs.listing import list_inputs
 from shardsmith.output.schema import CLAIM, FORMAT_VERSION, Input, Manifest, Record
 from shardsmith.output.store import Store
@@ -33,17 +34,21 @@ def run(settings: Settings, show_progress: bool) -> Result:
     output = Location.of(settings["output"], settings["output_storage_options"])
     roots = [Location.of(url, settings["input_storage_options"]) for url in settings["inputs"]]
     files, ignored = list_inputs(roots, output, CLAIM)
-    encoder = load(settings)
-    recipe = Recipe.of(settings, encoder.backend.identity(), encoder.spec.special)
-    store = Store(output, recipe)
-    plan = make_plan(files, store, settings["prune"])
-    job = Job(encoder, recipe, output, libraries())
-    executor = _choose_executor(settings, plan)
-
     written: list[Record] = []
-    if not settings["dry_run"] and (plan.units or plan.finished):
-        store.claim(encoder.spec.files)
-        written = _execute(job, plan, executor, settings, show_progress)
+    with RayExecutor(settings["ray_address"], settings["workers"], _cores()) as ray:
+        # A first run surely has work, so Ray can start while the tokenizer loads.
+        if settings["executor"] == "ray" and not settings["dry_run"] and (output / CLAIM).read() is None:
+            ray.start()
+        encoder = load(settings)
+        recipe = Recipe.of(settings, encoder.backend.identity(), encoder.spec.special)
+        store = Store(output, recipe)
+        plan = make_plan(files, store, settings["prune"])
+        job = Job(encoder, recipe, output, libraries())
+        executor = _choose_executor(settings, plan, ray)
+        if not settings["dry_run"] and (plan.units or plan.finished):
+            store.claim(encoder.spec.files)
+            threads = partial(run_in_threads, settings["workers"] or _cores())
+            written = _execute(ray.run if executor == "ray" else threads, job, plan, show_progress)
     order = {file.source: index for index, file in enumerate(files)}
     records = sorted(plan.finished + written, key=lambda record: (order[record.source], record.part))
     columns = {record.text_column for record in records} | {unit.layout.columns.text for unit in plan.units}
@@ -83,35 +88,25 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _ray_address(settings: Settings) -> str | None:
-    inherited = None if on_ray.is_attached() else os.environ.get("RAY_ADDRESS")
-    return settings["ray_address"] or inherited or None
-
-
-def _choose_executor(settings: Settings, plan: Plan) -> str:
+def _choose_executor(settings: Settings, plan: Plan, ray: RayExecutor) -> str:
     if settings["executor"] != "auto":
         return settings["executor"]
     wide = min(settings["workers"] or _cores(), _cores(), len(plan.units)) > _CORES_THAT_THREADS_FEED
     large = sum(unit.part.size for unit in plan.units) > _LARGE_JOB_BYTES
-    return "ray" if _ray_address(settings) or on_ray.is_attached() or (wide and large) else "local"
+    return "ray" if ray.address or is_attached() or (wide and large) else "local"
 
 
-def _execute(job: Job, plan: Plan, executor: str, settings: Settings, show_progress: bool) -> list[Record]:
+def _execute(executor: Executor, job: Job, plan: Plan, show_progress: bool) -> list[Record]:
     if not plan.units:
         return []
     written = []
-    with Progress(sum(unit.part.size for unit in plan.units), show_progress) as progress:
-        if executor == "ray":
-            address = _ray_address(settings)
-            outcomes = on_ray.run_on_ray(job, plan.units, address, settings["workers"], _cores(), progress.advance)
-        else:
-            outcomes = run_in_threads(job, plan.units, settings["workers"] or _cores(), progress.advance)
-        with closing(outcomes):
-            for outcome in outcomes:
-                if isinstance(outcome, Unreadable):
-                    plan.unreadable[outcome.source] = outcome.cause
-                else:
-                    written.append(outcome)
+    size = sum(unit.part.size for unit in plan.units)
+    with Progress(size, show_progress) as progress, closing(executor(job, plan.units, progress.advance)) as outcomes:
+        for outcome in outcomes:
+            if isinstance(outcome, Unreadable):
+                plan.unreadable[outcome.source] = outcome.cause
+            else:
+                written.append(outcome)
     return written
 
 

@@ -1,4 +1,4 @@
-"""A dry run's figures: send the start of a few units through the real flow, and scale up."""
+"""A dry run's figures: send the first batch of a few units through the real flow, and scale up."""
 
 import tempfile
 
@@ -11,7 +11,6 @@ from shardsmith.result import Estimate
 from shardsmith.storage import Location
 
 _UNITS = 12
-_BATCHES = 4
 
 
 def estimate(job: Job, units: list[Unit]) -> Estimate:
@@ -36,13 +35,10 @@ def estimate(job: Job, units: list[Unit]) -> Estimate:
 
 def _sample(job: Job, unit: Unit, scratch: Location) -> tuple[float, int, UnitWriter]:
     ledger = Ledger()
-    done, rows = 1.0, 0
+    share, rows = 1.0, 0
     with UnitWriter(scratch, unit.file.source, job.recipe, ledger) as writer:
-        for number, (read, batch, share) in enumerate(documents(job, unit, ledger), 1):
+        if first := next(documents(job, unit, ledger), None):
+            rows, batch, share = first
             writer.write(batch)
-            rows += read
-            if number == _BATCHES:
-                done = share
-                break
         writer.finish()
-    return done, rows, writer
+    return share, rows, writer

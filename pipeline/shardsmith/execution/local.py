@@ -9,7 +9,7 @@ from shardsmith.execution.worker import Advance, Job, Outcome, process
 from shardsmith.tokenizer.tokenizers_backend import threads_per_call
 
 
-def run_in_threads(job: Job, units: list[Unit], workers: int, advance: Advance) -> Generator[Outcome]:
+def run_in_threads(workers: int, job: Job, units: list[Unit], advance: Advance) -> Generator[Outcome]:
     stopped = threading.Event()
 
     def advance_or_stop(size: int, tokens: int) -> None:

@@ -1,11 +1,12 @@
 """The Ray executor: bundle units into tasks, and hand them to the caller's session or to one of our own."""
 
+import os
 import pickle
 import subprocess
 import sys
 import tempfile
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 from shardsmith.errors import ShardsmithError, StorageError, redact
 from shardsmith.execution.plan import Unit
@@ -23,18 +24,57 @@ def is_attached() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
-def run_on_ray(
-    job: Job, units: list[Unit], address: str | None, workers: int | None, cores: int, advance: Advance
-) -> Generator[Outcome]:
-    work = Work(pickle.dumps(job), [pickle.dumps(task) for task in _bundle(units, workers or cores)], workers)
-    source = map_on_actors(work) if is_attached() and not address else _in_own_process(work, address, workers or cores)
-    with closing(source):
-        for done in map(pickle.loads, source):
-            if isinstance(done, ShardsmithError):
-                raise done
-            for size, outcome in done:
-                advance(size, outcome.counts.tokens if isinstance(outcome, Record) else 0)
-                yield outcome
+class RayExecutor(ExitStack):
+    """Leaving the `with` block ends whatever it started."""
+
+    def __init__(self, address: str | None, workers: int | None, cores: int) -> None:
+        super().__init__()
+        inherited = None if is_attached() else os.environ.get("RAY_ADDRESS")
+        self.address = address or inherited or None
+        self._workers = workers
+        self._cpus = workers or cores
+        self._driver: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        """Let Ray start in the background. `run` does so too, if need be."""
+        if self._driver or (is_attached() and not self.address):
+            return
+        self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (closed by this stack)
+        command = [sys.executable, "-P", "-m", "shardsmith.execution.ray_driver"]
+        # In a session of its own, Ctrl-C does not reach Ray. Closing its stdin ends it.
+        pipe = subprocess.PIPE
+        self._driver = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, start_new_session=True)
+        self.callback(self._driver.communicate)
+        self._send((self.address, self._cpus))
+
+    def run(self, job: Job, units: list[Unit], advance: Advance) -> Generator[Outcome]:
+        self.start()
+        work = Work(pickle.dumps(job), [pickle.dumps(task) for task in _bundle(units, self._cpus)], self._workers)
+        with closing(self._through_driver(work) if self._driver else map_on_actors(work)) as finished:
+            for done in map(pickle.loads, finished):
+                if isinstance(done, ShardsmithError):
+                    raise done
+                for size, outcome in done:
+                    advance(size, outcome.counts.tokens if isinstance(outcome, Record) else 0)
+                    yield outcome
+
+    def _send(self, message: object) -> None:
+        assert self._driver and self._driver.stdin
+        # If the driver has died, reading its answer will say so.
+        with suppress(BrokenPipeError):
+            pickle.dump(message, self._driver.stdin)
+            self._driver.stdin.flush()
+
+    def _through_driver(self, work: Work) -> Generator[bytes]:
+        assert self._driver and self._driver.stdout
+        self._send(work)
+        try:
+            for _ in work.tasks:
+                yield pickle.load(self._driver.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            self._log.seek(0)
+            last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise StorageError(f"Ray stopped early ({redact(last)[:300]}). Run again; finished work is kept.") from None
 
 
 def _bundle(units: list[Unit], workers: int) -> list[list[Unit]]:
@@ -48,23 +88,3 @@ def _bundle(units: list[Unit], workers: int) -> list[list[Unit]]:
         tasks[-1].append(unit)
         size += unit.part.size
     return tasks
-
-
-def _in_own_process(work: Work, address: str | None, cpus: int) -> Generator[bytes]:
-    command = [sys.executable, "-P", "-m", "shardsmith.execution.ray_driver"]
-    pipe = subprocess.PIPE
-    # In a session of its own, Ctrl-C does not reach Ray. Leaving the block closes stdin, which ends it.
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True) as driver,
-    ):
-        assert driver.stdin and driver.stdout
-        with suppress(BrokenPipeError, EOFError, pickle.UnpicklingError):
-            pickle.dump((address, cpus, work), driver.stdin)
-            driver.stdin.flush()
-            for _ in work.tasks:
-                yield pickle.load(driver.stdout)
-            return
-        log.seek(0)
-        last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        raise StorageError(f"Ray stopped early: {redact(last)[:300]} Run again; finished work is kept.")

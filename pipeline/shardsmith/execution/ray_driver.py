@@ -7,17 +7,19 @@ leave on stdout. When stdin closes, the run is over or its process has died, and
 
 import os
 import pickle
+import queue
 import shutil
 import sys
 import tempfile
 import threading
+import traceback
 from contextlib import suppress
 
 import psutil
 
 from shardsmith.errors import ShardsmithError
 from shardsmith.execution import ray_session
-from shardsmith.execution.ray_data import map_on_actors
+from shardsmith.execution.ray_data import Work, map_on_actors
 
 # Ray's sockets live below its folder, and their paths may have 107 bytes.
 _LONGEST_FOLDER = 30
@@ -26,28 +28,31 @@ _LONGEST_FOLDER = 30
 def main() -> None:
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    address, cpus, work = pickle.load(sys.stdin.buffer)
+    address, cpus = pickle.load(sys.stdin.buffer)
     short = len(tempfile.gettempdir()) + len("/ray-12345678") <= _LONGEST_FOLDER
     folder = tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp")
-    watcher = threading.Thread(target=_end_with_stdin, args=(folder, address is None))
-    watcher.start()
+    inbox: queue.Queue[Work] = queue.Queue()
+    threading.Thread(target=_listen, args=(inbox, folder, address is None)).start()
     try:
         if address:
             ray_session.join(address)
         else:
             ray_session.start(cpus, folder)
-        for done in map_on_actors(work):
+        for done in map_on_actors(inbox.get()):
             pickle.dump(done, results)
             results.flush()
     except ShardsmithError as error:
         pickle.dump(pickle.dumps(error), results)
+    except Exception:
+        traceback.print_exc()
     finally:
         results.close()
 
 
-def _end_with_stdin(folder: str, private: bool) -> None:
-    while os.read(0, 1 << 16):
-        pass
+def _listen(inbox: "queue.Queue[Work]", folder: str, private: bool) -> None:
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            inbox.put(pickle.load(sys.stdin.buffer))
     # Nothing in a private instance needs saving, and Ray's orderly shutdown takes over a second.
     while private and (started := [p for p in psutil.Process().children(recursive=True) if _is_running(p)]):
         for process in started:

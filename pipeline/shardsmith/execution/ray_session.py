@@ -1,9 +1,11 @@
 """Start a private Ray instance that talks to this machine only, or join a user's cluster as it is."""
 
+import importlib
 import os
 import secrets
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,10 +43,25 @@ def loopback_only() -> Iterator[dict[str, Any]]:
 
 
 def start(cpus: int, folder: str) -> None:
+    """Start a private instance, in a process that exists for nothing else."""
     with loopback_only() as safe:
         import ray
 
+        # Most of `init` is waiting for other processes.
+        importing = threading.Thread(target=importlib.import_module, args=["ray.data"])
+        importing.start()
+        # Each of these is a Python process that serves a dashboard, a console or an autoscaler.
+        # A private instance has none, and on two cores they take more than a second to start.
+        mock.patch("ray._private.node.Node.start_monitor").start()
+        mock.patch("ray._private.node.Node.start_log_monitor").start()
         ray.init(address="local", num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, _temp_dir=folder, **safe)
+        importing.join()
+    resources = ray.data.ExecutionResources.from_resource_dict(ray.cluster_resources())
+    fixed_size = mock.Mock(try_trigger_scaling=lambda: None, get_total_resources=lambda: resources)
+    mock.patch(
+        "ray.data._internal.execution.streaming_executor.create_cluster_autoscaler", return_value=fixed_size
+    ).start()
+    mock.patch("ray.data._internal.stats.get_or_create_stats_actor", mock.Mock).start()
 
 
 def join(address: str) -> None:

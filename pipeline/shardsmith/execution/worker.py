@@ -1,6 +1,6 @@
 """The flow for one unit: read, encode, check and repair, write. Both executors run exactly this."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -49,6 +49,8 @@ class Unreadable:
 
 
 Outcome = Record | Unreadable
+Executor = Callable[[Job, list[Unit], Advance], Generator[Outcome]]
+"""Runs `process` on every unit, and yields the outcomes in any order."""
 
 
 def documents(job: Job, unit: Unit, ledger: Ledger) -> Iterator[tuple[int, Batch, float]]:

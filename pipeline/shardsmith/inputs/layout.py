@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from shardsmith.errors import DataError, did_you_mean, some_of
 
-BATCH_BYTES = 1 << 20
-"""Text per batch. Larger batches fall out of the CPU cache, and smaller ones pay for more calls."""
+BATCH_BYTES = 4 << 20
+"""Text per batch. Each stage pushes the tokenizer's tables out of the CPU cache, so smaller is slower."""
 
 _TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
 

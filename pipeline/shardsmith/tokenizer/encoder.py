@@ -74,7 +74,7 @@ class Encoder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A compiled tokenizer does not travel. Each process compiles its own, once.
-        return Encoder, (self.spec,)
+        return Encoder, (self.spec,), {"vocabulary": self.vocabulary}
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -12,8 +12,8 @@ UNKNOWN = b"\xff"
 """How the unknown token is spelled. No UTF-8 text holds this byte."""
 
 _WORD = 16
-# Ids per step, so that the step's arrays stay in the CPU cache.
-_STEP = 1 << 15
+# Ids per step. It bounds the memory that a huge document takes.
+_STEP = 1 << 17
 
 
 def _byte_alphabet() -> str:
@@ -41,8 +41,8 @@ class Vocabulary:
         ordered = [pieces.get(index, b"") for index in range(self.size)]
         self._sizes = np.fromiter(map(len, ordered), np.int64, self.size)
         self._starts = offsets_of(self._sizes)
-        self._words = _words(np.frombuffer(b"".join(ordered) + bytes(_WORD), np.uint8))
-        self._heads = self._words[self._starts[:-1]]
+        self._data = np.frombuffer(b"".join(ordered) + bytes(_WORD), np.uint8)
+        self._heads = _words(self._data)[self._starts[:-1]]
 
     def spell(self, ids: Ids, offsets: Offsets) -> pa.Array:
         """Each sequence's pieces joined, as a binary array. The ids must be in range."""
@@ -71,7 +71,7 @@ class Vocabulary:
         while len(long):
             # The last word of a long piece ends where the piece does, so it covers nothing.
             skip = np.minimum(written, sizes[long] - _WORD)
-            words[at[long] + skip] = self._words[self._starts[ids[long]] + skip]
+            words[at[long] + skip] = _words(self._data)[self._starts[ids[long]] + skip]
             written += _WORD
             long = long[sizes[long] > written]
         return data[: at[-1]], at

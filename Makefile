@@ -1,0 +1,36 @@
+PYTHON ?= python3
+PINNED = --quiet --constraint requirements/constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	.venv/bin/shardsmith run --config configs/demo.yaml
+
+test: .venv/installed-for-tests .cache/material/ready
+	.venv/bin/pytest $(ARGS)
+
+lint: .venv/installed-for-tests
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv/installed .cache/material/ready
+	.venv/bin/python benchmarks/run.py "$(CORPUS)" $(ARGS)
+
+.venv/installed: pyproject.toml requirements/constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install $(PINNED) --editable .
+	touch $@
+
+.venv/installed-for-tests: .venv/installed
+	.venv/bin/pip install $(PINNED) --editable '.[test,lint]'
+	touch $@
+
+.venv-oracle/installed: requirements/oracle.txt
+	$(PYTHON) -m venv .venv-oracle
+	.venv-oracle/bin/pip install --quiet --requirement requirements/oracle.txt
+	touch $@
+
+.cache/material/ready: .venv-oracle/installed requirements/material.txt tests/oracle/material.py
+	.venv-oracle/bin/python tests/oracle/material.py requirements/material.txt .cache/material
+	touch $@

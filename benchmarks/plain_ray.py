@@ -1,0 +1,40 @@
+"""Peer: read, map and write with Ray Data, and check nothing. plain_ray.py CORPUS OUTPUT TOKENIZER_JSON"""
+
+import os
+import sys
+import tempfile
+
+import numpy as np
+
+from shardsmith.execution.ray_session import loopback_only
+
+EOS = 128001
+
+
+class Tokenize:
+    def __init__(self, path: str) -> None:
+        import tokenizers
+
+        tokenizers.set_max_threads(1)
+        self.tokenizer = tokenizers.Tokenizer.from_file(path).compile()
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, object]:
+        encodings = self.tokenizer.encode_batch(list(batch["text"]))
+        ids = [np.append(np.from_dlpack(encoding.ids_dlpack), EOS).astype(np.int32) for encoding in encodings]
+        return {"id": batch["id"], "input_ids": ids}
+
+
+def main(corpus: str, output: str, tokenizer: str) -> None:
+    with loopback_only() as safe, tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
+        import ray.data
+
+        ray.init(address="local", object_store_memory=2 << 30, _temp_dir=folder, **safe)
+        # A pool of fixed size would hold every core, and leave none for reading and writing.
+        pool = ray.data.ActorPoolStrategy(min_size=1, max_size=os.cpu_count())
+        rows = ray.data.read_parquet(corpus)
+        rows.map_batches(Tokenize, fn_constructor_args=[tokenizer], batch_size=1024, compute=pool).write_parquet(output)
+        ray.shutdown()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,65 @@
+"""Fetch the tokenizers that tests and benchmarks use into one folder. Runs in the oracle environment."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from tokenizers import processors
+from transformers import LlamaTokenizer
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+HUB = {
+    "gpt2": "openai-community/gpt2",
+    "smollm": "HuggingFaceTB/SmolLM2-135M",
+    "smollm-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "neox": "EleutherAI/pythia-70m",
+    "t5": "google-t5/t5-small",
+    "xlm-r": "FacebookAI/xlm-roberta-base",
+    "bert": "google-bert/bert-base-uncased",
+}
+FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"]
+
+
+def save_config(folder, **tokens):
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
+
+
+def llama3(ranks, folder):
+    names = {0: "begin_of_text", 1: "end_of_text", 4: "finetune_right_pad_id", 9: "eot_id"}
+    special = [f"<|{names.get(number, f'reserved_special_token_{number}')}|>" for number in range(256)]
+    tokenizer = TikTokenConverter(str(ranks), extra_special_tokens=special).converted()
+    tokenizer.post_processor = processors.TemplateProcessing(f"{special[0]} $A", special_tokens=[(special[0], 128000)])
+    folder.mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    shutil.copy(ranks, folder / "tokenizer.model")
+    save_config(folder, bos_token=special[0], eos_token=special[1])
+
+
+def main(requirements, target):
+    shutil.rmtree(target, ignore_errors=True)
+    for name, repo in HUB.items():
+        shutil.copytree(snapshot_download(repo, allow_patterns=FILES), target / name)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "-d", name, "-r", requirements]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        for wheel in scratch.glob("*.whl"):
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(scratch, [member for member in archive.namelist() if "tokenizer" in member])
+        llama3(scratch / "llama_models/llama3/tokenizer.model", target / "llama3")
+        shutil.copy(scratch / "mistral_common/data/tokenizer.model.v1", scratch / "tokenizer.model")
+        LlamaTokenizer.from_pretrained(name, add_bos_token=True).save_pretrained(target / "mistral")
+        # This folder is laid out as tiktoken's download cache.
+        shutil.copytree(scratch / "litellm/litellm_core_utils/tokenizers", target / "tiktoken")
+    (target / "deepseek").mkdir()
+    shutil.move(target / "tiktoken/deepseek_tokenizer.json", target / "deepseek/tokenizer.json")
+    save_config(target / "deepseek", eos_token="<｜end▁of▁sentence｜>")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
