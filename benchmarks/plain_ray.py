@@ -1,4 +1,10 @@
-"""Peer: read, map and write with Ray Data, and check nothing. plain_ray.py CORPUS OUTPUT TOKENIZER_JSON"""
+"""Peer: read, map and write with Ray Data, and check nothing.
+
+plain_ray.py CORPUS OUTPUT TOKENIZER_JSON lists|arrays
+
+With `lists` it takes `encoding.ids`, as the tokenizers documentation does. With `arrays` it is tuned:
+ids stay in NumPy, as 32-bit integers.
+"""
 
 import os
 import sys
@@ -12,19 +18,22 @@ EOS = 128001
 
 
 class Tokenize:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, style: str) -> None:
         import tokenizers
 
         tokenizers.set_max_threads(1)
         self.tokenizer = tokenizers.Tokenizer.from_file(path).compile()
+        self.style = style
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, object]:
         encodings = self.tokenizer.encode_batch(list(batch["text"]))
+        if self.style == "lists":
+            return {"id": batch["id"], "input_ids": [[*encoding.ids, EOS] for encoding in encodings]}
         ids = [np.append(np.from_dlpack(encoding.ids_dlpack), EOS).astype(np.int32) for encoding in encodings]
         return {"id": batch["id"], "input_ids": ids}
 
 
-def main(corpus: str, output: str, tokenizer: str) -> None:
+def main(corpus: str, output: str, tokenizer: str, style: str) -> None:
     with loopback_only() as safe, tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
         import ray.data
 
@@ -32,7 +41,9 @@ def main(corpus: str, output: str, tokenizer: str) -> None:
         # A pool of fixed size would hold every core, and leave none for reading and writing.
         pool = ray.data.ActorPoolStrategy(min_size=1, max_size=os.cpu_count())
         rows = ray.data.read_parquet(corpus)
-        rows.map_batches(Tokenize, fn_constructor_args=[tokenizer], batch_size=1024, compute=pool).write_parquet(output)
+        rows.map_batches(Tokenize, fn_constructor_args=[tokenizer, style], batch_size=1024, compute=pool).write_parquet(
+            output
+        )
         ray.shutdown()
 
 

@@ -77,7 +77,8 @@ def race(corpus: Path, megabytes: float, rounds: int, with_datatrove: bool = Tru
     ray = "shardsmith on Ray"
     commands: dict[str, Command] = {
         ray: shardsmith(corpus, LLAMA3, "--executor", "ray"),
-        "plain Ray Data script": [sys.executable, HERE / "plain_ray.py", corpus, OUTPUT, LLAMA3],
+        "plain Ray Data script": [sys.executable, HERE / "plain_ray.py", corpus, OUTPUT, LLAMA3, "lists"],
+        "the same, tuned": [sys.executable, HERE / "plain_ray.py", corpus, OUTPUT, LLAMA3, "arrays"],
         "shardsmith in threads": shardsmith(corpus, LLAMA3, "--executor", "local"),
     }
     times: dict[str, list[float]] = {name: [] for name in commands}

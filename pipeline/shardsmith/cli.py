@@ -16,6 +16,7 @@ from shardsmith.config import describe_options
 from shardsmith.errors import ConfigError, ShardsmithError, did_you_mean, redact
 from shardsmith.result import Result
 from shardsmith.summary import printable, summarize
+from shardsmith.tuning import tune_process
 
 _EXIT_CODES = "exit codes: 0 done; 1 the data is at fault; 2 the call or config is; 3 storage or cluster trouble"
 
@@ -92,6 +93,7 @@ def _interrupt(number: int, _: object) -> NoReturn:
 
 def main() -> int:
     arguments = sys.argv[1:]
+    tune_process()
     signal.signal(signal.SIGTERM, _interrupt)
     result: Result | None = None
     message, code = None, 0

@@ -66,6 +66,8 @@ def make_plan(files: list[InputFile], store: Store, prune: bool) -> Plan:
             without_text += [file] * isinstance(outcome, ColumnError)
         else:
             plan.units += outcome
+    # Largest first, so that no worker is left alone with a large unit at the end.
+    plan.units.sort(key=lambda unit: -unit.part.size)
     # One odd file among good ones is the data's fault. If no file has the column, it is the call's.
     if without_text and not plan.units and not plan.finished:
         raise ConfigError(f"Cannot use {without_text[0].location}: {plan.unreadable[without_text[0].source]}")

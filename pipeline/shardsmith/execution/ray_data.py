@@ -74,7 +74,9 @@ def map_on_actors(work: Work) -> Generator[bytes]:
         batch_size=1,
         batch_format="pyarrow",
         # A busy cluster may not have every core free at once, and the job should start regardless.
-        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=most, initial_size=min(most, cpus)),
+        compute=ray.data.ActorPoolStrategy(
+            min_size=1, max_size=most, initial_size=min(most, cpus), max_tasks_in_flight_per_actor=2
+        ),
         num_cpus=1,
         max_task_retries=_RETRIES,
     )

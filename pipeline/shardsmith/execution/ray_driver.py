@@ -20,12 +20,14 @@ import psutil
 from shardsmith.errors import ShardsmithError
 from shardsmith.execution import ray_session
 from shardsmith.execution.ray_data import Work, map_on_actors
+from shardsmith.tuning import tune_process
 
 # Ray's sockets live below its folder, and their paths may have 107 bytes.
 _LONGEST_FOLDER = 30
 
 
 def main() -> None:
+    tune_process()
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     address, cpus = pickle.load(sys.stdin.buffer)

@@ -12,7 +12,7 @@ from shardsmith.inputs.layout import BATCH_BYTES, Columns, Part, Rows, choose_in
 _PREFETCH_BYTES = 64 << 20
 _STREAM_BYTES = 8 << 20
 # The footer hides how large dictionary-encoded or uneven rows really are, so few are decoded at a time.
-_MOST_ROWS = 512
+_MOST_ROWS = 1024
 
 
 def probe(file: io.BufferedReader, wanted: str | None, part_bytes: int) -> tuple[Columns, list[Part]]:
