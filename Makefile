@@ -3,7 +3,7 @@ PINNED = --quiet --constraint requirements/constraints.txt
 
 .PHONY: demo test lint bench
 
-demo: .venv/installed
+demo: .venv/installed .cache/sample
 	.venv/bin/shardsmith run --config configs/demo.yaml
 
 test: .venv/installed-for-tests .cache/material/ready
@@ -16,6 +16,10 @@ lint: .venv/installed-for-tests
 
 bench: .venv/installed .cache/material/ready
 	.venv/bin/python benchmarks/run.py "$(CORPUS)" $(ARGS)
+
+.cache/sample: examples/make_sample.py | .venv/installed
+	.venv/bin/python examples/make_sample.py $@
+	touch $@
 
 .venv/installed: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv .venv

@@ -46,6 +46,8 @@ def run(settings: Settings, show_progress: bool) -> Result:
         job = Job(encoder, recipe, output, libraries())
         executor = _choose_executor(settings, plan, ray)
         if not settings["dry_run"] and (plan.units or plan.finished):
+            if executor == "ray" and plan.units:
+                ray.start()
             store.claim(encoder.spec.files)
             threads = partial(run_in_threads, settings["workers"] or _cores())
             written = _execute(ray.run if executor == "ray" else threads, job, plan, show_progress)

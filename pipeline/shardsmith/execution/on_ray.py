@@ -2,13 +2,15 @@
 
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
+from urllib.parse import urlsplit
 
-from shardsmith.errors import ShardsmithError, StorageError, redact
+from shardsmith.errors import ConfigError, ShardsmithError, StorageError, redact
 from shardsmith.execution.plan import Unit
 from shardsmith.execution.ray_data import Work, map_on_actors
 from shardsmith.execution.worker import Advance, Job, Outcome
@@ -17,6 +19,7 @@ from shardsmith.output.schema import Record
 # Ray spends about 15 ms on a task, so tiny files travel together.
 _TASK_BYTES = 2 << 20
 _TASK_UNITS = 64
+_CONNECT_SECONDS = 10
 
 
 def is_attached() -> bool:
@@ -29,8 +32,9 @@ class RayExecutor(ExitStack):
 
     def __init__(self, address: str | None, workers: int | None, cores: int) -> None:
         super().__init__()
-        inherited = None if is_attached() else os.environ.get("RAY_ADDRESS")
-        self.address = address or inherited or None
+        address = address or (None if is_attached() else os.environ.get("RAY_ADDRESS"))
+        # To Ray, "local" means a new instance, and that must be a safe one.
+        self.address = address if address not in ("", "local") else None
         self._workers = workers
         self._cpus = workers or cores
         self._driver: subprocess.Popen[bytes] | None = None
@@ -39,6 +43,8 @@ class RayExecutor(ExitStack):
         """Let Ray start in the background. `run` does so too, if need be."""
         if self._driver or (is_attached() and not self.address):
             return
+        if self.address and self.address != "auto":
+            _check_reachable(self.address)
         self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (closed by this stack)
         command = [sys.executable, "-P", "-m", "shardsmith.execution.ray_driver"]
         # In a session of its own, Ctrl-C does not reach Ray. Closing its stdin ends it.
@@ -75,6 +81,24 @@ class RayExecutor(ExitStack):
             self._log.seek(0)
             last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise StorageError(f"Ray stopped early ({redact(last)[:300]}). Run again; finished work is kept.") from None
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would retry a wrong address for many minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if "://" in address or not parts.hostname or not parts.port:
+            raise ValueError(address)
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except ValueError:
+        raise ConfigError(
+            "The Ray address must be HOST:PORT or auto, and shardsmith must run on a node of that cluster. "
+            "Ray Data does not work through ray:// or http://; from outside, use `ray job submit`."
+        ) from None
+    except OSError as error:
+        raise StorageError(
+            f"No Ray cluster answers at {address} ({error.strerror or error}). Check the address, then run again."
+        ) from None
 
 
 def _bundle(units: list[Unit], workers: int) -> list[list[Unit]]:

@@ -3,18 +3,15 @@
 import importlib
 import os
 import secrets
-import socket
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
-from urllib.parse import urlsplit
 
-from shardsmith.errors import ConfigError, StorageError
+from shardsmith.errors import StorageError
 
-_CONNECT_SECONDS = 10
 # Only unit descriptions, records and one copy of the tokenizer pass through it.
 _OBJECT_STORE_BYTES = 512 << 20
 
@@ -65,8 +62,6 @@ def start(cpus: int, folder: str) -> None:
 
 
 def join(address: str) -> None:
-    if address != "auto":
-        _check_reachable(address)
     import ray
 
     try:
@@ -75,22 +70,4 @@ def join(address: str) -> None:
         raise StorageError(
             f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:300]} "
             "Check that it runs this version of Ray and Python, and RAY_AUTH_TOKEN if it needs one."
-        ) from None
-
-
-def _check_reachable(address: str) -> None:
-    """Ray itself would retry a wrong address for many minutes."""
-    try:
-        parts = urlsplit(f"//{address}")
-        if "://" in address or not parts.hostname or not parts.port:
-            raise ValueError(address)
-        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
-    except ValueError:
-        raise ConfigError(
-            "The Ray address must be HOST:PORT or auto, and shardsmith must run on a node of that cluster. "
-            "Ray Data does not work through ray:// or http://; from outside, use `ray job submit`."
-        ) from None
-    except OSError as error:
-        raise StorageError(
-            f"No Ray cluster answers at {address} ({error.strerror or error}). Check the address, then run again."
         ) from None

@@ -33,20 +33,15 @@ def _lines(file: io.BufferedReader, limit: int) -> Iterator[_Line]:
     codec = next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
     stream = pa.CompressedInputStream(file, codec) if codec else file
     text = io.TextIOWrapper(io.BufferedReader(stream, 1 << 16), encoding="utf-8-sig", errors="surrogateescape")
-    try:
-        for number in itertools.count(1):
-            line = rest = text.readline(limit)
-            if not line:
-                return
-            whole = len(line) < limit or line.endswith("\n")
-            while not whole and rest and not rest.endswith("\n"):
-                rest = text.readline(BATCH_BYTES)
-            if not whole or not line.isspace():
-                yield _Line(number, line, whole)
-    finally:
-        if not text.closed:
-            # Or collecting the wrapper would close the caller's file.
-            text.detach().detach()
+    for number in itertools.count(1):
+        line = rest = text.readline(limit)
+        if not line:
+            return
+        whole = len(line) < limit or line.endswith("\n")
+        while not whole and rest and not rest.endswith("\n"):
+            rest = text.readline(BATCH_BYTES)
+        if not whole or not line.isspace():
+            yield _Line(number, line, whole)
 
 
 def _parse(line: str) -> Any:
@@ -59,6 +54,8 @@ def _parse(line: str) -> Any:
 
 
 def probe(file: io.BufferedReader, wanted: str | None, part_bytes: int) -> tuple[Columns, list[Part]]:
+    whole = Part(file.seek(0, io.SEEK_END))
+    file.seek(0)
     names: dict[str, None] = {}
     first = None
     for line in itertools.islice(_lines(file, _PROBE_CHARS), _PROBE_ROWS):
@@ -78,7 +75,7 @@ def probe(file: io.BufferedReader, wanted: str | None, part_bytes: int) -> tuple
         raise DataError(_not_json_lines(first))
     columns = choose_columns(names, wanted) if first else Columns(wanted or "text", None)
     # An id may first appear on any line.
-    return Columns(columns.text, columns.id or "id"), [Part(file.seek(0, io.SEEK_END))]
+    return Columns(columns.text, columns.id or "id"), [whole]
 
 
 def _not_json_lines(first: str) -> str:

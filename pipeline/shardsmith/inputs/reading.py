@@ -30,7 +30,7 @@ def _bad_content() -> Iterator[None]:
     try:
         yield
     except MemoryError:
-        raise
+        raise DataError("it is damaged, or one block of it does not fit in memory. Write it again.") from None
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())[:200].rstrip(".")
         raise DataError(f"it is damaged or cut short ({cause}). Replace it, or leave it out.") from None

@@ -69,8 +69,8 @@ def _matches(got: str, expected: str) -> bool:
 
 def _unknown_share(got: str, expected: str) -> float:
     """By characters, not tokens: one unknown token may have swallowed a whole paragraph."""
-    lost = len(expected) - (len(got) - got.count(_UNKNOWN))
-    return lost / max(len(expected) - expected.count("▁") - expected.count(" "), 1)
+    known, total = (len(text) - text.count("▁") - text.count(" ") for text in (got.replace(_UNKNOWN, ""), expected))
+    return 1 - known / total if total else 0
 
 
 def _first_difference(got: str, expected: str) -> str:
