@@ -77,7 +77,7 @@ def test_text_that_arrives_framed_is_framed_once(run_on, out):
     result = run_on([f"{begin}{begin}Hello{end}{end}", f"Hello{end}", end], "llama3", allow_special=[begin, end])
     assert ids(out) == [[128000, 9906, 128001]] * 2
     assert result.repairs == {"bos_added": 1, "double_bos_collapsed": 1, "double_eos_collapsed": 1}
-    assert result.rejects == {"empty": 1}
+    assert (result.rejects, result.normalized) == ({"empty": 1}, 2)
 
 
 def test_an_ordinary_token_chosen_as_eos_is_spelled_with_other_pieces(run_on, out):

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 
 import datasets
 import pyarrow as pa
@@ -66,7 +68,11 @@ def test_a_doubtful_text_column_is_an_error_that_lists_the_columns(tmp_path, out
 
 @pytest.mark.parametrize(
     ("values", "expected"),
-    [(pa.array([7, None]), ["7", None]), (pa.array([b"\xff\x00", b"ok"]), ["ff00", "ok"])],
+    [
+        (pa.array([7, None]), ["7", None]),
+        (pa.array([b"\xff\x00", b"ok"]), ["ff00", "ok"]),
+        (pa.array([["x"], None]), ["['x']", None]),
+    ],
 )
 def test_ids_of_any_type_are_kept_as_text(tmp_path, out, values, expected):
     shardsmith.run(write(tmp_path / "in.parquet", ["a", "b"], id=values), out, GPT2)
@@ -74,7 +80,7 @@ def test_ids_of_any_type_are_kept_as_text(tmp_path, out, values, expected):
 
 
 def test_markers_are_skipped_and_odd_names_are_read(tmp_path, out):
-    names = ["_train.parquet", "a/part-0", "b/part-0", "has space.parquet", "readme.parquet", "x[1].parquet"]
+    names = ["_train.parquet", "a/part-0", "b/part-0", "has space.parquet", "license_plates", "x[1].parquet"]
     for name in names:
         write(tmp_path / "in [2]" / name, ["a"])
     write(tmp_path / "in [2]/_temporary/0/part-0.parquet", ["half written"])
@@ -112,6 +118,51 @@ def test_links_are_followed_and_a_broken_one_is_named(tmp_path, out):
     (tmp_path / "in/z.jsonl").unlink()
     shardsmith.run(tmp_path / "in", out, GPT2)
     assert sources(out) == ["folder/x.parquet", "y.parquet"]
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/*/*.parquet", "/**/*.parquet"])
+def test_globs_follow_links_and_read_each_file_once(tmp_path, out, pattern):
+    write(tmp_path / "in[1]/v2/x.parquet", ["a"])
+    write(tmp_path / "in1/v2/x.parquet", ["not this one"])
+    write(tmp_path / "elsewhere/y.parquet", ["b"])
+    (tmp_path / "in[1]/latest").symlink_to("v2")
+    (tmp_path / "in[1]/web").symlink_to("../elsewhere")
+    shardsmith.run(f"{tmp_path}/in[1]{pattern}", out, GPT2)
+    assert (sources(out), ids(out)) == (["v2/x.parquet", "web/y.parquet"], [A, B])
+
+
+def arrow_stream(text):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, pa.schema({"text": text.type})) as writer:
+        writer.write_table(pa.table({"text": text}))
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-8], lambda data: data[:-8] + bytes(64), lambda data: data * 2])
+def test_an_arrow_stream_must_end_with_its_file(tmp_path, damage):
+    with pytest.raises(shardsmith.DataError, match="does not end where the file does"):
+        run_on_bytes(tmp_path, damage(arrow_stream(pa.array(["a"]))), "in.arrow")
+
+
+def test_bad_utf8_in_an_arrow_dictionary_costs_one_row(tmp_path):
+    text = pa.DictionaryArray.from_arrays([0, 1], pa.array([b"a", b"\xff"]).view(pa.string()), safe=False)
+    assert run_on_bytes(tmp_path, arrow_stream(text), "in.arrow").rejects == {"invalid_utf8": 1}
+
+
+def test_large_rows_behind_a_small_dictionary_are_decoded_a_few_at_a_time(tmp_path, out):
+    text = pa.DictionaryArray.from_arrays([0] * 1000, ["a" * 1_000_000])
+    pq.write_table(pa.table({"text": text}), tmp_path / "in.parquet", store_schema=False)
+    program = """
+import sys, pyarrow, shardsmith
+try:
+    shardsmith.run(*sys.argv[1:], max_document_bytes=1000)
+except shardsmith.DataError as error:
+    print(error.result.rejected, pyarrow.default_memory_pool().max_memory())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "in.parquet", out, GPT2])
+    rejected, peak = map(int, printed.split())
+    assert rejected == 1000
+    assert peak < 100_000_000
 
 
 def test_one_truncated_file_among_ten(tmp_path, out):
@@ -175,7 +226,7 @@ def test_a_broken_line_is_one_reject_with_its_line(tmp_path, out):
 
 def test_each_kind_of_bad_line_has_its_reason(tmp_path, out):
     lines = {
-        b"# a comment": "invalid_json",
+        b"[INFO] starting": "invalid_json",
         b'{"text": null}': "empty",
         b'{"text": 5}': "missing_text",
         b'{"other": "a"}': "missing_text",

@@ -1,6 +1,7 @@
 """What an output holds, and how reruns treat it."""
 
 import json
+import os
 import shutil
 
 import datasets
@@ -11,7 +12,7 @@ import xxhash
 
 import shardsmith
 from shardsmith.execution import worker
-from support import GPT2, GPT2_EOS, MATERIAL, contents, documents, edited, ids, manifest, rows, write
+from support import GPT2, GPT2_EOS, MATERIAL, cli, contents, documents, edited, ids, manifest, rows, write
 
 
 @pytest.fixture
@@ -63,7 +64,8 @@ def test_datasets_loads_the_shards_alone_and_in_order(tmp_path, out, options):
 def test_bytes_do_not_depend_on_the_workers_or_the_place(corpus, tmp_path):
     shardsmith.run(corpus, tmp_path / "one", GPT2, workers=1, shard_bytes=5000)
     shardsmith.run(corpus.rename(tmp_path / "moved"), tmp_path / "five", GPT2, workers=5, shard_bytes=5000)
-    assert contents(tmp_path / "one") == contents(tmp_path / "five")
+    assert contents(tmp_path / "one", "*/*") == contents(tmp_path / "five", "*/*")
+    assert manifest(tmp_path / "one")["shards"] == manifest(tmp_path / "five")["shards"]
 
 
 def test_a_rerun_skips_everything_and_changes_nothing(corpus, out, tmp_path):
@@ -83,6 +85,7 @@ def test_added_and_changed_inputs_give_the_output_of_a_fresh_run(corpus, out, tm
     write(corpus / "added.parquet", ["new"])
     result = shardsmith.run(corpus, out, GPT2)
     assert (result.shards_written, result.shards_skipped) == (2, 2)
+    assert result.notes == ["Changed since the last run, so done again: part-1.parquet"]
     shardsmith.run(corpus, tmp_path / "fresh", GPT2)
     assert contents(out) == contents(tmp_path / "fresh") | {"shards/notes.txt": b"mine"}
 
@@ -106,6 +109,52 @@ def test_a_vanished_input_stops_the_run_until_it_is_pruned(corpus, out):
     assert contents(out) == before
     assert shardsmith.run(corpus, out, GPT2, prune=True).kept == 150
     assert len(contents(out, "shards/*")) == 3
+
+
+def test_the_manifest_guards_shards_whose_records_are_lost(corpus, out):
+    shardsmith.run(corpus, out, GPT2)
+    shutil.rmtree(out / "records")
+    with pytest.raises(shardsmith.ConfigError, match="no longer among the inputs"):
+        shardsmith.run(corpus / "part-0.parquet", out, GPT2)
+
+
+def test_another_corpus_with_the_same_names_does_not_replace_the_first(tmp_path, out):
+    first, second = (write(tmp_path / name / "part-0", [text]).parent for name, text in [("a", "a"), ("b", "b b")])
+    shardsmith.run(first, out, GPT2)
+    for inputs in [second], [second, first]:
+        with pytest.raises(shardsmith.ConfigError, match="shards of other files named part-0"):
+            shardsmith.run(inputs, out, GPT2)
+    assert shardsmith.run([first, second], out, GPT2).shards_skipped == 1
+
+
+def test_reordered_inputs_that_look_alike_are_not_mistaken_for_each_other(tmp_path, out):
+    paths = [write(tmp_path / text / "part-0", [text]) for text in "ab"]
+    for path in paths:
+        os.utime(path, (1, 1))
+    shardsmith.run(paths[0], out, GPT2)
+    shardsmith.run(paths[::-1], out, GPT2, prune=True)
+    assert ids(out) == [[65, GPT2_EOS], [64, GPT2_EOS]]
+
+
+def test_a_second_run_on_a_local_output_is_turned_away(corpus, out, monkeypatch):
+    screen, outcomes = worker.screen, []
+
+    def meanwhile(*arguments):
+        outcomes.append(cli("run", corpus / "part-0.parquet", "-o", out, "-t", GPT2))
+        return screen(*arguments)
+
+    monkeypatch.setattr(worker, "screen", meanwhile)
+    assert shardsmith.run(corpus / "part-0.parquet", out, GPT2).complete
+    assert outcomes[0].returncode == 3
+    assert "Another run is writing" in outcomes[0].stderr
+
+
+def test_a_rerun_restores_a_damaged_tokenizer(corpus, out):
+    shardsmith.run(corpus, out, GPT2)
+    before = contents(out)
+    (out / "tokenizer/tokenizer.json").write_text("x")
+    shardsmith.run(corpus, out, GPT2)
+    assert contents(out) == before
 
 
 def test_a_file_that_changes_while_it_is_read_gets_no_record(corpus, out, monkeypatch):

@@ -78,6 +78,12 @@ def test_no_eos_lands_inside_a_unigram_document(run_on, out, name, bos, eos):
         assert not {0, 1, eos} & set(document[bos is not None : -1])
 
 
+def test_a_control_character_may_be_the_unknown_token(run_on, out, tmp_path):
+    folder = edited("bert", tmp_path / "t", normalizer=None, pre_tokenizer={"type": "Whitespace"})
+    run_on(["the \x1c file is"], folder)
+    assert ids(out) == [[101, 1996, 100, 5371, 2003, 102]]
+
+
 def test_a_spelled_unknown_token_is_text(run_on, out):
     assert run_on(["<unk> <unk> born in <unk>"], "xlm-r").unknown_tokens == 0
     assert rows(out)[0]["exact"]

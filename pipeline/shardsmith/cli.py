@@ -1,7 +1,9 @@
 """The command line: flags in; a summary on stderr, JSON on stdout and an exit code out."""
 
 import argparse
+import glob
 import json
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -84,7 +86,12 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
             # Without its value, which may be a secret.
             flag = word.partition("=")[0]
             raise ConfigError(f"Unknown option {flag}.{did_you_mean(flag, flags) or ' See `shardsmith run --help`.'}")
-    return vars(space) | {"inputs": space.inputs + rest or None}
+    inputs = space.inputs + rest
+    if space.input_storage_options or space.output_storage_options:
+        for word in inputs:
+            if (pair := re.match(r"(\w+)=", word)) and not glob.glob(word):  # noqa: PTH207
+                raise ConfigError(f"{pair[1]}=... is not an input. Repeat the storage option's flag before each pair.")
+    return vars(space) | {"inputs": inputs or None}
 
 
 def _interrupt(number: int, _: object) -> NoReturn:

@@ -118,11 +118,12 @@ def resolve(given: Mapping[str, Any], config_file: str | os.PathLike[str] | None
 
 
 def _paths_as_text(value: Any) -> Any:
+    def text(item: Any) -> Any:
+        return os.fspath(item) if isinstance(item, os.PathLike) else item
+
     if isinstance(value, dict):
-        return {key: _paths_as_text(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_paths_as_text(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return {key: text(item) for key, item in value.items()}
+    return list(map(text, value)) if isinstance(value, list | tuple) else text(value)
 
 
 def _refuse_unknown(values: Mapping[Any, Any], kind: type, what: str) -> None:
@@ -180,6 +181,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}{line}: {error.problem}. Correct the YAML.") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError):
+        raise ConfigError(f"{path} holds a value that is not what it looks like. Put text in quotes.") from None
     if not isinstance(values, dict | None):
         raise ConfigError(f"{path} does not hold settings. Write one `name: value` on each line.")
     return {

@@ -36,7 +36,7 @@ class StorageError(ShardsmithError):
 
 def redact(text: str) -> str:
     """Remove the user, password and query from every URL in the text."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    text = re.sub(r"(?<=://)([^/\s]*|[^/\s:]*:(?!\d+/)\S*)@", "", text)
     return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 

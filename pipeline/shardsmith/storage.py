@@ -1,6 +1,8 @@
 """The one door to storage, local or remote. Failures leave it as errors that hold no credentials."""
 
 import errno
+import fcntl
+import glob
 import io
 import os
 import re
@@ -45,6 +47,8 @@ class Location:
 
     @classmethod
     def of(cls, url: str, options: Mapping[str, Any] | None = None) -> "Location":
+        if re.match(r"s3a?://[^/]*:.*@", url):
+            raise ConfigError("An S3 URL cannot hold credentials. Use the AWS variables or the storage options.")
         try:
             fs, path = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
         except (ImportError, OSError, TypeError, ValueError) as error:
@@ -92,10 +96,19 @@ class Location:
             for child in Path(path).iterdir():
                 yield from self._local_files(str(child), above | {real})
 
-    def matches(self) -> dict[str, Stat]:
-        """The files that this path matches as a glob, and those in the folders that it matches."""
+    def is_folder(self) -> bool:
         with self._explained("list"):
-            found = self.fs.glob(self.path, detail=True)
+            return bool(self.fs.isdir(self.path))
+
+    def matches(self, pattern: str) -> dict[str, Stat]:
+        """The files that a glob matches below this folder, and those in the folders that it matches."""
+        whole = f"{glob.escape(self.path.rstrip('/'))}/{pattern}"
+        with self._explained("list"):
+            if self.is_local:
+                # fsspec's own glob passes over linked folders.
+                found = {path.rstrip("/"): {"type": None} for path in glob.iglob(whole, recursive=True)}  # noqa: PTH207
+            else:
+                found = self.fs.glob(whole, detail=True)
         files: dict[str, Stat] = {}
         for path, info in found.items():
             files.update({path: _stat(info)} if info["type"] == "file" else self.at(path).files())
@@ -155,6 +168,26 @@ class Location:
             with self.spooling():
                 scratch.write_bytes(data)
             self.publish(scratch)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs on this machine out of a local folder. The lock dies with its process."""
+        if not self.is_local:
+            yield
+            return
+        with self._explained("write"):
+            Path(self.path).mkdir(parents=True, exist_ok=True)
+            folder = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StorageError(f"Another run is writing {self}. Run again when it has ended.") from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+            yield
+        finally:
+            os.close(folder)
 
     def remove(self) -> None:
         with self._explained("remove"), suppress(FileNotFoundError):

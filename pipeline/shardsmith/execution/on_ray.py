@@ -39,12 +39,29 @@ class RayExecutor(ExitStack):
         self._cpus = workers or cores
         self._driver: subprocess.Popen[bytes] | None = None
 
+    def check_address(self) -> None:
+        """Ray itself would retry a wrong address for many minutes."""
+        if not (address := self.address) or address == "auto":
+            return
+        try:
+            parts = urlsplit(f"//{address}")
+            if "://" in address or not parts.hostname or not parts.port:
+                raise ValueError(address)
+            socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+        except ValueError:
+            raise ConfigError(
+                "The Ray address must be HOST:PORT or auto, and shardsmith must run on a node of that cluster. "
+                "Ray Data does not work through ray:// or http://; from outside, use `ray job submit`."
+            ) from None
+        except OSError as error:
+            raise StorageError(
+                f"No Ray cluster answers at {address} ({error.strerror or error}). Check the address, then run again."
+            ) from None
+
     def start(self) -> None:
         """Let Ray start in the background. `run` does so too, if need be."""
         if self._driver or (is_attached() and not self.address):
             return
-        if self.address and self.address != "auto":
-            _check_reachable(self.address)
         self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (closed by this stack)
         command = [sys.executable, "-P", "-m", "shardsmith.execution.ray_driver"]
         # In a session of its own, Ctrl-C does not reach Ray. Closing its stdin ends it.
@@ -81,24 +98,6 @@ class RayExecutor(ExitStack):
             self._log.seek(0)
             last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise StorageError(f"Ray stopped early ({redact(last)[:300]}). Run again; finished work is kept.") from None
-
-
-def _check_reachable(address: str) -> None:
-    """Ray itself would retry a wrong address for many minutes."""
-    try:
-        parts = urlsplit(f"//{address}")
-        if "://" in address or not parts.hostname or not parts.port:
-            raise ValueError(address)
-        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
-    except ValueError:
-        raise ConfigError(
-            "The Ray address must be HOST:PORT or auto, and shardsmith must run on a node of that cluster. "
-            "Ray Data does not work through ray:// or http://; from outside, use `ray job submit`."
-        ) from None
-    except OSError as error:
-        raise StorageError(
-            f"No Ray cluster answers at {address} ({error.strerror or error}). Check the address, then run again."
-        ) from None
 
 
 def _bundle(units: list[Unit], workers: int) -> list[list[Unit]]:

@@ -82,6 +82,8 @@ def map_on_actors(work: Work) -> Generator[bytes]:
     )
     # The dataset's own copy of the context: the caller's stays as it is.
     dataset.context.enable_progress_bars = False
+    # A unit gives no output until it is done, and a huge gzip file can take hours.
+    dataset.context.execution_no_progress_timeout_s = -1
     dataset.context.print_on_execution_start = False
     try:
         for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from shardsmith.inputs.layout import Columns, Part, Rows, choose_in_schema, evenly, select
+from shardsmith.inputs.layout import TEXT_AS_BYTES, Columns, Part, Rows, choose_in_schema, evenly, select
 
 STREAM_MAGIC = b"\xff\xff\xff\xff"
 FILE_MAGIC = b"ARROW1"
+_END_OF_STREAM = STREAM_MAGIC + bytes(4)
 
 
 def _open(file: io.BufferedReader) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
@@ -28,9 +29,22 @@ def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) 
 
 
 def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
+    is_stream = not file.peek(len(FILE_MAGIC)).startswith(FILE_MAGIC)
     for batch in _open(file)[1]:
-        # Arrow trusts a file's offsets. Checked as bytes, since bad UTF-8 is the fault of one row only.
-        text = batch[columns.text]
-        as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}.get(text.type)
-        (text.view(as_bytes) if as_bytes else text).validate(full=True)
+        # Arrow trusts a file's offsets and indices.
+        for name in filter(None, (columns.text, columns.id)):
+            _as_bytes(batch[name]).validate(full=True)
         yield select(batch, columns), file.tell() / part.size
+    # A stream has no footer. Cut between batches, or followed by more, it would read as complete.
+    if is_stream:
+        end = file.tell()
+        file.seek(max(end - len(_END_OF_STREAM), 0))
+        if end != part.size or file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+            raise pa.ArrowInvalid("the Arrow stream does not end where the file does")
+
+
+def _as_bytes(values: pa.Array) -> pa.Array:
+    """Bad UTF-8 is the fault of one row, not of the file."""
+    if pa.types.is_dictionary(values.type):
+        return pa.DictionaryArray.from_arrays(values.indices, _as_bytes(values.dictionary))
+    return values.view(TEXT_AS_BYTES[values.type]) if values.type in TEXT_AS_BYTES else values

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from shardsmith.errors import DataError
 from shardsmith.inputs.layout import BATCH_BYTES, Columns, Part, Rows, choose_columns
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_JSON_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
 _PROBE_ROWS = 100
 _PROBE_CHARS = 1 << 28
 # JSON may spend six characters on one byte of text, and a line holds other fields too.
@@ -60,7 +62,7 @@ def probe(file: io.BufferedReader, wanted: str | None, part_bytes: int) -> tuple
     first = None
     for line in itertools.islice(_lines(file, _PROBE_CHARS), _PROBE_ROWS):
         first = first or line.text
-        if "\0" in first[:4] or first.lstrip().startswith("["):
+        if "\0" in first[:4] or _JSON_ARRAY.match(first):
             break
         try:
             row = _parse(line.text)

@@ -13,6 +13,7 @@ from shardsmith.errors import DataError, did_you_mean, some_of
 BATCH_BYTES = 4 << 20
 """Text per batch. Each stage pushes the tokenizer's tables out of the CPU cache, so smaller is slower."""
 
+TEXT_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 _TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
 
 Rows = Iterator[tuple[pa.RecordBatch, float]]
@@ -64,8 +65,7 @@ def choose_in_schema(schema: pa.Schema, wanted: str | None) -> Columns:
             raise ColumnError(f"it has two columns named {name!r}. Rename one of them.")
     kind = schema.field(columns.text).type
     values = kind.value_type if pa.types.is_dictionary(kind) else kind
-    texts = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
-    if values not in (*texts, pa.null()):
+    if values not in (*TEXT_AS_BYTES, *TEXT_AS_BYTES.values(), pa.null()):
         raise ColumnError(f"its column {columns.text!r} holds {kind}, not text. Name another with --text-column.")
     return columns
 
@@ -88,12 +88,12 @@ def _as_text(ids: pa.Array) -> pa.Array:
         return texts
     except pa.ArrowException:
         # An odd id, such as a binary UUID, is no reason to lose its document.
-        values = (ids.cast(pa.large_binary()) if "string" in str(ids.type) else ids).to_pylist()
-        return pa.array([None if value is None else _odd_id(value) for value in values], pa.string())
+        return pa.array([_odd_id(value) if value.is_valid else None for value in ids], pa.string())
 
 
-def _odd_id(value: object) -> str:
+def _odd_id(scalar: pa.Scalar) -> str:
     try:
+        value = scalar.as_py()
         return value.decode() if isinstance(value, bytes) else str(value)
     except UnicodeDecodeError as error:
         return bytes(error.object).hex()

@@ -1,19 +1,19 @@
 """List the input files and give each its source name."""
 
 import json
+import os
 import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shardsmith.errors import ConfigError, DataError, redact
+from shardsmith.recipe import digest
 from shardsmith.storage import Location, Stat
 
-_GLOB = re.compile(r"[*?[]")
-_DATA_NAME = re.compile(r".*\.(parquet|jsonl|ndjson|json|arrow)(\.gz|\.zstd?)?")
-_MARKER_FILE = re.compile(
-    r"_.*|.*\.crc|.*_\$folder\$|(readme|licen[sc]e|notice)([._-].*)?|thumbs\.db|desktop\.ini", re.IGNORECASE
-)
+DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?))+$")
+_MARKER_FILE = re.compile(r"_(common_)?metadata|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini", re.IGNORECASE)
+_LIKELY_MARKER = re.compile(r"_.*|(readme|licen[sc]e|notice)([._-].*)?", re.IGNORECASE)
 _HUB_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 _MARKER_FOLDERS = {"_temporary", "_delta_log", "_spark_metadata", "__MACOSX", "__pycache__"}
 
@@ -24,6 +24,8 @@ class InputFile:
     """The path from its input's root, so that a moved corpus is the same corpus."""
     location: Location
     stat: Stat
+    place: str
+    """A digest of where the file really is."""
 
 
 def list_inputs(roots: list[Location], output: Location, output_marker: str) -> tuple[list[InputFile], list[str]]:
@@ -47,14 +49,18 @@ def list_inputs(roots: list[Location], output: Location, output_marker: str) -> 
         }
         # A file that is named outright is read, whatever it is called.
         if root.path not in found:
-            ignored += [names.pop(path) for path in _not_data(root, names, output_marker)]
+            ignored += [names.pop(path) for path in _not_data(root, names, found, output_marker)]
         if not names:
             raise ConfigError(f"The input {root} holds no data files. Give Parquet, JSON Lines or a saved dataset.")
-        # Overlapping inputs must not double a file.
-        names = {path: name for path, name in names.items() if real[path] not in seen}
-        seen.update(real[path] for path in names)
+        # Links and overlapping inputs must not double a file. Its own name wins over a link's.
+        for path in sorted(names, key=lambda path: not real[path].endswith(names[path])):
+            if real[path] in seen:
+                del names[path]
+            seen.add(real[path])
         prefix = next(p for p in _prefixes(folder) if not any(p + name in files for name in names.values()))
-        files |= {prefix + name: InputFile(prefix + name, root.at(path), found[path]) for path, name in names.items()}
+        for path, name in names.items():
+            place = digest(os.fsencode(redact(real[path])))[:16]
+            files[prefix + name] = InputFile(prefix + name, root.at(path), found[path], place)
     return list(files.values()), ignored
 
 
@@ -62,13 +68,22 @@ def _expand(root: Location) -> tuple[str, dict[str, Stat]]:
     """The folder that names are relative to, and the files. A name such as `a[1]` is tried as it is first."""
     if found := root.files():
         return posixpath.dirname(root.path) if root.path in found else root.path, found
-    if (magic := _GLOB.search(root.path)) and (found := root.matches()):
-        return posixpath.dirname(root.path[: magic.start()]), found
+    parts = root.path.split("/")
+    for index, part in enumerate(parts):
+        if re.search(r"[*?[]", part) and not root.at("/".join(parts[: index + 1])).is_folder():
+            folder = "/".join(parts[:index])
+            if found := root.at(folder).matches("/".join(parts[index:])):
+                return folder, found
+            break
     raise ConfigError(f"The input {root} does not exist or holds no files. Check the path.")
 
 
-def _not_data(root: Location, names: dict[str, str], output_marker: str) -> list[str]:
-    outputs = tuple(path.removesuffix(output_marker) for path in names if path.endswith(f"/{output_marker}"))
+def _not_data(root: Location, names: dict[str, str], found: dict[str, Stat], output_marker: str) -> list[str]:
+    outputs = tuple(
+        path.removesuffix(output_marker)
+        for path in names
+        if path.endswith(f"/{output_marker}") and b'"format_version"' in (root.at(path).read() or b"")
+    )
     saved = {
         folder: _saved_files(root.at(folder), names)
         for folder, last in map(posixpath.split, names)
@@ -81,15 +96,22 @@ def _not_data(root: Location, names: dict[str, str], output_marker: str) -> list
         return folder in saved and last not in saved[folder] and (last.endswith(".arrow") or last == "state.json")
 
     return [
-        path for path, name in names.items() if path.startswith(outputs) or beside_saved_data(path) or _is_marker(name)
+        path
+        for path, name in names.items()
+        if path.startswith(outputs) or beside_saved_data(path) or _is_marker(name, root.at(path), found[path])
     ]
 
 
-def _is_marker(name: str) -> bool:
+def _is_marker(name: str, file: Location, stat: Stat) -> bool:
     *folders, last = parts = name.split("/")
     if any(part.startswith(".") for part in parts) or not _MARKER_FOLDERS.isdisjoint(folders):
         return True
-    return last in _HUB_METADATA or bool(_MARKER_FILE.fullmatch(last) and not _DATA_NAME.fullmatch(last))
+    if last in _HUB_METADATA or _MARKER_FILE.fullmatch(last):
+        return True
+    if not _LIKELY_MARKER.fullmatch(last) or DATA_SUFFIX.search(last):
+        return False
+    # Parquet is data whatever its name, even `license_plates`.
+    return not stat.size or file.read_range(0, 4) != b"PAR1"
 
 
 def _saved_files(folder: Location, listed: dict[str, str]) -> set[str]:

@@ -11,7 +11,9 @@ from shardsmith.inputs.layout import BATCH_BYTES, Columns, Part, Rows, choose_in
 # Up to this size a part is fetched in a few large requests. A larger one is streamed.
 _PREFETCH_BYTES = 64 << 20
 _STREAM_BYTES = 8 << 20
-# The footer hides how large dictionary-encoded or uneven rows really are, so few are decoded at a time.
+# The footer hides how large dictionary-encoded or uneven rows really are. So few are decoded
+# at a time, and the size of those decides how many come next.
+_FIRST_ROWS = 8
 _MOST_ROWS = 1024
 
 
@@ -53,9 +55,11 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
         file, pre_buffer=small, buffer_size=0 if small else _STREAM_BYTES, page_checksum_verification=True
     )
     text_bytes = sum(chunk.total_uncompressed_size for chunk in _text_chunks(parquet, columns, part.row_groups))
-    step = min(max(part.rows * BATCH_BYTES // max(text_bytes, 1), 1), _MOST_ROWS)
+    most = min(max(part.rows * BATCH_BYTES // max(text_bytes, 1), 1), _MOST_ROWS)
     names = list(dict.fromkeys(name for name in (columns.text, columns.id) if name))
     rows = 0
-    for batch in parquet.iter_batches(step, list(part.row_groups), names, use_threads=False):
+    for batch in parquet.iter_batches(min(most, _FIRST_ROWS), list(part.row_groups), names, use_threads=False):
         rows += len(batch)
-        yield select(batch, columns), rows / part.rows
+        selected = select(batch, columns)
+        parquet.reader.set_batch_size(min(most, max(len(batch) * BATCH_BYTES // max(selected.nbytes, 1), 1)))
+        yield selected, rows / part.rows

@@ -4,6 +4,7 @@ import re
 
 from msgspec import Struct
 
+from shardsmith.inputs.listing import DATA_SUFFIX
 from shardsmith.recipe import Recipe, digest
 from shardsmith.result import Counts, SpecialTokens
 
@@ -70,6 +71,8 @@ class Record(Versioned, kw_only=True):
 class Input(Struct, kw_only=True):
     source: str
     fingerprint: str
+    place: str
+    bytes: int
     rows: int
     kept: int
     tokens: int
@@ -91,7 +94,7 @@ class Manifest(Claim, kw_only=True):
 
 def file_name(folder: str, source: str, first_row: int, hex_digest: str, suffix: str) -> str:
     """The digest makes a name unique. The rest is for people, in characters that no glob or URL minds."""
-    stem = re.sub(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?))+$", "", source)
+    stem = DATA_SUFFIX.sub("", source)
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", stem)[-80:].strip("-_") or "input"
     return f"{folder}/{slug}-{first_row:010}-{hex_digest[:16]}{suffix}"
 

@@ -1,6 +1,8 @@
 """An output folder as the driver sees it: claim it, find what is finished, commit."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import msgspec
@@ -24,7 +26,7 @@ from shardsmith.storage import Location, is_scratch
 from shardsmith.tokenizer.sources import FILE_NAMES
 
 _Kind = TypeVar("_Kind", bound=Versioned)
-_OWN_NAMES = {CARD, MANIFEST, TOKENIZER, "shards", "rejects", "records"}
+_OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "records"}
 
 
 def as_json(value: msgspec.Struct) -> bytes:
@@ -52,7 +54,9 @@ class Store:
         files = self.folder.files()
         if self.folder.path in files:
             raise ConfigError(f"The output {self.folder} is a file. Give a folder.")
-        return {path[len(self.folder.path) :].lstrip("/"): stat.size for path, stat in files.items()}
+        sizes = {path[len(self.folder.path) :].lstrip("/"): stat.size for path, stat in files.items()}
+        # Other files, such as a log, may share the folder.
+        return {path: size for path, size in sizes.items() if path.partition("/")[0] in _OWN_NAMES or is_scratch(path)}
 
     def _refuse_foreign_files(self) -> None:
         if taken := sorted(_OWN_NAMES.intersection(path.partition("/")[0] for path in self._sizes)):
@@ -92,23 +96,31 @@ class Store:
     def is_whole(self, record: Record) -> bool:
         return all(self._sizes.get(file.path) == file.bytes for file in record.files)
 
-    def claim(self, tokenizer_files: dict[str, bytes]) -> None:
-        """Bind the folder to this recipe, before any shard is written."""
-        new = self._claim is None or self._claim.recipe != self.recipe
-        if new and self._claim:
-            # An earlier recipe that never made a shard.
-            for name in FILE_NAMES:
-                (self.folder / TOKENIZER / name).remove()
-        if new:
-            (self.folder / CLAIM).write(as_json(Claim(format_version=FORMAT_VERSION, recipe=self.recipe)))
-        files = {f"{TOKENIZER}/{name}": data for name, data in tokenizer_files.items()} | {CARD: card.UNFINISHED}
-        for path, data in files.items():
-            if new or path not in self._sizes:
-                (self.folder / path).write(data)
+    @contextmanager
+    def claimed(self, tokenizer_files: dict[str, bytes]) -> Iterator[None]:
+        """Bind the folder to this recipe, before any shard is written, and hold it for one run."""
+        with self.folder.locked():
+            if self._list() != self._sizes:
+                raise StorageError(f"Another run has just changed {self.folder}. Run again when it has ended.")
+            new = self._claim is None or self._claim.recipe != self.recipe
+            if new and self._claim:
+                # An earlier recipe that never made a shard.
+                for name in FILE_NAMES:
+                    (self.folder / TOKENIZER / name).remove()
+            if new:
+                (self.folder / CLAIM).write(as_json(Claim(format_version=FORMAT_VERSION, recipe=self.recipe)))
+            for name, data in tokenizer_files.items():
+                if new or self._sizes.get(f"{TOKENIZER}/{name}") != len(data):
+                    (self.folder / TOKENIZER / name).write(data)
+            if CARD not in self._sizes:
+                (self.folder / CARD).write(card.UNFINISHED)
+            yield
 
     def commit(self, manifest: Manifest, records: list[Record]) -> None:
         """Make the output complete, and only then remove what the new manifest no longer lists."""
         self._sizes = self._list()
+        if (claim := self._read(CLAIM, Claim)) is None or claim.recipe != self.recipe:
+            raise StorageError(f"Another run has taken over {self.folder}. Run again when it has ended.")
         if lost := sorted({record.source for record in records if not self.is_whole(record)}):
             raise StorageError(
                 f"Shards of {some_of(lost)} are not in {self.folder}, though they were written. "

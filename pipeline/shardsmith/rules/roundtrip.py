@@ -1,6 +1,7 @@
 """The round trip: a row's ids must spell its text, exactly or as the tokenizer normalizes it."""
 
 import os
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
 
 _UNKNOWN = UNKNOWN.decode(errors="surrogateescape")
 _CONTEXT = 20
+# Python counts four control characters as whitespace that Unicode, and so the tokenizer, does not.
+_WHITESPACE = re.compile(r"[^\S\x1c-\x1f]+")
 
 
 def check_roundtrip(
@@ -50,7 +53,7 @@ def check_roundtrip(
 
 def _comparable(data: bytes, drop_whitespace: bool) -> str:
     text = data.decode(errors="surrogateescape")
-    return "".join(text.split()) if drop_whitespace else text
+    return _WHITESPACE.sub("", text) if drop_whitespace else text
 
 
 def _matches(got: str, expected: str) -> bool:

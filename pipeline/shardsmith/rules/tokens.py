@@ -33,6 +33,9 @@ def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -> Batch:
     if hollow.any():
         batch = ledger.drop(batch, "empty", dict.fromkeys(np.flatnonzero(hollow).tolist(), "no tokens of text"))
         opening, closing = opening[~hollow], closing[~hollow]
+    if "exact" in batch.rows.schema.names and (merged := opening + closing > 0).any():
+        # Tokens that the text itself spelled become the frame, so the body no longer gives the whole text.
+        batch = batch.with_column("exact", batch.rows["exact"].to_numpy(zero_copy_only=False) & ~merged)
     starts, ends = batch.offsets[:-1], batch.offsets[1:]
     ids, mask, lengths = batch.ids, batch.mask, batch.lengths
 

@@ -40,8 +40,8 @@ def load(settings: Settings) -> Encoder:
                 backend, files = _tokenizers(found["tokenizer.json"], allowed, claims, notes)
     except LibraryError as error:
         raise ConfigError(
-            f"Cannot load the tokenizer {name}: {error}. Give a complete tokenizer.json, or describe a "
-            "tiktoken encoding, with a valid pattern, in a config file."
+            f"Cannot load the tokenizer {name}: {error}. It must be a complete tokenizer.json whose parts "
+            "tokenizers 1.x supports, or a tiktoken encoding with a valid pattern."
         ) from None
     _check_size(backend.size, settings)
     tokens = special.resolve(backend, claims, settings)

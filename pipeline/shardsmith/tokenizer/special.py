@@ -34,9 +34,9 @@ def resolve(backend: Backend, claims: Claims, options: Options) -> SpecialTokens
     eos = _chosen(backend, "--eos", options["eos"]) if options["eos"] is not None else _eos(backend, claims)
     bos = _bos(backend, claims, options["bos"])
     for role, token in ("BOS", bos), ("EOS", eos):
-        if token and len(token.text) == 1 and token.text not in backend.special:
+        if token and token.text not in backend.special and (len(token.text) == 1 or not backend.hides_tokens):
             raise ConfigError(
-                f"{token.text!r} ({token.origin}) cannot be {role}: text that holds this character could not be "
+                f"{token.text!r} ({token.origin}) cannot be {role}: text that holds it could not be "
                 f"told from the edge of a document. Give --{role.lower()} a special token: {_candidates(backend)}."
             )
     for spelling in options["allow_special"]:
@@ -59,7 +59,7 @@ def _listed(tokens: list[Token]) -> str:
 
 
 def _chosen(backend: Backend, origin: str, text: str) -> Token:
-    if (id := backend.token_to_id(text)) is None:
+    if (id := backend.token_to_id(text.encode(errors="replace").decode())) is None:
         raise ConfigError(
             f"The token {text!r} ({origin}) is not in the vocabulary.{did_you_mean(text, backend.special)} "
             f"Name a token by its spelling; the special ones are {_candidates(backend)}."

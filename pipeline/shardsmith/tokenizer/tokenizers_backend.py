@@ -70,6 +70,8 @@ def make_repeatable(json: bytes) -> bytes:
 
 
 class TokenizersBackend:
+    hides_tokens = True
+
     def __init__(self, json: bytes, allowed: Sequence[str]) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_str(json.decode())
         # The library's own spelling of the file, which is the same however the file was laid out.

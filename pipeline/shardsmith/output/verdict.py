@@ -1,0 +1,86 @@
+"""Whether a run's records may become a manifest, and the manifest that they make."""
+
+import itertools
+from collections import defaultdict
+
+from shardsmith.config import Options
+from shardsmith.errors import DataError, some_of
+from shardsmith.inputs.listing import InputFile
+from shardsmith.output.schema import FORMAT_VERSION, Input, Manifest, Record
+from shardsmith.output.store import Store
+from shardsmith.recipe import Recipe
+from shardsmith.result import Counts, total
+from shardsmith.tokenizer.encoder import Encoder
+
+
+def _by_source(records: list[Record]) -> dict[str, Counts]:
+    groups = itertools.groupby(records, lambda record: record.source)
+    return {source: total(record.counts for record in group) for source, group in groups}
+
+
+def refuse_unreadable(unreadable: dict[str, str]) -> None:
+    if unreadable:
+        lines = [f"  {source}: {cause}" for source, cause in sorted(unreadable.items())]
+        more = [f"  and {len(lines) - 20:,} more, which --json lists"] if len(lines) > 20 else []
+        heading = f"{len(lines):,} input file(s) cannot be read. A rerun does only what is left."
+        raise DataError("\n".join([heading, *lines[:20], *more]))
+
+
+def refuse_rejects(records: list[Record], store: Store, settings: Options) -> None:
+    """Refuse to complete an output whose rejects point at a fault in the data or the tokenizer."""
+    look = f"See {store.folder / 'rejects'} for each row's cause."
+    result = total(record.counts for record in records)
+    if not result.kept:
+        raise DataError(
+            f"No document was kept: {_reasons(result)}. {look}" if result.rows else "The input has no rows."
+        )
+    # Work that no manifest has accepted yet counts as this run's, so a plain rerun fails again.
+    accepted = {(entry.source, entry.fingerprint) for entry in store.manifest.inputs} if store.manifest else set()
+    new = _by_source([record for record in records if (record.source, record.fingerprint) not in accepted])
+    most_rows, most_share = settings["max_reject_rows"], settings["max_reject_share"]
+    for name, counts in [*new.items(), ("this run", total(new.values()))]:
+        faulty = counts.rejected - counts.rejects.get("empty", 0)
+        if faulty > most_rows and faulty > most_share * counts.rows:
+            raise DataError(
+                f"Too many rejects in {name}: {faulty:,} of {counts.rows:,} rows ({_reasons(counts)}), over both "
+                f"{most_rows:,} rows and {most_share * 100:g}%. {look} Mend the data or the tokenizer; or, to accept "
+                "the loss, run again with a higher --max-reject-share."
+            )
+
+
+def _reasons(counts: Counts) -> str:
+    return some_of(f"{count:,} {reason}" for reason, count in counts.rejects.items())
+
+
+def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe, encoder: Encoder) -> Manifest:
+    """The records must be in input order."""
+    counts = _by_source(records)
+    versions = defaultdict(set)
+    for record in records:
+        for library, version in record.libraries.items():
+            versions[library].add(version)
+    size = encoder.backend.size
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        recipe=recipe,
+        tokenizer=encoder.spec.name,
+        special_tokens=encoder.spec.special,
+        vocabulary_size=size,
+        id_bits=16 if size <= 1 << 16 else 32,
+        libraries={library: ", ".join(sorted(used)) for library, used in versions.items()},
+        counts=total(counts.values()),
+        inputs=[
+            Input(
+                source=file.source,
+                fingerprint=file.stat.fingerprint,
+                place=file.place,
+                bytes=file.stat.size,
+                rows=counts[file.source].rows,
+                kept=counts[file.source].kept,
+                tokens=counts[file.source].tokens,
+            )
+            for file in files
+        ],
+        shards=[shard for record in records for shard in record.shards],
+        rejects=[file for record in records for file in record.rejects],
+    )
