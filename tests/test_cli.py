@@ -9,6 +9,7 @@ import termios
 import time
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import shardsmith
@@ -88,6 +89,15 @@ def test_a_dry_run_estimates_and_writes_nothing(slow_corpus, out):
     assert "0 unit(s)" in cli("run", slow_corpus, "-o", out, "-t", GPT2, "--dry-run").stderr
 
 
+def test_a_dry_run_shows_the_rejects_to_come(source, out):
+    assert cli_json(source, "-o", out, "-t", GPT2, "--dry-run")["estimate"]["rejects"] == {"empty": 1}
+
+
+def test_the_api_takes_a_path_iterator_and_numpy_numbers(source, out):
+    shardsmith.run(source.parent.glob("*.parquet"), out, GPT2, max_length=np.int64(3))
+    assert ids(out) == [[64, 275, 269], [50256]]
+
+
 def test_flags_win_over_the_config(source, out, tmp_path):
     config = f"\ufeffinputs: {source}\r\noutput: {out}\r\ntokenizer: {GPT2}\r\npad_to: 9\r\nmax_reject_share: 5e-2\r\n"
     (tmp_path / "c.yaml").write_text(config)
@@ -112,7 +122,10 @@ def assert_one_message(done, code, message):
     [
         (["--max-lenght", "5"], "Did you mean '--max-length'?"),
         (["--workers", "0"], "'workers' is not valid: Expected `int` >= 1"),
-        (["--pad-to", "many"], "'pad_to' is not valid"),
+        (["--pad-to", "2k"], "'pad_to' is '2k'. Give a plain number"),
+        ([""], "'inputs' is not valid"),
+        (["-o", "s3:/bucket/out"], "A URL starts with s3://"),
+        (["-t", "cl100k_base"], "Did you mean tiktoken:cl100k_base?"),
         (["--executor", "spark"], "Use one of auto, local, ray"),
         (["--pad-to", "4", "--max-length", "8"], "cannot be padded to 4"),
         (["-t", "./no/such/folder"], "There is no tokenizer at"),

@@ -80,8 +80,8 @@ def test_text_that_arrives_framed_is_framed_once(run_on, out):
     assert (result.rejects, result.normalized) == ({"empty": 1}, 2)
 
 
-def test_an_ordinary_token_chosen_as_eos_is_spelled_with_other_pieces(run_on, out):
-    run_on(["Hello world"], eos="Hello")
+def test_an_ordinary_token_declared_as_eos_is_spelled_with_other_pieces(run_on, out, tmp_path):
+    run_on(["Hello world"], edited("gpt2", tmp_path / "t", "tokenizer_config.json", eos_token="Hello"))
     *body, eos = ids(out)[0]
     assert eos == 15496
     assert 15496 not in body

@@ -100,6 +100,11 @@ def test_equal_names_under_two_inputs_stay_distinct_and_overlaps_do_not_double(t
     assert ids(out) == [A, B]
 
 
+def test_files_that_a_shell_expanded_keep_the_folder_that_tells_them_apart(tmp_path, out):
+    shardsmith.run([write(tmp_path / year / "data/p", ["a"]) for year in ("2024", "2025", "2026")], out, GPT2)
+    assert sources(out) == ["p", "2025/data/p", "2026/data/p"]
+
+
 def test_a_glob_names_sources_from_its_fixed_part(tmp_path, out):
     for name in "2025/x.parquet", "2026/x.parquet", "2026/y.other":
         write(tmp_path / "in" / name, ["a"])

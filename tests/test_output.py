@@ -71,7 +71,7 @@ def test_bytes_do_not_depend_on_the_workers_or_the_place(corpus, tmp_path):
 def test_a_rerun_skips_everything_and_changes_nothing(corpus, out, tmp_path):
     first = shardsmith.run(corpus, out, GPT2)
     times = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
-    again = shardsmith.run(corpus.rename(tmp_path / "moved"), out, out / "tokenizer", workers=3)
+    again = shardsmith.run(corpus.rename(tmp_path / "moved"), out, out / "tokenizer", workers=3, text_column="text")
     assert (again.shards_written, again.shards_skipped, again.tokens) == (0, 3, first.tokens)
     assert {path for path in times if path.is_file() and path.stat().st_mtime_ns != times[path]} <= {
         out / "manifest.json"
@@ -85,7 +85,7 @@ def test_added_and_changed_inputs_give_the_output_of_a_fresh_run(corpus, out, tm
     write(corpus / "added.parquet", ["new"])
     result = shardsmith.run(corpus, out, GPT2)
     assert (result.shards_written, result.shards_skipped) == (2, 2)
-    assert result.notes == ["Changed since the last run, so done again: part-1.parquet"]
+    assert result.notes == ["Changed inputs, whose shards are replaced: part-1.parquet"]
     shardsmith.run(corpus, tmp_path / "fresh", GPT2)
     assert contents(out) == contents(tmp_path / "fresh") | {"shards/notes.txt": b"mine"}
 
@@ -107,6 +107,7 @@ def test_a_vanished_input_stops_the_run_until_it_is_pruned(corpus, out):
     with pytest.raises(shardsmith.ConfigError, match=r"no longer among the inputs: part-0\.parquet.*--prune"):
         shardsmith.run(corpus, out, GPT2)
     assert contents(out) == before
+    assert shardsmith.run(corpus, out, GPT2, prune=True, dry_run=True).notes[0].endswith("removed: part-0.parquet")
     assert shardsmith.run(corpus, out, GPT2, prune=True).kept == 150
     assert len(contents(out, "shards/*")) == 3
 
@@ -119,7 +120,7 @@ def test_the_manifest_guards_shards_whose_records_are_lost(corpus, out):
 
 
 def test_another_corpus_with_the_same_names_does_not_replace_the_first(tmp_path, out):
-    first, second = (write(tmp_path / name / "part-0", [text]).parent for name, text in [("a", "a"), ("b", "b b")])
+    first, second = (write(tmp_path / name / "part-0", [text]).parent for name, text in [("a", "a"), ("b", "b")])
     shardsmith.run(first, out, GPT2)
     for inputs in [second], [second, first]:
         with pytest.raises(shardsmith.ConfigError, match="shards of other files named part-0"):

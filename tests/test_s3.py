@@ -103,6 +103,6 @@ def test_an_unreachable_endpoint_may_be_retried(out):
 
 
 def test_credentials_in_a_url_stay_out_of_messages(out):
-    error = cli_json("http://me:hunter2@127.0.0.1:9/x.parquet?token=hunter2", "-o", out, "-t", GPT2, code=2)["error"]
+    error = cli_json("http://me:hunter2@127.0.0.1:9/x.parquet?token=hunter2", "-o", out, "-t", GPT2, code=3)["error"]
     assert "127.0.0.1:9/x.parquet" in error
     assert "hunter2" not in error

@@ -3,9 +3,10 @@
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 
 import shardsmith
-from support import GPT2, GPT2_EOS, MATERIAL, edited, ids
+from support import GPT2, GPT2_EOS, MATERIAL, cli_json, contents, edited, ids, write
 
 
 @pytest.mark.parametrize(
@@ -50,11 +51,27 @@ def test_options_win(run_on, out):
 
 
 @pytest.mark.parametrize(
-    ("name", "bos", "expected"), [("llama3", False, [64, 128001]), ("gpt2", True, [50256, 64, 50256])]
+    ("name", "bos", "expected"),
+    [
+        ("llama3", "false", [64, 128001]),
+        ("gpt2", "true", [50256, 64, 50256]),
+        ("tiktoken:cl100k_base", "<|endofprompt|>", [100276, 64, 100257]),
+    ],
 )
-def test_bos_can_be_turned_off_and_on(run_on, out, name, bos, expected):
-    run_on(["a"], name, bos=bos)
+def test_bos_can_be_turned_off_and_on_and_the_frozen_tokenizer_follows(tmp_path, out, oracle, name, bos, expected):
+    source = write(tmp_path / "in.parquet", ["a"])
+    cli_json(source, "-o", out, "-t", name if ":" in name else MATERIAL / name, "--bos", bos)
     assert ids(out) == [expected]
+    assert oracle(out / "tokenizer", ["a"], add_special_tokens=True)["ids"] == [expected[:-1]]
+    frozen = contents(out / "tokenizer")
+    assert shardsmith.run(source, out, out / "tokenizer").shards_skipped == 1
+    assert contents(out / "tokenizer") == frozen
+
+
+def test_a_tokenizer_saved_in_the_newer_format_is_frozen_with_its_bos(run_on, out, tmp_path):
+    Tokenizer.from_file(GPT2 / "tokenizer.json").save(tmp_path / "new.json")
+    run_on(["a"], tmp_path / "new.json", bos="<|endoftext|>", eos="<|endoftext|>")
+    assert Tokenizer.from_file(out / "tokenizer/tokenizer.json").compile().encode("a").ids == [50256, 64]
 
 
 def test_an_unknown_eos_is_never_assumed(run_on, out, tmp_path):
@@ -81,6 +98,7 @@ def test_a_list_of_eos_ids_is_ambiguous(run_on, tmp_path):
     [
         ({"pad": "[PAD]"}, "not in the vocabulary"),
         ({"eos": "<|endoftxt|>"}, r"Did you mean '<\|endoftext\|>'"),
+        ({"bos": "none"}, "ordinary text, and cannot be BOS"),
         ({"eos": "."}, "cannot be EOS"),
         ({"allow_special": ["<filename>"]}, "not a special token"),
     ],

@@ -1,7 +1,7 @@
 """The Python API. The heavy libraries load when a command is called, not when the package is imported."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Unpack
 
 from shardsmith.config import Options, TiktokenSettings, resolve
@@ -11,7 +11,7 @@ _Path = str | os.PathLike[str]
 
 
 def run(
-    inputs: _Path | Sequence[_Path] | None = None,
+    inputs: _Path | Sequence[_Path] | Iterator[_Path] | None = None,
     output: _Path | None = None,
     tokenizer: _Path | TiktokenSettings | None = None,
     *,

@@ -28,15 +28,21 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(f"{redact(message)}. See `{self.prog} --help`.")
 
 
+def _word_or_bool(word: str) -> str | bool:
+    return {"true": True, "false": False}.get(word.lower(), word)
+
+
 class _KeyValue(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, space: argparse.Namespace, text: Any, flag: Any = None) -> None:
         key, equals, value = text.partition("=")
         if not equals:
             parser.error(f"{flag} takes KEY=VALUE")
         # A secret that is all digits must stay text, so only these are read as JSON.
-        if value in ("true", "false") or value.startswith("{"):
+        if value.startswith("{"):
             with suppress(ValueError):
                 value = json.loads(value)
+        else:
+            value = _word_or_bool(value)
         setattr(space, self.dest, (getattr(space, self.dest) or {}) | {key: value})
 
 
@@ -44,6 +50,8 @@ def _add_option(parser: argparse.ArgumentParser, name: str, kind: Any, about: st
     how: dict[str, Any] = {"metavar": extra["metavar"]}
     if kind is bool:
         how = {"action": "store_const", "const": True}
+    elif bool in get_args(kind):
+        how |= {"type": _word_or_bool}
     elif get_origin(kind) is list:
         how |= {"action": "extend", "nargs": "+"}
     elif get_origin(kind) is dict:
@@ -87,6 +95,8 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
             flag = word.partition("=")[0]
             raise ConfigError(f"Unknown option {flag}.{did_you_mean(flag, flags) or ' See `shardsmith run --help`.'}")
     inputs = space.inputs + rest
+    if not inputs and not space.config and len(space.allow_special or ()) > 1:
+        raise ConfigError("No input is left, as --allow-special takes every word after it. Put the inputs first.")
     if space.input_storage_options or space.output_storage_options:
         for word in inputs:
             if (pair := re.match(r"(\w+)=", word)) and not glob.glob(word):  # noqa: PTH207

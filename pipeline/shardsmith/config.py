@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, cast, get_args, get_type_hints
 
@@ -12,6 +13,7 @@ from msgspec import Meta
 from shardsmith.errors import ConfigError, did_you_mean
 
 MIB = 1 << 20
+_EXPANDED = ("inputs", "output", "model_config", "ray_address", "input_storage_options", "output_storage_options")
 
 
 def _about(description: str, default: Any = None, metavar: str | None = None) -> Meta:
@@ -79,7 +81,7 @@ class Options(TypedDict, total=False):
 class Settings(Options):
     """Everything that a run needs. After `resolve`, every key is present."""
 
-    inputs: Annotated[list[str], Meta(min_length=1)]
+    inputs: Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]
     output: Annotated[str, Meta(min_length=1)]
     tokenizer: str | TiktokenSettings
 
@@ -102,7 +104,7 @@ def resolve(given: Mapping[str, Any], config_file: str | os.PathLike[str] | None
             if name.endswith("_storage_options") and isinstance(value, dict):
                 values[name] = values[name] | value
             elif value is not None:
-                values[name] = _paths_as_text(value)
+                values[name] = _plain(value)
     for name, flag in ("inputs", "INPUT"), ("output", "-o OUTPUT"), ("tokenizer", "-t TOKENIZER"):
         if not values.get(name):
             raise ConfigError(f"The setting {name!r} is missing. Give {flag}, or put it in the config file.")
@@ -117,13 +119,17 @@ def resolve(given: Mapping[str, Any], config_file: str | os.PathLike[str] | None
     return settings
 
 
-def _paths_as_text(value: Any) -> Any:
-    def text(item: Any) -> Any:
+def _plain(value: Any) -> Any:
+    """Paths, NumPy integers and iterators as the plain values that they stand for."""
+
+    def scalar(item: Any) -> Any:
+        if isinstance(item, Integral) and not isinstance(item, bool):
+            return int(item)
         return os.fspath(item) if isinstance(item, os.PathLike) else item
 
     if isinstance(value, dict):
-        return {key: text(item) for key, item in value.items()}
-    return list(map(text, value)) if isinstance(value, list | tuple) else text(value)
+        return {key: scalar(item) for key, item in value.items()}
+    return list(map(scalar, value)) if isinstance(value, list | tuple | Iterator) else scalar(value)
 
 
 def _refuse_unknown(values: Mapping[Any, Any], kind: type, what: str) -> None:
@@ -142,6 +148,12 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         kind = get_args(hint)[0] if get_args(hint) else hint
         if choices := [choice for choice in get_args(kind) if isinstance(choice, str)]:
             raise ConfigError(f"The setting {name!r} is {value!r}. Use one of {', '.join(choices)}.") from None
+        if (
+            isinstance(value, str)
+            and str(error).startswith(("Expected `int", "Expected `float"))
+            and "got" in str(error)
+        ):
+            raise ConfigError(f"The setting {name!r} is {value!r}. Give a plain number, without a unit.") from None
         # An unquoted [SEP] is a list in YAML.
         quote = " In YAML, put a token in quotes." if name in ("bos", "eos", "pad", "allow_special") else ""
         raise ConfigError(f"The setting {name!r} is not valid: {error}.{quote}") from None
@@ -185,16 +197,15 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} holds a value that is not what it looks like. Put text in quotes.") from None
     if not isinstance(values, dict | None):
         raise ConfigError(f"{path} does not hold settings. Write one `name: value` on each line.")
-    return {
-        name: _expand_variables(value) if str(name).endswith("_storage_options") else value
-        for name, value in (values or {}).items()
-    }
+    return {name: _expand_variables(value) if name in _EXPANDED else value for name, value in (values or {}).items()}
 
 
 def _expand_variables(value: Any) -> Any:
     """Replace `${NAME}`, so that a config file need not hold a secret."""
     if isinstance(value, dict):
         return {key: _expand_variables(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand_variables(item) if isinstance(item, str) else item for item in value]
     try:
         return re.sub(r"\$\{(\w+)\}", lambda found: os.environ[found[1]], value) if isinstance(value, str) else value
     except KeyError as error:

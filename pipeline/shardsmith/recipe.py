@@ -37,7 +37,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             eos_id=special.eos.id,
             pad_id=special.pad.id,
             allow_special=sorted(set(settings["allow_special"])),
-            text_column=settings["text_column"],
+            # A column named `text` is chosen whether or not it is asked for.
+            text_column=None if settings["text_column"] == "text" else settings["text_column"],
             max_length=settings["max_length"] or settings["pad_to"],
             pad_to=settings["pad_to"],
             format=settings["format"],

@@ -56,6 +56,7 @@ class Estimate(Struct):
     rows: int
     tokens: int
     shard_bytes: int
+    rejects: dict[str, int]
 
 
 class Result(Counts, kw_only=True):

@@ -49,6 +49,10 @@ class Location:
     def of(cls, url: str, options: Mapping[str, Any] | None = None) -> "Location":
         if re.match(r"s3a?://[^/]*:.*@", url):
             raise ConfigError("An S3 URL cannot hold credentials. Use the AWS variables or the storage options.")
+        if scheme := re.match(r"(\w\w+):/(?!/)", url):
+            raise ConfigError(
+                f"A URL starts with {scheme[1]}://, not {scheme[0]}. In Python, give a str and not a Path."
+            )
         try:
             fs, path = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
         except (ImportError, OSError, TypeError, ValueError) as error:

@@ -29,6 +29,7 @@ def summarize(result: Result) -> str:
                 "estimate",
                 f"{estimate.rows:,} rows, {estimate.tokens:,} tokens, {_size(estimate.shard_bytes)} of shards",
             ),
+            ("rejects", f"about {_tally(estimate.rejects)}" if estimate.rejects else "none in the sample"),
         ]
     else:
         heading = f"{'Complete' if result.complete else 'Not complete'}: {result.output}"

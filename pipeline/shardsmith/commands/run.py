@@ -46,7 +46,7 @@ def run(settings: Settings, show_progress: bool) -> Result:
         encoder = load(settings)
         job = Job(encoder, Recipe.of(settings, encoder.backend.identity(), encoder.spec.special), output, libraries())
         store = Store(output, job.recipe)
-        plan = make_plan(files, store, settings["prune"])
+        plan = make_plan(files, store, settings["text_column"], settings["prune"])
         executor = _choose_executor(settings, plan, ray)
 
         written: list[Record] = []
@@ -60,14 +60,15 @@ def run(settings: Settings, show_progress: bool) -> Result:
                 written = _execute(ray.run if executor == "ray" else threads, job, plan, show_progress)
 
         result = _result(job, plan, written, executor, len(files), ignored)
+        order = {file.source: index for index, file in enumerate(files)}
+        records = sorted(plan.finished + written, key=lambda record: (order[record.source], record.part))
         try:
             if settings["dry_run"]:
                 result.estimate = estimate(job, plan.units)
             refuse_unreadable(plan.unreadable)
-            if not settings["dry_run"]:
-                order = {file.source: index for index, file in enumerate(files)}
-                records = sorted(plan.finished + written, key=lambda record: (order[record.source], record.part))
+            if not (settings["dry_run"] and plan.units):
                 refuse_rejects(records, store, settings)
+            if not settings["dry_run"]:
                 store.commit(build_manifest(files, records, job.recipe, encoder), records)
                 result.complete = True
         except DataError as error:
@@ -81,7 +82,10 @@ def run(settings: Settings, show_progress: bool) -> Result:
 def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: int, ignored: list[str]) -> Result:
     spec = job.encoder.spec
     columns = {record.text_column for record in plan.finished} | {unit.layout.columns.text for unit in plan.units}
-    changed = [f"Changed since the last run, so done again: {some_of(plan.changed, 3)}"] if plan.changed else []
+    fates = {
+        "Changed inputs, whose shards are replaced": plan.changed,
+        "Pruned inputs, whose shards are removed": plan.gone,
+    }
     return Result(
         **msgspec.structs.asdict(total(record.counts for record in plan.finished + written)),
         output=str(job.output),
@@ -96,7 +100,7 @@ def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: i
         shards_skipped=sum(len(record.shards) for record in plan.finished),
         tokens_written=sum(record.counts.tokens for record in written),
         seconds=0.0,
-        notes=spec.notes + changed,
+        notes=spec.notes + [f"{fate}: {some_of(sources, 3)}" for fate, sources in fates.items() if sources],
     )
 
 

@@ -16,11 +16,12 @@ _UNITS = 12
 def estimate(job: Job, units: list[Unit]) -> Estimate:
     size = sum(unit.part.size for unit in units)
     sampled = 0.0
+    ledger = Ledger()
     rows = tokens = shard_bytes = 0
     with tempfile.TemporaryDirectory() as scratch:
         for unit in units[:: -(-len(units) // _UNITS) or 1]:
             try:
-                share, unit_rows, writer = _sample(job, unit, Location.of(scratch))
+                share, unit_rows, writer = _sample(job, unit, Location.of(scratch), ledger)
             except DataError:
                 continue
             sampled += share * unit.part.size
@@ -30,11 +31,11 @@ def estimate(job: Job, units: list[Unit]) -> Estimate:
     scale = size / sampled if sampled else 0
     known = [unit.part.rows for unit in units if unit.part.rows is not None]
     rows = sum(known) if len(known) == len(units) else round(rows * scale)
-    return Estimate(len(units), size, rows, round(tokens * scale), round(shard_bytes * scale))
+    rejects = {reason: round(count * scale) for reason, count in sorted(ledger.rejects.items())}
+    return Estimate(len(units), size, rows, round(tokens * scale), round(shard_bytes * scale), rejects)
 
 
-def _sample(job: Job, unit: Unit, scratch: Location) -> tuple[float, int, UnitWriter]:
-    ledger = Ledger()
+def _sample(job: Job, unit: Unit, scratch: Location, ledger: Ledger) -> tuple[float, int, UnitWriter]:
     share, rows = 1.0, 0
     with UnitWriter(scratch, unit.file.source, job.recipe, ledger) as writer:
         if first := next(documents(job, unit, ledger), None):

@@ -1,15 +1,19 @@
 """Decide which units are finished and which are still to do."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from shardsmith.errors import ConfigError, DataError, some_of
 from shardsmith.inputs.layout import ColumnError, Part
 from shardsmith.inputs.listing import InputFile
-from shardsmith.inputs.reading import Layout, probe
+from shardsmith.inputs.reading import Layout, probe, tail_digest
 from shardsmith.output.schema import Input, Record
 from shardsmith.output.store import Store
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -30,23 +34,31 @@ class Plan:
     unreadable: dict[str, str] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     """Sources whose shards in the manifest are to be replaced."""
+    gone: list[str] = field(default_factory=list)
+    """Sources whose shards are to be removed."""
 
 
-def make_plan(files: list[InputFile], store: Store, prune: bool) -> Plan:
+def make_plan(files: list[InputFile], store: Store, text_column: str | None, prune: bool) -> Plan:
     records = store.records()
     committed = store.manifest.inputs if store.manifest else []
+    versions = {file.source: file.stat.fingerprint for file in files}
+    with_shards = {record.source for record in records if record.shards} | {old.source for old in committed if old.kept}
     displaced = _displaced(files, committed)
+    plan = Plan(
+        changed=[
+            old.source
+            for old in committed
+            if old.source in displaced or versions.get(old.source) not in (None, old.fingerprint)
+        ],
+        gone=sorted(with_shards - versions.keys()),
+    )
     if not prune:
-        _refuse_losses(files, records, committed, displaced, store)
+        _refuse_losses(displaced, plan.gone, store)
     done: dict[tuple[str, str], dict[int, Record]] = defaultdict(dict)
     for record in records:
         if store.is_whole(record) and record.source not in displaced:
             done[record.source, record.fingerprint][record.part] = record
 
-    versions = {file.source: file.stat.fingerprint for file in files}
-    plan = Plan(
-        changed=[old.source for old in committed if versions.get(old.source, old.fingerprint) != old.fingerprint]
-    )
     pending = []
     for file in files:
         parts = done[file.source, file.stat.fingerprint]
@@ -56,16 +68,14 @@ def make_plan(files: list[InputFile], store: Store, prune: bool) -> Plan:
 
     def units_of(file: InputFile) -> list[Unit] | DataError:
         try:
-            layout, parts = probe(file, store.recipe.text_column, store.recipe.shard_bytes)
+            layout, parts = probe(file, text_column, store.recipe.shard_bytes)
         except DataError as error:
             return error
         finished = done[file.source, file.stat.fingerprint]
         return [Unit(file, layout, part, i, len(parts)) for i, part in enumerate(parts) if i not in finished]
 
-    with ThreadPoolExecutor(max(file.location.parallel_requests for file in files)) as pool:
-        probed = list(pool.map(units_of, pending))
     without_text = []
-    for file, outcome in zip(pending, probed, strict=True):
+    for file, outcome in zip(pending, _for_each(units_of, pending), strict=True):
         if isinstance(outcome, DataError):
             plan.unreadable[file.source] = str(outcome)
             if isinstance(outcome, ColumnError):
@@ -77,33 +87,32 @@ def make_plan(files: list[InputFile], store: Store, prune: bool) -> Plan:
     # One odd file among good ones is the data's fault. If no file has the column, it is the call's.
     if without_text and not plan.units and not plan.finished:
         raise ConfigError(f"Cannot use {without_text[0].location}: {plan.unreadable[without_text[0].source]}")
+    for file in without_text:
+        plan.unreadable[file.source] += " As the other files do not match, that takes an output of its own."
     return plan
 
 
 def _displaced(files: list[InputFile], committed: list[Input]) -> set[str]:
     """Sources whose name has passed to another file, as opposed to a file that was moved or edited."""
     now = {file.source: file for file in files}
-    places = {file.place for file in files}
-    return {
-        old.source
-        for old in committed
-        if (file := now.get(old.source))
-        and file.place != old.place
-        and (file.stat.size != old.bytes or old.place in places)
-    }
+    moved = [(now[old.source], old) for old in committed if old.source in now and now[old.source].place != old.place]
+    tails = _for_each(tail_digest, [file for file, _ in moved])
+    return {old.source for (_, old), tail in zip(moved, tails, strict=True) if tail != old.tail}
 
 
-def _refuse_losses(
-    files: list[InputFile], records: list[Record], committed: list[Input], displaced: set[str], store: Store
-) -> None:
+def _for_each(function: Callable[[InputFile], _T], files: list[InputFile]) -> list[_T]:
+    with ThreadPoolExecutor(max((file.location.parallel_requests for file in files), default=1)) as pool:
+        return list(pool.map(function, files))
+
+
+def _refuse_losses(displaced: set[str], gone: list[str], store: Store) -> None:
     """A wrong glob or folder must not cost finished shards."""
     if displaced:
         raise ConfigError(
             f"{store.folder} holds the shards of other files named {some_of(sorted(displaced), 5)}. To add inputs, "
             "list the earlier ones first, in their earlier order. To replace their shards, add --prune."
         )
-    with_shards = {record.source for record in records if record.shards} | {old.source for old in committed if old.kept}
-    if gone := sorted(with_shards - {file.source for file in files}):
+    if gone:
         raise ConfigError(
             f"{store.folder} holds the shards of {len(gone):,} file(s) that are no longer among the inputs: "
             f"{some_of(gone, 5)}. List those inputs again, or add --prune to remove their shards."

@@ -96,6 +96,7 @@ def process(job: Job, unit: Unit, advance: Advance) -> Outcome:
         recipe=job.recipe.digest(),
         source=unit.file.source,
         fingerprint=unit.file.stat.fingerprint,
+        tail=unit.layout.tail,
         part=unit.index,
         parts=unit.of,
         first_row=unit.part.first_row,

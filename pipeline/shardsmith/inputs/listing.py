@@ -1,5 +1,6 @@
 """List the input files and give each its source name."""
 
+import itertools
 import json
 import os
 import posixpath
@@ -11,7 +12,7 @@ from shardsmith.errors import ConfigError, DataError, redact
 from shardsmith.recipe import digest
 from shardsmith.storage import Location, Stat
 
-DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?))+$")
+DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?))+$", re.IGNORECASE)
 _MARKER_FILE = re.compile(r"_(common_)?metadata|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _LIKELY_MARKER = re.compile(r"_.*|(readme|licen[sc]e|notice)([._-].*)?", re.IGNORECASE)
 _HUB_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
@@ -25,7 +26,7 @@ class InputFile:
     location: Location
     stat: Stat
     place: str
-    """A digest of where the file really is."""
+    """A digest of the full path, which tells an edited file from one that is somewhere else."""
 
 
 def list_inputs(roots: list[Location], output: Location, output_marker: str) -> tuple[list[InputFile], list[str]]:
@@ -36,6 +37,7 @@ def list_inputs(roots: list[Location], output: Location, output_marker: str) -> 
     files: dict[str, InputFile] = {}
     ignored: list[str] = []
     seen: set[str] = set()
+    endings: dict[str, str] = {}
     inside_output = f"{output.real_path()}/"
     for root in roots:
         if f"{root.real_path()}/".startswith(inside_output):
@@ -57,9 +59,10 @@ def list_inputs(roots: list[Location], output: Location, output_marker: str) -> 
             if real[path] in seen:
                 del names[path]
             seen.add(real[path])
-        prefix = next(p for p in _prefixes(folder) if not any(p + name in files for name in names.values()))
+        prefixes = _prefixes(_printable(redact(folder)), endings)
+        prefix = next(p for p in prefixes if not any(p + name in files for name in names.values()))
         for path, name in names.items():
-            place = digest(os.fsencode(redact(real[path])))[:16]
+            place = digest(os.fsencode(str(root.at(path))))[:16]
             files[prefix + name] = InputFile(prefix + name, root.at(path), found[path], place)
     return list(files.values()), ignored
 
@@ -127,14 +130,15 @@ def _saved_files(folder: Location, listed: dict[str, str]) -> set[str]:
     return names
 
 
-def _prefixes(folder: str) -> Iterator[str]:
-    """What may go before an input's names to keep them distinct from an earlier input's, shortest first."""
-    parts = _printable(redact(folder)).split("/")
-    yield ""
-    for count in range(1, len(parts) + 1):
-        yield "/".join(parts[-count:]) + "/"
-    for number in range(2, 1 << 31):
-        yield f"{parts[-1]}~{number}/"
+def _prefixes(folder: str, endings: dict[str, str]) -> Iterator[str]:
+    """What may go before an input's names to keep them distinct from an earlier input's, shortest first.
+
+    `endings` remembers which folder first ended in what, so that 2026/data is not shortened to data.
+    """
+    parts = folder.strip("/").split("/")
+    tails = ["/".join(parts[-count:]) + "/" for count in range(1, len(parts) + 1)]
+    own = [tail for tail in tails if endings.setdefault(tail, folder) == folder]
+    return itertools.chain([""], own, (f"{parts[-1]}~{number}/" for number in itertools.count(2)))
 
 
 def _printable(name: str) -> str:

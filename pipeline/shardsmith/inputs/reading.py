@@ -12,8 +12,10 @@ from shardsmith.errors import DataError
 from shardsmith.inputs import arrow, jsonl, parquet
 from shardsmith.inputs.layout import Columns, Part
 from shardsmith.inputs.listing import InputFile
+from shardsmith.recipe import digest
 
 _READERS = {"parquet": parquet, "arrow": arrow, "jsonl": jsonl}
+_TAIL_BYTES = 16 << 10
 _PROBE_BUFFER = 64 << 10
 _STREAM_BUFFER = 8 << 20
 
@@ -22,6 +24,7 @@ _STREAM_BUFFER = 8 << 20
 class Layout:
     kind: str
     columns: Columns
+    tail: str
 
 
 @contextmanager
@@ -36,12 +39,19 @@ def _bad_content() -> Iterator[None]:
         raise DataError(f"it is damaged or cut short ({cause}). Replace it, or leave it out.") from None
 
 
+def tail_digest(file: InputFile) -> str:
+    """A cheap way to tell a moved file from another of its name: Parquet's footer and gzip's CRC are there."""
+    size = file.stat.size
+    tail = file.location.read_range(max(size - _TAIL_BYTES, 0), size) if size else b""
+    return digest(b"%d " % size + tail)[:16]
+
+
 def probe(file: InputFile, text_column: str | None, part_bytes: int) -> tuple[Layout, list[Part]]:
     """Find how a file is laid out. A `DataError` gives the cause, and leaves naming the file to the caller."""
     if not file.stat.size:
         file.location.stat()  # A broken link also lists as empty.
         if not file.source.endswith((".jsonl", ".ndjson", ".json")):
-            raise DataError("it is empty (0 bytes). Replace it, or leave it out.")
+            raise DataError("it is empty, or a pipe and not a file. Replace it, or leave it out.")
     with _bad_content(), file.location.open(file.stat.size, _PROBE_BUFFER) as stream:
         head = stream.peek(8)
         kind = "jsonl"
@@ -50,7 +60,7 @@ def probe(file: InputFile, text_column: str | None, part_bytes: int) -> tuple[La
         elif head.startswith((arrow.STREAM_MAGIC, arrow.FILE_MAGIC)):
             kind = "arrow"
         columns, parts = _READERS[kind].probe(stream, text_column, part_bytes)
-    return Layout(kind, columns), parts
+    return Layout(kind, columns, tail_digest(file)), parts
 
 
 def read(file: InputFile, layout: Layout, part: Part, max_bytes: int) -> Iterator[tuple[Batch, float]]:

@@ -46,6 +46,7 @@ def card(manifest: Manifest, has_id: bool) -> bytes:
         f"{counts.kept:,} documents in {counts.tokens:,} tokens, written and checked by shardsmith.",
         f"Of {counts.rows:,} input rows, {counts.rejected:,} were rejected; `rejects/` says why.",
         "`manifest.json` holds the recipe and the checksums, and `tokenizer/` the tokenizer.",
+        "Each run writes this file anew.",
         "",
     ]
     return "\n".join(lines).encode()

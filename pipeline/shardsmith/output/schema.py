@@ -46,6 +46,7 @@ class Record(Versioned, kw_only=True):
     recipe: str
     source: str
     fingerprint: str
+    tail: str
     part: int
     parts: int
     first_row: int
@@ -72,7 +73,7 @@ class Input(Struct, kw_only=True):
     source: str
     fingerprint: str
     place: str
-    bytes: int
+    tail: str
     rows: int
     kept: int
     tokens: int

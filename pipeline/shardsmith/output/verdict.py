@@ -22,7 +22,9 @@ def refuse_unreadable(unreadable: dict[str, str]) -> None:
     if unreadable:
         lines = [f"  {source}: {cause}" for source, cause in sorted(unreadable.items())]
         more = [f"  and {len(lines) - 20:,} more, which --json lists"] if len(lines) > 20 else []
-        heading = f"{len(lines):,} input file(s) cannot be read. A rerun does only what is left."
+        heading = (
+            f"{len(lines):,} input file(s) cannot be read. Mend them, or leave them out with a glob, and run again."
+        )
         raise DataError("\n".join([heading, *lines[:20], *more]))
 
 
@@ -55,6 +57,7 @@ def _reasons(counts: Counts) -> str:
 def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe, encoder: Encoder) -> Manifest:
     """The records must be in input order."""
     counts = _by_source(records)
+    tails = {record.source: record.tail for record in records}
     versions = defaultdict(set)
     for record in records:
         for library, version in record.libraries.items():
@@ -74,7 +77,7 @@ def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe
                 source=file.source,
                 fingerprint=file.stat.fingerprint,
                 place=file.place,
-                bytes=file.stat.size,
+                tail=tails[file.source],
                 rows=counts[file.source].rows,
                 kept=counts[file.source].kept,
                 tokens=counts[file.source].tokens,

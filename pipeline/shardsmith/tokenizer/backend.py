@@ -22,8 +22,6 @@ class Backend(Protocol):
     unknown_id: int | None
     byte_level: bool
     """Whether joining the vocabulary's pieces is all that the library's decoder does."""
-    hides_tokens: bool
-    """Whether `encode_without` can do without an ordinary token."""
     drops_whitespace: bool
     """Whether the split rule removes whitespace, by design."""
 

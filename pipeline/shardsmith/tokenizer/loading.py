@@ -13,7 +13,7 @@ from shardsmith.storage import Location
 from shardsmith.tokenizer import conversion, ranks, sources, special
 from shardsmith.tokenizer.backend import MAX_ID, Backend, Files
 from shardsmith.tokenizer.encoder import Encoder, LibraryError, Spec, library_errors
-from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend, make_repeatable
+from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend, make_repeatable, with_template
 
 _CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
@@ -46,6 +46,12 @@ def load(settings: Settings) -> Encoder:
     _check_size(backend.size, settings)
     tokens = special.resolve(backend, claims, settings)
     files |= {file: found[file] for file in ["chat_template.jinja"] if file in found}
+    opening = [tokens.bos] if tokens.bos else []
+    stated = [] if ranks.SETTINGS_FILE in files else claims.before
+    if "tokenizer.json" in files and stated != [token.id for token in opening]:
+        # Or a model would meet a BOS in use that it never met in training, or miss one that it always did.
+        closing = special.from_ids(backend, claims.after, "")
+        files["tokenizer.json"] = with_template(files["tokenizer.json"], opening, closing)
     files["tokenizer_config.json"] = _frozen_config(claims, tokens)
     return Encoder(Spec(name, files, tokens, allowed, notes), backend)
 
@@ -70,6 +76,9 @@ def _tiktoken(
     if not claims.by_name["tokenizer_config.json"]:
         ends = [token for token in definition.special if special.letters(token) == "endoftext"]
         claims.by_name |= {f"tiktoken's end-of-text token {token}": {"eos_token": token} for token in ends}
+    elif bos := claims.by_name["tokenizer_config.json"].get("bos_token"):
+        # A frozen encoding names a BOS only if its run added one.
+        claims.before = [definition.special[bos]]
     files = definition.to_files()
     if converted := conversion.convert(definition):
         with_converted = files | {"tokenizer.json": converted}
@@ -107,8 +116,9 @@ def _check_size(size: int, settings: Settings) -> None:
 def _frozen_config(claims: special.Claims, tokens: SpecialTokens) -> bytes:
     """A tokenizer_config.json with which a trainer sees the special tokens that the shards hold."""
     config = claims.by_name["special_tokens_map.json"] | claims.by_name["tokenizer_config.json"]
-    # A model's own class may rebuild the tokenizer, and `auto_map` points at code that is not copied.
-    config.pop("auto_map", None)
+    # tokenizer.json alone must decide: a model's own class, its code or a flag may rebuild the tokenizer.
+    for key in "auto_map", "add_bos_token":
+        config.pop(key, None)
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
     roles = {"bos_token": tokens.bos, "eos_token": tokens.eos, "pad_token": tokens.pad}
     config |= {role: token.text for role, token in roles.items() if token}

@@ -24,6 +24,8 @@ _FORMS = "Give a Hub id, a folder, a tokenizer.json or tiktoken:NAME."
 
 
 def fetch(name: str) -> Files:
+    if re.fullmatch(r"[a-z]+\d+k_[a-z]+", name) and not Path(name).exists():
+        raise ConfigError(f"There is no tokenizer {name!r}. Did you mean tiktoken:{name}?")
     hub_id = _HUB_ID.fullmatch(name)
     if hub_id and not name.endswith(".json") and not Path(name).exists():
         location = Location.of(_download(name, hub_id["repo"], hub_id["revision"]))

@@ -34,10 +34,10 @@ def resolve(backend: Backend, claims: Claims, options: Options) -> SpecialTokens
     eos = _chosen(backend, "--eos", options["eos"]) if options["eos"] is not None else _eos(backend, claims)
     bos = _bos(backend, claims, options["bos"])
     for role, token in ("BOS", bos), ("EOS", eos):
-        if token and token.text not in backend.special and (len(token.text) == 1 or not backend.hides_tokens):
+        if token and _is_ordinary(backend, token):
             raise ConfigError(
-                f"{token.text!r} ({token.origin}) cannot be {role}: text that holds it could not be "
-                f"told from the edge of a document. Give --{role.lower()} a special token: {_candidates(backend)}."
+                f"{token.text!r} ({token.origin}) is ordinary text, and cannot be {role}. "
+                f"Give --{role.lower()} the spelling of a special token: {_candidates(backend)}."
             )
     for spelling in options["allow_special"]:
         if spelling not in backend.special:
@@ -48,6 +48,15 @@ def resolve(backend: Backend, claims: Claims, options: Options) -> SpecialTokens
     if options["pad"] is not None:
         return SpecialTokens(bos, eos, _chosen(backend, "--pad", options["pad"]))
     return SpecialTokens(bos, eos, _pad(backend, claims, bos, eos))
+
+
+def _is_ordinary(backend: Backend, token: Token) -> bool:
+    if token.text in backend.special:
+        return False
+    # `--bos none` must not open every document with that word. Some files do not mark their `</s>` as
+    # special, so its look or a declaration will do; but one character could not be spelled without itself.
+    looks_special = re.fullmatch(r"<.*\w.*>|\[.*\w.*\]", token.text)
+    return len(token.text) == 1 or (token.origin.startswith("--") and not looks_special)
 
 
 def _candidates(backend: Backend) -> str:
@@ -74,14 +83,14 @@ def _spellings(claims: Claims, role: str) -> dict[str, str]:
     return {origin: text for origin, text in texts.items() if text and isinstance(text, str)}
 
 
-def _from_ids(backend: Backend, ids: Any, origin: str) -> list[Token]:
+def from_ids(backend: Backend, ids: Any, origin: str) -> list[Token]:
     numbers = [id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
     return [Token(text, id, origin) for id in numbers if (text := backend.id_to_token(id)) is not None]
 
 
 def _from_model(backend: Backend, claims: Claims, role: str) -> list[Token]:
     # Model configs often carry a class's default ids, which mean nothing for this vocabulary.
-    tokens = _from_ids(backend, claims.model.get(f"{role}_token_id"), "config.json")
+    tokens = from_ids(backend, claims.model.get(f"{role}_token_id"), "config.json")
     return [token for token in tokens if token.text in backend.special]
 
 
@@ -104,7 +113,7 @@ def _eos(backend: Backend, claims: Claims) -> Token:
                 f"{origin} declares the EOS token {text!r}, which is not in the vocabulary. "
                 f"Choose one with --eos: {_candidates(backend)}."
             )
-    tokens = _declared(backend, claims, "eos") or _from_ids(backend, claims.after, "the post-processor")
+    tokens = _declared(backend, claims, "eos") or from_ids(backend, claims.after, "the post-processor")
     if not tokens:
         raise ConfigError(
             f"The tokenizer does not say which token ends a document. Choose one with --eos: {_candidates(backend)}."
@@ -118,7 +127,7 @@ def _bos(backend: Backend, claims: Claims, wanted: str | bool | None) -> Token |
     if wanted is False:
         return None
     # A declared BOS is not enough unless asked for: GPT-2 and SmolLM declare one and add none.
-    tokens = _from_ids(backend, claims.before, "the post-processor")
+    tokens = from_ids(backend, claims.before, "the post-processor")
     if wanted and not (tokens := tokens or _declared(backend, claims, "bos")):
         raise ConfigError(f"The tokenizer declares no BOS token. Name one with --bos: {_candidates(backend)}.")
     return _the_one(tokens, "BOS") if tokens else None

@@ -22,7 +22,6 @@ _SAMPLE = 1024
 class TiktokenBackend:
     unknown_id: int | None = None
     byte_level = True
-    hides_tokens = False
     drops_whitespace = False
 
     def __init__(self, definition: Definition, files: Files, allowed: Sequence[str]) -> None:

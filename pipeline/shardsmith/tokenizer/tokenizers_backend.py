@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from shardsmith.batch import Ids, flatten
 from shardsmith.errors import ConfigError
 from shardsmith.recipe import digest
+from shardsmith.result import Token
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
 
 _PARTS = {
@@ -69,9 +70,22 @@ def make_repeatable(json: bytes) -> bytes:
     return msgspec.json.encode(spec | {"truncation": None, "padding": None, "model": model})
 
 
-class TokenizersBackend:
-    hides_tokens = True
+def with_template(json: bytes, before: list[Token], after: list[Token]) -> bytes:
+    """A `tokenizer.json` whose post-processor puts these tokens around a text."""
+    spec = _sections(json)
+    template: dict[str, Any] = {"type": "TemplateProcessing"}
+    if bytes(spec.get("version", b"")) == b'"2.0"':
+        single = [*({"ids": [t.id]} for t in before), {"seq": "A"}, *({"ids": [t.id]} for t in after)]
+        template |= {"single": single, "pair": [*single, {"seq": "B", "type_id": 1}]}
+    else:
+        opening, closing = ([{"SpecialToken": {"id": t.text, "type_id": 0}} for t in side] for side in (before, after))
+        items = [*opening, {"Sequence": {"id": "A", "type_id": 0}}, *closing]
+        template |= {"single": items, "pair": [*items, {"Sequence": {"id": "B", "type_id": 1}}]}
+        template["special_tokens"] = {t.text: {"id": t.text, "ids": [t.id], "tokens": [t.text]} for t in before + after}
+    return msgspec.json.encode(spec | {"post_processor": template})
 
+
+class TokenizersBackend:
     def __init__(self, json: bytes, allowed: Sequence[str]) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_str(json.decode())
         # The library's own spelling of the file, which is the same however the file was laid out.
