@@ -24,10 +24,12 @@ from support import FOREIGN, GPT2, GPT2_EOS, MATERIAL, WORDS, added_token, docum
     ],
 )
 def test_ids_equal_those_of_transformers(run_on, out, oracle, name, before, eos):
-    texts = documents(400, WORDS + FOREIGN)
+    texts = documents(400, WORDS + FOREIGN) + documents(400, longest=2)
     result = run_on(texts, name, max_unknown_share=1)
-    assert ids(out) == [[*before, *expected, eos] for expected in oracle(name, texts)["ids"]]
-    assert (result.rows, result.kept, result.rejected) == (400, 400, 0)
+    answer = oracle(name, texts)
+    assert ids(out) == [[*before, *expected, eos] for expected in answer["ids"]]
+    assert [row["exact"] for row in rows(out)] == [a == b for a, b in zip(texts, answer["decoded"], strict=True)]
+    assert (result.rows, result.kept, result.rejected) == (800, 800, 0)
     assert result.tokens == sum(map(len, ids(out)))
 
 

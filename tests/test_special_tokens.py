@@ -35,7 +35,7 @@ def test_a_declared_pad_that_is_bos_or_eos_is_replaced(run_on, out, tmp_path, or
     result = run_on(["a"], edited("llama3", tmp_path / "t", "tokenizer_config.json", pad_token=declared), pad_to=4)
     assert ids(out) == [[128000, 64, 128001, 128004]]
     assert f"in place of '{declared}'" in result.special_tokens.pad.origin
-    assert oracle(out / "tokenizer", ["a"]) == {"ids": [[64]], "eos": 128001, "pad": 128004}
+    assert oracle(out / "tokenizer", ["a"]) == {"ids": [[64]], "decoded": ["a"], "eos": 128001, "pad": 128004}
 
 
 def test_a_default_pad_id_of_zero_is_not_believed(run_on, tmp_path):

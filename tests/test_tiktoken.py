@@ -37,7 +37,8 @@ def test_named_encodings_are_converted_and_give_tiktokens_ids(run_on, out, name)
 
 def test_the_frozen_encoding_serves_transformers_and_a_rerun(run_on, out, tmp_path, oracle):
     run_on(["hello world"], "tiktoken:cl100k_base")
-    assert oracle(out / "tokenizer", ["hello world"]) == {"ids": [[15339, 1917]], "eos": 100257, "pad": 100257}
+    answer = oracle(out / "tokenizer", ["hello world"])
+    assert (answer["ids"], answer["eos"], answer["pad"]) == ([[15339, 1917]], 100257, 100257)
     assert shardsmith.run(tmp_path / "in.parquet", out, out / "tokenizer").shards_skipped == 1
 
 

@@ -17,4 +17,8 @@ for line in sys.stdin:
     folder, texts, add_special_tokens = json.loads(line)
     tokenizer = load(folder)
     ids = tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
-    print(json.dumps({"ids": ids, "eos": tokenizer.eos_token_id, "pad": tokenizer.pad_token_id}), flush=True)
+    decoded = tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=False)
+    print(
+        json.dumps({"ids": ids, "decoded": decoded, "eos": tokenizer.eos_token_id, "pad": tokenizer.pad_token_id}),
+        flush=True,
+    )

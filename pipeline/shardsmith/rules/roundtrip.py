@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsmith.batch import Batch, Ledger
+from shardsmith.batch import Batch, Flags, Ledger
 from shardsmith.tokenizer.backend import Backend
 from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
 
@@ -23,11 +23,7 @@ def check_roundtrip(
     """Drop the unframed rows that do not come back, and mark the others as `exact` or not."""
     text = batch.rows["text"]
     spelled = vocabulary.spell(batch.ids, batch.offsets)
-    if backend.byte_level:
-        exact = pc.equal(spelled, text.cast(pa.large_binary())).to_numpy(zero_copy_only=False)
-    else:
-        texts = text.to_pylist()
-        exact = np.array([backend.decode(batch.sequence(row)) == texts[row] for row in range(len(batch))], bool)
+    exact = _decodes_exactly(batch, spelled, backend)
     batch = batch.with_column("exact", exact)
     if exact.all():
         return batch
@@ -49,6 +45,22 @@ def check_roundtrip(
                 f"over the limit of {max_unknown_share:.0%} (--max-unknown-share)"
             )
     return ledger.drop(ledger.drop(batch, "roundtrip_mismatch", mismatches), "unknown_tokens", unknown)
+
+
+def _decodes_exactly(batch: Batch, spelled: pa.Array, backend: Backend) -> Flags:
+    text = batch.rows["text"]
+    if backend.joins_pieces:
+        if backend.strips_space:
+            spelled = pc.if_else(pc.starts_with(spelled, " "), pc.binary_replace_slice(spelled, 0, 1, ""), spelled)
+        return np.array(pc.equal(spelled, text.cast(pa.large_binary())), bool)
+    # The library's decoder is slow, and cannot bring back a line break that the split rule removed.
+    return np.array(
+        [
+            not (backend.drops_whitespace and "\n" in value) and backend.decode(batch.sequence(row)) == value
+            for row, value in enumerate(text.to_pylist())
+        ],
+        bool,
+    )
 
 
 def _comparable(data: bytes, drop_whitespace: bool) -> str:

@@ -20,8 +20,10 @@ class Backend(Protocol):
     special: dict[str, int]
     """The tokens that are marked as special."""
     unknown_id: int | None
-    byte_level: bool
-    """Whether joining the vocabulary's pieces is all that the library's decoder does."""
+    joins_pieces: bool
+    """Whether the library's decoder only joins the vocabulary's pieces, so that it need not be called."""
+    strips_space: bool
+    """Whether it then removes one leading space."""
     drops_whitespace: bool
     """Whether the split rule removes whitespace, by design."""
 

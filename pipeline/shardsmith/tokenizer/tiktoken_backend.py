@@ -21,7 +21,8 @@ _SAMPLE = 1024
 
 class TiktokenBackend:
     unknown_id: int | None = None
-    byte_level = True
+    joins_pieces = True
+    strips_space = False
     drops_whitespace = False
 
     def __init__(self, definition: Definition, files: Files, allowed: Sequence[str]) -> None:

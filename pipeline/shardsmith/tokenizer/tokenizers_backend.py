@@ -85,6 +85,23 @@ def with_template(json: bytes, before: list[Token], after: list[Token]) -> bytes
     return msgspec.json.encode(spec | {"post_processor": template})
 
 
+def _sentencepiece_decoder(decoder: dict[str, Any], model: _Model) -> bool | None:
+    """Whether a SentencePiece decoder removes the leading space. None for any other decoder."""
+    if model.byte_level:
+        return None
+    if decoder.get("type") == "Metaspace" and decoder.get("replacement") == "▁" and not model.byte_fallback:
+        return decoder.get("prepend_scheme") != "never"
+    steps = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    if model.byte_fallback and decoder.get("decoders") in (steps, [*steps, strip]):
+        return strip in decoder["decoders"]
+    return None
+
+
 class TokenizersBackend:
     def __init__(self, json: bytes, allowed: Sequence[str]) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_str(json.decode())
@@ -103,15 +120,15 @@ class TokenizersBackend:
         self.special = {token: id for token in special if (id := self.token_to_id(token)) is not None}
         unknown = self._model.unk_token
         self.unknown_id = self.token_to_id(unknown) if unknown else self._model.unk_id
-        self.byte_level = self._model.type == "BPE" and self._model.byte_level and not self._affixes
+        strips = _sentencepiece_decoder(msgspec.json.decode(self._spec["decoder"]) or {}, self._model)
+        self._space = b" " if strips is None else "▁".encode()
+        plain = self._model.byte_level or strips is not None
+        self.joins_pieces = plain and not (self._model.continuing_subword_prefix or self._model.end_of_word_suffix)
+        self.strips_space = bool(strips)
         self.drops_whitespace = bool(_REMOVES_WHITESPACE.search(bytes(self._spec["pre_tokenizer"])))
 
     def _edited(self, **sections: object) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(msgspec.json.encode(self._spec | sections).decode())
-
-    @property
-    def _affixes(self) -> bool:
-        return bool(self._model.continuing_subword_prefix or self._model.end_of_word_suffix)
 
     @cached_property
     def _model_ids(self) -> dict[str, int]:
@@ -152,7 +169,7 @@ class TokenizersBackend:
         for id, token in self._compiled.added_tokens.items():
             # The byte-level decoder prefers the model's reading of an id that has both.
             if not (self._model.byte_level and id in pieces):
-                pieces[id] = token.content.encode()
+                pieces[id] = self._spaced(token.content.encode())
         if self.unknown_id is not None:
             pieces[self.unknown_id] = UNKNOWN
         return Vocabulary(pieces)
@@ -168,7 +185,14 @@ class TokenizersBackend:
                 return token.translate(_TO_LATIN1).encode("latin-1")
             except UnicodeEncodeError:
                 return token.encode()
-        return bytes([_BYTE_PIECES[token]]) if model.byte_fallback and token in _BYTE_PIECES else token.encode()
+        return (
+            bytes([_BYTE_PIECES[token]])
+            if model.byte_fallback and token in _BYTE_PIECES
+            else self._spaced(token.encode())
+        )
+
+    def _spaced(self, data: bytes) -> bytes:
+        return data.replace(self._space, b" ")
 
     def token_to_id(self, token: str) -> int | None:
         return self._compiled.token_to_id(token)
@@ -207,8 +231,7 @@ class TokenizersBackend:
 
     def normalize(self, texts: list[str]) -> list[bytes]:
         normalizer, vocabulary = self._normalizer
-        normalized: list[bytes] = vocabulary.spell(*flatten(_encode(normalizer, texts))).to_pylist()
-        return normalized
+        return list(map(self._spaced, vocabulary.spell(*flatten(_encode(normalizer, texts))).to_pylist()))
 
     @cached_property
     def _normalizer(self) -> tuple[tokenizers.CompiledTokenizer, Vocabulary]:
