@@ -100,13 +100,18 @@ def race(corpus: Path, megabytes: float, rounds: int, with_datatrove: bool = Tru
         )
 
 
-def against_tiktoken(corpus: Path, megabytes: float) -> None:
+def against_tiktoken(corpus: Path, megabytes: float, rounds: int) -> None:
     one_core: Command = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
-    table("one core", "tiktoken, encoding alone, MB/s", "shardsmith, whole process, MB/s", "ratio")
+    table("one core", "shardsmith, MB/s", "tiktoken script, MB/s", "ratio", "its encode calls alone, MB/s", "ratio")
     for name in "cl100k_base", "o200k_base":
-        theirs = float(measure([*one_core, sys.executable, HERE / "with_tiktoken.py", corpus, name]).stdout)
-        ours = measure(one_core + shardsmith(corpus, f"tiktoken:{name}")).seconds
-        row(name, f"{megabytes / theirs:.1f}", f"{megabytes / ours:.1f}", f"{theirs / ours:.1f}x")
+        times = []
+        for _ in range(rounds):
+            theirs = measure([*one_core, sys.executable, HERE / "with_tiktoken.py", corpus, OUTPUT, name])
+            ours = measure(one_core + shardsmith(corpus, f"tiktoken:{name}"))
+            times.append((ours.seconds, theirs.seconds, float(theirs.stdout)))
+        own, *peers = map(statistics.median, zip(*times, strict=True))
+        cells = [cell for seconds in peers for cell in (f"{megabytes / seconds:.1f}", f"{seconds / own:.2f}x")]
+        row(name, f"{megabytes / own:.1f}", *cells)
 
 
 def memory(corpus: Path) -> None:
@@ -137,7 +142,7 @@ def text_megabytes(rows: pa.Table) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["race", "ray", "tiktoken", "memory", "tokenizers"])
     options = parser.parse_args()
     corpus = options.corpus.resolve()
@@ -146,7 +151,7 @@ def main() -> None:
     if options.only in (None, "race", "ray"):
         race(corpus, megabytes, options.rounds, with_datatrove=options.only != "ray")
     if options.only in (None, "tiktoken"):
-        against_tiktoken(corpus, megabytes)
+        against_tiktoken(corpus, megabytes, options.rounds)
     if options.only in (None, "memory"):
         memory(corpus)
     if options.only in (None, "tokenizers"):
