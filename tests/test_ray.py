@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -124,6 +125,21 @@ def test_a_killed_actor_changes_nothing(slow, out, tmp_path):
     assert process.wait() == 0
     cli_json(*slow, "-o", tmp_path / "calm")
     assert contents(out) == contents(tmp_path / "calm")
+
+
+def test_a_unit_whose_actor_always_dies_is_not_retried_for_ever(slow, out):
+    # As one unit, so that no attempt can finish between two kills.
+    arguments = [*slow, "--shard-bytes", "1000000000", "-o", out, "--executor", "ray"]
+    process = psutil.Popen([*COMMAND, "run", *arguments], stderr=subprocess.PIPE, text=True)
+    killed = set()
+    while process.poll() is None and len(killed) < 10:
+        with suppress(psutil.Error):
+            for actor in actors(process):
+                if any(str(out) in file.path for file in actor.open_files()):
+                    actor.kill()
+                    killed.add(actor.pid)
+    assert "Ray could not finish the job" in process.communicate()[1]
+    assert (process.returncode, len(killed)) == (3, 4)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
