@@ -190,7 +190,7 @@ def test_an_unknown_hub_id_is_the_calls_fault_and_a_dead_hub_is_not(source, out,
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_an_interrupted_run_resumes_to_the_same_bytes(slow_corpus, out, tmp_path, number, code):
-    options = ["-t", MATERIAL / "mistral", "--shard-bytes", "400000"]
+    options = ["-t", MATERIAL / "t5", "--max-unknown-share", "1", "--shard-bytes", "400000"]
     with subprocess.Popen([*COMMAND, "run", slow_corpus, "-o", out, *options], stderr=subprocess.PIPE) as process:
         while process.poll() is None and not list(out.glob("records/*.json")):
             time.sleep(0.005)

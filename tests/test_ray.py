@@ -29,8 +29,8 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="module")
 def slow(tmp_path_factory):
     """Arguments for a run that takes some seconds: one file of many row groups."""
-    source = write(tmp_path_factory.mktemp("slow") / "in.parquet", documents(80_000), group_rows=1000)
-    return [source, "-t", MATERIAL / "mistral", "--shard-bytes", "1000000", "--workers", "2"]
+    source = write(tmp_path_factory.mktemp("slow") / "in.parquet", documents(160_000), group_rows=1000)
+    return [source, "-t", MATERIAL / "t5", "--max-unknown-share", "1", "--shard-bytes", "1000000", "--workers", "2"]
 
 
 def in_threads(corpus, folder, tokenizer=GPT2, **options):
@@ -105,7 +105,7 @@ def start(arguments, out):
 
 
 def actors(process):
-    return [child for child in process.children(recursive=True) if "MapWorker" in " ".join(child.cmdline())]
+    return [child for child in process.children(recursive=True) if "MapWorker" in str(child.as_dict(["cmdline"]))]
 
 
 def test_one_large_file_uses_every_actor(slow, out):
