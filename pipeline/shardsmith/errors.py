@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 from shardsmith.result import Result
@@ -51,3 +51,8 @@ def some_of(names: Iterable[str], most: int = 10) -> str:
     items = list(names)
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return (", ".join(items[:most]) or "none") + more
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    """Counts for a message, such as `2 empty, 1 too_large`."""
+    return some_of((f"{count:,} {name}" for name, count in counts.items()), 20)

@@ -8,17 +8,22 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, redact
 
+_Item = TypeVar("_Item")
+_Answer = TypeVar("_Answer")
+
+_REMOTE_REQUESTS = 32
 # What tells two versions of a file apart, by the names that file systems use. The first present wins.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
 # botocore's errors, by name, so that a local run need not import it.
@@ -71,11 +76,6 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
-
-    @property
-    def parallel_requests(self) -> int:
-        """How many small requests are worth making at once."""
-        return 1 if self.is_local else 32
 
     def real_path(self) -> str:
         """Equal for two spellings of one place."""
@@ -222,6 +222,12 @@ class Location:
             for secret in _secrets(self.fs.storage_options):
                 cause = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", cause)
             raise kind(f"Cannot {verb} {self}: {' '.join(cause.split())}. {remedy}") from None
+
+
+def for_each(request: Callable[[_Item], _Answer], items: Iterable[_Item], places: Iterable[Location]) -> list[_Answer]:
+    """Make one small request for each item, in order: many at once if any of the places is remote."""
+    with ThreadPoolExecutor(1 if all(place.is_local for place in places) else _REMOTE_REQUESTS) as pool:
+        return list(pool.map(request, items))
 
 
 def is_scratch(name: str) -> bool:

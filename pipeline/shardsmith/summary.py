@@ -1,6 +1,6 @@
 """A run's result in words."""
 
-from shardsmith.errors import some_of
+from shardsmith.errors import some_of, tally
 from shardsmith.result import Result, Token
 
 
@@ -29,7 +29,7 @@ def summarize(result: Result) -> str:
                 "estimate",
                 f"{estimate.rows:,} rows, {estimate.tokens:,} tokens, {_size(estimate.shard_bytes)} of shards",
             ),
-            ("rejects", f"about {_tally(estimate.rejects)}" if estimate.rejects else "none in the sample"),
+            ("rejects", f"about {tally(estimate.rejects)}" if estimate.rejects else "none in the sample"),
         ]
     else:
         heading = f"{'Complete' if result.complete else 'Not complete'}: {result.output}"
@@ -48,8 +48,8 @@ def _work(result: Result) -> list[tuple[str, str]]:
         time += f" on {result.executor}, {result.tokens_written / result.seconds:,.0f} tokens/s"
     return [
         ("kept", kept),
-        ("rejected", _tally(result.rejects)),
-        ("repairs", _tally(result.repairs)),
+        ("rejected", tally(result.rejects)),
+        ("repairs", tally(result.repairs)),
         ("tokens", tokens),
         ("shards", f"{result.shards_written:,} written, {result.shards_skipped:,} skipped"),
         ("time", time),
@@ -58,10 +58,6 @@ def _work(result: Result) -> list[tuple[str, str]]:
 
 def _token(token: Token) -> str:
     return f"{token.text!r} = {token.id}, from {token.origin}"
-
-
-def _tally(counts: dict[str, int]) -> str:
-    return some_of((f"{count:,} {name}" for name, count in counts.items()), 20)
 
 
 def _size(size: float) -> str:

@@ -1,10 +1,7 @@
 """Decide which units are finished and which are still to do."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from shardsmith.errors import ConfigError, DataError, some_of
 from shardsmith.inputs.layout import ColumnError, Part
@@ -12,8 +9,7 @@ from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import Layout, probe, tail_digest
 from shardsmith.output.schema import Input, Record
 from shardsmith.output.store import Store
-
-_T = TypeVar("_T")
+from shardsmith.storage import for_each
 
 
 @dataclass(frozen=True)
@@ -74,8 +70,9 @@ def make_plan(files: list[InputFile], store: Store, text_column: str | None, pru
         finished = done[file.source, file.stat.fingerprint]
         return [Unit(file, layout, part, i, len(parts)) for i, part in enumerate(parts) if i not in finished]
 
+    probed = for_each(units_of, pending, (file.location for file in pending))
     without_text = []
-    for file, outcome in zip(pending, _for_each(units_of, pending), strict=True):
+    for file, outcome in zip(pending, probed, strict=True):
         if isinstance(outcome, DataError):
             plan.unreadable[file.source] = str(outcome)
             if isinstance(outcome, ColumnError):
@@ -96,13 +93,8 @@ def _displaced(files: list[InputFile], committed: list[Input]) -> set[str]:
     """Sources whose name has passed to another file, as opposed to a file that was moved or edited."""
     now = {file.source: file for file in files}
     moved = [(now[old.source], old) for old in committed if old.source in now and now[old.source].place != old.place]
-    tails = _for_each(tail_digest, [file for file, _ in moved])
+    tails = for_each(tail_digest, (file for file, _ in moved), (file.location for file, _ in moved))
     return {old.source for (_, old), tail in zip(moved, tails, strict=True) if tail != old.tail}
-
-
-def _for_each(function: Callable[[InputFile], _T], files: list[InputFile]) -> list[_T]:
-    with ThreadPoolExecutor(max((file.location.parallel_requests for file in files), default=1)) as pool:
-        return list(pool.map(function, files))
 
 
 def _refuse_losses(displaced: set[str], gone: list[str], store: Store) -> None:

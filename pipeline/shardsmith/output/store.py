@@ -1,7 +1,6 @@
 """An output folder as the driver sees it: claim it, find what is finished, commit."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -22,7 +21,7 @@ from shardsmith.output.schema import (
     is_ours,
 )
 from shardsmith.recipe import Recipe
-from shardsmith.storage import Location, is_scratch
+from shardsmith.storage import Location, for_each, is_scratch
 from shardsmith.tokenizer.sources import FILE_NAMES
 
 _Kind = TypeVar("_Kind", bound=Versioned)
@@ -88,8 +87,7 @@ class Store:
     def records(self) -> list[Record]:
         """This recipe's records, whether or not their inputs and shards are still there."""
         paths = [path for path in self._sizes if path.startswith("records/") and is_ours(path)]
-        with ThreadPoolExecutor(self.folder.parallel_requests) as pool:
-            records = pool.map(lambda path: self._read_if_sound(path, Record), paths)
+        records = for_each(lambda path: self._read_if_sound(path, Record), paths, [self.folder])
         recipe = self.recipe.digest()
         return [record for record in records if record and record.recipe == recipe]
 
@@ -132,5 +130,4 @@ class Store:
                 (self.folder / path).write(data)
         live = {record.path for record in records} | {file.path for record in records for file in record.files}
         stale = [path for path in self._sizes if (is_ours(path) or is_scratch(path)) and path not in live]
-        with ThreadPoolExecutor(self.folder.parallel_requests) as pool:
-            list(pool.map(lambda path: (self.folder / path).remove(), stale))
+        for_each(lambda path: (self.folder / path).remove(), stale, [self.folder])

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 
 from shardsmith.config import Options
-from shardsmith.errors import DataError, some_of
+from shardsmith.errors import DataError, tally
 from shardsmith.inputs.listing import InputFile
 from shardsmith.output.schema import FORMAT_VERSION, Input, Manifest, Record
 from shardsmith.output.store import Store
@@ -34,7 +34,7 @@ def refuse_rejects(records: list[Record], store: Store, settings: Options) -> No
     result = total(record.counts for record in records)
     if not result.kept:
         raise DataError(
-            f"No document was kept: {_reasons(result)}. {look}" if result.rows else "The input has no rows."
+            f"No document was kept: {tally(result.rejects)}. {look}" if result.rows else "The input has no rows."
         )
     # Work that no manifest has accepted yet counts as this run's, so a plain rerun fails again.
     accepted = {(entry.source, entry.fingerprint) for entry in store.manifest.inputs} if store.manifest else set()
@@ -44,14 +44,10 @@ def refuse_rejects(records: list[Record], store: Store, settings: Options) -> No
         faulty = counts.rejected - counts.rejects.get("empty", 0)
         if faulty > most_rows and faulty > most_share * counts.rows:
             raise DataError(
-                f"Too many rejects in {name}: {faulty:,} of {counts.rows:,} rows ({_reasons(counts)}), over both "
+                f"Too many rejects in {name}: {faulty:,} of {counts.rows:,} rows ({tally(counts.rejects)}), over both "
                 f"{most_rows:,} rows and {most_share * 100:g}%. {look} Mend the data or the tokenizer; or, to accept "
                 "the loss, run again with a higher --max-reject-share."
             )
-
-
-def _reasons(counts: Counts) -> str:
-    return some_of(f"{count:,} {reason}" for reason, count in counts.rejects.items())
 
 
 def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe, encoder: Encoder) -> Manifest:
