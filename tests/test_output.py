@@ -242,6 +242,16 @@ def test_too_many_rejects_fail_until_they_are_accepted(tmp_path, out):
     assert shardsmith.run(tmp_path / "in", out, GPT2).complete
 
 
+def test_a_look_alike_file_does_not_inherit_accepted_rejects(tmp_path, out):
+    for name, line in ("good", b'{"text": "a"}\n'), ("bad", b'{"text": "\xff"}\n'):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "x.jsonl").write_bytes(b'{"text": "a"}\n' + line * 200)
+        os.utime(tmp_path / name / "x.jsonl", (1, 1))
+    shardsmith.run(tmp_path / "good", out, GPT2)
+    with pytest.raises(shardsmith.DataError, match="200 of 201 rows"):
+        shardsmith.run(tmp_path / "bad", out, GPT2, prune=True)
+
+
 def test_a_failed_incremental_run_leaves_the_last_output_valid(tmp_path, out):
     write(tmp_path / "in/old.parquet", bad_rows(50_000, 0))
     write(tmp_path / "in/edited.parquet", ["b"])

@@ -37,8 +37,9 @@ def refuse_rejects(records: list[Record], store: Store, settings: Options) -> No
             f"No document was kept: {tally(result.rejects)}. {look}" if result.rows else "The input has no rows."
         )
     # Work that no manifest has accepted yet counts as this run's, so a plain rerun fails again.
-    accepted = {(entry.source, entry.fingerprint) for entry in store.manifest.inputs} if store.manifest else set()
-    new = _by_source([record for record in records if (record.source, record.fingerprint) not in accepted])
+    committed = store.manifest.inputs if store.manifest else []
+    accepted = {(old.source, old.fingerprint, old.tail) for old in committed}
+    new = _by_source([record for record in records if (record.source, record.fingerprint, record.tail) not in accepted])
     most_rows, most_share = settings["max_reject_rows"], settings["max_reject_share"]
     for name, counts in [*new.items(), ("this run", total(new.values()))]:
         faulty = counts.rejected - counts.rejects.get("empty", 0)
