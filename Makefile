@@ -30,9 +30,11 @@ bench: .venv/installed .cache/material/ready
 	.venv/bin/pip install $(PINNED) --editable '.[test,lint]'
 	touch $@
 
+# torch comes first and with its dependencies, because its CUDA build needs libraries that the list leaves out.
 .venv-oracle/installed: requirements/oracle.txt
 	$(PYTHON) -m venv .venv-oracle
-	.venv-oracle/bin/pip install --quiet --requirement requirements/oracle.txt
+	.venv-oracle/bin/pip install --quiet --constraint requirements/oracle.txt torch
+	.venv-oracle/bin/pip install --quiet --no-deps --requirement requirements/oracle.txt
 	touch $@
 
 .cache/material/ready: .venv-oracle/installed requirements/material.txt tests/oracle/material.py

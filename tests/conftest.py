@@ -69,6 +69,31 @@ def oracle():
         yield ask
 
 
+@pytest.fixture(scope="session")
+def trainers(tmp_path_factory):
+    """The functions of oracle/trainers.py, by keyword. What a tool raises there is a RuntimeError here."""
+    script = ROOT / "tests/oracle/trainers.py"
+    command = [ROOT / ".venv-oracle/bin/python", script, MATERIAL, tmp_path_factory.mktemp("trainers")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def ask(name, /, **arguments):
+            print(json.dumps([name, arguments], default=os.fspath), file=process.stdin, flush=True)
+            if not (line := process.stdout.readline()):
+                pytest.fail(f"The oracle process died in {name} with status {process.wait()}")
+            answer = json.loads(line)
+            if "error" in answer:
+                raise RuntimeError(answer["error"])
+            return answer["result"]
+
+        class Trainers:
+            def __getattr__(self, name):
+                if name.startswith("_"):
+                    raise AttributeError(name)
+                return functools.partial(ask, name)
+
+        yield Trainers()
+
+
 def free_ports(count):
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
