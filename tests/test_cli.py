@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import shardsmith
-from shardsmith.config import describe_options
+from shardsmith.options import describe_options
 from support import COMMAND, GPT2, MATERIAL, ROOT, cli, cli_json, contents, documents, ids, write
 
 
@@ -173,8 +173,9 @@ def test_a_bad_config_gets_one_message(source, out, tmp_path, text, message):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (ROOT / "docs/running.md").read_text()
-    assert [name for name in describe_options() if f"`{name}`" not in manual] == []
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("running", "repair", "verify"))
+    names = {name for command in COMMANDS for name in describe_options(command)}
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 def test_a_mistyped_python_option_suggests_the_nearest(source, out):

@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardsmith
-from shardsmith.batch import Batch, Ledger, flatten
-from shardsmith.rules import tokens
+from shardsmith.batch import Batch, flatten
+from shardsmith.ledger import Ledger
+from shardsmith.rules import padding, tokens
 from shardsmith.tokenizer import conversion, vocabulary
 from shardsmith.tokenizer.ranks import Definition
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
@@ -49,10 +50,10 @@ def test_framing_gives_one_bos_and_one_eos_and_is_idempotent(lists, bos):
     ledger, again = Ledger(), Ledger()
     framed = tokens.frame(batch_of(lists), bos, EOS, ledger)
     assert lists_of(framed) == expected
-    assert framed.mask.tolist() == [id != 3 for ids in expected for id in ids]
+    assert framed.mask[np.isin(framed.ids, [3, 4])].tolist() == [id == 4 for ids in expected for id in ids if id > 2]
     assert len(expected) + ledger.rejects.total() == len(lists)
     assert lists_of(tokens.frame(framed, bos, EOS, again)) == expected
-    assert not again.repairs
+    assert not again.settle().repairs
 
 
 @given(sequences(st.integers(-2, 11)))
@@ -64,7 +65,7 @@ def test_ids_outside_the_vocabulary_or_in_a_gap_are_dropped(lists):
 @given(sequences(st.integers(0, 4), min_size=1), st.integers(1, 6))
 def test_splitting_and_padding_lose_nothing(lists, length):
     pieces = [ids[start : start + length] for ids in lists for start in range(0, len(ids), length)]
-    padded = tokens.pad(tokens.split(batch_of(lists), length, Ledger()), length, PAD, Ledger())
+    padded = padding.pad(tokens.split(batch_of(lists), length, Ledger()), length, PAD, Ledger())
     assert lists_of(padded) == [piece + [PAD] * (length - len(piece)) for piece in pieces]
     assert padded.mask.tolist() == [at < len(piece) and piece[at] != 3 for piece in pieces for at in range(length)]
 

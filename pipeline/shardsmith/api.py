@@ -4,20 +4,22 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Unpack
 
-from shardsmith.config import Options, TiktokenSettings, resolve
-from shardsmith.result import Result
+from shardsmith.config import resolve
+from shardsmith.options import DoctorOptions, RepairOptions, RunOptions, TiktokenSettings, VerifyOptions
+from shardsmith.result import Diagnosis, Result, Verification
 
 _Path = str | os.PathLike[str]
+_Paths = _Path | Sequence[_Path] | Iterator[_Path]
 
 
 def run(
-    inputs: _Path | Sequence[_Path] | Iterator[_Path] | None = None,
+    inputs: _Paths | None = None,
     output: _Path | None = None,
     tokenizer: _Path | TiktokenSettings | None = None,
     *,
     config: _Path | None = None,
     progress: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> Result:
     """Tokenize text rows into checked token shards, or finish an earlier run.
 
@@ -29,7 +31,62 @@ def run(
 
     Raises `DataError`, `ConfigError` or `StorageError`. Finished work is kept for the next call.
     """
-    settings = resolve({"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}, config)
-    from shardsmith.commands.run import run as command
+    settings = resolve("run", {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}, config)
+    from shardsmith.commands.write import write
+
+    return write(settings, of_tokens=False, show_progress=progress)
+
+
+def repair(
+    inputs: _Paths | None = None,
+    output: _Path | None = None,
+    tokenizer: _Path | TiktokenSettings | None = None,
+    *,
+    config: _Path | None = None,
+    progress: bool = False,
+    **options: Unpack[RepairOptions],
+) -> Result:
+    """Mend anyone's token shards into a new output, in any format. The inputs stay as they are.
+
+        shardsmith.repair("old/", "clean/", "openai-community/gpt2", format="megatron").repairs
+        # {'double_eos_collapsed': 12, 'eos_appended': 3}
+
+    Options and errors are as for `run`. Where a guess could damage data, a `ConfigError` names the option
+    that settles the doubt, before anything is written.
+    """
+    settings = resolve("repair", {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}, config)
+    from shardsmith.commands.write import write
+
+    return write(settings, of_tokens=True, show_progress=progress)
+
+
+def verify(
+    path: _Paths | None = None,
+    tokenizer: _Path | TiktokenSettings | None = None,
+    *,
+    config: _Path | None = None,
+    progress: bool = False,
+    **options: Unpack[VerifyOptions],
+) -> Verification:
+    """Check an output of shardsmith, or anyone's token shards with their `tokenizer`. Nothing is written.
+
+    It returns only if the shards pass, so that a job cannot train on them by overlooking a flag.
+    Otherwise it raises a `DataError` whose `result.findings` lists the faults.
+    """
+    settings = resolve("verify", {"inputs": path, "tokenizer": tokenizer, **options}, config)
+    from shardsmith.commands.verify import verify as command
 
     return command(settings, progress)
+
+
+def doctor(
+    tokenizer: _Path | TiktokenSettings | None = None,
+    *,
+    config: _Path | None = None,
+    **options: Unpack[DoctorOptions],
+) -> Diagnosis:
+    """Explain a tokenizer, and what in it can go wrong in training. It raises only if that cannot be loaded."""
+    settings = resolve("doctor", {"tokenizer": tokenizer, **options}, config)
+    from shardsmith.commands.doctor import doctor as command
+
+    return command(settings)

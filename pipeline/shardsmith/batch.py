@@ -1,29 +1,24 @@
-"""The one batch type that moves through the flow, and the ledger of what became of its rows."""
+"""The one batch type that moves through the flow."""
 
-import itertools
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-Ids = NDArray[np.int32]
+Ids = NDArray[np.integer[Any]]
+"""Stored ids keep their own type, so that none is cast before its range is checked."""
 Offsets = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-REJECT_SCHEMA = pa.schema(
-    {
-        "source": pa.string(),
-        "row": pa.int64(),
-        "id": pa.string(),
-        "reason": pa.string(),
-        "detail": pa.string(),
-        "excerpt": pa.string(),
-    }
-)
-_EXCERPT_BYTES = 200
+STARTS, ENDS = "starts_document", "ends_document"
+"""Columns that are false where a row was cut from a longer document. Rules leave a cut edge alone."""
+
+# Values looked at in one step of `run_lengths`.
+_RUN_STEP = 1 << 20
 
 
 def offsets_of(lengths: Sequence[int] | Offsets) -> Offsets:
@@ -32,7 +27,7 @@ def offsets_of(lengths: Sequence[int] | Offsets) -> Offsets:
     return offsets
 
 
-def flatten(sequences: Sequence[NDArray[np.integer]]) -> tuple[Ids, Offsets]:
+def flatten(sequences: Sequence[Ids]) -> tuple[Ids, Offsets]:
     # Tokenizers give unsigned 32-bit ids. One that does not fit turns negative, and so out of range.
     ids = np.concatenate([np.empty(0, np.int32), *sequences], dtype=np.int32, casting="unsafe")
     return ids, offsets_of([len(sequence) for sequence in sequences])
@@ -45,11 +40,29 @@ def raw_bytes(values: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
+def run_lengths(values: NDArray[Any], at: Offsets, step: int, most: Offsets, wanted: Flags) -> Offsets:
+    """How often each wanted `values[at]` stands in a row, counting in the direction `step`, up to `most`."""
+    runs = (wanted & (most > 0)).astype(np.int64)
+    active = np.flatnonzero(wanted & (most > 1))
+    first = at[active]
+    active = active[values[first] == values[first + step]]
+    width = 2
+    while len(active):
+        ahead = runs[active, None] + np.arange(width)
+        same = values.take(at[active, None] + step * ahead, mode="clip") == values[at[active], None]
+        same &= ahead < most[active, None]
+        whole = same.all(axis=1)
+        runs[active] += np.where(whole, width, same.argmin(axis=1))
+        active = active[whole]
+        width = min(2 * width, _RUN_STEP // (len(active) + 1) + 1)
+    return runs
+
+
 @dataclass(frozen=True)
 class Batch:
     """Sequence `i` is `ids[offsets[i]:offsets[i + 1]]`, and `rows[i]` says where it came from.
 
-    `rows` always has `source` and `row`. It may have `id`, `text`, `exact` and `piece`.
+    `rows` always has `source` and `row`. It may have `id`, `text`, `exact`, `piece`, `STARTS` and `ENDS`.
     Text that is not yet encoded is a batch of empty sequences.
     """
 
@@ -58,6 +71,8 @@ class Batch:
     offsets: Offsets
     mask: Flags | None = None
     """For each id, whether a trainer learns from it. None means all of them."""
+    attention: Flags | None = None
+    """For each id, whether it is content and not padding. None means that nothing says so."""
 
     @classmethod
     def of_rows(cls, rows: pa.RecordBatch) -> "Batch":
@@ -66,73 +81,86 @@ class Batch:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    @property
+    @cached_property
     def lengths(self) -> Offsets:
         return np.diff(self.offsets)
 
     def sequence(self, index: int) -> Ids:
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
 
+    def ids_at(self, positions: Offsets) -> Ids:
+        """One id for each row. Where a position lies outside its row, the id means nothing."""
+        return self.ids.take(positions, mode="clip") if len(self.ids) else np.full(len(positions), -1)
+
+    def has(self, name: str) -> bool:
+        return name in self.rows.schema.names
+
+    def flags(self, name: str, default: bool = True) -> Flags:
+        if not self.has(name):
+            return np.full(len(self), default)
+        return np.array(self.rows[name].fill_null(default), bool)
+
     def with_column(self, name: str, values: object) -> "Batch":
-        rows = self.rows.drop_columns([name]) if name in self.rows.schema.names else self.rows
+        rows = self.rows.drop_columns([name]) if self.has(name) else self.rows
         return replace(self, rows=rows.append_column(name, pa.array(values)))
+
+    def _with_tokens(self, rows: pa.RecordBatch, tokens: Any, offsets: Offsets) -> "Batch":
+        mask, attention = (None if flags is None else flags[tokens] for flags in (self.mask, self.attention))
+        return Batch(rows, self.ids[tokens], offsets, mask, attention)
 
     def slice(self, start: int, count: int) -> "Batch":
         offsets = self.offsets[start : start + count + 1]
-        span = slice(offsets[0], offsets[-1])
-        mask = None if self.mask is None else self.mask[span]
-        return Batch(self.rows.slice(start, count), self.ids[span], offsets - offsets[0], mask)
+        return self._with_tokens(self.rows.slice(start, count), slice(offsets[0], offsets[-1]), offsets - offsets[0])
+
+    def heads(self, rows: Offsets, most: int) -> "Batch":
+        """The first `most` ids of each of these rows."""
+        lengths = np.minimum(self.lengths[rows], most)
+        offsets = offsets_of(lengths)
+        tokens = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], lengths)
+        return self._with_tokens(self.rows.take(rows), tokens, offsets)
 
     def filter(self, keep: Flags) -> "Batch":
-        tokens = np.repeat(keep, self.lengths)
-        mask = None if self.mask is None else self.mask[tokens]
-        return Batch(self.rows.filter(pa.array(keep)), self.ids[tokens], offsets_of(self.lengths[keep]), mask)
+        rows = self.rows.filter(pa.array(keep))
+        return self._with_tokens(rows, np.repeat(keep, self.lengths), offsets_of(self.lengths[keep]))
+
+    def keep_tokens(self, keep: Flags) -> "Batch":
+        return self._with_tokens(self.rows, keep, offsets_of(self.count(keep)))
+
+    def between(self, heads: Offsets, tails: Offsets) -> Flags:
+        """For each id, whether it is none of the first `heads` and the last `tails` of its row."""
+        spans = np.column_stack([heads, self.lengths - heads - tails, tails]).ravel()
+        return np.repeat(np.tile([False, True, False], len(self)), spans)
+
+    def trim(self, heads: Offsets, tails: Offsets) -> "Batch":
+        if not (heads.any() or tails.any()):
+            return self
+        return self._with_tokens(self.rows, self.between(heads, tails), offsets_of(self.lengths - heads - tails))
+
+    def count(self, flags: Flags) -> Offsets:
+        """For each row, how many of its ids have this flag."""
+        counts = np.zeros(len(self), np.int64)
+        filled = self.lengths > 0
+        counts[filled] = np.add.reduceat(flags, self.offsets[:-1][filled], dtype=np.int32)
+        return counts
 
     def positions(self, wanted: Ids) -> Offsets:
         """Where in `ids` any of these ids stands."""
         if not len(wanted):
             return np.empty(0, np.int64)
         # Special ids and gaps sit close together, and two comparisons cost far less than a look-up.
-        near = np.flatnonzero((self.ids >= wanted.min()) & (self.ids <= wanted.max()))
+        near = np.flatnonzero((self.ids >= int(wanted.min())) & (self.ids <= int(wanted.max())))
         return near[np.isin(self.ids[near], wanted)] if len(near) else near
+
+    def rows_of(self, positions: Offsets) -> Offsets:
+        return np.searchsorted(self.offsets, positions, "right") - 1
+
+    def holding(self, positions: Offsets) -> Flags:
+        """For each row, whether one of these positions lies in it."""
+        flags = np.zeros(len(self), bool)
+        flags[self.rows_of(positions)] = True
+        return flags
 
     def first_in_row(self, positions: Offsets) -> dict[int, int]:
         """Row -> the first of these ascending positions that lies in it."""
-        rows, first = np.unique(np.searchsorted(self.offsets, positions, "right") - 1, return_index=True)
+        rows, first = np.unique(self.rows_of(positions), return_index=True)
         return dict(zip(rows.tolist(), positions[first].tolist(), strict=True))
-
-
-class Ledger:
-    """Rules drop and repair rows only through a ledger, so no row goes unaccounted."""
-
-    def __init__(self) -> None:
-        self.rejects: Counter[str] = Counter()
-        self.repairs: Counter[str] = Counter()
-        self._dropped: list[pa.RecordBatch] = []
-
-    def drop(self, batch: Batch, reason: str, details: Mapping[int, str]) -> Batch:
-        """The batch without the rows that `details` has a sentence for."""
-        if not details:
-            return batch
-        indices = list(details)
-        rows = batch.rows.take(indices)
-        columns = {name: rows[name] if name in rows.schema.names else pa.nulls(len(rows)) for name in ("id", "text")}
-        data, starts = raw_bytes(columns["text"].cast(pa.large_binary()))
-        excerpts = [
-            str(data[start:end][:_EXCERPT_BYTES].data, "utf-8", "replace") for start, end in itertools.pairwise(starts)
-        ]
-        values = [rows["source"], rows["row"], columns["id"], [reason] * len(rows), list(details.values()), excerpts]
-        self._dropped.append(pa.record_batch(values, names=REJECT_SCHEMA.names).cast(REJECT_SCHEMA))
-        self.rejects[reason] += len(rows)
-        keep = np.ones(len(batch), bool)
-        keep[indices] = False
-        return batch.filter(keep)
-
-    def repaired(self, name: str, rows: Flags) -> None:
-        if count := int(np.count_nonzero(rows)):
-            self.repairs[name] += count
-
-    def take_dropped(self) -> pa.Table | None:
-        """The rejects since the last call, in input order."""
-        dropped, self._dropped = self._dropped, []
-        return pa.Table.from_batches(dropped).sort_by("row") if dropped else None

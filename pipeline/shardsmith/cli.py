@@ -8,19 +8,44 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, get_args, get_origin
 
 import msgspec
 
+from shardsmith import api
 from shardsmith._version import __version__
-from shardsmith.api import run
-from shardsmith.config import describe_options
 from shardsmith.errors import ConfigError, ShardsmithError, did_you_mean, redact
-from shardsmith.result import Result
+from shardsmith.options import choices, describe_options
+from shardsmith.result import Diagnosis, Result, Verification
 from shardsmith.summary import printable, summarize
 from shardsmith.tuning import tune_process
 
 _EXIT_CODES = "exit codes: 0 done; 1 the data is at fault; 2 the call or config is; 3 storage or cluster trouble"
+_TOKENIZER = "a Hub id[@revision], a folder, a tokenizer.json or tiktoken:NAME"
+# Name -> its arguments, its line in the list, and its description.
+_COMMANDS = {
+    "run": (
+        "INPUT... -o OUTPUT -t TOKENIZER",
+        "text rows -> token shards and a manifest of rejects",
+        "Tokenize text rows, check every document, and write token shards. A rerun resumes.",
+    ),
+    "repair": (
+        "INPUT... -o OUTPUT -t TOKENIZER",
+        "anyone's token shards -> clean shards",
+        "Mend the framing, padding and masks of token shards, and write them anew in any format. A rerun resumes.",
+    ),
+    "verify": (
+        "PATH [-t TOKENIZER] [--deep]",
+        "check anyone's token shards; writes nothing",
+        "Check an output of shardsmith, or other tools' shards (which need -t). Exits 1 if it finds a fault.",
+    ),
+    "doctor": (
+        "TOKENIZER",
+        "what is right and wrong with a tokenizer",
+        "Explain a tokenizer, and what in it can go wrong in training. Exits 1 if a finding is an error.",
+    ),
+}
+_OPPOSITES = {"bos": "documents have no BOS token", "windows": "rows are whole documents, even if many have one length"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,7 +73,7 @@ class _KeyValue(argparse.Action):
 
 def _add_option(parser: argparse.ArgumentParser, name: str, kind: Any, about: str, extra: dict[str, Any]) -> None:
     how: dict[str, Any] = {"metavar": extra["metavar"]}
-    if kind is bool:
+    if kind in (bool, bool | None):
         how = {"action": "store_const", "const": True}
     elif bool in get_args(kind):
         how |= {"type": _word_or_bool}
@@ -56,52 +81,59 @@ def _add_option(parser: argparse.ArgumentParser, name: str, kind: Any, about: st
         how |= {"action": "extend", "nargs": "+"}
     elif get_origin(kind) is dict:
         how |= {"action": _KeyValue}
-    elif get_origin(kind) is Literal:
-        how = {"metavar": "|".join(get_args(kind))}
+    elif choices(kind):
+        how = {"metavar": "|".join(choices(kind))}
     default = f" (default: {extra['default']})" if extra["default"] else ""
     parser.add_argument(f"--{name.replace('_', '-')}", help=about + default, **how)
-    if name == "bos":
-        parser.add_argument("--no-bos", dest="bos", action="store_const", const=False, help="never add a BOS token")
+    if name in _OPPOSITES:
+        parser.add_argument(f"--no-{name}", dest=name, action="store_const", const=False, help=_OPPOSITES[name])
+
+
+def _add_arguments(command: argparse.ArgumentParser, name: str) -> None:
+    if name == "doctor":
+        command.add_argument("tokenizer", nargs="?", metavar="TOKENIZER", help=_TOKENIZER)
+    else:
+        place = "a file, folder or glob, local or a URL such as s3://bucket/data"
+        command.add_argument("inputs", nargs="*", metavar="PATH" if name == "verify" else "INPUT", help=place)
+        if name != "verify":
+            command.add_argument("-o", "--output", help="the output folder, local or a URL")
+        command.add_argument("-t", "--tokenizer", help=_TOKENIZER)
+    command.add_argument("--config", metavar="FILE", help="a YAML file with any of these settings; flags win")
+    command.add_argument("--json", action="store_true", help="print the result on stdout as one JSON object")
+    for option, described in describe_options(name).items():
+        _add_option(command, option, *described)
 
 
 def _parse(arguments: Sequence[str]) -> dict[str, Any]:
-    parser = _Parser(prog="shardsmith", description="Tokenize sharded text into checked token shards.")
+    parser = _Parser(prog="shardsmith", description="Make, check and mend token shards for pretraining.")
     parser.add_argument("--version", action="version", version=f"shardsmith {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    command = commands.add_parser(
-        "run",
-        help="text rows -> token shards and a manifest of rejects",
-        usage="%(prog)s INPUT... -o OUTPUT -t TOKENIZER [options]",
-        description="Tokenize text rows, check every document, and write token shards. A rerun resumes.",
-        epilog=_EXIT_CODES,
-        allow_abbrev=False,
-    )
-    command.add_argument(
-        "inputs", nargs="*", metavar="INPUT", help="a file, folder or glob, local or a URL such as s3://bucket/text"
-    )
-    command.add_argument("-o", "--output", help="the output folder, local or a URL")
-    command.add_argument("-t", "--tokenizer", help="a Hub id[@revision], a folder, a tokenizer.json or tiktoken:NAME")
-    command.add_argument("--config", metavar="FILE", help="a YAML file with any of these settings; flags win")
-    command.add_argument("--json", action="store_true", help="print the result on stdout as one JSON object")
-    options = describe_options()
-    for name, described in options.items():
-        _add_option(command, name, *described)
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name, (usage, line, description) in _COMMANDS.items():
+        how = {"usage": f"%(prog)s {usage} [options]", "help": line, "description": description, "epilog": _EXIT_CODES}
+        _add_arguments(commands.add_parser(name, allow_abbrev=False, **how), name)  # type: ignore[arg-type]
 
     space, rest = parser.parse_known_args(arguments)
-    flags = [f"--{name.replace('_', '-')}" for name in (*options, "output", "tokenizer", "config", "json", "no_bos")]
+    given = vars(space)
+    flags = [f"--{name.replace('_', '-')}" for name in (*given, *(f"no_{no}" for no in _OPPOSITES if no in given))]
     for word in rest:
-        if word.startswith("-"):
+        if word.startswith("-") or "inputs" not in given:
             # Without its value, which may be a secret.
             flag = word.partition("=")[0]
-            raise ConfigError(f"Unknown option {flag}.{did_you_mean(flag, flags) or ' See `shardsmith run --help`.'}")
-    inputs = space.inputs + rest
-    if not inputs and not space.config and len(space.allow_special or ()) > 1:
+            hint = did_you_mean(flag, set(flags) - {flag}) or f" See `shardsmith {space.command} --help`."
+            raise ConfigError(f"Unknown option {redact(flag)}.{hint}")
+    if "inputs" in given:
+        given["inputs"] = _inputs(given, given["inputs"] + rest) or None
+    return given
+
+
+def _inputs(given: dict[str, Any], inputs: list[str]) -> list[str]:
+    if not inputs and not given["config"] and len(given["allow_special"] or ()) > 1:
         raise ConfigError("No input is left, as --allow-special takes every word after it. Put the inputs first.")
-    if space.input_storage_options or space.output_storage_options:
+    if given["input_storage_options"] or given.get("output_storage_options"):
         for word in inputs:
             if (pair := re.match(r"(\w+)=", word)) and not glob.glob(word):  # noqa: PTH207
                 raise ConfigError(f"{pair[1]}=... is not an input. Repeat the storage option's flag before each pair.")
-    return vars(space) | {"inputs": inputs or None}
+    return inputs
 
 
 def _interrupt(number: int, _: object) -> NoReturn:
@@ -112,20 +144,27 @@ def main() -> int:
     arguments = sys.argv[1:]
     tune_process()
     signal.signal(signal.SIGTERM, _interrupt)
-    result: Result | None = None
+    result: Result | Verification | Diagnosis | None = None
     message, code = None, 0
     try:
         given = _parse(arguments)
         del given["json"]
-        result = run(**given, progress=True)
+        if (command := given.pop("command")) == "doctor":
+            result = api.doctor(**given)
+            code = 0 if result.ok else 1
+        else:
+            result = getattr(api, command)(given.pop("inputs"), **given, progress=True)
     except ShardsmithError as error:
         result, message, code = error.result, str(error), error.exit_code
     except KeyboardInterrupt as stop:
         message = "Interrupted. Finished work is kept; run the same command to go on."
         code = 128 + (stop.args[0] if stop.args else signal.SIGINT)
     if result:
-        print(printable(summarize(result)), file=sys.stderr)
-    if message:
+        # A diagnosis is the command's whole product, so it can be piped to a pager.
+        piped = isinstance(result, Diagnosis) and "--json" not in arguments
+        print(printable(summarize(result)), file=sys.stdout if piped else sys.stderr)
+    # A failed verification has said it all.
+    if message and not isinstance(result, Verification):
         print(printable(f"shardsmith: error: {message}"), file=sys.stderr)
     if "--json" in arguments:
         failure = {"error": message, "exit_code": code} if message else {}

@@ -1,118 +1,53 @@
-"""Every setting, declared once. The flags, the YAML keys and the Python options all come from here."""
+"""From flags, Python options and a YAML file to one checked set of settings."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Integral
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict, cast, get_args, get_type_hints
+from typing import Any, cast, get_args, get_type_hints
 
 import msgspec
-from msgspec import Meta
 
 from shardsmith.errors import ConfigError, did_you_mean
+from shardsmith.options import COMMANDS, Settings, TiktokenSettings, choices, describe_options
 
-MIB = 1 << 20
 _EXPANDED = ("inputs", "output", "model_config", "ray_address", "input_storage_options", "output_storage_options")
+_TO_WRITE = {"inputs": "INPUT", "output": "-o OUTPUT", "tokenizer": "-t TOKENIZER"}
+_REQUIRED = {"run": _TO_WRITE, "repair": _TO_WRITE, "verify": {"inputs": "PATH"}, "doctor": {"tokenizer": "TOKENIZER"}}
 
 
-def _about(description: str, default: Any = None, metavar: str | None = None) -> Meta:
-    return Meta(description=description, extra={"default": default, "metavar": metavar})
-
-
-Count = Annotated[int, Meta(ge=1)]
-# Parquet counts a list's items in 32 bits, and a padded row is built whole in memory.
-Length = Annotated[int, Meta(ge=2, le=1 << 26)]
-Share = Annotated[float, Meta(ge=0, le=1)]
-
-
-class TiktokenSettings(TypedDict, total=False):
-    """A custom tiktoken encoding: `ranks` with a `pattern`, or a named `base`."""
-
-    base: str
-    ranks: str
-    pattern: str
-    special_tokens: dict[str, int] | list[str]
-    convert: bool
-
-
-class Options(TypedDict, total=False):
-    """The settings that a run can do without."""
-
-    text_column: Annotated[str | None, _about("the column that holds the text (default: found by name)", None, "NAME")]
-    bos: Annotated[
-        str | bool | None,
-        _about("open each document with this token (default: the one that the tokenizer adds)", None, "TOKEN"),
-    ]
-    eos: Annotated[str | None, _about("close each document with this token (default: the tokenizer's)", None, "TOKEN")]
-    pad: Annotated[str | None, _about("pad with this token (default: the tokenizer's, else EOS)", None, "TOKEN")]
-    allow_special: Annotated[list[str], _about("turn these spellings in the text into their ids", [], "TOKEN")]
-    max_length: Annotated[Length | None, _about("split longer documents into rows of N tokens", None, "N")]
-    pad_to: Annotated[Length | None, _about("pad every row to N tokens, and split longer documents", None, "N")]
-    model_config: Annotated[
-        str | None, _about("a model's config.json; refuse a tokenizer that does not fit its embedding", None, "FILE")
-    ]
-    format: Annotated[Literal["parquet"], _about("the shard format", "parquet")]
-    dtype: Annotated[Literal["int32", "uint16"], _about("the type of the stored ids", "int32")]
-    shard_bytes: Annotated[Count, _about("bytes of text in a unit of work", 32 * MIB, "N")]
-    max_document_bytes: Annotated[
-        Annotated[int, Meta(ge=1, le=1024 * MIB)], _about("reject larger documents", 64 * MIB, "N")
-    ]
-    max_unknown_share: Annotated[
-        Share, _about("reject a document that loses more of its characters to the unknown token", 0.25, "SHARE")
-    ]
-    max_reject_rows: Annotated[
-        Annotated[int, Meta(ge=0)], _about("fail when rejects exceed both this and --max-reject-share", 100, "N")
-    ]
-    max_reject_share: Annotated[Share, _about("see --max-reject-rows", 0.05, "SHARE")]
-    executor: Annotated[Literal["auto", "local", "ray"], _about("run in threads or on Ray Data actors", "auto")]
-    ray_address: Annotated[str | None, _about("join this Ray cluster: HOST:PORT or auto", None, "ADDRESS")]
-    workers: Annotated[Count | None, _about("threads or actors (default: one for each core)", None, "N")]
-    input_storage_options: Annotated[
-        dict[str, Any], _about("an fsspec option for the inputs; repeat for more", {}, "KEY=VALUE")
-    ]
-    output_storage_options: Annotated[
-        dict[str, Any], _about("an fsspec option for the output; repeat for more", {}, "KEY=VALUE")
-    ]
-    prune: Annotated[bool, _about("remove the shards of inputs that are no longer listed", False)]
-    dry_run: Annotated[bool, _about("print the plan with estimated tokens and size; write nothing", False)]
-
-
-class Settings(Options):
-    """Everything that a run needs. After `resolve`, every key is present."""
-
-    inputs: Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]
-    output: Annotated[str, Meta(min_length=1)]
-    tokenizer: str | TiktokenSettings
-
-
-def describe_options() -> dict[str, tuple[Any, str, dict[str, Any]]]:
-    """Name -> type, description, and the default and metavar."""
-    described = {}
-    for name, hint in get_type_hints(Options, include_extras=True).items():
-        kind, *_, about = get_args(hint)
-        described[name] = kind, about.description, about.extra
-    return described
-
-
-def resolve(given: Mapping[str, Any], config_file: str | os.PathLike[str] | None) -> Settings:
+def resolve(command: str, given: Mapping[str, Any], config_file: str | os.PathLike[str] | None) -> Settings:
     """Lay what the caller gave over the config file and the defaults, and check the outcome."""
-    values = {name: extra["default"] for name, (_, _, extra) in describe_options().items()}
-    for layer in _read_yaml(Path(config_file)) if config_file else {}, given:
-        _refuse_unknown(layer, Settings, "setting")
+    values: dict[str, Any] = {"inputs": [], "output": "", "tokenizer": ""}
+    values |= {name: extra["default"] for each in COMMANDS for name, (_, _, extra) in describe_options(each).items()}
+    known = [*_REQUIRED[command], "tokenizer", *describe_options(command)]
+    stored = _read_yaml(Path(config_file)) if config_file else {}
+    if "output" not in known:
+        # A job's own config serves to check that job: `verify` looks at what it wrote.
+        _refuse_unknown(stored, values, "setting")
+        if stored.get("output") and not given.get("inputs"):
+            stored |= {"inputs": stored["output"], "input_storage_options": stored.get("output_storage_options")}
+        stored = {name: value for name, value in stored.items() if name in known}
+    for layer in stored, given:
+        _refuse_unknown(layer, known, f"`{command}` setting" if layer.keys() <= values.keys() else "setting")
         for name, value in layer.items():
             if name.endswith("_storage_options") and isinstance(value, dict):
                 values[name] = values[name] | value
             elif value is not None:
                 values[name] = _plain(value)
-    for name, flag in ("inputs", "INPUT"), ("output", "-o OUTPUT"), ("tokenizer", "-t TOKENIZER"):
-        if not values.get(name):
+    for name, flag in _REQUIRED[command].items():
+        if not values[name]:
             raise ConfigError(f"The setting {name!r} is missing. Give {flag}, or put it in the config file.")
     for name in "inputs", "allow_special":
         if isinstance(values[name], str):
             values[name] = [values[name]]
     if isinstance(values["tokenizer"], dict):
-        _refuse_unknown(values["tokenizer"], TiktokenSettings, "tokenizer setting")
+        _refuse_unknown(values["tokenizer"], TiktokenSettings.__annotations__, "tokenizer setting")
+    if isinstance(pad_id := values["input_pad_id"], str) and pad_id != "none":
+        if not re.fullmatch(r"-?[0-9]{1,18}", pad_id):
+            raise ConfigError(f"The setting 'input_pad_id' is {pad_id!r}. Give the id as a number, or `none`.")
+        values["input_pad_id"] = int(pad_id)
     hints = get_type_hints(Settings, include_extras=True)
     settings = cast(Settings, {name: _convert(name, value, hints[name]) for name, value in values.items()})
     _refuse_conflicts(settings)
@@ -132,11 +67,10 @@ def _plain(value: Any) -> Any:
     return list(map(scalar, value)) if isinstance(value, list | tuple | Iterator) else scalar(value)
 
 
-def _refuse_unknown(values: Mapping[Any, Any], kind: type, what: str) -> None:
-    known = kind.__annotations__
+def _refuse_unknown(values: Mapping[Any, Any], known: Collection[str], what: str) -> None:
     for name in values:
         if name not in known:
-            hint = did_you_mean(str(name), known) or f" The known ones are {', '.join(known)}."
+            hint = did_you_mean(str(name), known) or f" The known ones are {', '.join(dict.fromkeys(known))}."
             raise ConfigError(f"Unknown {what} {name!r}.{hint}")
 
 
@@ -146,8 +80,8 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         return msgspec.convert(value, hint, strict=False)
     except msgspec.ValidationError as error:
         kind = get_args(hint)[0] if get_args(hint) else hint
-        if choices := [choice for choice in get_args(kind) if isinstance(choice, str)]:
-            raise ConfigError(f"The setting {name!r} is {value!r}. Use one of {', '.join(choices)}.") from None
+        if words := choices(kind):
+            raise ConfigError(f"The setting {name!r} is {value!r}. Use one of {', '.join(words)}.") from None
         if (
             isinstance(value, str)
             and str(error).startswith(("Expected `int", "Expected `float"))
@@ -166,6 +100,13 @@ def _refuse_conflicts(settings: Settings) -> None:
             f"Rows of up to {max_length} tokens cannot be padded to {pad_to}. "
             "Lower --max-length, or leave it out to split at --pad-to."
         )
+    if pad_to and settings["format"] != "parquet":
+        raise ConfigError(
+            f"The {settings['format']} format holds no attention mask, so its trainer would learn the padding. "
+            "Drop --pad-to, or use --format parquet."
+        )
+    if settings["windows"] and settings["truncated_at"]:
+        raise ConfigError("Rows are either --windows or documents that were --truncated-at a length. Drop one.")
     if settings["executor"] == "local" and settings["ray_address"]:
         raise ConfigError("--ray-address names a cluster, but the executor is 'local'. Drop one of the two.")
 

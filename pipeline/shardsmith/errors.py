@@ -3,17 +3,25 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from shardsmith.result import Result
+from shardsmith.result import Result, Verification
 
 
 class ShardsmithError(Exception):
     """Base of every error that shardsmith raises on purpose."""
 
     exit_code: ClassVar[int]
-    result: Result | None = None
-    """What the run had done when it failed, if it got as far as counting."""
+    result: Result | Verification | None = None
+    """What the command had done or found when it failed, if it got as far as counting."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Errors travel through Ray, and a subclass's constructor may take more than the message.
+        return _revive, (type(self), self.args), vars(self)
+
+
+def _revive(kind: type[ShardsmithError], args: tuple[Any, ...]) -> ShardsmithError:
+    return kind.__new__(kind, *args)
 
 
 class DataError(ShardsmithError):

@@ -12,7 +12,8 @@ _LOG_SECONDS = 10.0
 
 
 class Progress:
-    def __init__(self, total_bytes: int, show: bool) -> None:
+    def __init__(self, doing: str, total_bytes: int, show: bool) -> None:
+        self._doing = doing
         self._total = max(total_bytes, 1)
         self._bytes = self._tokens = 0
         self._show = show
@@ -38,15 +39,15 @@ class Progress:
 
     def _draw(self) -> None:
         if sys.stderr.isatty():
-            layout = "Tokenizing {percentage:3.0f}% |{bar}| {elapsed}<{remaining}{postfix}"
+            layout = self._doing + " {percentage:3.0f}% |{bar}| {elapsed}<{remaining}{postfix}"
             with tqdm(total=self._total, bar_format=layout, leave=False, dynamic_ncols=True) as bar:
                 while not self._ended.wait(_BAR_SECONDS):
                     bar.n = min(self._bytes, self._total)
                     bar.set_postfix_str(f"{self._tokens:,} tokens")
             return
         started = time.monotonic()
-        print(f"Tokenizing {tqdm.format_sizeof(self._total, 'B')} of input", file=sys.stderr, flush=True)
+        print(f"{self._doing} {tqdm.format_sizeof(self._total, 'B')} of input", file=sys.stderr, flush=True)
         while not self._ended.wait(_LOG_SECONDS):
             elapsed = tqdm.format_interval(time.monotonic() - started)
-            line = f"Tokenizing: {self._bytes / self._total:.0%}, {self._tokens:,} tokens, {elapsed}"
+            line = f"{self._doing}: {self._bytes / self._total:.0%}, {self._tokens:,} tokens, {elapsed}"
             print(line, file=sys.stderr, flush=True)

@@ -1,16 +1,37 @@
 """The recipe: everything that decides an output's bytes, and nothing else."""
 
-from typing import Any
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 import xxhash
 
-from shardsmith.config import Settings
+from shardsmith.options import Settings
 from shardsmith.result import SpecialTokens
+
+_CHECKSUM_STEP = 4 << 20
 
 
 def digest(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def checksum(file: BinaryIO) -> str:
+    state = xxhash.xxh3_128()
+    while data := file.read(_CHECKSUM_STEP):
+        state.update(data)
+    return f"xxh3-128:{state.hexdigest()}"
+
+
+class TokenRows(msgspec.Struct, frozen=True, kw_only=True):
+    """What the user says about token shards: the settings of `TokenRowOptions`."""
+
+    ids_column: str | None = None
+    ignore_text: bool = False
+    input_dtype: str | None = None
+    ignore_index: bool = False
+    input_pad_id: int | Literal["none"] | None = None
+    windows: bool | None = None
+    truncated_at: int | None = None
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,9 +49,13 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     shard_bytes: int
     max_document_bytes: int
     max_unknown_share: float
+    token_rows: TokenRows | None = None
+    """None when the input is text."""
 
     @classmethod
-    def of(cls, settings: Settings, identity: dict[str, str], special: SpecialTokens) -> "Recipe":
+    def of(
+        cls, settings: Settings, identity: dict[str, str], special: SpecialTokens, dtype: str, of_tokens: bool
+    ) -> "Recipe":
         return cls(
             tokenizer=identity,
             bos_id=special.bos.id if special.bos else None,
@@ -42,10 +67,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             max_length=settings["max_length"] or settings["pad_to"],
             pad_to=settings["pad_to"],
             format=settings["format"],
-            dtype=settings["dtype"],
+            dtype=dtype,
             shard_bytes=settings["shard_bytes"],
             max_document_bytes=settings["max_document_bytes"],
             max_unknown_share=settings["max_unknown_share"],
+            token_rows=msgspec.convert(settings, TokenRows) if of_tokens else None,
         )
 
     def digest(self) -> str:
@@ -53,11 +79,15 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
     def differences(self, stored: "Recipe") -> list[str]:
         """One phrase for each thing that this recipe does differently from a stored one."""
-        now: dict[str, Any] = msgspec.structs.asdict(self)
-        was: dict[str, Any] = msgspec.structs.asdict(stored)
+        now, was = self._flat(), stored._flat()
         parts_now, parts_was = now.pop("tokenizer"), was.pop("tokenizer")
         if parts_now["library"] != parts_was["library"]:
             found = [f"the tokenizer's library was {parts_was['library']} and is now {parts_now['library']}"]
         else:
             found = [f"the tokenizer's {part} differs" for part in parts_now if parts_now[part] != parts_was.get(part)]
         return found + [f"{name} was {was[name]!r} and is now {now[name]!r}" for name in now if now[name] != was[name]]
+
+    def _flat(self) -> dict[str, Any]:
+        values: dict[str, Any] = msgspec.structs.asdict(self)
+        rows = values.pop("token_rows")
+        return {"the command": "repair" if rows else "run"} | values | msgspec.structs.asdict(rows or TokenRows())

@@ -1,7 +1,8 @@
-"""What a run reports, as plain data: the value of `shardsmith.run()` and the object of `--json`."""
+"""What each command reports, as plain data: the value of its function and the object of `--json`."""
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Literal
 
 from msgspec import Struct
 
@@ -31,6 +32,8 @@ class Counts(Struct, kw_only=True):
     normalized: int = 0
     """Kept documents that came back only up to the tokenizer's normalization."""
     unknown_tokens: int = 0
+    eos_inside: int = 0
+    """Kept token rows that hold an EOS before their end."""
     rejects: dict[str, int] = {}
     repairs: dict[str, int] = {}
 
@@ -63,11 +66,14 @@ class Result(Counts, kw_only=True):
     """The counts cover the whole output, including the work of earlier runs."""
 
     output: str
+    format: str
+    dtype: str
     complete: bool = False
     tokenizer: str
     special_tokens: SpecialTokens
     executor: str
     files: int
+    input_formats: list[str]
     text_columns: list[str]
     ignored_files: list[str]
     """Markers and hidden files among the inputs."""
@@ -79,3 +85,67 @@ class Result(Counts, kw_only=True):
     seconds: float
     notes: list[str]
     estimate: Estimate | None = None
+
+
+class Finding(Struct, kw_only=True):
+    """One kind of fault in one shard, or in the shards as a whole."""
+
+    kind: str
+    shard: str | None = None
+    document: int | None = None
+    """The first row with this fault, from 0 in its shard."""
+    count: int = 1
+    cause: str
+    remedy: str
+
+
+class Verification(Struct, kw_only=True):
+    ok: bool
+    path: str
+    tokenizer: str | None = None
+    special_tokens: SpecialTokens | None = None
+    formats: list[str] = []
+    shards: int = 0
+    documents: int = 0
+    tokens: int = 0
+    """As stored, without padding."""
+    reencoded_tokens: int = 0
+    highest_id: int | None = None
+    ignored_files: list[str] = []
+    findings: list[Finding]
+    notes: list[str] = []
+    """Worth a look, but no reason to fail."""
+    seconds: float = 0.0
+
+
+class Symptom(Struct, kw_only=True):
+    """Something about a tokenizer that can go wrong in training."""
+
+    kind: str
+    severity: Literal["error", "warning", "note"]
+    fact: str
+    risk: str
+    fix: str
+
+
+class Diagnosis(Struct, kw_only=True):
+    ok: bool
+    """Whether no finding is an error."""
+    tokenizer: str
+    model: str
+    bos: Token | None
+    eos: Token | None
+    """None when the files do not settle it."""
+    pad: Token | None
+    declared: dict[str, list[Token]]
+    """Role -> what each file says."""
+    base_vocabulary: int
+    with_added_tokens: int
+    vocabulary_size: int
+    """The highest id plus one."""
+    embedding_rows: int | None
+    suggested_rows: int
+    gaps: int
+    id_bits: int
+    dropped_bytes: list[int]
+    findings: list[Symptom]

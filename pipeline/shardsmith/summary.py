@@ -1,7 +1,15 @@
-"""A run's result in words."""
+"""Each command's result in words."""
+
+import textwrap
+from collections import Counter
 
 from shardsmith.errors import some_of, tally
-from shardsmith.result import Result, Token
+from shardsmith.result import Diagnosis, Result, SpecialTokens, Token, Verification
+
+_MOST_FINDINGS = 20
+_WIDTH = 118
+
+_Lines = list[tuple[str, str]]
 
 
 def printable(text: str) -> str:
@@ -9,15 +17,28 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
-def summarize(result: Result) -> str:
-    special = result.special_tokens
-    lines = [
-        ("tokenizer", result.tokenizer),
-        ("BOS", _token(special.bos) if special.bos else "none"),
+def summarize(result: Result | Verification | Diagnosis) -> str:
+    if isinstance(result, Result):
+        heading, lines = _written(result)
+    else:
+        heading, lines = _verified(result) if isinstance(result, Verification) else _diagnosed(result)
+    # A line break in a file name must not pass for a line of the report.
+    return "\n".join([heading, *(f"  {name:<10} {text}".replace("\n", "\\n") for name, text in lines)])
+
+
+def _tokenizer(name: str, special: SpecialTokens) -> _Lines:
+    return [
+        ("tokenizer", name),
+        ("BOS", _token(special.bos)),
         ("EOS", _token(special.eos)),
         ("pad", _token(special.pad)),
-        ("input", f"{result.files:,} file(s); text column {some_of(map(repr, result.text_columns))}"),
     ]
+
+
+def _written(result: Result) -> tuple[str, _Lines]:
+    text = f"; text column {some_of(map(repr, result.text_columns))}" if result.text_columns else ""
+    lines = _tokenizer(result.tokenizer, result.special_tokens)
+    lines.append(("input", f"{result.files:,} file(s), {some_of(result.input_formats)}{text}"))
     if result.ignored_files:
         lines.append(("not data", some_of(result.ignored_files, 3)))
     if estimate := result.estimate:
@@ -34,14 +55,15 @@ def summarize(result: Result) -> str:
     else:
         heading = f"{'Complete' if result.complete else 'Not complete'}: {result.output}"
         lines += _work(result)
-    lines += [("note", note) for note in result.notes]
-    return "\n".join([heading, *(f"  {name:<10} {text}" for name, text in lines)])
+    return heading, lines + [("note", note) for note in result.notes]
 
 
-def _work(result: Result) -> list[tuple[str, str]]:
+def _work(result: Result) -> _Lines:
     kept = f"{result.kept:,} of {result.rows:,} rows"
     if result.normalized:
         kept += f"; {result.normalized:,} came back only as the tokenizer normalizes them"
+    if result.eos_inside:
+        kept += f"; {result.eos_inside:,} hold an EOS before their end"
     tokens = f"{result.tokens:,}" + (f", of which {result.unknown_tokens:,} unknown" if result.unknown_tokens else "")
     time = f"{result.seconds:.1f} s"
     if result.tokens_written:
@@ -51,13 +73,68 @@ def _work(result: Result) -> list[tuple[str, str]]:
         ("rejected", tally(result.rejects)),
         ("repairs", tally(result.repairs)),
         ("tokens", tokens),
-        ("shards", f"{result.shards_written:,} written, {result.shards_skipped:,} skipped"),
+        (
+            "shards",
+            f"{result.shards_written:,} written, {result.shards_skipped:,} skipped; {result.format}, {result.dtype}",
+        ),
         ("time", time),
     ]
 
 
-def _token(token: Token) -> str:
-    return f"{token.text!r} = {token.id}, from {token.origin}"
+def _verified(report: Verification) -> tuple[str, _Lines]:
+    lines: _Lines = []
+    if report.tokenizer and report.special_tokens:
+        lines += _tokenizer(report.tokenizer, report.special_tokens)[:3]
+        sample = "all" if report.reencoded_tokens >= report.tokens else f"a sample of {report.reencoded_tokens:,}"
+        lines += [
+            ("shards", f"{report.shards:,}, {some_of(report.formats)}; {report.documents:,} documents"),
+            ("tokens", f"{report.tokens:,}; {sample} decoded and encoded again"),
+        ]
+    if report.ignored_files:
+        lines.append(("not data", some_of(report.ignored_files, 3)))
+    lines += [("time", f"{report.seconds:.1f} s"), *(("note", note) for note in report.notes)]
+    shown = report.findings[:_MOST_FINDINGS]
+    for finding, following in zip(shown, [*shown[1:], None], strict=False):
+        place = (finding.shard or "") + (f", document {finding.document:,}" if finding.document is not None else "")
+        lines.append(("FAULT", f"{place}{': ' if place else ''}{finding.cause} [{finding.kind}]"))
+        if not following or following.remedy != finding.remedy:
+            lines.append(("  mend", finding.remedy))
+    if more := report.findings[_MOST_FINDINGS:]:
+        lines.append(("", f"and {len(more):,} more, which --json lists: {tally(Counter(each.kind for each in more))}"))
+    return f"{'Passed' if report.ok else 'Failed'}: {report.path}", lines
+
+
+def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
+    lines = []
+    for name, token in ("BOS", result.bos), ("EOS", result.eos), ("pad", result.pad):
+        declared = result.declared[name.lower()]
+        agreeing = [
+            other.origin for other in declared if token and other.id == token.id and other.origin != token.origin
+        ]
+        text = _token(token) if result.eos else "not settled"
+        if name == "BOS" and result.eos and not token:
+            text = "none is added" + (f"; {_token(declared[0])}, is declared" if declared else "")
+        lines.append((name, text + (f"; also in {', '.join(agreeing)}" if agreeing else "")))
+    size, rows = result.vocabulary_size, result.embedding_rows
+    sizes = f"{result.base_vocabulary:,} base vocabulary; {result.with_added_tokens:,} with added tokens"
+    embedding = "unknown (give --model-config)" if rows is None else f"{rows:,} rows"
+    if rows is not None and rows >= size:
+        embedding += f", {rows - size:,} more than needed, which is fine" if rows > size else ", just enough"
+    if rows is None or rows < size or rows % 128:
+        embedding += f"; {result.suggested_rows:,} is the next multiple of 128"
+    lines += [
+        ("size", f"{sizes}; highest id + 1 is {size:,}; {result.gaps or 'no'} gaps"),
+        ("embedding", embedding),
+        ("id width", f"{result.id_bits} bits ({'uint16' if result.id_bits == 16 else 'int32 or uint32'})"),
+    ]
+    for finding in result.findings:
+        first, *rest = textwrap.wrap(f"{finding.fact} {finding.risk} Fix: {finding.fix}", _WIDTH - 13)
+        lines += [(finding.severity, first), *(("", line) for line in rest)]
+    return f"{result.tokenizer}: {result.model}", lines
+
+
+def _token(token: Token | None) -> str:
+    return f"{token.text!r} = {token.id}, from {token.origin}" if token else "none"
 
 
 def _size(size: float) -> str:

@@ -2,10 +2,10 @@
 
 import tempfile
 
-from shardsmith.batch import Ledger
 from shardsmith.errors import DataError
-from shardsmith.execution.plan import Unit
-from shardsmith.execution.worker import Job, documents
+from shardsmith.execution.flow import Unit
+from shardsmith.execution.worker import Job
+from shardsmith.ledger import Ledger
 from shardsmith.output.publish import UnitWriter
 from shardsmith.result import Estimate
 from shardsmith.storage import Location
@@ -27,7 +27,7 @@ def estimate(job: Job, units: list[Unit]) -> Estimate:
             sampled += share * unit.part.size
             rows += unit_rows
             tokens += sum(shard.tokens for shard in writer.shards)
-            shard_bytes += sum(shard.bytes for shard in writer.shards)
+            shard_bytes += sum(file.bytes for shard in writer.shards for file in (shard, *shard.side_files))
     scale = size / sampled if sampled else 0
     known = [unit.part.rows for unit in units if unit.part.rows is not None]
     rows = sum(known) if len(known) == len(units) else round(rows * scale)
@@ -37,9 +37,10 @@ def estimate(job: Job, units: list[Unit]) -> Estimate:
 
 def _sample(job: Job, unit: Unit, scratch: Location, ledger: Ledger) -> tuple[float, int, UnitWriter]:
     share, rows = 1.0, 0
-    with UnitWriter(scratch, unit.file.source, job.recipe, ledger) as writer:
-        if first := next(documents(job, unit, ledger), None):
-            rows, batch, share = first
+    with UnitWriter(scratch, unit.file.source, job.spec, ledger) as writer:
+        if first := next(job.flow.documents(unit, ledger), None):
+            read, batch, share = first
+            rows = len(read)
             writer.write(batch)
         writer.finish()
     return share, rows, writer

@@ -11,10 +11,9 @@ from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
 from shardsmith.errors import ConfigError, ShardsmithError, StorageError, redact
-from shardsmith.execution.plan import Unit
+from shardsmith.execution.flow import Unit
 from shardsmith.execution.ray_data import Work, map_on_actors
-from shardsmith.execution.worker import Advance, Job, Outcome
-from shardsmith.output.schema import Record
+from shardsmith.execution.task import Advance, Outcome, Task, libraries
 
 # Ray spends about 15 ms on a task, so tiny files travel together.
 _TASK_BYTES = 2 << 20
@@ -70,16 +69,17 @@ class RayExecutor(ExitStack):
         self.callback(self._driver.communicate)
         self._send((self.address, self._cpus))
 
-    def run(self, job: Job, units: list[Unit], advance: Advance) -> Generator[Outcome]:
+    def run(self, job: Task[Outcome], units: list[Unit], advance: Advance) -> Generator[Outcome]:
         self.start()
-        work = Work(pickle.dumps(job), [pickle.dumps(task) for task in _bundle(units, self._cpus)], self._workers)
+        tasks = [pickle.dumps(task) for task in _bundle(units, self._cpus)]
+        work = Work(pickle.dumps((job, libraries())), tasks, self._workers)
         with closing(self._through_driver(work) if self._driver else map_on_actors(work)) as finished:
             for done in map(pickle.loads, finished):
                 if isinstance(done, ShardsmithError):
                     raise done
-                for size, outcome in done:
-                    advance(size, outcome.counts.tokens if isinstance(outcome, Record) else 0)
-                    yield outcome
+                size, tokens, outcomes = done
+                advance(size, tokens)
+                yield from outcomes
 
     def _send(self, message: object) -> None:
         assert self._driver and self._driver.stdin

@@ -4,23 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from shardsmith.errors import ConfigError, DataError, some_of
-from shardsmith.inputs.layout import ColumnError, Part
+from shardsmith.execution.flow import Flow, Unit
+from shardsmith.inputs.columns import ColumnError
 from shardsmith.inputs.listing import InputFile
-from shardsmith.inputs.reading import Layout, probe, tail_digest
+from shardsmith.inputs.reading import tail_digest
 from shardsmith.output.schema import Input, Record
 from shardsmith.output.store import Store
 from shardsmith.storage import for_each
-
-
-@dataclass(frozen=True)
-class Unit:
-    """One part of one file. Its bounds depend on the file and the recipe, never on the workers."""
-
-    file: InputFile
-    layout: Layout
-    part: Part
-    index: int
-    of: int
 
 
 @dataclass
@@ -34,10 +24,10 @@ class Plan:
     """Sources whose shards are to be removed."""
 
 
-def make_plan(files: list[InputFile], store: Store, text_column: str | None, prune: bool) -> Plan:
+def make_plan(files: list[InputFile], store: Store, flow: Flow, prune: bool) -> Plan:
     records = store.records()
     committed = store.manifest.inputs if store.manifest else []
-    versions = {file.source: file.stat.fingerprint for file in files}
+    versions = {file.source: file.fingerprint for file in files}
     with_shards = {record.source for record in records if record.shards} | {old.source for old in committed if old.kept}
     displaced = _displaced(files, committed)
     plan = Plan(
@@ -57,18 +47,16 @@ def make_plan(files: list[InputFile], store: Store, text_column: str | None, pru
 
     pending = []
     for file in files:
-        parts = done[file.source, file.stat.fingerprint]
+        parts = done[file.source, file.fingerprint]
         plan.finished += parts.values()
         if not any(record.parts == len(parts) for record in parts.values()):
             pending.append(file)
 
     def units_of(file: InputFile) -> list[Unit] | DataError:
         try:
-            layout, parts = probe(file, text_column, store.recipe.shard_bytes)
+            return [unit for unit in flow.units(file) if unit.index not in done[file.source, file.fingerprint]]
         except DataError as error:
             return error
-        finished = done[file.source, file.stat.fingerprint]
-        return [Unit(file, layout, part, i, len(parts)) for i, part in enumerate(parts) if i not in finished]
 
     probed = for_each(units_of, pending, (file.location for file in pending))
     without_text = []
@@ -79,8 +67,6 @@ def make_plan(files: list[InputFile], store: Store, text_column: str | None, pru
                 without_text.append(file)
         else:
             plan.units += outcome
-    # Largest first, so that no worker is left alone with a large unit at the end.
-    plan.units.sort(key=lambda unit: -unit.part.size)
     # One odd file among good ones is the data's fault. If no file has the column, it is the call's.
     if without_text and not plan.units and not plan.finished:
         raise ConfigError(f"Cannot use {without_text[0].location}: {plan.unreadable[without_text[0].source]}")

@@ -33,30 +33,29 @@ class _Actor:
         return pa.table({"done": [pickle.dumps(self._run(task)) for task in batch["task"].to_pylist()]})
 
     def _run(self, task: bytes) -> object:
-        from shardsmith.execution.worker import process
         from shardsmith.tokenizer.tokenizers_backend import threads_per_call
 
         try:
             # Here and not in the constructor, where Ray would bury an error under restarts.
-            self._job = self._job or _checked(pickle.loads(self._pickled))
+            self._job = self._job or _checked(*pickle.loads(self._pickled))
             # Ray does not limit Rust thread pools, and each actor has one core.
+            steps: list[tuple[int, int]] = []
             with threads_per_call(1):
-                return [(unit.part.size, process(self._job, unit, lambda *_: None)) for unit in pickle.loads(task)]
+                outcomes = [self._job.process(unit, lambda *step: steps.append(step)) for unit in pickle.loads(task)]
+            return sum(size for size, _ in steps), sum(tokens for _, tokens in steps), outcomes
         except ShardsmithError as error:
             return error
 
 
-def _checked(job: Any) -> Any:
-    from shardsmith.execution.worker import libraries
-    from shardsmith.output.schema import CLAIM
+def _checked(job: Any, versions: dict[str, str]) -> Any:
+    from shardsmith.execution.task import libraries
 
-    if libraries() != job.libraries:
+    if libraries() != versions:
         raise ConfigError(
-            f"A Ray worker has {libraries()}, but the driver has {job.libraries}, so their shards could differ. "
+            f"A Ray worker has {libraries()}, but the driver has {versions}, so their shards could differ. "
             "Install the same versions on every node."
         )
-    if (job.output / CLAIM).read() is None:
-        raise ConfigError(f"A Ray worker cannot see the output {job.output}. Use storage that every node shares.")
+    job.check_node()
     return job
 
 

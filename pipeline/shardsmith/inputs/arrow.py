@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from shardsmith.inputs.layout import TEXT_AS_BYTES, Columns, Part, Rows, choose_in_schema, evenly, select
+from shardsmith.inputs.columns import TEXT_AS_BYTES, Columns, choose_in_schema, select
+from shardsmith.inputs.layout import Part, Rows, Wanted, evenly
 
 STREAM_MAGIC = b"\xff\xff\xff\xff"
 FILE_MAGIC = b"ARROW1"
@@ -20,7 +21,7 @@ def _open(file: io.BufferedReader) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]
     return stream.schema, iter(stream)
 
 
-def probe(file: io.BufferedReader, wanted: str | None, part_bytes: int) -> tuple[Columns, list[Part]]:
+def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]:
     return choose_in_schema(_open(file)[0], wanted), [Part(file.seek(0, io.SEEK_END))]
 
 
@@ -32,7 +33,7 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     is_stream = not file.peek(len(FILE_MAGIC)).startswith(FILE_MAGIC)
     for batch in _open(file)[1]:
         # Arrow trusts a file's offsets and indices.
-        for name in filter(None, (columns.text, columns.id)):
+        for name in columns.names:
             _as_bytes(batch[name]).validate(full=True)
         yield select(batch, columns), file.tell() / part.size
     # A stream has no footer. Cut between batches, or followed by more, it would read as complete.

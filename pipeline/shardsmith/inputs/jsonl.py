@@ -1,17 +1,23 @@
 """JSON Lines input, plain or compressed. A blank line is no row; a broken line is one rejected row."""
 
+import array
 import io
 import itertools
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
+from shardsmith.batch import ENDS, STARTS, offsets_of
 from shardsmith.errors import DataError
-from shardsmith.inputs.layout import BATCH_BYTES, Columns, Part, Rows, choose_columns
+from shardsmith.inputs.columns import Columns, choose_columns
+from shardsmith.inputs.layout import BATCH_BYTES, Part, Rows, Wanted
+from shardsmith.rules.columns import PER_TOKEN
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
 _JSON_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
@@ -55,10 +61,10 @@ def _parse(line: str) -> Any:
         return json.loads(line.lstrip("\ufeff"), strict=False)
 
 
-def probe(file: io.BufferedReader, wanted: str | None, part_bytes: int) -> tuple[Columns, list[Part]]:
+def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]:
     whole = Part(file.seek(0, io.SEEK_END))
     file.seek(0)
-    names: dict[str, None] = {}
+    names: dict[str, bool] = {}
     first = None
     for line in itertools.islice(_lines(file, _PROBE_CHARS), _PROBE_ROWS):
         first = first or line.text
@@ -70,14 +76,23 @@ def probe(file: io.BufferedReader, wanted: str | None, part_bytes: int) -> tuple
             if first.strip() == "{":
                 break
         else:
-            names |= dict.fromkeys(row) if isinstance(row, dict) else {}
-        if (wanted or "text") in names and "id" in names:
+            fields = row if isinstance(row, dict) else {}
+            names |= {name: names.get(name) or isinstance(value, list) for name, value in fields.items()}
+        if not wanted.tokens and (wanted.text_column or "text") in names and "id" in names:
             break
     if first and not names:
         raise DataError(_not_json_lines(first))
-    columns = choose_columns(names, wanted) if first else Columns(wanted or "text", None)
+    if not first:
+        return Columns(None, None, "input_ids") if wanted.tokens else Columns(wanted.text_column or "text", None), [
+            whole
+        ]
+    columns = choose_columns(names, wanted)
+    if columns.ids:
+        others = tuple(name for name in columns.others if names[name])
+        unused = tuple(name for name, is_list in names.items() if is_list and name not in (columns.ids, *others))
+        columns = replace(columns, others=others, unused=unused)
     # An id may first appear on any line.
-    return Columns(columns.text, columns.id or "id"), [whole]
+    return replace(columns, id=columns.id or "id"), [whole]
 
 
 def _not_json_lines(first: str) -> str:
@@ -95,19 +110,23 @@ def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) 
     size = 0
     for line in _lines(file, _ESCAPED * max_bytes + _OTHER_FIELDS):
         rows.append(row := _row(line, columns))
-        size += len(row[0] or b"") + 32
+        size += (len(line.text) if row.tokens else len(row.text or b"")) + 32
         if size >= BATCH_BYTES:
-            yield _batch(rows), file.tell() / part.size
+            yield _batch(rows, columns), file.tell() / part.size
             rows, size = [], 0
     if rows:
-        yield _batch(rows), 1.0
+        yield _batch(rows, columns), 1.0
 
 
-_Row = tuple[bytes | None, str | None, str | None, str | None]
+class _Row(NamedTuple):
+    text: bytes | None
+    id: str | None
+    reason: str | None = None
+    detail: str | None = None
+    tokens: dict[str, Any] | None = None
 
 
 def _row(line: _Line, columns: Columns) -> _Row:
-    """Text, id, and the reason and detail of a fault."""
     if not line.whole:
         return _fault(line, None, "too_large", f"over {len(line.text):,} characters (--max-document-bytes)")
     try:
@@ -118,17 +137,36 @@ def _row(line: _Line, columns: Columns) -> _Row:
         return _fault(line, None, "invalid_json", "nested too deeply, or a number with too many digits")
     if not isinstance(row, dict):
         return _fault(line, None, "invalid_json", "not a JSON object")
-    text, id = row.get(columns.text, _MISSING), _as_text(row.get(columns.id))
+    text, id = row.get(columns.text, None if columns.ids else _MISSING), _as_text(row.get(columns.id))
     if text is not None and not isinstance(text, str):
         return _fault(line, id, "missing_text", f"no string in the field {columns.text!r}")
     try:
-        return None if text is None else text.encode(), id, None, None
+        tokens = _tokens(row, columns.ids) if columns.ids else None
+        return _Row(None if text is None else text.encode(), id, None, None, tokens)
     except UnicodeEncodeError as error:
         return _fault(line, id, "invalid_utf8", f"a stray byte or lone surrogate at character {error.start:,}")
+    except OverflowError:
+        return _fault(line, id, "id_out_of_range", "a number that does not fit in 64 bits")
+    except TypeError as error:
+        return _fault(line, id, "invalid_ids", f"no list of integers in the field {error}")
+
+
+def _tokens(row: dict[str, Any], ids: str) -> dict[str, Any]:
+    """A mask may first appear on any line. One number under its name is a class label, and no mask."""
+    fields = {"input_ids": ids} | {name: name for name in PER_TOKEN if isinstance(row.get(name), list)}
+    values: dict[str, Any] = {name: row[name] for name in (STARTS, ENDS) if isinstance(row.get(name), bool)}
+    for name, field in fields.items():
+        try:
+            if (items := row.get(field, _MISSING)) is not None:
+                # Unlike NumPy, this refuses 1.5 and "1".
+                values[name] = array.array("q", items if isinstance(items, list) else [None])
+        except TypeError:
+            raise TypeError(repr(field)) from None
+    return values
 
 
 def _fault(line: _Line, id: str | None, reason: str, detail: str) -> _Row:
-    return line.text[:200].rstrip().encode(errors="replace"), id, reason, f"line {line.number}: {detail}"
+    return _Row(line.text[:200].rstrip().encode(errors="replace"), id, reason, f"line {line.number}: {detail}")
 
 
 def _as_text(id: Any) -> str | None:
@@ -137,6 +175,21 @@ def _as_text(id: Any) -> str | None:
     return (id if isinstance(id, str) else json.dumps(id)).encode(errors="backslashreplace").decode()
 
 
-def _batch(rows: list[_Row]) -> pa.RecordBatch:
-    batch = pa.record_batch(list(zip(*rows, strict=True)), schema=_SCHEMA)
+def _batch(rows: list[_Row], columns: Columns) -> pa.RecordBatch:
+    *fields, tokens = zip(*rows, strict=True)
+    batch = pa.record_batch(fields, schema=_SCHEMA)
+    if columns.ids:
+        for name in sorted({"input_ids", *(name for values in tokens for name in values or ())}):
+            column = [values and values.get(name) for values in tokens]
+            batch = batch.append_column(name, _flags(column) if name in (STARTS, ENDS) else _lists(column))
     return batch.drop_columns(["id"]) if batch["id"].null_count == len(batch) else batch
+
+
+def _flags(values: list[Any]) -> pa.Array:
+    return pa.array([value is not False for value in values])
+
+
+def _lists(values: list[Any]) -> pa.Array:
+    flat = np.frombuffer(b"".join(filter(None, values)), np.int64)
+    missing = pa.array([not isinstance(items, array.array) for items in values])
+    return pa.LargeListArray.from_arrays(offsets_of([len(items or ()) for items in values]), flat, mask=missing)

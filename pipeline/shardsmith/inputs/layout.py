@@ -1,27 +1,34 @@
-"""What every reader shares: how a file is laid out, which columns to read, and the rows it yields."""
+"""What every reader shares: what is wanted of a file, the parts that it divides into, and the rows of a part."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsmith.errors import DataError, did_you_mean, some_of
+from shardsmith.batch import Offsets
+from shardsmith.recipe import TokenRows
 
 BATCH_BYTES = 4 << 20
 """Text per batch. Each stage pushes the tokenizer's tables out of the CPU cache, so smaller is slower."""
 
-TEXT_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
-_TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
-
 Rows = Iterator[tuple[pa.RecordBatch, float]]
-"""Batches with `text` as bytes and perhaps `id`, each with the share of its part that is then read."""
+"""Batches of selected columns, each with the share of its part that is then read."""
 
 
-class ColumnError(DataError):
-    """A readable file has no column that is clearly the text."""
+@dataclass(frozen=True)
+class Wanted:
+    text_column: str | None
+    tokens: TokenRows | None
+    """None when the rows are text."""
+    part_bytes: int
+    max_bytes: int
+    bos: int | None
+    eos: int
+    size: int
+    """Of the vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -34,54 +41,11 @@ class Part:
     rows: int | None = None
     """None when only reading tells."""
     row_groups: range = range(0)
+    first_token: int = 0
+    tokens: int = 0
 
 
-@dataclass(frozen=True)
-class Columns:
-    text: str
-    id: str | None
-
-
-def choose_columns(names: Collection[str], wanted: str | None) -> Columns:
-    found = some_of(map(repr, names), 20)
-    if wanted is not None:
-        if wanted not in names:
-            raise ColumnError(
-                f"it has no column {wanted!r}, only {found}.{did_you_mean(wanted, names)} Correct --text-column."
-            )
-        texts = [wanted]
-    else:
-        texts = ["text"] if "text" in names else [name for name in names if name.strip().lower() in _TEXT_NAMES]
-    if len(texts) != 1:
-        raise ColumnError(f"it is not clear which of its columns holds the text: {found}. Name it with --text-column.")
-    ids = sorted((name for name in names if name.lower() == "id"), reverse=True)
-    return Columns(texts[0], ids[0] if ids else None)
-
-
-def choose_in_schema(schema: pa.Schema, wanted: str | None) -> Columns:
-    columns = choose_columns(schema.names, wanted)
-    for name in columns.text, columns.id:
-        if schema.names.count(name) > 1:
-            raise ColumnError(f"it has two columns named {name!r}. Rename one of them.")
-    kind = schema.field(columns.text).type
-    values = kind.value_type if pa.types.is_dictionary(kind) else kind
-    if values not in (*TEXT_AS_BYTES, *TEXT_AS_BYTES.values(), pa.null()):
-        raise ColumnError(f"its column {columns.text!r} holds {kind}, not text. Name another with --text-column.")
-    return columns
-
-
-def select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
-    """The text and id of an Arrow batch, in the one type each that the rest of the flow knows."""
-    text = table[columns.text]
-    if pa.types.is_dictionary(text.type):
-        text = text.dictionary.cast(pa.large_binary()).take(text.indices)
-    selected = {"text": text.cast(pa.large_binary())}
-    if columns.id:
-        selected["id"] = _as_text(table[columns.id])
-    return pa.record_batch(selected)
-
-
-def _as_text(ids: pa.Array) -> pa.Array:
+def as_text(ids: pa.Array) -> pa.Array:
     try:
         texts = ids.cast(pa.string())
         texts.validate(full=True)
@@ -107,7 +71,7 @@ def evenly(batches: Rows) -> Rows:
         if batch.nbytes <= 2 * BATCH_BYTES:
             pieces = [batch]
         else:
-            ends = np.cumsum(pc.binary_length(batch["text"]).fill_null(0).to_numpy() + 32)
+            ends = np.cumsum(sum(map(_sizes, batch.columns), np.full(len(batch), 32)))
             cuts = np.unique([0, *ends.searchsorted(np.arange(BATCH_BYTES, ends[-1], BATCH_BYTES)) + 1, len(batch)])
             pieces = [batch.slice(start, end - start) for start, end in itertools.pairwise(cuts)]
         before, rows = share, 0
@@ -120,3 +84,12 @@ def evenly(batches: Rows) -> Rows:
                 held, size = [], 0
     if held:
         yield pa.concat_batches(held), share
+
+
+def _sizes(values: pa.Array) -> Offsets:
+    sizes = np.zeros(len(values), np.int64)
+    if pa.types.is_large_binary(values.type):
+        sizes += pc.binary_length(values).fill_null(0).to_numpy()
+    elif pa.types.is_large_list(values.type):
+        sizes += pc.list_value_length(values).fill_null(0).to_numpy() * (values.type.value_type.bit_width // 8)
+    return sizes

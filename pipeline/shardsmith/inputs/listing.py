@@ -5,14 +5,16 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from shardsmith.errors import ConfigError, DataError, redact
+from shardsmith.formats.base import File, Files
+from shardsmith.inputs import shard_files
 from shardsmith.recipe import digest
 from shardsmith.storage import Location, Stat
 
-DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?))+$", re.IGNORECASE)
+DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?|bin|ds|npy))+$", re.IGNORECASE)
 _MARKER_FILE = re.compile(r"_(common_)?metadata|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _LIKELY_MARKER = re.compile(r"_.*|(readme|licen[sc]e|notice)([._-].*)?", re.IGNORECASE)
 _HUB_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
@@ -25,35 +27,65 @@ class InputFile:
     """The path from its input's root, so that a moved corpus is the same corpus."""
     location: Location
     stat: Stat
-    place: str
-    """A digest of the full path, which tells an edited file from one that is somewhere else."""
+    sides: Files = field(default_factory=dict)
+    checksums: dict[str, str] = field(default_factory=dict)
+    """By file name, for a shard of our own."""
+    beside_shards: bool = False
+
+    @property
+    def files(self) -> Files:
+        return {"data": File(self.location, self.stat), **self.sides}
+
+    @property
+    def fingerprint(self) -> str:
+        return " ".join(file.stat.fingerprint for file in self.files.values())
+
+    @property
+    def place(self) -> str:
+        """A digest of the full path, which tells an edited file from one that is somewhere else."""
+        return digest(os.fsencode(str(self.location)))[:16]
 
 
-def list_inputs(roots: list[Location], output: Location, output_marker: str) -> tuple[list[InputFile], list[str]]:
+ShardsOf = Callable[[Location], list[InputFile]]
+
+
+def list_inputs(
+    roots: list[Location], output: Location | None, output_marker: str, shards_of: ShardsOf | None
+) -> tuple[list[InputFile], list[str]]:
     """The files to read, in input order, and the names of those passed over.
 
-    A folder that holds `output_marker` is an output of shardsmith, and is never read.
+    A folder that holds `output_marker` is an output of shardsmith. It is never read as text.
+    To list token shards instead, give `shards_of`, which lists such a folder.
     """
     files: dict[str, InputFile] = {}
     ignored: list[str] = []
     seen: set[str] = set()
     endings: dict[str, str] = {}
-    inside_output = f"{output.real_path()}/"
+    inside_output = (f"{output.real_path()}/",) if output else ()
     for root in roots:
         if f"{root.real_path()}/".startswith(inside_output):
             raise ConfigError(f"The input {root} is the output or lies inside it. Choose another output folder.")
-        folder, found = _expand(root)
+        folder, found = _expand(root, shards_of is not None)
         real = {path: root.at(path).real_path() for path in found}
         names = {
             path: _printable(redact(path)[len(redact(folder)) :].lstrip("/"))
             for path in sorted(found)
             if not real[path].startswith(inside_output)
         }
+        outputs = _outputs(root, names, output_marker)
         # A file that is named outright is read, whatever it is called.
-        if root.path not in found:
-            ignored += [names.pop(path) for path in _not_data(root, names, found, output_marker)]
-        if not names:
-            raise ConfigError(f"The input {root} holds no data files. Give Parquet, JSON Lines or a saved dataset.")
+        passed_over = set() if root.path in found else set(_not_data(root, names, found, outputs))
+        chosen = {path: InputFile("", root.at(path), found[path]) for path in names if path not in passed_over}
+        if shards_of:
+            chosen, used = _as_shards(root, chosen, found)
+            chosen |= {file.location.path: file for path in outputs for file in shards_of(root.at(path.rstrip("/")))}
+            passed_over = {path for path in names.keys() - chosen.keys() - used if not path.startswith(outputs)}
+        ignored += [name for path, name in names.items() if path in passed_over]
+        if not (names := {path: names[path] for path in chosen}):
+            kinds = "token shards, " if shards_of else ""
+            raise ConfigError(
+                f"The input {root} holds no data files. Give {kinds}Parquet, JSON Lines or a saved dataset."
+            )
         # Links and overlapping inputs must not double a file. Its own name wins over a link's.
         for path in sorted(names, key=lambda path: not real[path].endswith(names[path])):
             if real[path] in seen:
@@ -62,13 +94,35 @@ def list_inputs(roots: list[Location], output: Location, output_marker: str) -> 
         prefixes = _prefixes(_printable(redact(folder)), endings)
         prefix = next(p for p in prefixes if not any(p + name in files for name in names.values()))
         for path, name in names.items():
-            place = digest(os.fsencode(str(root.at(path))))[:16]
-            files[prefix + name] = InputFile(prefix + name, root.at(path), found[path], place)
+            files[prefix + name] = replace(chosen[path], source=prefix + name)
     return list(files.values()), ignored
 
 
-def _expand(root: Location) -> tuple[str, dict[str, Stat]]:
-    """The folder that names are relative to, and the files. A name such as `a[1]` is tried as it is first."""
+def _as_shards(
+    root: Location, files: dict[str, InputFile], found: dict[str, Stat]
+) -> tuple[dict[str, InputFile], set[str]]:
+    """The token files with their side files, and whatever else may hold tokens; and the side files' paths."""
+    shards, sides = shard_files.group(root, list(files), found)
+    return {
+        path: replace(file, sides=shards[path])
+        if path in shards
+        else replace(file, beside_shards=bool(shards) and not shard_files.token_file_of(path))
+        for path, file in files.items()
+        if path not in sides and not shard_files.is_trainer_cache(path)
+    }, sides
+
+
+def _expand(root: Location, of_tokens: bool) -> tuple[str, dict[str, Stat]]:
+    """The folder that names are relative to, and the files."""
+    # Megatron names a shard by its path without a suffix, and keeps its cache in a folder of that name.
+    if of_tokens and all(root.at(root.path + suffix).files() for suffix in (".idx", ".bin")):
+        root = root.at(f"{root.path}.bin")
+    folder, found = _matching(root)
+    return folder, shard_files.with_companions(root, found) if of_tokens and folder != root.path else found
+
+
+def _matching(root: Location) -> tuple[str, dict[str, Stat]]:
+    """A name such as `a[1]` is tried as it is first."""
     if found := root.files():
         return posixpath.dirname(root.path) if root.path in found else root.path, found
     parts = root.path.split("/")
@@ -81,12 +135,15 @@ def _expand(root: Location) -> tuple[str, dict[str, Stat]]:
     raise ConfigError(f"The input {root} does not exist or holds no files. Check the path.")
 
 
-def _not_data(root: Location, names: dict[str, str], found: dict[str, Stat], output_marker: str) -> list[str]:
-    outputs = tuple(
+def _outputs(root: Location, names: dict[str, str], output_marker: str) -> tuple[str, ...]:
+    return tuple(
         path.removesuffix(output_marker)
         for path in names
         if path.endswith(f"/{output_marker}") and b'"format_version"' in (root.at(path).read() or b"")
     )
+
+
+def _not_data(root: Location, names: dict[str, str], found: dict[str, Stat], outputs: tuple[str, ...]) -> list[str]:
     saved = {
         folder: _saved_files(root.at(folder), names)
         for folder, last in map(posixpath.split, names)

@@ -6,7 +6,8 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from shardsmith.inputs.layout import BATCH_BYTES, Columns, Part, Rows, choose_in_schema, evenly, select
+from shardsmith.inputs.columns import Columns, choose_in_schema, select
+from shardsmith.inputs.layout import BATCH_BYTES, Part, Rows, Wanted, evenly
 
 # Up to this size a part is fetched in a few large requests. A larger one is streamed.
 _PREFETCH_BYTES = 64 << 20
@@ -17,30 +18,38 @@ _FIRST_ROWS = 8
 _MOST_ROWS = 1024
 
 
-def probe(file: io.BufferedReader, wanted: str | None, part_bytes: int) -> tuple[Columns, list[Part]]:
+def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]:
     parquet = pq.ParquetFile(file)
     columns = choose_in_schema(parquet.schema_arrow, wanted)
-    chunks = _text_chunks(parquet, columns, range(parquet.num_row_groups))
-    text_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
+    chunks = _main_chunks(parquet, columns, range(parquet.num_row_groups))
+    text_bytes = sum(_bytes(chunk, columns) for chunk in chunks)
     # Even parts, so that a file just over the limit does not leave a tiny one.
-    even = text_bytes / max(math.ceil(text_bytes / part_bytes), 1)
+    even = text_bytes / max(math.ceil(text_bytes / wanted.part_bytes), 1)
     parts: list[Part] = []
     start = first_row = rows = size = text = 0
     for group, chunk in enumerate(chunks):
         rows += parquet.metadata.row_group(group).num_rows
         size += chunk.total_compressed_size
-        text += chunk.total_uncompressed_size
+        text += _bytes(chunk, columns)
         last = group + 1 == len(chunks)
-        if last or text + chunks[group + 1].total_uncompressed_size / 2 > even * (len(parts) + 1):
+        if last or text + _bytes(chunks[group + 1], columns) / 2 > even * (len(parts) + 1):
             parts.append(Part(size, first_row, rows, range(start, group + 1)))
             start, first_row, rows, size = group + 1, first_row + rows, 0, 0
     return columns, parts or [Part(0, 0, 0)]
 
 
-def _text_chunks(parquet: pq.ParquetFile, columns: Columns, groups: range) -> list[Any]:
+def _main_chunks(parquet: pq.ParquetFile, columns: Columns, groups: range) -> list[Any]:
     schema = parquet.schema
-    index = next(i for i in range(len(schema)) if schema.column(i).path == columns.text)
+    paths = [schema.column(i).path for i in range(len(schema))]
+    # A list's items lie some levels below its name.
+    inner = (i for i, path in enumerate(paths) if path.startswith(f"{columns.main}."))
+    index = paths.index(columns.main) if columns.main in paths else next(inner)
     return [parquet.metadata.row_group(group).column(index) for group in groups]
+
+
+def _bytes(chunk: Any, columns: Columns) -> int:
+    """Of text. A token stands for about three."""
+    return int(3 * chunk.num_values if columns.ids else chunk.total_uncompressed_size)
 
 
 def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
@@ -54,11 +63,10 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     parquet = pq.ParquetFile(
         file, pre_buffer=small, buffer_size=0 if small else _STREAM_BYTES, page_checksum_verification=True
     )
-    text_bytes = sum(chunk.total_uncompressed_size for chunk in _text_chunks(parquet, columns, part.row_groups))
+    text_bytes = sum(_bytes(chunk, columns) for chunk in _main_chunks(parquet, columns, part.row_groups))
     most = min(max(part.rows * BATCH_BYTES // max(text_bytes, 1), 1), _MOST_ROWS)
-    names = list(dict.fromkeys(name for name in (columns.text, columns.id) if name))
     rows = 0
-    for batch in parquet.iter_batches(min(most, _FIRST_ROWS), list(part.row_groups), names, use_threads=False):
+    for batch in parquet.iter_batches(min(most, _FIRST_ROWS), list(part.row_groups), columns.names, use_threads=False):
         rows += len(batch)
         selected = select(batch, columns)
         parquet.reader.set_batch_size(min(most, max(len(batch) * BATCH_BYTES // max(selected.nbytes, 1), 1)))

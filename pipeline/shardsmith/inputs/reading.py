@@ -1,18 +1,22 @@
-"""Read any input file: its first bytes, not its name, choose the reader."""
+"""Read any input file. A binary shard is known by its suffix, and a table by its first bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from shardsmith.batch import Batch
 from shardsmith.errors import DataError
-from shardsmith.inputs import arrow, jsonl, parquet
-from shardsmith.inputs.layout import Columns, Part
+from shardsmith.formats.base import ShardFault
+from shardsmith.inputs import arrow, jsonl, parquet, shard_probe, shard_rows
+from shardsmith.inputs.columns import Columns
+from shardsmith.inputs.layout import Part, Wanted
 from shardsmith.inputs.listing import InputFile
-from shardsmith.recipe import digest
+from shardsmith.inputs.shard_files import is_token_file, token_file_of
+from shardsmith.recipe import checksum, digest
+from shardsmith.rules.columns import LOSS_MASKS
 
 _READERS = {"parquet": parquet, "arrow": arrow, "jsonl": jsonl}
 _TAIL_BYTES = 16 << 10
@@ -25,6 +29,9 @@ class Layout:
     kind: str
     columns: Columns
     tail: str
+    binary: shard_probe.Binary | None = None
+    has_mask: bool = False
+    """Whether it says which tokens are trained."""
 
 
 @contextmanager
@@ -46,12 +53,18 @@ def tail_digest(file: InputFile) -> str:
     return digest(b"%d " % size + tail)[:16]
 
 
-def probe(file: InputFile, text_column: str | None, part_bytes: int) -> tuple[Layout, list[Part]]:
+def probe(file: InputFile, wanted: Wanted) -> tuple[Layout, list[Part]]:
     """Find how a file is laid out. A `DataError` gives the cause, and leaves naming the file to the caller."""
     if not file.stat.size:
         file.location.stat()  # A broken link also lists as empty.
-        if not file.source.endswith((".jsonl", ".ndjson", ".json")):
-            raise DataError("it is empty, or a pipe and not a file. Replace it, or leave it out.")
+    if wanted.tokens and is_token_file(file.location.path):
+        with _bad_content():
+            shard, parts = shard_probe.probe(file.files, wanted)
+        return Layout(shard.format, Columns(None, None), tail_digest(file), shard, "mask" in file.sides), parts
+    if wanted.tokens and (owner := token_file_of(file.source)):
+        raise ShardFault("missing_shard", f"its token file {owner} is missing", "Restore that, or remove this one.")
+    if not file.stat.size and not file.source.endswith((".jsonl", ".ndjson", ".json")):
+        raise DataError("it is empty, or a pipe and not a file. Replace it, or leave it out.")
     with _bad_content(), file.location.open(file.stat.size, _PROBE_BUFFER) as stream:
         head = stream.peek(8)
         kind = "jsonl"
@@ -59,24 +72,50 @@ def probe(file: InputFile, text_column: str | None, part_bytes: int) -> tuple[La
             kind = "parquet"
         elif head.startswith((arrow.STREAM_MAGIC, arrow.FILE_MAGIC)):
             kind = "arrow"
-        columns, parts = _READERS[kind].probe(stream, text_column, part_bytes)
-    return Layout(kind, columns, tail_digest(file)), parts
+        columns, parts = _READERS[kind].probe(stream, wanted)
+    return Layout(kind, columns, tail_digest(file), None, not {"labels", *LOSS_MASKS}.isdisjoint(columns.others)), parts
 
 
-def read(file: InputFile, layout: Layout, part: Part, max_bytes: int) -> Iterator[tuple[Batch, float]]:
+def check_sums(file: InputFile) -> None:
+    """A flipped bit in a shard of ours must not pass, or be given a new checksum."""
+    for each in file.files.values():
+        if expected := file.checksums.get(each.name):
+            with each.location.open(each.size, 1) as stream:
+                if checksum(stream) != expected:
+                    raise damaged(f"{each.name} does not have the checksum that the manifest lists")
+
+
+def damaged(cause: str, kind: str = "checksum_mismatch") -> ShardFault:
+    remedy = "Remove the file if it is there, then repeat the `shardsmith run` or `repair` that made this output."
+    return ShardFault(kind, cause, remedy)
+
+
+def read(
+    file: InputFile, layout: Layout, part: Part, wanted: Wanted, batch_tokens: int = shard_rows.BATCH_TOKENS
+) -> Generator[tuple[Batch, float]]:
     """A part's rows in batches, each with the share of the part that is then read."""
     row = part.first_row
-    # Parquet asks for the ranges that it needs, and reading ahead would only fetch other columns.
-    buffer = _PROBE_BUFFER if layout.kind == "parquet" else min(_STREAM_BUFFER, file.stat.size + 1)
-    with _bad_content(), file.location.open(file.stat.size, buffer) as stream:
-        for rows, share in _READERS[layout.kind].read(stream, layout.columns, part, max_bytes):
-            rows = rows.append_column("source", pa.repeat(file.source, len(rows)))
-            yield Batch.of_rows(rows.append_column("row", pa.array(np.arange(row, row + len(rows))))), share
-            row += len(rows)
+    with _bad_content():
+        if layout.binary:
+            batches = shard_rows.read(file.files, layout.binary, part, wanted, batch_tokens)
+        else:
+            batches = _table_rows(file, layout, part, wanted)
+        for batch, share in batches:
+            rows = batch.rows.append_column("source", pa.repeat(file.source, len(batch)))
+            yield replace(batch, rows=rows.append_column("row", pa.array(np.arange(row, row + len(batch))))), share
+            row += len(batch)
     if part.rows is not None and row - part.first_row != part.rows:
         raise DataError(
             f"its footer promises {part.rows:,} rows from row {part.first_row:,} on, "
             f"but {row - part.first_row:,} were read. Replace it, or leave it out."
         )
-    if file.location.stat() != file.stat:
+    if any(each.location.stat() != each.stat for each in file.files.values()):
         raise DataError("it changed while it was read. Run again once it is no longer being written.")
+
+
+def _table_rows(file: InputFile, layout: Layout, part: Part, wanted: Wanted) -> Iterator[tuple[Batch, float]]:
+    # Parquet asks for the ranges that it needs, and reading ahead would only fetch other columns.
+    buffer = _PROBE_BUFFER if layout.kind == "parquet" else min(_STREAM_BUFFER, file.stat.size + 1)
+    with file.location.open(file.stat.size, buffer) as stream:
+        for rows, share in _READERS[layout.kind].read(stream, layout.columns, part, wanted.max_bytes):
+            yield Batch.of_rows(rows), share

@@ -1,31 +1,36 @@
-"""Write one unit's shards and rejects. Each file is finished in scratch space, then appears whole."""
+"""Write one unit's shards, rejects and repairs. Each file is finished in scratch space, then appears whole."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 
-from shardsmith.batch import REJECT_SCHEMA, Batch, Ledger
-from shardsmith.formats import parquet
+from shardsmith.batch import Batch, Offsets
+from shardsmith.formats import FORMATS, datatrove, parquet
+from shardsmith.formats.base import Scratch, ShardSpec
+from shardsmith.ledger import Ledger
 from shardsmith.output.schema import Shard, Stored, file_name
-from shardsmith.recipe import Recipe
-from shardsmith.rules.tokens import pad, split
+from shardsmith.recipe import checksum, digest
+from shardsmith.rules.padding import pad
+from shardsmith.rules.tokens import split
 from shardsmith.storage import Location
+
+# llm.c and Megatron count tokens in 31 bits, and one more document may be as long as 2^30.
+_MOST_IDS = 1 << 29
 
 
 @dataclass
 class _Open:
-    scratch: Path
+    scratch: dict[str, Path]
+    """By suffix, with the main file first."""
     writer: Any
     first_row: int
-    has_id: bool = False
     documents: int = 0
     sequences: int = 0
     tokens: int = 0
@@ -35,42 +40,51 @@ class _Open:
 class UnitWriter(ExitStack):
     """Leaving the `with` block discards whatever `finish` has not published."""
 
-    def __init__(self, folder: Location, source: str, recipe: Recipe, ledger: Ledger) -> None:
+    def __init__(self, folder: Location, source: str, spec: ShardSpec, ledger: Ledger) -> None:
         super().__init__()
-        self._folder, self._source, self._recipe, self._ledger = folder, source, recipe, ledger
+        self._folder, self._source, self._ledger = folder, source, ledger
         self._shard: _Open | None = None
-        self._rejects: _Open | None = None
+        self._logs: dict[str, _Open] = {}
+        self.spec = spec
         self.shards: list[Shard] = []
-        self.rejects: list[Stored] = []
-        self.has_id = False
+        self.logs: dict[str, list[Stored]] = {"rejects": [], "repairs": []}
 
     def write(self, documents: Batch) -> None:
-        """Add framed documents, and the rejects that the ledger has gathered since the last call."""
+        """Add framed documents, and what the ledger has gathered since the last call."""
         with self._folder.spooling():
-            if (dropped := self._ledger.take_dropped()) is not None:
-                self._rejects = self._rejects or self._open(
-                    dropped, lambda path: pq.ParquetWriter(path, REJECT_SCHEMA, compression="zstd")
-                )
-                self._rejects.writer.write_table(dropped)
             if len(documents):
                 self._write_documents(documents)
+            entries = self._ledger.settle()
+            if entries.rejects is not None:
+                self._log("rejects", entries.rejects)
+            # Every text gets its EOS, so only for token rows is a repair news.
+            if entries.repairs and self.spec.recipe.token_rows:
+                self._log("repairs", _repairs_table(self._source, entries.repairs))
 
     def finish(self) -> None:
         with self._folder.spooling():
             self._close_shard()
-            if self._rejects:
-                self.rejects.append(self._publish(self._rejects, "rejects", ".parquet"))
+            for folder, log in self._logs.items():
+                self.logs[folder] += self._publish(log, folder)
+
+    def _log(self, folder: str, rows: pa.Table) -> None:
+        if folder not in self._logs:
+            self._logs[folder] = self._open(
+                rows, lambda scratch: pq.ParquetWriter(scratch(".parquet"), rows.schema, compression="zstd")
+            )
+        self._logs[folder].writer.write_table(rows)
 
     def _write_documents(self, documents: Batch) -> None:
-        recipe = self._recipe
-        has_id = "id" in documents.rows.schema.names
-        self.has_id |= has_id
+        recipe = self.spec.recipe
+        gains_id = documents.has("id") and not self.spec.has_id
         # A unit that could not be divided rolls over, between documents, at about twice the usual size.
-        if self._shard and (self._shard.stored_ids >= recipe.shard_bytes // 2 or has_id > self._shard.has_id):
+        if self._shard and (self._shard.stored_ids >= min(recipe.shard_bytes // 2, _MOST_IDS) or gains_id):
             self._close_shard()
         if self._shard is None:
-            self._shard = self._open(documents.rows, lambda path: parquet.Writer(path, recipe, self.has_id))
-            self._shard.has_id = self.has_id
+            self.spec = replace(self.spec, has_id=self.spec.has_id or gains_id)
+            writer = FORMATS[recipe.format].writer
+            assert writer
+            self._shard = self._open(documents.rows, lambda scratch: writer(scratch, self.spec))
         shard = self._shard
         rows = split(documents, recipe.max_length, self._ledger) if recipe.max_length else documents
         if recipe.pad_to:
@@ -85,29 +99,53 @@ class UnitWriter(ExitStack):
         shard.tokens += len(rows.ids)
         shard.stored_ids += len(rows) * recipe.pad_to if recipe.pad_to else len(rows.ids)
 
-    def _open(self, rows: pa.RecordBatch | pa.Table, writer_for: Callable[[Path], Any]) -> _Open:
-        scratch = self.enter_context(self._folder.spool())
+    def _open(self, rows: pa.RecordBatch | pa.Table, writer_for: Callable[[Scratch], Any]) -> _Open:
+        paths: dict[str, Path] = {}
+        files = self.enter_context(ExitStack())
+
+        def scratch(suffix: str) -> Path:
+            return paths.setdefault(suffix, files.enter_context(self._folder.spool()))
+
         writer = writer_for(scratch)
         self.callback(_close_quietly, writer)
-        return _Open(scratch, writer, rows["row"][0].as_py())
+        return _Open(paths, writer, rows["row"][0].as_py())
 
     def _close_shard(self) -> None:
         if shard := self._shard:
-            stored = msgspec.structs.asdict(self._publish(shard, "shards", parquet.SUFFIX))
+            main, *sides = self._publish(shard, "shards")
+            fields: dict[str, Any] = msgspec.structs.asdict(main) | {"side_files": sides}
             self.shards.append(
-                Shard(**stored, documents=shard.documents, sequences=shard.sequences, tokens=shard.tokens)
+                Shard(**fields, documents=shard.documents, sequences=shard.sequences, tokens=shard.tokens)
             )
             self._shard = None
 
-    def _publish(self, file: _Open, folder: str, suffix: str) -> Stored:
+    def _publish(self, file: _Open, folder: str) -> list[Stored]:
         file.writer.close()
-        with file.scratch.open("rb") as data:
-            checksum = hashlib.file_digest(data, xxhash.xxh3_128).hexdigest()
-            size = data.tell()
-        path = file_name(folder, self._source, file.first_row, checksum, suffix)
-        (self._folder / path).publish(file.scratch)
-        file.scratch.unlink(missing_ok=True)
-        return Stored(path=path, bytes=size, checksum=f"xxh3-128:{checksum}")
+        sums = {}
+        for suffix, path in file.scratch.items():
+            with path.open("rb") as data:
+                sums[suffix] = checksum(data)
+        # A tokenizer's name, which only datatrove's metadata holds, is no part of a shard's content.
+        content = [value.partition(":")[2] for suffix, value in sums.items() if suffix != datatrove.METADATA]
+        name = content[0] if len(content) == 1 else digest("".join(content).encode())
+        stem = file_name(folder, self._source, file.first_row, name, "")
+        stored = [
+            Stored(path=stem + suffix, bytes=path.stat().st_size, checksum=sums[suffix])
+            for suffix, path in file.scratch.items()
+        ]
+        # The token file last, so that whoever globs for it finds its side files.
+        for suffix, path in reversed(file.scratch.items()):
+            (self._folder / (stem + suffix)).publish(path)
+            path.unlink(missing_ok=True)
+        return stored
+
+
+def _repairs_table(source: str, repairs: dict[str, Offsets]) -> pa.Table:
+    rows = np.concatenate(list(repairs.values()))
+    order = rows.argsort(kind="stable")
+    names = np.repeat(np.arange(len(repairs)), [len(numbers) for numbers in repairs.values()])
+    repair = pa.array(list(repairs)).take(names[order])
+    return pa.table({"source": pa.repeat(source, len(rows)), "row": rows[order], "repair": repair})
 
 
 def _close_quietly(writer: Any) -> None:

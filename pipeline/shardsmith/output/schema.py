@@ -1,12 +1,16 @@
 """The JSON files of an output, and the names of its other files."""
 
 import re
+from typing import TypeVar
 
+import msgspec
 from msgspec import Struct
 
+from shardsmith.errors import ConfigError
 from shardsmith.inputs.listing import DATA_SUFFIX
 from shardsmith.recipe import Recipe, digest
 from shardsmith.result import Counts, SpecialTokens
+from shardsmith.storage import Location
 
 FORMAT_VERSION = 1
 CLAIM = "shardsmith.json"
@@ -14,7 +18,7 @@ MANIFEST = "manifest.json"
 CARD = "README.md"
 TOKENIZER = "tokenizer"
 
-_OURS = re.compile(r"(shards|rejects|records)/[\w-]+-\d{10,}-[0-9a-f]{16}\.\w+")
+_OURS = re.compile(r"(shards|rejects|repairs|records)/[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}")
 
 
 class Versioned(Struct, kw_only=True):
@@ -38,6 +42,7 @@ class Shard(Stored, kw_only=True):
     sequences: int
     """Rows in the shard; more than its documents when long ones are split."""
     tokens: int
+    side_files: list[Stored]
 
 
 class Record(Versioned, kw_only=True):
@@ -50,14 +55,17 @@ class Record(Versioned, kw_only=True):
     part: int
     parts: int
     first_row: int
-    text_column: str
+    input_format: str
+    text_column: str | None
     has_id: bool
+    masked: bool
     libraries: dict[str, str]
     counts: Counts
     length_histogram: list[int]
     """Item `i` counts the documents of `2**i` to `2**(i + 1) - 1` tokens."""
     shards: list[Shard]
     rejects: list[Stored]
+    repairs: list[Stored]
 
     @property
     def path(self) -> str:
@@ -66,7 +74,12 @@ class Record(Versioned, kw_only=True):
 
     @property
     def files(self) -> list[Stored]:
-        return [*self.shards, *self.rejects]
+        return [
+            *self.shards,
+            *(side for shard in self.shards for side in shard.side_files),
+            *self.rejects,
+            *self.repairs,
+        ]
 
 
 class Input(Struct, kw_only=True):
@@ -86,11 +99,26 @@ class Manifest(Claim, kw_only=True):
     special_tokens: SpecialTokens
     vocabulary_size: int
     id_bits: int
+    masked: bool
+    """Whether the shards hold a loss mask."""
     libraries: dict[str, str]
     counts: Counts
     inputs: list[Input]
     shards: list[Shard]
     rejects: list[Stored]
+    repairs: list[Stored]
+
+
+_Kind = TypeVar("_Kind", bound=Versioned)
+
+
+def decode(data: bytes, kind: type[_Kind], where: Location) -> _Kind:
+    """Raises `ValueError` if the file is damaged."""
+    if (version := msgspec.json.decode(data, type=Versioned).format_version) > FORMAT_VERSION:
+        raise ConfigError(
+            f"{where} has format version {version}, and this shardsmith knows {FORMAT_VERSION}. Upgrade shardsmith."
+        )
+    return msgspec.json.decode(data, type=kind)
 
 
 def file_name(folder: str, source: str, first_row: int, hex_digest: str, suffix: str) -> str:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from shardsmith.errors import ConfigError, DataError, StorageError, some_of
+from shardsmith.formats.megatron import BLEND
 from shardsmith.output import card
 from shardsmith.output.schema import (
     CARD,
@@ -18,6 +19,7 @@ from shardsmith.output.schema import (
     Manifest,
     Record,
     Versioned,
+    decode,
     is_ours,
 )
 from shardsmith.recipe import Recipe
@@ -25,7 +27,7 @@ from shardsmith.storage import Location, for_each, is_scratch
 from shardsmith.tokenizer.sources import FILE_NAMES
 
 _Kind = TypeVar("_Kind", bound=Versioned)
-_OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "records"}
+_OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "repairs", "records", BLEND}
 
 
 def as_json(value: msgspec.Struct) -> bytes:
@@ -68,12 +70,7 @@ class Store:
         if path not in self._sizes or (data := (self.folder / path).read()) is None:
             return None
         try:
-            if (version := msgspec.json.decode(data, type=Versioned).format_version) > FORMAT_VERSION:
-                raise ConfigError(
-                    f"{self.folder / path} has format version {version}, and this shardsmith knows "
-                    f"{FORMAT_VERSION}. Upgrade shardsmith."
-                )
-            return msgspec.json.decode(data, type=kind)
+            return decode(data, kind, self.folder / path)
         except ValueError as error:
             raise DataError(f"{self.folder / path} is damaged ({error}). Restore it, or use a new output.") from None
 
@@ -125,7 +122,7 @@ class Store:
                 "Check that nothing else changes the output, then run again."
             )
         has_id = any(record.has_id for record in records)
-        for path, data in (CARD, card.card(manifest, has_id)), (MANIFEST, as_json(manifest)):
+        for path, data in (card.guides(manifest, self.folder, has_id) | {MANIFEST: as_json(manifest)}).items():
             if (self.folder / path).read() != data:
                 (self.folder / path).write(data)
         live = {record.path for record in records} | {file.path for record in records for file in record.files}

@@ -3,9 +3,9 @@
 import itertools
 from collections import defaultdict
 
-from shardsmith.config import Options
 from shardsmith.errors import DataError, tally
 from shardsmith.inputs.listing import InputFile
+from shardsmith.options import Settings
 from shardsmith.output.schema import FORMAT_VERSION, Input, Manifest, Record
 from shardsmith.output.store import Store
 from shardsmith.recipe import Recipe
@@ -28,7 +28,7 @@ def refuse_unreadable(unreadable: dict[str, str]) -> None:
         raise DataError("\n".join([heading, *lines[:20], *more]))
 
 
-def refuse_rejects(records: list[Record], store: Store, settings: Options) -> None:
+def refuse_rejects(records: list[Record], store: Store, settings: Settings) -> None:
     """Refuse to complete an output whose rejects point at a fault in the data or the tokenizer."""
     look = f"See {store.folder / 'rejects'} for each row's cause."
     result = total(record.counts for record in records)
@@ -67,12 +67,13 @@ def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe
         special_tokens=encoder.spec.special,
         vocabulary_size=size,
         id_bits=16 if size <= 1 << 16 else 32,
+        masked=any(record.masked for record in records),
         libraries={library: ", ".join(sorted(used)) for library, used in versions.items()},
         counts=total(counts.values()),
         inputs=[
             Input(
                 source=file.source,
-                fingerprint=file.stat.fingerprint,
+                fingerprint=file.fingerprint,
                 place=file.place,
                 tail=tails[file.source],
                 rows=counts[file.source].rows,
@@ -83,4 +84,5 @@ def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe
         ],
         shards=[shard for record in records for shard in record.shards],
         rejects=[file for record in records for file in record.rejects],
+        repairs=[file for record in records for file in record.repairs],
     )

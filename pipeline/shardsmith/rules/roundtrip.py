@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsmith.batch import Batch, Flags, Ledger
+from shardsmith.batch import Batch, Flags
+from shardsmith.ledger import Ledger
 from shardsmith.tokenizer.backend import Backend
 from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
 

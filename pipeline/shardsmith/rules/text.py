@@ -6,26 +6,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsmith.batch import Batch, Ledger, raw_bytes
+from shardsmith.batch import Batch, raw_bytes
+from shardsmith.ledger import Ledger
 
 
 def screen(batch: Batch, max_bytes: int, ledger: Ledger) -> Batch:
     """Keep the rows that are worth encoding. Their `text` goes in as bytes and comes out as valid text."""
-    batch = _drop_unparsed(batch, ledger)
+    batch = drop_unparsed(batch, ledger)
     sizes = np.diff(raw_bytes(batch.rows["text"])[1])
     large = {
         row: f"{sizes[row]:,} bytes, over the limit of {max_bytes:,} (--max-document-bytes)"
         for row in np.flatnonzero(sizes > max_bytes).tolist()
     }
-    batch = _decode(ledger.drop(batch, "too_large", large), ledger)
+    batch = decode(ledger.drop(batch, "too_large", large), ledger)
     text = batch.rows["text"]
     blank = pc.or_(pc.utf8_is_space(text), pc.equal(pc.binary_length(text), 0)).fill_null(True)
     return ledger.drop(batch, "empty", dict.fromkeys(pc.indices_nonzero(blank).to_pylist(), "null or blank"))
 
 
-def _drop_unparsed(batch: Batch, ledger: Ledger) -> Batch:
+def drop_unparsed(batch: Batch, ledger: Ledger) -> Batch:
     """A reader marks a row that it could not parse with a `reason` and a `detail`."""
-    if "reason" not in batch.rows.schema.names:
+    if not batch.has("reason"):
         return batch
     for reason in pc.unique(batch.rows["reason"].drop_null()).to_pylist():
         rows = pc.indices_nonzero(pc.equal(batch.rows["reason"], reason))
@@ -34,7 +35,7 @@ def _drop_unparsed(batch: Batch, ledger: Ledger) -> Batch:
     return replace(batch, rows=batch.rows.drop_columns(["reason", "detail"]))
 
 
-def _decode(batch: Batch, ledger: Ledger) -> Batch:
+def decode(batch: Batch, ledger: Ledger) -> Batch:
     try:
         # The cast validates UTF-8, which reading Parquet does not.
         return batch.with_column("text", batch.rows["text"].cast(pa.large_string()))

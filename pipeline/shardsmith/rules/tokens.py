@@ -1,95 +1,125 @@
-"""Rules on ids alone: range, framing, length and padding."""
+"""Rules on ids alone: range, framing and length."""
+
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import Batch, Ids, Ledger, Offsets, offsets_of
+from shardsmith.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets, offsets_of, run_lengths
+from shardsmith.ledger import Ledger
 
 
 def check_range(batch: Batch, size: int, gaps: Ids, ledger: Ledger) -> Batch:
     """Drop rows with an id that is negative, past the vocabulary, or in one of its gaps."""
-    bad = batch.positions(gaps)
-    if len(batch.ids) and (batch.ids.min() < 0 or batch.ids.max() >= size):
-        bad = np.union1d(bad, np.flatnonzero((batch.ids < 0) | (batch.ids >= size)))
+    ids, bad = batch.ids, batch.positions(gaps)
+    # Read as unsigned, a negative id is a huge one, so one pass finds both.
+    if len(ids) and int(ids.view(f"u{ids.itemsize}").max()) >= min(size, np.iinfo(ids.dtype).max + 1):
+        bad = np.union1d(bad, np.flatnonzero((ids < 0) | (ids >= size)))
     return ledger.drop(batch, "id_out_of_range", _details(batch, bad, "is not in the vocabulary"))
 
 
-def check_inside(batch: Batch, forbidden: Ids, ledger: Ledger) -> Batch:
-    """Drop unframed rows that hold a special token."""
-    return ledger.drop(batch, "special_token_inside", _details(batch, batch.positions(forbidden), "is a special token"))
+def check_inside(batch: Batch, forbidden: Ids, ledger: Ledger, framed: tuple[int | None, int] | None = None) -> Batch:
+    """Drop rows that hold a special token, other than the BOS and EOS that they are `framed` with."""
+    at = batch.positions(forbidden)
+    if framed:
+        rows, ids = batch.rows_of(at), batch.ids[at]
+        opens = (ids == framed[0]) & (at == batch.offsets[rows]) & batch.flags(STARTS)[rows]
+        closes = (ids == framed[1]) & (at == batch.offsets[rows + 1] - 1) & batch.flags(ENDS)[rows]
+        at = at[~(opens | closes)]
+    return ledger.drop(batch, "special_token_inside", _details(batch, at, "is a special token"))
 
 
 def _details(batch: Batch, positions: Offsets, fault: str) -> dict[int, str]:
     return {
         row: f"id {batch.ids[at]} at token {at - batch.offsets[row]:,} {fault}"
-        for row, at in batch.first_in_row(positions).items()
+        for row, at in (batch.first_in_row(positions) if len(positions) else {}).items()
     }
 
 
-def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -> Batch:
-    """Give every row one BOS, if there is one, and one EOS. A row with nothing between them is empty."""
-    opening, closing = _edge_runs(batch, bos, eos)
-    hollow = opening + closing >= batch.lengths
+def edge_runs(batch: Batch, bos: int | None, eos: int) -> tuple[Offsets, Offsets]:
+    """How many BOS each row opens with, and how many EOS it closes with."""
+    first, last = batch.offsets[:-1], batch.offsets[1:] - 1
+    opens = np.zeros(len(batch), bool) if bos is None else batch.ids_at(first) == bos
+    opening = run_lengths(batch.ids, first, 1, batch.lengths, opens)
+    return opening, run_lengths(batch.ids, last, -1, batch.lengths, batch.ids_at(last) == eos)
+
+
+def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: bool = True) -> Batch:
+    """Give every document one BOS, if there is one, and one EOS. One with nothing between them is empty.
+
+    An added token is trained if its neighbour is: an EOS after a prompt must not teach a model to stop there.
+    """
+    starts, ends = batch.flags(STARTS), batch.flags(ENDS)
+    opening, closing = edge_runs(batch, bos, eos)
+    opening, closing = opening * starts, closing * ends
+    # The last piece of a document may be its EOS alone.
+    hollow = (opening + closing >= batch.lengths) & ((starts & ends) | (batch.lengths == 0))
     if hollow.any():
         batch = ledger.drop(batch, "empty", dict.fromkeys(np.flatnonzero(hollow).tolist(), "no tokens of text"))
-        opening, closing = opening[~hollow], closing[~hollow]
-    if "exact" in batch.rows.schema.names and (merged := opening + closing > 0).any():
+        starts, ends, opening, closing = (values[~hollow] for values in (starts, ends, opening, closing))
+    if batch.has("exact") and (merged := opening + closing > 0).any():
         # Tokens that the text itself spelled become the frame, so the body no longer gives the whole text.
-        batch = batch.with_column("exact", batch.rows["exact"].to_numpy(zero_copy_only=False) & ~merged)
-    starts, ends = batch.offsets[:-1], batch.offsets[1:]
-    ids, mask, lengths = batch.ids, batch.mask, batch.lengths
+        batch = batch.with_column("exact", batch.flags("exact") & ~merged)
 
-    needed = np.column_stack([(opening == 0) & (bos is not None), closing == 0])
-    ledger.repaired("bos_added", needed[:, 0])
-    ledger.repaired("eos_appended", needed[:, 1])
+    needed = np.column_stack([starts & (opening == 0) & (bos is not None and adds_bos), ends & (closing == 0)])
+    ledger.repaired(batch, "bos_added", needed[:, 0])
+    ledger.repaired(batch, "eos_appended", needed[:, 1])
+    ledger.repaired(batch, "double_bos_collapsed", opening > 1)
+    ledger.repaired(batch, "double_eos_collapsed", closing > 1)
+    if needed.any():
+        batch = _add(batch, needed, (bos or 0, eos))
+    return batch.trim(np.maximum(opening - 1, 0), np.maximum(closing - 1, 0))
+
+
+def _add(batch: Batch, needed: Flags, tokens: tuple[int, int]) -> Batch:
     # Row by row, so that at a shared boundary one row's EOS comes before the next row's BOS.
-    at = np.column_stack([starts, ends])[needed]
-    ids = np.insert(ids, at, np.broadcast_to([bos or 0, eos], needed.shape)[needed])
-    mask = None if mask is None else np.insert(mask, at, True)
-    batch = Batch(batch.rows, ids, offsets_of(lengths + needed.sum(axis=1)), mask)
-
-    ledger.repaired("double_bos_collapsed", opening > 1)
-    ledger.repaired("double_eos_collapsed", closing > 1)
-    return _trim(batch, np.maximum(opening - 1, 0), np.maximum(closing - 1, 0))
+    at = np.column_stack([batch.offsets[:-1], batch.offsets[1:]])
+    ids = batch.ids if max(tokens) <= np.iinfo(batch.ids.dtype).max else batch.ids.astype(np.int32)
+    ids = np.insert(ids, at[needed], np.broadcast_to(tokens, needed.shape)[needed])
+    mask = None if batch.mask is None else np.insert(batch.mask, at[needed], batch.mask[(at - np.arange(2))[needed]])
+    return Batch(batch.rows, ids, offsets_of(batch.lengths + needed.sum(axis=1)), mask)
 
 
-def _edge_runs(batch: Batch, bos: int | None, eos: int) -> tuple[Offsets, Offsets]:
-    """How many BOS each row opens with, and how many EOS it closes with."""
-    opening, closing = np.zeros((2, len(batch)), np.int64)
-    filled = np.flatnonzero(batch.lengths)
-    for runs, token, edges, step in ((opening, bos, batch.offsets[:-1], 1), (closing, eos, batch.offsets[1:] - 1, -1)):
-        for row in filled[batch.ids[edges[filled]] == token].tolist() if token is not None else ():
-            same = batch.sequence(row)[::step] == token
-            runs[row] = len(same) if same.all() else same.argmin()
-    return opening, closing
+def remark_eos_inside(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -> None:
+    """Packed and chat rows hold an EOS before their end. It is counted and kept."""
+    is_eos = batch.ids == eos
+    is_eos[batch.offsets[1:] - 1] = False
+    if bos == eos:
+        is_eos[batch.offsets[:-1]] = False
+    if is_eos.any():
+        ledger.remark(batch, "eos_inside", batch.holding(np.flatnonzero(is_eos)))
 
 
-def _trim(batch: Batch, heads: Offsets, tails: Offsets) -> Batch:
-    if not (heads.any() or tails.any()):
-        return batch
-    lengths = batch.lengths - heads - tails
-    keep = np.repeat(np.tile([False, True, False], len(batch)), np.column_stack([heads, lengths, tails]).ravel())
-    return Batch(batch.rows, batch.ids[keep], offsets_of(lengths), None if batch.mask is None else batch.mask[keep])
+def as_windows(batch: Batch, bos: int | None, eos: int) -> Batch:
+    """Take every edge as a cut, unless the row itself shows that a document starts or ends there."""
+    opening, closing = edge_runs(batch, bos, eos)
+    # Where one token is both, two of them are the end of one document and the start of the next.
+    seam = 2 if bos == eos else 0
+    ends = batch.flags(ENDS) & (closing > 0) & (closing != seam)
+    starts = batch.flags(STARTS) & (opening > 0) & (opening != seam) & (opening < batch.lengths)
+    return batch.with_column(STARTS, starts).with_column(ENDS, ends)
+
+
+def as_truncated(batch: Batch, length: int, eos: int) -> Batch:
+    cut = (batch.lengths == length) & (batch.ids_at(batch.offsets[1:] - 1) != eos)
+    return batch.with_column(ENDS, batch.flags(ENDS) & ~cut)
+
+
+def as_chunked(batch: Batch, chunk: int, eos: int) -> Batch:
+    """Take the edges at multiples of `chunk` tokens in their file as cuts. A row's `end` is its place there."""
+    on_grid = (batch.offsets + batch.rows["end"][-1].as_py() - len(batch.ids)) % chunk == 0
+    batch = batch.with_column(STARTS, ~on_grid[:-1])
+    return batch.with_column(ENDS, ~on_grid[1:] | (batch.ids_at(batch.offsets[1:] - 1) == eos))
 
 
 def split(batch: Batch, max_length: int, ledger: Ledger) -> Batch:
     """Cut long rows into consecutive pieces. No token is lost and none is invented: only the bounds move."""
     counts = -(-batch.lengths // max_length)
-    ledger.repaired("split", counts > 1)
+    ledger.repaired(batch, "split", counts > 1)
     owner = np.repeat(np.arange(len(batch)), counts)
     piece = np.arange(len(owner)) - offsets_of(counts)[owner]
     offsets = np.append(batch.offsets[owner] + piece * max_length, batch.offsets[-1])
-    rows = batch.rows.take(owner).append_column("piece", pa.array(piece, pa.int32()))
-    return Batch(rows, batch.ids, offsets, batch.mask)
-
-
-def pad(batch: Batch, length: int, pad_id: int, ledger: Ledger) -> Batch:
-    """Pad on the right. The mask comes from positions, never from ids, so a real EOS counts when pad = EOS."""
-    ledger.repaired("padded", batch.lengths < length)
-    real = (np.arange(length) < batch.lengths[:, None]).ravel()
-    ids = np.full(len(real), pad_id, np.int32)
-    ids[real] = batch.ids
-    mask = real.copy()
-    if batch.mask is not None:
-        mask[real] = batch.mask
-    return Batch(batch.rows, ids, np.arange(len(batch) + 1) * length, mask)
+    pieces = replace(batch, rows=batch.rows.take(owner), offsets=offsets)
+    pieces = pieces.with_column(STARTS, pieces.flags(STARTS) & (piece == 0))
+    pieces = pieces.with_column(ENDS, pieces.flags(ENDS) & (piece == counts[owner] - 1))
+    return pieces.with_column("piece", pa.array(piece, pa.int32()))

@@ -17,6 +17,8 @@ MAX_ID = (1 << 24) - 1
 
 
 class Backend(Protocol):
+    kind: str
+    """The model, in words."""
     special: dict[str, int]
     """The tokens that are marked as special."""
     unknown_id: int | None
@@ -30,6 +32,10 @@ class Backend(Protocol):
     @property
     def size(self) -> int:
         """The highest id plus one."""
+
+    @property
+    def base_size(self) -> int:
+        """The count of tokens, without the added ones."""
 
     def identity(self) -> dict[str, str]:
         """The library with its major version, and a digest of each part that decides behaviour."""

@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardsmith.batch import Batch, Flags, Ids, Ledger, flatten, raw_bytes
+from shardsmith.batch import Batch, Flags, Ids, flatten, raw_bytes
 from shardsmith.errors import ShardsmithError
+from shardsmith.ledger import Ledger
 from shardsmith.result import SpecialTokens
 from shardsmith.tokenizer.backend import Backend, Files
 from shardsmith.tokenizer.ranks import SETTINGS_FILE, Definition
@@ -51,6 +52,22 @@ class Spec:
     special: SpecialTokens
     allowed: list[str]
     notes: list[str]
+    declared_bos: int | None
+    """Other tools may have put it before documents, even where the tokenizer itself adds none."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What ids mean, for the rules on stored tokens."""
+
+    bos: int | None
+    eos: int
+    pad: int
+    opener: int | None
+    """The BOS that is added, else one that a document may keep."""
+    unknown: int | None
+    special: Ids
+    """Without those that the user allows inside documents."""
 
 
 class Encoder:
@@ -66,6 +83,10 @@ class Encoder:
         self.forbidden: Ids = np.array(sorted(self._reserved - unknown), np.int32)
         """Ids that must not stand inside a document."""
         self.unknown: Ids = np.array([id for id in unknown if id is not None], np.int32)
+        bos, eos = spec.special.bos.id if spec.special.bos else None, spec.special.eos.id
+        opener = spec.declared_bos if bos is None and spec.declared_bos != eos else bos
+        special = np.array(sorted(self._reserved | {eos}), np.int32)
+        self.roles = Roles(bos, eos, spec.special.pad.id, opener, self.backend.unknown_id, special)
         self._spelling = re.compile("|".join(map(re.escape, reserved)))
         self._openings: dict[int, Flags] = {}
         for text in reserved:
@@ -79,6 +100,31 @@ class Encoder:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return self.backend.build_vocabulary()
+
+    def respell(self, texts: list[str]) -> list[bytes]:
+        """What is left of each text in its ids."""
+        encoded = self.encode_texts(texts)
+        spelled = self.vocabulary.spell(encoded.ids, encoded.offsets).to_pylist()
+        by_row = dict(zip(encoded.rows["row"].to_pylist(), spelled, strict=True))
+        return [by_row.get(row, b"") for row in range(len(texts))]
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether a space is put before every text, even one that starts with a space."""
+        return self.respell([" a"]) == [b"  a"]
+
+    @cached_property
+    def is_lossless(self) -> bool:
+        """Whether ids keep all of a text, so that what they spell must encode to the same ids."""
+        probe = "".join(map(chr, range(1, 0x100))) + "  A  e\u0301 \ufb01 \u4e2d \u200b \ufffd \U0001f600 "
+        return self.respell([probe])[0].removeprefix(b" ") == probe.encode()
+
+    def encode_texts(self, texts: list[str]) -> Batch:
+        """Encode texts that are no input's rows. `row` numbers them; one that the library fails on is left out."""
+        columns = {"source": pa.repeat("", len(texts)), "row": np.arange(len(texts))}
+        return self.encode(
+            Batch.of_rows(pa.record_batch(columns | {"text": pa.array(texts, pa.large_string())})), Ledger()
+        )
 
     def encode(self, batch: Batch, ledger: Ledger) -> Batch:
         """Give each row the ids of its text, unframed. Text that spells a special token stays text."""

@@ -1,15 +1,12 @@
-"""From the settings to a ready encoder, with every check that can be made before any work."""
+"""From the settings to a ready encoder."""
 
 import codecs
 import json
-from pathlib import Path
+from dataclasses import dataclass
 
-import numpy as np
-
-from shardsmith.config import Settings, TiktokenSettings
 from shardsmith.errors import ConfigError, redact
+from shardsmith.options import Settings, TiktokenSettings
 from shardsmith.result import SpecialTokens
-from shardsmith.storage import Location
 from shardsmith.tokenizer import conversion, ranks, sources, special
 from shardsmith.tokenizer.backend import MAX_ID, Backend, Files
 from shardsmith.tokenizer.encoder import Encoder, LibraryError, Spec, library_errors
@@ -18,18 +15,38 @@ from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend, make_repe
 _CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
 
+@dataclass(frozen=True)
+class Opened:
+    """A tokenizer whose special tokens are not yet decided."""
+
+    name: str
+    backend: Backend
+    claims: special.Claims
+    found: Files
+    """As they were fetched."""
+    files: Files
+    """As the backend uses them."""
+    notes: list[str]
+
+
 def load(settings: Settings) -> Encoder:
-    given = settings["tokenizer"]
+    opened = open_tokenizer(settings["tokenizer"], settings["allow_special"])
+    return encoder_for(opened, special.resolve(opened.backend, opened.claims, settings), settings["allow_special"])
+
+
+def open_tokenizer(given: str | TiktokenSettings, allowed: list[str], found: Files | None = None) -> Opened:
+    """`found` stands in for the files of a tokenizer that the caller has read."""
     if isinstance(given, str) and given.startswith("tiktoken:"):
         given = TiktokenSettings(base=given.removeprefix("tiktoken:"))
     name = redact(given if isinstance(given, str) else f"tiktoken:{given.get('base') or given.get('ranks')}")
-    found = sources.fetch(given) if isinstance(given, str) else {}
+    if found is None:
+        found = sources.fetch(given) if isinstance(given, str) else {}
     claims = special.Claims(
         by_name={file: sources.parse_config(found.get(file), f"{file} of {name}") for file in _CONFIG_FILES},
         model=sources.parse_config(found.get("config.json"), f"config.json of {name}"),
+        generation=sources.parse_config(found.get("generation_config.json"), f"generation_config.json of {name}"),
     )
     notes: list[str] = []
-    allowed = settings["allow_special"]
     try:
         with library_errors():
             if not isinstance(given, str):
@@ -43,9 +60,14 @@ def load(settings: Settings) -> Encoder:
             f"Cannot load the tokenizer {name}: {error}. It must be a complete tokenizer.json whose parts "
             "tokenizers 1.x supports, or a tiktoken encoding with a valid pattern."
         ) from None
-    _check_size(backend.size, settings)
-    tokens = special.resolve(backend, claims, settings)
-    files |= {file: found[file] for file in ["chat_template.jinja"] if file in found}
+    if backend.size - 1 > MAX_ID:
+        raise ConfigError(f"The tokenizer's highest id is {backend.size - 1:,}. Ids up to {MAX_ID:,} are supported.")
+    return Opened(name, backend, claims, found, files, notes)
+
+
+def encoder_for(opened: Opened, tokens: SpecialTokens, allowed: list[str]) -> Encoder:
+    backend, claims = opened.backend, opened.claims
+    files = opened.files | {file: opened.found[file] for file in ["chat_template.jinja"] if file in opened.found}
     opening = [tokens.bos] if tokens.bos else []
     stated = [] if ranks.SETTINGS_FILE in files else claims.before
     if "tokenizer.json" in files and stated != [token.id for token in opening]:
@@ -53,7 +75,10 @@ def load(settings: Settings) -> Encoder:
         closing = special.from_ids(backend, claims.after, "")
         files["tokenizer.json"] = with_template(files["tokenizer.json"], opening, closing)
     files["tokenizer_config.json"] = _frozen_config(claims, tokens)
-    return Encoder(Spec(name, files, tokens, allowed, notes), backend)
+    declared = special.from_ids(backend, claims.before, "") or special.declared(backend, claims, "bos")
+    return Encoder(
+        Spec(opened.name, files, tokens, allowed, opened.notes, declared[0].id if declared else None), backend
+    )
 
 
 def _tokenizers(data: bytes, allowed: list[str], claims: special.Claims, notes: list[str]) -> tuple[Backend, Files]:
@@ -88,29 +113,6 @@ def _tiktoken(
     if definition.convert:
         notes.append("No fast form of this encoding could be proven, so tiktoken itself encodes, which is slower.")
     return TiktokenBackend(definition, files, allowed), files
-
-
-def _check_size(size: int, settings: Settings) -> None:
-    highest = size - 1
-    if highest > MAX_ID:
-        raise ConfigError(f"The tokenizer's highest id is {highest:,}. Ids up to {MAX_ID:,} are supported.")
-    if highest > np.iinfo(settings["dtype"]).max:
-        raise ConfigError(
-            f"The tokenizer's highest id, {highest:,}, does not fit in {settings['dtype']}. Use --dtype int32."
-        )
-    if path := settings["model_config"]:
-        location = Location.of(f"{path}/config.json" if Path(path).is_dir() else path)
-        if (data := location.read()) is None:
-            raise ConfigError(f"The model config {location} does not exist. Check the path.")
-        config = sources.parse_config(data, str(location))
-        rows = config.get("padded_vocab_size") or config.get("vocab_size")
-        if not isinstance(rows, int):
-            raise ConfigError(f"{location} has no vocab_size. Give the model's config.json.")
-        if highest >= rows:
-            raise ConfigError(
-                f"The tokenizer's highest id is {highest:,}, but the embedding in {location} has only {rows:,} "
-                f"rows. Use the model's own tokenizer, or resize the embedding to at least {size:,} rows."
-            )
 
 
 def _frozen_config(claims: special.Claims, tokens: SpecialTokens) -> bytes:

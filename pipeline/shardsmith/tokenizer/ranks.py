@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardsmith.config import TiktokenSettings
 from shardsmith.errors import ConfigError, StorageError, did_you_mean
+from shardsmith.options import TiktokenSettings
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import MAX_ID, Files
 

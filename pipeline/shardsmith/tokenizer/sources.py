@@ -15,6 +15,7 @@ FILE_NAMES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "config.json",
+    "generation_config.json",
     "chat_template.jinja",
     SETTINGS_FILE,
     RANKS_FILE,
@@ -38,15 +39,20 @@ def fetch(name: str) -> Files:
         if last != "tokenizer.json":
             return {"tokenizer.json": single}
         location = location.at(folder)
-    files = {file: data for file in FILE_NAMES if (data := (location / file).read()) is not None}
-    if "tokenizer.json" in files or SETTINGS_FILE in files:
+    if files := read_folder(location):
         return files
-    if not files and not location.files():
+    if not location.files():
         raise ConfigError(f"There is no tokenizer at {location}. {_FORMS}")
     raise ConfigError(
         f"{name if hub_id else location} has no tokenizer.json. If it holds another kind of tokenizer, load it "
         "with transformers' AutoTokenizer and call save_pretrained, which writes one."
     )
+
+
+def read_folder(folder: Location) -> Files:
+    """A tokenizer's files, or none if the one that defines it is missing."""
+    files = {file: data for file in FILE_NAMES if (data := (folder / file).read()) is not None}
+    return files if "tokenizer.json" in files or SETTINGS_FILE in files else {}
 
 
 def _download(name: str, repo: str, revision: str | None) -> str:

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardsmith.config import Options
 from shardsmith.errors import ConfigError, did_you_mean, some_of
+from shardsmith.options import Settings
 from shardsmith.result import SpecialTokens, Token
 from shardsmith.tokenizer.backend import Backend
 
@@ -21,23 +21,32 @@ class Claims:
     """Origin -> a config with keys such as `eos_token`."""
     model: dict[str, Any] = field(default_factory=dict)
     """config.json, with keys such as `eos_token_id`."""
+    generation: dict[str, Any] = field(default_factory=dict)
     before: list[int] = field(default_factory=list)
     """What the post-processor puts before a text."""
     after: list[int] = field(default_factory=list)
+
+
+class Unsettled(ConfigError):
+    """The tokenizer's files do not decide a token."""
+
+    def __init__(self, fact: str, fix: str) -> None:
+        super().__init__(f"{fact} {fix}")
+        self.fact, self.fix = fact, fix
 
 
 def letters(token: str) -> str:
     return re.sub("[^a-z]", "", token.lower())
 
 
-def resolve(backend: Backend, claims: Claims, options: Options) -> SpecialTokens:
+def resolve(backend: Backend, claims: Claims, options: Settings) -> SpecialTokens:
     eos = _chosen(backend, "--eos", options["eos"]) if options["eos"] is not None else _eos(backend, claims)
     bos = _bos(backend, claims, options["bos"])
     for role, token in ("BOS", bos), ("EOS", eos):
         if token and _is_ordinary(backend, token):
-            raise ConfigError(
-                f"{token.text!r} ({token.origin}) is ordinary text, and cannot be {role}. "
-                f"Give --{role.lower()} the spelling of a special token: {_candidates(backend)}."
+            raise Unsettled(
+                f"{token.text!r} ({token.origin}) is ordinary text, and cannot be {role}.",
+                f"Give --{role.lower()} the spelling of a special token: {_candidates(backend)}.",
             )
     for spelling in options["allow_special"]:
         if spelling not in backend.special:
@@ -63,7 +72,7 @@ def _candidates(backend: Backend) -> str:
     return some_of(map(repr, sorted(backend.special, key=backend.special.__getitem__)))
 
 
-def _listed(tokens: list[Token]) -> str:
+def listed(tokens: list[Token]) -> str:
     return some_of(f"{token.text!r} ({token.origin})" for token in tokens)
 
 
@@ -76,7 +85,7 @@ def _chosen(backend: Backend, origin: str, text: str) -> Token:
     return Token(text, id, origin)
 
 
-def _spellings(claims: Claims, role: str) -> dict[str, str]:
+def spellings(claims: Claims, role: str) -> dict[str, str]:
     """Origin -> the spelling that it declares for this role."""
     values = {origin: config.get(f"{role}_token") for origin, config in claims.by_name.items()}
     texts = {origin: value.get("content") if isinstance(value, dict) else value for origin, value in values.items()}
@@ -94,29 +103,40 @@ def _from_model(backend: Backend, claims: Claims, role: str) -> list[Token]:
     return [token for token in tokens if token.text in backend.special]
 
 
-def _declared(backend: Backend, claims: Claims, role: str) -> list[Token]:
-    spellings = _spellings(claims, role).items()
-    named = [Token(text, id, origin) for origin, text in spellings if (id := backend.token_to_id(text)) is not None]
-    return named or _from_model(backend, claims, role)
+def declared(backend: Backend, claims: Claims, role: str) -> list[Token]:
+    return _named(backend, claims, role) or _from_model(backend, claims, role)
+
+
+def _named(backend: Backend, claims: Claims, role: str) -> list[Token]:
+    texts = spellings(claims, role).items()
+    return [Token(text, id, origin) for origin, text in texts if (id := backend.token_to_id(text)) is not None]
+
+
+def stated(backend: Backend, claims: Claims, role: str) -> list[Token]:
+    """Everything that any file says about this role, whether or not it counts."""
+    configs = {"config.json": claims.model, "generation_config.json": claims.generation}
+    by_id = [from_ids(backend, config.get(f"{role}_token_id"), origin) for origin, config in configs.items()]
+    added = from_ids(backend, {"bos": claims.before, "eos": claims.after}.get(role), "the post-processor")
+    return [*_named(backend, claims, role), *by_id[0], *by_id[1], *added]
 
 
 def _the_one(tokens: list[Token], role: str) -> Token:
     if len({token.id for token in tokens}) > 1:
-        raise ConfigError(f"The {role} token is ambiguous: {_listed(tokens)}. Choose one with --{role.lower()}.")
+        raise Unsettled(f"The {role} token is ambiguous: {listed(tokens)}.", f"Choose one with --{role.lower()}.")
     return tokens[0]
 
 
 def _eos(backend: Backend, claims: Claims) -> Token:
-    for origin, text in _spellings(claims, "eos").items():
+    for origin, text in spellings(claims, "eos").items():
         if backend.token_to_id(text) is None:
-            raise ConfigError(
-                f"{origin} declares the EOS token {text!r}, which is not in the vocabulary. "
-                f"Choose one with --eos: {_candidates(backend)}."
+            raise Unsettled(
+                f"{origin} declares the EOS token {text!r}, which is not in the vocabulary.",
+                f"Choose one with --eos: {_candidates(backend)}.",
             )
-    tokens = _declared(backend, claims, "eos") or from_ids(backend, claims.after, "the post-processor")
+    tokens = declared(backend, claims, "eos") or from_ids(backend, claims.after, "the post-processor")
     if not tokens:
-        raise ConfigError(
-            f"The tokenizer does not say which token ends a document. Choose one with --eos: {_candidates(backend)}."
+        raise Unsettled(
+            "The tokenizer does not say which token ends a document.", f"Choose one with --eos: {_candidates(backend)}."
         )
     return _the_one(tokens, "EOS")
 
@@ -128,21 +148,21 @@ def _bos(backend: Backend, claims: Claims, wanted: str | bool | None) -> Token |
         return None
     # A declared BOS is not enough unless asked for: GPT-2 and SmolLM declare one and add none.
     tokens = from_ids(backend, claims.before, "the post-processor")
-    if wanted and not (tokens := tokens or _declared(backend, claims, "bos")):
+    if wanted and not (tokens := tokens or declared(backend, claims, "bos")):
         raise ConfigError(f"The tokenizer declares no BOS token. Name one with --bos: {_candidates(backend)}.")
     return _the_one(tokens, "BOS") if tokens else None
 
 
 def _pad(backend: Backend, claims: Claims, bos: Token | None, eos: Token) -> Token:
-    framing = {token.id for token in (bos, eos, *_declared(backend, claims, "bos")) if token}
-    declared = _declared(backend, claims, "pad")
+    framing = {token.id for token in (bos, eos, *declared(backend, claims, "bos")) if token}
+    named = declared(backend, claims, "pad")
     meant = [
         Token(text, id, "a special token meant for padding")
         for text, id in backend.special.items()
         if letters(text) in _PAD_NAMES
     ]
-    usable = [token for token in declared + meant if token.id not in framing]
+    usable = [token for token in named + meant if token.id not in framing]
     pad = usable[0] if usable else Token(eos.text, eos.id, "EOS, for want of a padding token")
-    if declared and declared[0].id != pad.id:
-        return Token(pad.text, pad.id, f"{pad.origin}, in place of {declared[0].text!r}, which is BOS or EOS")
+    if named and named[0].id != pad.id:
+        return Token(pad.text, pad.id, f"{pad.origin}, in place of {named[0].text!r}, which is BOS or EOS")
     return pad

@@ -20,6 +20,7 @@ _SAMPLE = 1024
 
 
 class TiktokenBackend:
+    kind = "byte-level BPE (tiktoken)"
     unknown_id: int | None = None
     joins_pieces = True
     strips_space = False
@@ -39,6 +40,7 @@ class TiktokenBackend:
         self._converted = TokenizersBackend(converted, allowed) if converted else None
         self.special = definition.special
         self.size = self._encoding.n_vocab
+        self.base_size = len(definition.ranks)
 
     def identity(self) -> dict[str, str]:
         return {

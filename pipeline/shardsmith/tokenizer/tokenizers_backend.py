@@ -108,6 +108,7 @@ class TokenizersBackend:
         # The library's own spelling of the file, which is the same however the file was laid out.
         self._spec = _sections(self._tokenizer.to_str())
         self._model = msgspec.json.decode(self._spec["model"], type=_Model)
+        self.kind = ("byte-level " if self._model.byte_level else "") + self._model.type
         self._added: list[dict[str, Any]] = msgspec.json.decode(self._spec["added_tokens"]) or []
         special = [token["content"] for token in self._added if token["special"]]
         if allowed:
@@ -139,6 +140,10 @@ class TokenizersBackend:
         if not self._model_ids:
             raise ConfigError("The tokenizer's vocabulary is empty. Give a trained tokenizer.")
         return max(max(self._model_ids.values()), *self._compiled.added_tokens, 0) + 1
+
+    @property
+    def base_size(self) -> int:
+        return len(self._model_ids)
 
     def identity(self) -> dict[str, str]:
         parts = {name: digest(bytes(self._spec[key])) for key, name in _PARTS.items()}

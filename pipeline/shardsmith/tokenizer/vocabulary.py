@@ -39,8 +39,9 @@ class Vocabulary:
         present[np.fromiter(pieces, np.int64, len(pieces))] = True
         self.gaps: Ids = np.flatnonzero(~present).astype(np.int32)
         ordered = [pieces.get(index, b"") for index in range(self.size)]
-        self._sizes = np.fromiter(map(len, ordered), np.int64, self.size)
-        self._starts = offsets_of(self._sizes)
+        self.sizes = np.fromiter(map(len, ordered), np.int64, self.size)
+        """The bytes in each id's piece."""
+        self._starts = offsets_of(self.sizes)
         self._data = np.frombuffer(b"".join(ordered) + bytes(_WORD), np.uint8)
         self._heads = _words(self._data)[self._starts[:-1]]
 
@@ -59,7 +60,7 @@ class Vocabulary:
         return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
     def _join(self, ids: NDArray[np.intp]) -> tuple[NDArray[np.uint8], Offsets]:
-        sizes = self._sizes.take(ids)
+        sizes = self.sizes.take(ids)
         at = offsets_of(sizes)
         data = np.empty(at[-1] + _WORD, np.uint8)
         words = _words(data)

@@ -1,0 +1,55 @@
+"""`doctor`: what a tokenizer is, and what in it can go wrong in training."""
+
+from shardsmith.options import Settings
+from shardsmith.result import Diagnosis, SpecialTokens, Symptom
+from shardsmith.tokenizer import model, special, symptoms
+from shardsmith.tokenizer.loading import Opened, open_tokenizer
+
+_ORDER = ("error", "warning", "note")
+
+
+def doctor(settings: Settings) -> Diagnosis:
+    opened = open_tokenizer(settings["tokenizer"], [])
+    backend, claims = opened.backend, opened.claims
+    vocabulary = backend.build_vocabulary()
+    declared = {role: special.stated(backend, claims, role) for role in ("bos", "eos", "pad")}
+    tokens, found = _resolve(opened, settings)
+    found += symptoms.of_files(opened, declared)
+    if tokens:
+        found += symptoms.of_roles(opened, tokens, declared)
+    dropped = symptoms.dropped_bytes(backend, vocabulary)
+    found += symptoms.of_vocabulary(opened, vocabulary, dropped)
+
+    path = settings["model_config"]
+    expected = model.read_model(path) if path else model.model_of(claims.model, "config.json")
+    if expected:
+        found += model.too_few_rows(expected, backend.size - 1, "The tokenizer's", backend.size)
+    if path and expected and tokens:
+        found += model.other_tokens(expected, backend, tokens.bos, tokens.eos, None)
+    return Diagnosis(
+        ok=all(symptom.severity != "error" for symptom in found),
+        tokenizer=opened.name,
+        model=backend.kind,
+        bos=tokens.bos if tokens else None,
+        eos=tokens.eos if tokens else None,
+        pad=tokens.pad if tokens else None,
+        declared=declared,
+        base_vocabulary=backend.base_size,
+        with_added_tokens=vocabulary.size - len(vocabulary.gaps),
+        vocabulary_size=vocabulary.size,
+        embedding_rows=expected.rows if expected else None,
+        suggested_rows=model.suggested_rows(vocabulary.size),
+        gaps=len(vocabulary.gaps),
+        id_bits=16 if vocabulary.size <= 1 << 16 else 32,
+        dropped_bytes=dropped,
+        findings=sorted(found, key=lambda symptom: _ORDER.index(symptom.severity)),
+    )
+
+
+def _resolve(opened: Opened, settings: Settings) -> tuple[SpecialTokens | None, list[Symptom]]:
+    """What stops `run` is a finding here, unless it is an option that is at fault."""
+    try:
+        return special.resolve(opened.backend, opened.claims, settings), []
+    except special.Unsettled as error:
+        risk = "Data and model may end up with different tokens for it, and then generation never stops."
+        return None, [Symptom(kind="token_unsettled", severity="error", fact=error.fact, risk=risk, fix=error.fix)]

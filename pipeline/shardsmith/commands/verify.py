@@ -1,0 +1,227 @@
+"""`verify`: send anyone's shards through the rules of `repair`, write nothing, and report what it would do."""
+
+import shlex
+import time
+from collections.abc import Iterator
+from typing import Any, cast
+
+import msgspec
+
+from shardsmith.commands.findings import Judge, finding_of
+from shardsmith.commands.sources import list_sources, without_bystanders
+from shardsmith.errors import ConfigError, DataError, redact
+from shardsmith.execution.executors import Executors
+from shardsmith.execution.flow import Flow, Unit
+from shardsmith.execution.inspection import Inspection, Seen
+from shardsmith.formats import FORMATS
+from shardsmith.formats.base import ShardFault
+from shardsmith.inputs.columns import ColumnError
+from shardsmith.inputs.listing import InputFile
+from shardsmith.inputs.reading import check_sums, damaged
+from shardsmith.options import Settings
+from shardsmith.output import card
+from shardsmith.output.finished import Finished, is_output, miscounted
+from shardsmith.output.schema import MANIFEST, TOKENIZER, Shard
+from shardsmith.recipe import Recipe, TokenRows
+from shardsmith.result import Finding, Verification
+from shardsmith.storage import Location, for_each
+from shardsmith.tokenizer import model, special
+from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.loading import encoder_for, load, open_tokenizer
+from shardsmith.tokenizer.sources import read_folder
+
+# Re-encoded by default: a twentieth of a second's work, but something of every unit.
+_SAMPLE_TOKENS = 1 << 19
+_SAMPLE_OF_UNIT = 1 << 12
+_REPEATED = ("bos", "eos", "pad", "allow_special", "text_column", *TokenRows.__struct_fields__)
+
+
+def verify(settings: Settings, show_progress: bool) -> Verification:
+    started = time.monotonic()
+    report = Verification(ok=False, path=" ".join(map(redact, settings["inputs"])), findings=[])
+    root = Location.of(settings["inputs"][0], settings["input_storage_options"])
+    try:
+        if len(settings["inputs"]) == 1 and is_output(root):
+            _verify_ours(Finished(root), settings, report, show_progress)
+        else:
+            _verify_foreign(settings, report, show_progress)
+    except DataError as error:
+        report.findings.append(finding_of(None, error))
+    report.ok, report.seconds = not report.findings, round(time.monotonic() - started, 3)
+    if not report.ok:
+        first = report.findings[0]
+        failure = DataError(
+            f"{report.path} fails with {len(report.findings):,} finding(s). "
+            f"The first{f', in {first.shard}' if first.shard else ''}: {first.cause}. {first.remedy}"
+        )
+        failure.result = report
+        raise failure
+    return report
+
+
+def _verify_foreign(settings: Settings, report: Verification, show_progress: bool) -> None:
+    files, ignored = list_sources(settings, None, of_tokens=True)
+    if not settings["tokenizer"]:
+        raise ConfigError(
+            f"{report.path} is not an output of shardsmith, so nothing says what its ids mean. "
+            "Name the tokenizer that the model uses with -t."
+        )
+    encoder = load(settings)
+    flow = Flow(encoder, Recipe.of(settings, {}, encoder.spec.special, "", of_tokens=True))
+    files, bystanders = without_bystanders(files, flow.wanted)
+    report.ignored_files = ignored + bystanders
+    _inspect(files, flow, settings, report, None, show_progress)
+    if not (report.tokens or report.findings):
+        report.findings.append(Finding(kind="no_tokens", cause="there is no document", remedy="Check the path."))
+
+
+def _verify_ours(output: Finished, settings: Settings, report: Verification, show_progress: bool) -> None:
+    manifest = output.manifest
+    report.findings += [finding_of(path, fault) for path, fault in output.faults()]
+    encoder = _our_encoder(output, settings, report)
+    roles = encoder.roles
+    recipe = msgspec.structs.replace(
+        manifest.recipe,
+        bos_id=roles.bos,
+        eos_id=roles.eos,
+        pad_id=roles.pad,
+        text_column=None,
+        token_rows=TokenRows(),
+        # A document at the limit has grown by its BOS and EOS, and a padded row by more.
+        max_document_bytes=1 << 31,
+    )
+    shards = output.whole_shards()
+    seen = _inspect([file for _, file in shards], Flow(encoder, recipe), settings, report, output, show_progress)
+    faulty = {finding.shard for finding in report.findings}
+    for shard, _ in shards:
+        if shard.path not in faulty:
+            report.findings += [finding_of(MANIFEST, fault) for fault in _miscounts(shard, *seen[shard.path], recipe)]
+    for name, data in card.guides(manifest, output.folder, has_id=False).items():
+        if name != "README.md" and (output.folder / name).read() != data:
+            report.notes.append(f"{name} does not list these shards at this place. A rerun writes it anew.")
+
+
+def _our_encoder(output: Finished, settings: Settings, report: Verification) -> Encoder:
+    """The tokenizer that was asked for, else the frozen one. The same one frames documents as the recipe does."""
+    manifest, given = output.manifest, settings["tokenizer"]
+    allowed = manifest.recipe.allow_special
+    if given:
+        opened = open_tokenizer(given, allowed)
+    else:
+        try:
+            opened = open_tokenizer(manifest.tokenizer, allowed, read_folder(output.folder / TOKENIZER))
+        except (ConfigError, KeyError):
+            raise damaged(f"{TOKENIZER}/ holds no tokenizer that loads", "bad_tokenizer") from None
+    tokens = manifest.special_tokens
+    identity = opened.backend.identity()
+    if changes := msgspec.structs.replace(manifest.recipe, tokenizer=identity).differences(manifest.recipe):
+        if not given and identity["library"] == manifest.recipe.tokenizer["library"]:
+            raise damaged(f"{TOKENIZER}/ is not the tokenizer of the recipe: {changes[0]}", "bad_tokenizer")
+        report.notes.append(f"This is not the tokenizer that made the shards: {'; '.join(changes)}.")
+        tokens = special.resolve(opened.backend, opened.claims, settings) if given else tokens
+    elif stated := [role for role in ("bos", "eos", "pad") if cast(dict[str, Any], settings)[role] is not None]:
+        asked = special.resolve(opened.backend, opened.claims, settings | {"eos": settings["eos"] or tokens.eos.text})
+        tokens = msgspec.structs.replace(tokens, **{role: getattr(asked, role) for role in stated})
+    return encoder_for(opened, tokens, allowed)
+
+
+def _miscounts(shard: Shard, unit: Unit, seen: Seen, recipe: Recipe) -> Iterator[ShardFault]:
+    stored = {
+        "sequences": seen.counts["rows"],
+        "documents": seen.counts["rows"] - seen.counts["later_pieces"],
+        "tokens": seen.counts["tokens"],
+    }
+    for name, count in stored.items():
+        if count != getattr(shard, name):
+            yield miscounted(f"it lists {getattr(shard, name):,} {name} for {shard.path}, which holds {count:,}")
+    if unit.layout.kind != recipe.format or (unit.layout.binary and unit.layout.binary.dtype != recipe.dtype):
+        yield miscounted(f"it says {recipe.format} of {recipe.dtype}, which {shard.path} is not")
+
+
+def _inspect(
+    files: list[InputFile],
+    flow: Flow,
+    settings: Settings,
+    report: Verification,
+    ours: Finished | None,
+    show_progress: bool,
+) -> dict[str, tuple[Unit, Seen]]:
+    encoder = flow.encoder
+    expected = model.read_model(settings["model_config"]) if settings["model_config"] else None
+    report.tokenizer, report.special_tokens, report.shards = encoder.spec.name, encoder.spec.special, len(files)
+    probed = for_each(lambda file: _units(flow, file), files, (file.location for file in files))
+    units = [unit for outcome in probed if isinstance(outcome, list) for unit in outcome]
+    if probed and not ours and all(isinstance(outcome, ColumnError) for outcome in probed):
+        raise ConfigError(f"Cannot use {files[0].location}: {probed[0]}")
+
+    sample = None if settings["deep"] else max(_SAMPLE_TOKENS // max(len(units), 1), _SAMPLE_OF_UNIT)
+    task = Inspection(flow, sample, settings["seed"], ours is not None and ours.manifest.recipe.token_rows is None)
+    executors = Executors(settings, show_progress)
+    executors.check(units)
+    shards = {unit.file.source: (unit, Seen(unit.file.source)) for unit in units if not unit.index}
+    for seen in executors.run("Verifying", task, units):
+        shards[seen.source][1].add(seen)
+
+    report.formats = sorted({unit.layout.kind for unit, _ in shards.values()})
+    repair = _repair_command(settings, files, report.formats, ours)
+    for file, outcome in zip(files, probed, strict=True):
+        if isinstance(outcome, DataError):
+            report.findings.append(finding_of(file.source, outcome, repair))
+    findings, notes = Judge(list(shards.values()), encoder, settings, repair, ours is not None).verdict()
+    report.findings += findings
+    report.notes += encoder.spec.notes + notes
+
+    whole = Seen("")
+    for _, seen in shards.values():
+        whole.add(seen)
+    report.documents = whole.counts["rows"] - whole.counts["later_pieces"]
+    report.tokens, report.reencoded_tokens = whole.counts["tokens"], whole.counts["reencoded"]
+    report.highest_id = whole.highest if whole.highest >= 0 else None
+    if expected:
+        _check_model(expected, encoder, whole, report)
+    return shards
+
+
+def _units(flow: Flow, file: InputFile) -> list[Unit] | DataError:
+    try:
+        try:
+            return flow.units(file)
+        except DataError:
+            # For a shard of ours, that is the cause behind whatever else is wrong.
+            check_sums(file)
+            raise
+    except DataError as error:
+        return error
+
+
+def _check_model(expected: model.Model, encoder: Encoder, whole: Seen, report: Verification) -> None:
+    size, tokens = encoder.backend.size, encoder.spec.special
+    symptoms = model.too_few_rows(expected, whole.highest, "The data's", size)
+    if not symptoms and size > expected.rows:
+        report.notes.append(
+            f"These ids fit the embedding's {expected.rows:,} rows, but the tokenizer's go up to {size - 1:,}."
+        )
+    for symptom in symptoms + model.other_tokens(expected, encoder.backend, tokens.bos, tokens.eos, whole.pad):
+        cause = f"{symptom.fact} {symptom.risk}".removesuffix(".")
+        report.findings.append(Finding(kind=symptom.kind, cause=cause, remedy=symptom.fix))
+
+
+def _repair_command(settings: Settings, files: list[InputFile], kinds: list[str], ours: Finished | None) -> str:
+    given = settings["tokenizer"] or (str(ours.folder / TOKENIZER) if ours else "")
+    words = ["shardsmith", "repair", *map(redact, settings["inputs"]), "-o", "NEW_OUTPUT"]
+    words += ["-t", redact(given)] if isinstance(given, str) else ["--config", "CONFIG"]
+    kinds = kinds or [
+        {".ds": "datatrove", ".npy": "olmo"}.get(file.source[file.source.rfind(".") :], "") for file in files[:1]
+    ]
+    kinds = ["megatron"] if any("index" in file.sides and file.source.endswith(".bin") for file in files) else kinds
+    if kinds and kinds[0] != "parquet" and kinds[0] in FORMATS and FORMATS[kinds[0]].writer:
+        words += ["--format", kinds[0]]
+    for name in _REPEATED:
+        flag, value = name.replace("_", "-"), cast(dict[str, Any], settings)[name]
+        if value is False and name in ("bos", "windows"):
+            words.append(f"--no-{flag}")
+        elif value is True and name != "bos":
+            words.append(f"--{flag}")
+        elif value is not False and value not in (None, []):
+            words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+    return shlex.join(words)

@@ -1,0 +1,142 @@
+"""`run` and `repair`: text or token rows to shards. Plan, execute, judge, commit."""
+
+import time
+from contextlib import ExitStack
+
+import msgspec
+
+from shardsmith.commands.doubts import doubts
+from shardsmith.commands.sources import list_sources, without_bystanders
+from shardsmith.errors import ConfigError, DataError, some_of
+from shardsmith.execution.estimate import estimate
+from shardsmith.execution.executors import Executors
+from shardsmith.execution.flow import Flow
+from shardsmith.execution.plan import Plan, make_plan
+from shardsmith.execution.worker import Job, Unreadable, no_room_for_masks
+from shardsmith.formats import FORMATS
+from shardsmith.formats.base import ShardSpec
+from shardsmith.options import Settings
+from shardsmith.output import card
+from shardsmith.output.schema import CLAIM, Record
+from shardsmith.output.store import Store
+from shardsmith.output.verdict import build_manifest, refuse_rejects, refuse_unreadable
+from shardsmith.recipe import Recipe
+from shardsmith.result import Result, total
+from shardsmith.storage import Location
+from shardsmith.tokenizer.loading import load
+from shardsmith.tokenizer.model import read_model, too_few_rows
+
+
+def write(settings: Settings, of_tokens: bool, show_progress: bool) -> Result:
+    started = time.monotonic()
+    with ExitStack() as held:
+        output = Location.of(settings["output"], settings["output_storage_options"])
+        files, ignored = list_sources(settings, output, of_tokens)
+        executors = Executors(settings, show_progress)
+        ray = held.enter_context(executors.ray)
+        # A first run surely has work, so Ray can start while the tokenizer loads.
+        if (
+            settings["executor"] == "ray"
+            and not (ray.address or settings["dry_run"])
+            and (output / CLAIM).read() is None
+        ):
+            ray.start()
+        flow = _flow(settings, of_tokens)
+        files, bystanders = without_bystanders(files, flow.wanted)
+        store = Store(output, flow.recipe)
+        plan = make_plan(files, store, flow, settings["prune"])
+        _refuse_doubts(plan, flow, settings)
+        job = Job(flow, output, ShardSpec(flow.recipe, flow.encoder.spec.name, _is_masked(plan, flow.recipe, output)))
+
+        written: list[Record] = []
+        if not settings["dry_run"] and (plan.units or plan.finished):
+            executors.check(plan.units)
+            held.enter_context(store.claimed(flow.encoder.spec.files))
+            for outcome in executors.run("Repairing" if of_tokens else "Tokenizing", job, plan.units):
+                if isinstance(outcome, Unreadable):
+                    plan.unreadable[outcome.source] = outcome.cause
+                else:
+                    written.append(outcome)
+
+        result = _result(job, plan, written, executors.choose(plan.units), len(files), ignored + bystanders)
+        order = {file.source: index for index, file in enumerate(files)}
+        records = sorted(plan.finished + written, key=lambda record: (order[record.source], record.part))
+        try:
+            if settings["dry_run"]:
+                result.estimate = estimate(job, plan.units)
+            refuse_unreadable(plan.unreadable)
+            if not (settings["dry_run"] and plan.units):
+                refuse_rejects(records, store, settings)
+            if not settings["dry_run"]:
+                store.commit(build_manifest(files, records, flow.recipe, flow.encoder), records)
+                result.complete = True
+        except DataError as error:
+            error.result = result
+            raise
+        finally:
+            result.seconds = round(time.monotonic() - started, 3)
+    return result
+
+
+def _flow(settings: Settings, of_tokens: bool) -> Flow:
+    encoder = load(settings)
+    size = encoder.backend.size
+    if path := settings["model_config"]:
+        for symptom in too_few_rows(read_model(path), size - 1, "The tokenizer's", size):
+            raise ConfigError(f"{symptom.fact} {symptom.fix}")
+    kind, fits = FORMATS[settings["format"]], size <= 1 << 16
+    if settings["dtype"] == "uint16" and not fits:
+        raise ConfigError(f"The tokenizer's highest id, {size - 1:,}, does not fit in uint16. Use --dtype {kind.wide}.")
+    # Parquet compresses the unused bytes away, and few of its readers expect unsigned ids.
+    narrow = settings["dtype"] == "uint16" or (settings["dtype"] is None and fits and kind.name != "parquet")
+    dtype = "uint16" if narrow else kind.wide
+    return Flow(encoder, Recipe.of(settings, encoder.backend.identity(), encoder.spec.special, dtype, of_tokens))
+
+
+def _refuse_doubts(plan: Plan, flow: Flow, settings: Settings) -> None:
+    for unit in plan.units:
+        for doubt in doubts(unit.habits, flow.encoder, settings):
+            raise ConfigError(f"Cannot repair {unit.file.location} without a guess: {doubt}")
+        if unit.habits.leaves_untrained and not FORMATS[flow.recipe.format].holds_mask:
+            raise ConfigError(f"Cannot convert {unit.file.location}: {no_room_for_masks(flow.recipe.format)}")
+
+
+def _is_masked(plan: Plan, recipe: Recipe, output: Location) -> bool:
+    """Trainers pair masks with shards by position, so every shard has one or none has."""
+    needed = FORMATS[recipe.format].holds_mask and any(unit.layout.has_mask for unit in plan.units)
+    if needed and not all(record.masked for record in plan.finished):
+        raise ConfigError(f"New inputs have loss masks, and the shards in {output} have none. Use a new output.")
+    return needed or any(record.masked for record in plan.finished)
+
+
+def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: int, ignored: list[str]) -> Result:
+    spec, recipe = job.flow.encoder.spec, job.flow.recipe
+    read = {(record.input_format, record.text_column) for record in plan.finished}
+    read |= {(unit.layout.kind, unit.layout.columns.text) for unit in plan.units}
+    lists = {
+        "Changed inputs, whose shards are replaced": plan.changed,
+        "Pruned inputs, whose shards are removed": plan.gone,
+        "Columns that the output does not have": sorted({n for unit in plan.units for n in unit.layout.columns.unused}),
+    }
+    notes = [f"{heading}: {some_of(names, 3)}" for heading, names in lists.items() if names]
+    if recipe.format == "megatron" and not card.blend_root(job.output):
+        notes.append("Megatron splits its blend file on spaces, so that lists paths from the output folder.")
+    return Result(
+        **msgspec.structs.asdict(total(record.counts for record in plan.finished + written)),
+        output=str(job.output),
+        format=recipe.format,
+        dtype=recipe.dtype,
+        tokenizer=spec.name,
+        special_tokens=spec.special,
+        executor=executor,
+        files=files,
+        input_formats=sorted({kind for kind, _ in read}),
+        text_columns=sorted({column for _, column in read if column}),
+        ignored_files=ignored,
+        unreadable_files=dict(sorted(plan.unreadable.items())),
+        shards_written=sum(len(record.shards) for record in written),
+        shards_skipped=sum(len(record.shards) for record in plan.finished),
+        tokens_written=sum(record.counts.tokens for record in written),
+        seconds=0.0,
+        notes=spec.notes + notes,
+    )

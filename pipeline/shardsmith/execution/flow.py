@@ -1,0 +1,108 @@
+"""From an input file to proven, framed documents. `run`, `repair` and `verify` all go through here."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardsmith.batch import Batch
+from shardsmith.inputs.layout import Part, Wanted
+from shardsmith.inputs.listing import InputFile
+from shardsmith.inputs.reading import Layout, check_sums, probe, read
+from shardsmith.ledger import Ledger
+from shardsmith.recipe import Recipe
+from shardsmith.rules import labels, padding, tokens
+from shardsmith.rules.columns import unpack
+from shardsmith.rules.roundtrip import check_roundtrip
+from shardsmith.rules.spelling import check_text
+from shardsmith.rules.survey import Habits, survey
+from shardsmith.rules.text import drop_unparsed, screen
+from shardsmith.tokenizer.encoder import Encoder
+
+_SURVEY_TOKENS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One part of one file. Its bounds depend on the file and the recipe, never on the workers."""
+
+    file: InputFile
+    layout: Layout
+    habits: Habits
+    part: Part
+    index: int
+    of: int
+
+
+@dataclass(frozen=True)
+class Flow:
+    encoder: Encoder
+    recipe: Recipe
+
+    @cached_property
+    def wanted(self) -> Wanted:
+        recipe = self.recipe
+        return Wanted(
+            text_column=recipe.text_column,
+            tokens=recipe.token_rows,
+            part_bytes=recipe.shard_bytes,
+            max_bytes=recipe.max_document_bytes,
+            bos=recipe.bos_id,
+            eos=recipe.eos_id,
+            size=self.encoder.backend.size,
+        )
+
+    def units(self, file: InputFile) -> list[Unit]:
+        """A `DataError` gives the cause, and leaves naming the file to the caller."""
+        layout, parts = probe(file, self.wanted)
+        habits = Habits()
+        # Our own shards say where they are padded and cut.
+        if (stated := self.recipe.token_rows) and not file.checksums:
+            with closing(read(file, layout, parts[0], self.wanted, _SURVEY_TOKENS)) as batches:
+                if first := next(batches, None):
+                    batch = self._unpack(first[0], Ledger())
+                    chunked = layout.binary.tokens if layout.binary and layout.binary.may_be_chunked else None
+                    habits = survey(batch, self.encoder.roles, stated, chunked)
+        return [Unit(file, layout, habits, part, index, len(parts)) for index, part in enumerate(parts)]
+
+    def documents(self, unit: Unit, ledger: Ledger) -> Iterator[tuple[Batch, Batch, float]]:
+        """For each batch: the rows as read, the documents that are kept, and the share of the unit done."""
+        if not unit.index:
+            check_sums(unit.file)
+        for rows, share in read(unit.file, unit.layout, unit.part, self.wanted):
+            rules = self._from_tokens if self.recipe.token_rows else self._from_text
+            yield rows, rules(rows, unit, ledger), share
+
+    def _from_text(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
+        encoder, recipe, vocabulary = self.encoder, self.recipe, self.encoder.vocabulary
+        batch = screen(rows, recipe.max_document_bytes, ledger)
+        batch = encoder.encode(batch, ledger)
+        batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
+        batch = check_roundtrip(batch, encoder.backend, vocabulary, recipe.max_unknown_share, ledger)
+        batch = tokens.check_inside(batch, encoder.forbidden, ledger)
+        batch = tokens.frame(batch, recipe.bos_id, recipe.eos_id, ledger)
+        ledger.repaired(batch, "special_kept_as_text", batch.flags("spells_special"))
+        return batch
+
+    def _unpack(self, rows: Batch, ledger: Ledger) -> Batch:
+        return unpack(drop_unparsed(rows, ledger), self.recipe.max_document_bytes, ledger)
+
+    def _from_tokens(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
+        stated, habits, roles = self.recipe.token_rows, unit.habits, self.encoder.roles
+        assert stated
+        batch = self._unpack(rows, ledger)
+        if habits.chunk and len(batch.ids):
+            batch = tokens.as_chunked(batch, habits.chunk, roles.eos)
+        batch = padding.strip_masked(batch, roles, self.recipe.pad_to, ledger)
+        batch = padding.strip_unmasked(batch, roles, habits.padder, bool(stated.windows), ledger)
+        batch = tokens.check_range(batch, self.encoder.vocabulary.size, self.encoder.vocabulary.gaps, ledger)
+        if stated.windows:
+            batch = tokens.as_windows(batch, roles.bos, roles.eos)
+        elif stated.truncated_at:
+            batch = tokens.as_truncated(batch, stated.truncated_at, roles.eos)
+        batch = labels.train_eos(batch, roles.eos, ledger)
+        batch = tokens.frame(batch, roles.opener, roles.eos, ledger, adds_bos=roles.bos is not None)
+        batch = labels.check_trained(batch, ledger)
+        batch = check_text(batch, self.encoder, ledger)
+        tokens.remark_eos_inside(batch, roles.bos, roles.eos, ledger)
+        return batch

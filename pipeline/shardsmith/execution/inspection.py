@@ -1,0 +1,124 @@
+"""The work on one unit that ends in an account of it: send it through the rules, and keep only what they say."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+import xxhash
+
+from shardsmith.batch import Batch
+from shardsmith.errors import DataError
+from shardsmith.execution.flow import Flow, Unit
+from shardsmith.execution.task import Advance, reporting
+from shardsmith.ledger import Entries, Ledger
+from shardsmith.rules import reencode, tokens
+from shardsmith.rules.columns import first_padding
+
+# A sample is taken once this much of it is due, from the start of each chosen document.
+_SMALLEST_SAMPLE = 1 << 13
+_SAMPLE_OF_DOCUMENT = 1 << 10
+
+
+class Mark(NamedTuple):
+    rows: int
+    first: int
+    detail: str
+
+
+@dataclass
+class Seen:
+    """What was seen in a unit, or in all the units of a shard."""
+
+    source: str
+    counts: Counter[str] = field(default_factory=Counter)
+    marks: dict[str, Mark] = field(default_factory=dict)
+    """By the name of a repair, a remark or a reject reason."""
+    highest: int = -1
+    pad: int | None = None
+    error: DataError | None = None
+
+    def mark(self, name: str, mark: Mark) -> None:
+        old = self.marks.get(name, mark._replace(rows=0))
+        self.marks[name] = min(old, mark, key=lambda each: each.first)._replace(rows=old.rows + mark.rows)
+
+    def add(self, other: "Seen") -> None:
+        self.counts.update(other.counts)
+        for name, mark in other.marks.items():
+            self.mark(name, mark)
+        self.highest = max(self.highest, other.highest)
+        self.pad = other.pad if self.pad is None else self.pad
+        self.error = self.error or other.error
+
+
+@dataclass(frozen=True)
+class Inspection:
+    flow: Flow
+    sample: int | None
+    """The tokens to re-encode in each unit. None for all."""
+    seed: int
+    made_from_text: bool
+
+    def check_node(self) -> None:
+        pass
+
+    def process(self, unit: Unit, advance: Advance) -> Seen:
+        seen, ledger, encoder = Seen(unit.file.source), Ledger(), self.flow.encoder
+        random = np.random.default_rng([self.seed, xxhash.xxh32_intdigest(unit.file.source.encode()), unit.index])
+        sampled = 0.0
+        try:
+            for rows, batch, share in reporting(self.flow.documents(unit, ledger), unit, advance):
+                self._count(seen, rows, batch, ledger)
+                if self.made_from_text:
+                    framing = encoder.roles.bos, encoder.roles.eos
+                    batch = tokens.check_inside(batch, encoder.forbidden, ledger, framing)
+                _enter(seen, ledger.settle())
+                if self.sample is None:
+                    self._reencode(seen, batch)
+                elif (due := self.sample * (share - sampled)) >= _SMALLEST_SAMPLE or not sampled or share == 1:
+                    self._reencode(seen, _sample(batch, max(due, _SAMPLE_OF_DOCUMENT), random))
+                    sampled = share
+        except DataError as error:
+            seen.error = error
+        return seen
+
+    def _count(self, seen: Seen, rows: Batch, batch: Batch, ledger: Ledger) -> None:
+        recipe, opener = self.flow.recipe, self.flow.encoder.roles.opener
+        stored = pc.list_value_length(rows.rows["input_ids"]).fill_null(0) if rows.has("input_ids") else rows.lengths
+        later_pieces = pc.sum(pc.greater(rows.rows["piece"], 0)).as_py() if rows.has("piece") else 0
+        seen.counts.update(rows=len(rows), later_pieces=later_pieces or 0, tokens=len(batch.ids))
+        if opener is not None:
+            seen.counts["opened"] += int(np.count_nonzero(batch.ids_at(batch.offsets[:-1]) == opener))
+        if recipe.max_length:
+            lengths = np.asarray(stored)
+            wrong = lengths != recipe.pad_to if recipe.pad_to else lengths > recipe.max_length
+            ledger.remark(rows, "wrong_length", wrong)
+        seen.highest = max(seen.highest, int(batch.ids.max()) if len(batch.ids) else -1)
+        seen.pad = first_padding(rows) if seen.pad is None else seen.pad
+
+    def _reencode(self, seen: Seen, batch: Batch) -> None:
+        encoder = self.flow.encoder
+        spelled = int(encoder.vocabulary.sizes.take(batch.ids).sum())
+        seen.counts.update(reencoded=len(batch.ids), reencoded_rows=len(batch), reencoded_bytes=spelled)
+        for row, count, detail in reencode.differences(batch, encoder):
+            seen.counts["different"] += count
+            seen.counts["garbled_rows"] += reencode.is_garbled(count, int(batch.lengths[row]))
+            seen.mark("different_ids", Mark(1, batch.rows["row"][row].as_py(), detail))
+
+
+def _enter(seen: Seen, entries: Entries) -> None:
+    for name, rows in (entries.repairs | entries.remarks).items():
+        seen.mark(name, Mark(len(rows), int(rows[0]), ""))
+    if entries.rejects is not None:
+        for reason in entries.rejects["reason"].unique().to_pylist():
+            rejects = entries.rejects.filter(pc.field("reason") == reason)
+            seen.mark(reason, Mark(len(rejects), rejects["row"][0].as_py(), rejects["detail"][0].as_py()))
+
+
+def _sample(batch: Batch, tokens: float, random: np.random.Generator) -> Batch:
+    if tokens >= len(batch.ids):
+        return batch
+    rows = random.choice(len(batch), min(len(batch), int(tokens)), replace=False)
+    enough = np.minimum(batch.lengths[rows], _SAMPLE_OF_DOCUMENT).cumsum().searchsorted(tokens) + 1
+    return batch.heads(np.sort(rows[:enough]), _SAMPLE_OF_DOCUMENT)

@@ -1,0 +1,42 @@
+"""What an executor needs of the work that it runs."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from importlib.metadata import version
+from typing import Protocol, TypeVar
+
+from shardsmith._version import __version__
+from shardsmith.batch import Batch
+from shardsmith.execution.flow import Unit
+
+Outcome = TypeVar("Outcome", covariant=True)
+
+Advance = Callable[[int, int], None]
+"""Told how many more stored bytes were read, and how many more tokens were made."""
+
+
+class Task(Protocol[Outcome]):
+    """It is pickled once for each Ray actor."""
+
+    def check_node(self) -> None:
+        """Raise if this machine cannot do the work."""
+
+    def process(self, unit: Unit, advance: Advance) -> Outcome:
+        """It may be called twice for one unit, and from several threads at once."""
+
+
+@cache
+def libraries() -> dict[str, str]:
+    return {"shardsmith": __version__} | {name: version(name) for name in ("tokenizers", "tiktoken", "pyarrow")}
+
+
+def reporting(
+    batches: Iterator[tuple[Batch, Batch, float]], unit: Unit, advance: Advance
+) -> Iterator[tuple[Batch, Batch, float]]:
+    reported = 0
+    for rows, batch, share in batches:
+        yield rows, batch, share
+        position = int(share * unit.part.size)
+        advance(position - reported, len(batch.ids))
+        reported = position
+    advance(unit.part.size - reported, 0)

@@ -1,0 +1,121 @@
+"""What a format consists of, and the files that its reader is given."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from shardsmith.batch import Batch
+from shardsmith.errors import DataError
+from shardsmith.recipe import Recipe
+from shardsmith.storage import Location, Stat
+
+INDEX_ROWS = 1 << 16
+"""Index entries read at a time, whatever a header claims."""
+BY_EOS = "If every document ends in EOS, `repair --ignore-index` finds them without the index."
+
+
+class ShardFault(DataError):
+    """A shard's files contradict each other or their content."""
+
+    def __init__(self, kind: str, cause: str, remedy: str, document: int | None = None, flags: str = "") -> None:
+        super().__init__(f"{cause}. {remedy}")
+        self.kind, self.cause, self.remedy, self.document = kind, cause, remedy, document
+        self.flags = flags
+        """The options with which `repair` can read the shard, if any."""
+
+
+def bad_index(cause: str, document: int | None = None) -> ShardFault:
+    return ShardFault("bad_index", cause, f"Restore the index. {BY_EOS}", document, "--ignore-index")
+
+
+def wrong_width(cause: str, dtype: str) -> ShardFault:
+    flags = f"--input-dtype {dtype}"
+    bits = np.dtype(dtype).itemsize * 8
+    return ShardFault("wrong_width", f"{cause}, so they are likely {bits}-bit", f"Read it with {flags}.", None, flags)
+
+
+@dataclass(frozen=True)
+class File:
+    location: Location
+    stat: Stat
+
+    @property
+    def name(self) -> str:
+        return self.location.path.rpartition("/")[2]
+
+    @property
+    def size(self) -> int:
+        return self.stat.size
+
+    def head(self, count: int) -> bytes:
+        return self.location.read_range(0, min(count, self.size)) if self.size else b""
+
+    def array(self, dtype: DTypeLike, start: int, count: int) -> NDArray[Any]:
+        """`count` items from byte `start` on."""
+        end = start + count * np.dtype(dtype).itemsize
+        data = self.location.read_range(start, end) if count and end <= self.size else b""
+        if len(data) != end - start:
+            raise DataError(f"{self.name} ends before byte {end:,}. Run again once it is no longer being written.")
+        return np.frombuffer(data, dtype)
+
+
+Files = dict[str, File]
+"""A shard's files by role: `data`, and any of `index`, `mask`, `metadata` and `provenance`."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What a shard's files say about its run of ids."""
+
+    dtype: str | None = None
+    declared_in: str = ""
+    start: int = 0
+    """The bytes before the first id."""
+    tokens: int | None = None
+    row_length: int | None = None
+    tokenizer: str | None = None
+
+
+Index = Iterator[pa.RecordBatch]
+"""For consecutive documents, the token at which each ends (`end`), and perhaps its `id`."""
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    recipe: Recipe
+    tokenizer: str
+    masked: bool
+    """Whether shards hold a loss mask."""
+    has_id: bool = False
+
+
+class Writer(Protocol):
+    def write(self, batch: Batch) -> None: ...
+
+    def close(self) -> None: ...
+
+
+Scratch = Callable[[str], Path]
+"""Gives a writer the file in which to finish what will be published with this suffix."""
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    suffix: str
+    wide: str
+    """The type of its 32-bit ids."""
+    holds_mask: bool = False
+    writer: Callable[[Scratch, ShardSpec], Writer] | None = None
+    sides: Callable[[str], dict[str, str]] = lambda name: {}
+    """For a token file's name: each name that a side file of it may have -> its role."""
+    describe: Callable[[Files], Stream] = lambda files: Stream()
+    index: Callable[[Files, Stream, int, int], Index] | None = None
+    """Reads the index from a document on, which starts at the given token."""
+    usage: str = ""
+    """How a trainer is pointed at the shards, for the output's card."""

@@ -1,0 +1,74 @@
+"""datatrove and nanotron: ids in `.ds`, document ends in `.ds.index`, and the width in `.ds.metadata`."""
+
+import re
+
+import humanize
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.batch import Offsets
+from shardsmith.formats.base import (
+    INDEX_ROWS,
+    Files,
+    Format,
+    Index,
+    Scratch,
+    ShardFault,
+    ShardSpec,
+    Stream,
+    bad_index,
+)
+from shardsmith.formats.flat import FlatWriter
+
+METADATA = ".ds.metadata"
+_METADATA_BYTES = 1 << 13
+_DTYPES = {"2": "uint16", "4": "uint32"}
+
+
+class _Writer(FlatWriter):
+    def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
+        super().__init__(scratch, spec, ".ds", ".ds.loss")
+
+    def finish(self, rows: pa.Table, lengths: Offsets) -> None:
+        self.open(".ds.index").write(np.cumsum(lengths, dtype="<u8").data)
+        # nanotron hands this name to AutoTokenizer, and allows one `|` in the line.
+        name = re.sub(r"^([\w./-]+)@[^/]*$", r"\1", self.spec.tokenizer.removesuffix("/tokenizer.json"))
+        name = re.sub(r"[|\r\n]", "_", name)
+        tokens, width = int(lengths.sum()), np.dtype(self.spec.recipe.dtype).itemsize
+        text = f"{name}|{width}\n{tokens}\n{humanize.metric(tokens, unit='T')}"
+        self.open(METADATA).write(text.encode(errors="replace"))
+
+
+def _describe(files: Files) -> Stream:
+    if "metadata" not in files:
+        return Stream()
+    file = files["metadata"]
+    first, count, *_ = [*file.head(_METADATA_BYTES).decode("utf-8-sig", "replace").splitlines(), "", ""]
+    name, bar, width = first.strip().rpartition("|")
+    if not re.fullmatch("[0-9]{1,19}", count.strip()) or (bar and width not in _DTYPES):
+        cause = f"{file.name} does not hold TOKENIZER|BYTES_PER_TOKEN, and a token count on its second line"
+        raise ShardFault("bad_metadata", cause, "Correct or remove it.")
+    # Early versions wrote no width.
+    return Stream(_DTYPES.get(width) if bar else None, file.name, tokens=int(count), tokenizer=name or width)
+
+
+def _index(files: Files, stream: Stream, document: int, token: int) -> Index:
+    index = files["index"]
+    count, rest = divmod(index.size, 8)
+    if rest:
+        raise bad_index(f"{index.name} has {index.size:,} bytes, which is not a whole number of 8-byte entries")
+    for start in range(document, count, INDEX_ROWS):
+        yield pa.record_batch({"end": index.array("<i8", 8 * start, min(INDEX_ROWS, count - start))})
+
+
+FORMAT = Format(
+    "datatrove",
+    ".ds",
+    "uint32",
+    holds_mask=True,
+    writer=_Writer,
+    sides=lambda name: {f"{name}.index": "index", f"{name}.loss": "mask", f"{name}.metadata": "metadata"},
+    describe=_describe,
+    index=_index,
+    usage="Give nanotron, or datatrove's `DatatroveFolderDataset`, the folder `shards`.",
+)

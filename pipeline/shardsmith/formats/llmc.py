@@ -1,0 +1,53 @@
+"""llm.c: a header of 256 32-bit integers (magic, version, token count), then the ids."""
+
+import struct
+
+import pyarrow as pa
+
+from shardsmith.batch import Offsets
+from shardsmith.formats.base import File, Files, Format, Scratch, ShardFault, ShardSpec, Stream
+from shardsmith.formats.flat import FlatWriter
+
+_HEADER = struct.Struct("<3i1012x")
+_KINDS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
+# Its checkpoints, tokenizers and evaluation sets are `.bin` files with magic numbers from the same year.
+_MAGICS = range(20240101, 20241232)
+
+
+class _Writer(FlatWriter):
+    def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
+        super().__init__(scratch, spec, ".bin")
+        self.data.seek(_HEADER.size)
+
+    def finish(self, rows: pa.Table, lengths: Offsets) -> None:
+        self.data.seek(0)
+        self.data.write(_HEADER.pack(*_KINDS[self.spec.recipe.dtype], lengths.sum()))
+
+
+def is_llmc(data: File) -> bool:
+    head = data.head(12).ljust(12, b"\xff")
+    magic, version, _ = struct.unpack("<3i", head)
+    # Two 16-bit ids can spell a date too, but hardly with a small number after it.
+    return any(magic == known for known, _ in _KINDS.values()) or (magic in _MAGICS and 0 < version < 16)
+
+
+def _describe(files: Files) -> Stream:
+    head = files["data"].head(_HEADER.size)
+    if len(head) < _HEADER.size:
+        raise ShardFault("bad_header", f"it ends after {len(head):,} bytes, inside its llm.c header", "Restore it.")
+    magic, version, tokens = _HEADER.unpack(head)
+    for dtype, kind in _KINDS.items():
+        if kind == (magic, version):
+            return Stream(dtype, "its llm.c header", _HEADER.size, tokens)
+    cause = f"its llm.c header has magic {magic} and version {version}, which mark no file of tokens"
+    raise ShardFault("bad_header", cause, "Restore it, or leave it out.")
+
+
+FORMAT = Format(
+    "llmc",
+    ".bin",
+    "uint32",
+    writer=_Writer,
+    describe=_describe,
+    usage="Give llm.c the pattern `shards/*.bin`.",
+)

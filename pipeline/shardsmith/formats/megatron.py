@@ -1,0 +1,132 @@
+"""Megatron-LM: ids in `.bin`, and in `.idx` a header, then lengths, byte pointers and document bounds."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.batch import Offsets, offsets_of
+from shardsmith.formats.base import (
+    INDEX_ROWS,
+    File,
+    Files,
+    Format,
+    Index,
+    Scratch,
+    ShardFault,
+    ShardSpec,
+    Stream,
+    bad_index,
+    wrong_width,
+)
+from shardsmith.formats.flat import FlatWriter
+
+BLEND = "blend.txt"
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")
+_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_SEQUENCES_AT_ONCE = 1 << 22
+
+
+class _Writer(FlatWriter):
+    def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
+        super().__init__(scratch, spec, ".bin")
+
+    def finish(self, rows: pa.Table, lengths: Offsets) -> None:
+        dtype = np.dtype(self.spec.recipe.dtype)
+        index = self.open(".idx")
+        index.write(_HEADER.pack(_MAGIC, 1, _CODES[dtype.name], len(lengths), len(lengths) + 1))
+        index.write(lengths.astype("<i4", casting="same_value").data)
+        index.write((offsets_of(lengths)[:-1] * dtype.itemsize).data)
+        index.write(np.arange(len(lengths) + 1, dtype="<i8").data)
+
+
+def blend(prefixes: dict[str, int]) -> bytes:
+    """A file for `--data-args-path`. Weights are tokens, so that every token is as likely to be seen."""
+    return "".join(f"{tokens} {prefix}\n" for prefix, tokens in prefixes.items()).encode(errors="surrogateescape")
+
+
+class _Header(NamedTuple):
+    dtype: str
+    sequences: int
+    documents: int
+
+
+def _header(index: File) -> _Header:
+    head = index.head(_HEADER.size)
+    if len(head) < _HEADER.size or not head.startswith(_MAGIC):
+        raise bad_index(f"{index.name} does not start with a whole Megatron header")
+    _, version, code, sequences, bounds = _HEADER.unpack(head)
+    if version != 1 or code not in _DTYPES:
+        raise bad_index(f"{index.name} has version {version} and type code {code}, not version 1 with integer ids")
+    size = _HEADER.size + 12 * sequences + 8 * bounds
+    # Multimodal data has one more byte for each sequence.
+    if index.size not in (size, size + sequences) or not bounds:
+        raise bad_index(
+            f"{index.name} has {index.size:,} bytes, but the {sequences:,} sequences and "
+            f"{bounds:,} document bounds that its header counts take {size:,}"
+        )
+    return _Header(_DTYPES[code], sequences, bounds - 1)
+
+
+def _describe(files: Files) -> Stream:
+    return Stream(_header(files["index"]).dtype, files["index"].name) if "index" in files else Stream()
+
+
+def _index(files: Files, stream: Stream, document: int, token: int) -> Index:
+    index = files["index"]
+    header = _header(index)
+    pointers_at = _HEADER.size + 4 * header.sequences
+    bounds_at = pointers_at + 8 * header.sequences
+    outer = [int(index.array("<i8", bounds_at + 8 * at, 1)[0]) for at in (0, header.documents)]
+    if outer != [0, header.sequences]:
+        raise bad_index(f"the documents of {index.name} span sequences {outer}, not [0, {header.sequences}]")
+    widths = [np.dtype(dtype).itemsize for dtype in (header.dtype, stream.dtype or header.dtype)]
+    while document < header.documents:
+        bounds = index.array("<i8", bounds_at + 8 * document, min(INDEX_ROWS, header.documents - document) + 1)
+        if len(wrong := np.flatnonzero((bounds[1:] < bounds[:-1]) | (bounds[1:] > header.sequences))):
+            raise bad_index(f"the document bounds of {index.name} are out of order", document + int(wrong[0]))
+        first = int(bounds[0])
+        bounds = bounds[: bounds.searchsorted(first + _SEQUENCES_AT_ONCE, "right")] - first
+        if len(bounds) < 2:
+            raise bad_index(f"a document of {index.name} has over {_SEQUENCES_AT_ONCE:,} sequences", document)
+        lengths = index.array("<i4", _HEADER.size + 4 * first, int(bounds[-1]))
+        pointers = index.array("<i8", pointers_at + 8 * first, len(lengths))
+        starts = token + offsets_of(lengths)
+        if lengths.min(initial=0) < 0 or not any(np.array_equal(pointers, starts[:-1] * width) for width in widths):
+            raise _explain(index, lengths, pointers, starts[:-1], widths[0], bounds, document)
+        yield pa.record_batch({"end": starts[bounds[1:]]})
+        document, token = document + len(bounds) - 1, int(starts[-1])
+
+
+def _explain(
+    index: File, lengths: Offsets, pointers: Offsets, starts: Offsets, width: int, bounds: Offsets, first: int
+) -> ShardFault:
+    for dtype in "uint16", "int32", "int64":
+        if lengths.min() >= 0 and np.array_equal(pointers, starts * np.dtype(dtype).itemsize):
+            return wrong_width(f"{index.name} declares {8 * width}-bit ids, but its pointers step otherwise", dtype)
+    at = int(((lengths < 0) | (pointers != starts * width)).argmax())
+    document = first + int(bounds.searchsorted(at, "right")) - 1
+    expected, stored = int(starts[at]) * width, int(pointers[at])
+    if lengths[at] < 0:
+        return bad_index(f"{index.name} gives a sequence the length {lengths[at]:,}", document)
+    cause = f"{index.name} points at byte {stored:,} where its lengths add up to byte {expected:,}"
+    if expected >= 1 << 31 and (expected - stored) % (1 << 32) == 0:
+        cause += ": its pointers overflowed past 2^31, as they were summed in 32 bits"
+    elif stored - expected == width:
+        cause += ": its lengths leave out one token, most likely the EOS"
+    return bad_index(cause, document)
+
+
+FORMAT = Format(
+    "megatron",
+    ".bin",
+    "int32",
+    writer=_Writer,
+    sides=lambda name: {name.removesuffix(".bin") + ".idx": "index"},
+    describe=_describe,
+    index=_index,
+    usage=f"Give Megatron-LM `--data-args-path {BLEND}` and a `--split`.",
+)

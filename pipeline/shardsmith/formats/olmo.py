@@ -1,0 +1,109 @@
+"""OLMo and Dolma: ids in a `.npy` that has no NumPy header, and one line for each document in `.csv.gz`."""
+
+import gzip
+import io
+import math
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from shardsmith.batch import Offsets, offsets_of
+from shardsmith.formats.base import Files, Format, Index, Scratch, ShardFault, ShardSpec, Stream, bad_index
+from shardsmith.formats.flat import FlatWriter
+
+# Not `.npy`, or a trainer's glob would take the mask for tokens.
+_MASK = ".mask"
+_HEADER_BYTES = 1 << 12
+_BLOCK_BYTES = 1 << 20
+
+
+class _Writer(FlatWriter):
+    def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
+        super().__init__(scratch, spec, ".npy", _MASK)
+
+    def finish(self, rows: pa.Table, lengths: Offsets) -> None:
+        offsets = offsets_of(lengths)
+        ids = rows["id"] if self.spec.has_id else pa.nulls(len(rows), pa.string())
+        columns = [offsets[:-1], offsets[1:], _inert(ids), _inert(rows["source"]), pc.add(rows["row"], 1)]
+        # With no name and no time in its header, the file is repeatable.
+        with gzip.GzipFile("", "wb", 1, self.open(".csv.gz"), 0) as file:
+            options = csv.WriteOptions(include_header=False, batch_size=1 << 14)
+            csv.write_csv(pa.table(columns, ["start", "end", "id", "src", "loc"]), file, options)
+
+
+def _inert(texts: pa.Array) -> pa.Array:
+    """OLMo-core reads the file line by line, and a spreadsheet would run a field that starts like a formula."""
+    texts = pc.replace_substring_regex(texts, r"[\x00-\x1f]", " ")
+    return pc.replace_substring_regex(texts, r"^([=+@-])", r"'\1")
+
+
+def _sides(name: str) -> dict[str, str]:
+    stem = name.removesuffix(".npy")
+    names = {f"{stem}.csv.gz": "index", stem + _MASK: "mask"}
+    for part in "token_ids_part", "token_ids":
+        if part in name:
+            names[name.replace(part, "labels_mask")] = "mask"
+    return names
+
+
+def _describe(files: Files) -> Stream:
+    """A file from `np.save` can be read, though OLMo-core would take its header for ids."""
+    data = files["data"]
+    head = io.BytesIO(data.head(_HEADER_BYTES))
+    if not head.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
+        return Stream()
+    try:
+        major, _ = np.lib.format.read_magic(head)
+        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, by_column, dtype = read(head)
+    except Exception:  # NumPy lets the errors of Python's own parser through.
+        raise ShardFault("bad_header", "its NumPy header is damaged", "Restore the file.") from None
+    if dtype.kind not in "iu" or not dtype.isnative or by_column or len(shape) not in (1, 2) or min(shape) < 0:
+        cause = f"it holds a NumPy array of {dtype} with the shape {shape}, not a run or rows of integers"
+        raise ShardFault("bad_header", cause, "Leave it out, or save the ids in C order.")
+    row_length = shape[1] if len(shape) == 2 else None
+    return Stream(dtype.name, "its NumPy header", head.tell(), math.prod(shape), row_length)
+
+
+def _index(files: Files, stream: Stream, document: int, token: int) -> Index:
+    index = files["index"]
+    kinds = {"f0": pa.int64(), "f1": pa.int64(), "f2": pa.binary()}
+    with index.location.open(index.size, _BLOCK_BYTES) as file:
+        try:
+            for lines in csv.open_csv(
+                pa.CompressedInputStream(file, "gzip"),
+                csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, autogenerate_column_names=True),
+                csv.ParseOptions(newlines_in_values=True),
+                csv.ConvertOptions(column_types=kinds, include_columns=list(kinds), include_missing_columns=True),
+            ):
+                starts, ends = (lines[name].fill_null(-1).to_numpy() for name in ("f0", "f1"))
+                if len(wrong := np.flatnonzero(starts != (before := np.append(token, ends[:-1])))):
+                    at = int(wrong[0])
+                    cause = f"{index.name} starts a document at token {starts[at]:,}, not at {before[at]:,}"
+                    gap = (
+                        ": its lengths leave out one token, most likely the EOS" if starts[at] == before[at] + 1 else ""
+                    )
+                    raise bad_index(cause + gap, document + at)
+                if len(lines):
+                    yield pa.record_batch({"end": ends, "id": lines["f2"]})
+                    document, token = document + len(lines), int(ends[-1])
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            # Dolma leaves an empty pair of files when a writer got no documents.
+            if "Empty CSV file" not in str(error):
+                cause = " ".join(str(error).split())[:120]
+                raise bad_index(f"{index.name} is not a whole gzipped CSV of start,end,... ({cause})") from None
+
+
+FORMAT = Format(
+    "olmo",
+    ".npy",
+    "uint32",
+    holds_mask=True,
+    writer=_Writer,
+    sides=_sides,
+    describe=_describe,
+    index=_index,
+    usage=f"Give OLMo-core the paths `shards/*.npy` with this dtype; a `{_MASK}` beside one is its label mask.",
+)

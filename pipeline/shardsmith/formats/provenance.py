@@ -1,0 +1,45 @@
+"""The columns that say where each row came from: part of a Parquet shard, and a side file of any other."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardsmith.batch import ENDS, STARTS, Batch
+from shardsmith.formats.base import File, ShardFault, ShardSpec
+
+SUFFIX = ".provenance.parquet"
+_CARRIED = {"id": pa.string(), "piece": pa.int32(), STARTS: pa.bool_(), ENDS: pa.bool_(), "tokens": pa.int64()}
+
+
+def fields(spec: ShardSpec) -> dict[str, pa.DataType]:
+    may_be_cut = spec.recipe.max_length or spec.recipe.token_rows
+    columns = {
+        "source": pa.string(),
+        "row": pa.int64(),
+        "id": pa.string() if spec.has_id else None,
+        "piece": pa.int32() if spec.recipe.max_length else None,
+        STARTS: pa.bool_() if may_be_cut else None,
+        ENDS: pa.bool_() if may_be_cut else None,
+        "exact": pa.bool_(),
+    }
+    return {name: kind for name, kind in columns.items() if kind is not None}
+
+
+def table(batch: Batch, schema: pa.Schema, **own: pa.Array) -> pa.RecordBatch:
+    def column(field: pa.Field) -> pa.Array:
+        if field.name in own:
+            return own[field.name]
+        if field.name in (STARTS, ENDS):
+            return pa.array(batch.flags(field.name))
+        return batch.rows[field.name] if batch.has(field.name) else pa.nulls(len(batch), field.type)
+
+    return pa.record_batch(list(map(column, schema)), schema=schema)
+
+
+def read(file: File) -> pa.Table:
+    """The columns of a side file that a later command carries on. It is as small as its shard is."""
+    parquet = pq.ParquetFile(pa.BufferReader(file.head(file.size)))
+    names = [field.name for field in parquet.schema_arrow if _CARRIED.get(field.name) == field.type]
+    rows = parquet.read(names, use_threads=False).combine_chunks()
+    if "tokens" not in names or rows["tokens"].null_count:
+        raise ShardFault("bad_index", f"{file.name} does not give each row's `tokens`", "Restore or remove it.")
+    return rows

@@ -1,0 +1,70 @@
+"""Group the files of binary token shards: each token file with its side files."""
+
+import posixpath
+import re
+
+from shardsmith.formats import FORMATS, provenance
+from shardsmith.formats.base import File, Files
+from shardsmith.storage import Location, Stat, for_each
+
+_BINARY = [each for each in FORMATS.values() if each.name != "parquet"]
+_SUFFIXES = tuple({each.suffix for each in _BINARY})
+# Side file -> its token file, for the side files that mean nothing without one.
+_OWNERS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds", ".csv.gz": ".npy"}
+# Megatron keeps its sample indices beside the data, as `.npy` files.
+_TRAINER_CACHE = re.compile(r"_indexmap_[^/]*\.npy$|Dataset_indices/|Dataset-(\w+-)?\w+_index\.npy$")
+_NUMBERED = re.compile(r"(.*?)(?:_(?:train|val))?_?(\d{1,18})\.bin")
+
+
+def is_token_file(path: str) -> bool:
+    return path.endswith(_SUFFIXES) and not is_trainer_cache(path)
+
+
+def is_trainer_cache(path: str) -> bool:
+    return _TRAINER_CACHE.search(path) is not None
+
+
+def token_file_of(path: str) -> str | None:
+    return next((path.removesuffix(side) + main for side, main in _OWNERS.items() if path.endswith(side)), None)
+
+
+def side_names(path: str) -> dict[str, str]:
+    """Each path that a side file of this token file may have -> its role."""
+    folder, name = posixpath.split(path)
+    names = {name.rpartition(".")[0] + provenance.SUFFIX: "provenance"}
+    for each in _BINARY:
+        names |= each.sides(name) if name.endswith(each.suffix) else {}
+    return {posixpath.join(folder, side): role for side, role in names.items()}
+
+
+def with_companions(root: Location, found: dict[str, Stat]) -> dict[str, Stat]:
+    """Files that were named one by one, or by a glob, with the other files of their shards."""
+    owners = {owner for path in found if (owner := token_file_of(path))}
+    mains = owners | set(filter(is_token_file, found))
+    missing = sorted((owners | {side for path in mains for side in side_names(path)}) - found.keys())
+    listings = for_each(lambda path: root.at(path).files(), missing, [root])
+    return found | {path: files[path] for path, files in zip(missing, listings, strict=True) if path in files}
+
+
+def group(root: Location, paths: list[str], found: dict[str, Stat]) -> tuple[dict[str, Files], set[str]]:
+    """Token file -> its side files by role; and the paths that are side files."""
+
+    def file(path: str) -> File:
+        return File(root.at(path), found[path])
+
+    sides = {
+        path: {side: role for side, role in side_names(path).items() if side in found}
+        for path in filter(is_token_file, paths)
+    }
+    taken = {side for names in sides.values() for side in names}
+    shards = {
+        path: {role: file(side) for side, role in names.items()} for path, names in sides.items() if path not in taken
+    }
+    # llm.c lets a document run on from one numbered file into the next.
+    numbered = {
+        (match[1], int(match[2])): path for path in shards if not shards[path] and (match := _NUMBERED.fullmatch(path))
+    }
+    for (prefix, number), path in numbered.items():
+        if following := numbered.get((prefix, number + 1)):
+            shards[path]["next"], shards[following]["previous"] = file(following), file(path)
+    return shards, taken

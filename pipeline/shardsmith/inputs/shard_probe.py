@@ -1,0 +1,187 @@
+"""Open a binary token shard: settle the width of its ids, check its index against its data, and divide it."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.batch import Ids
+from shardsmith.formats import FORMATS, llmc, provenance
+from shardsmith.formats.base import BY_EOS, INDEX_ROWS, Files, Format, Index, ShardFault, Stream, bad_index, wrong_width
+from shardsmith.inputs.layout import Part, Wanted
+
+_SAMPLE_BYTES = 1 << 17
+# Read as pairs, 16-bit ids of real text are far above any vocabulary.
+_LARGE_VOCABULARY = 1 << 18
+_LOWEST_FILLER = -100
+_ENOUGH_IDS = 256
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A shard that can be read."""
+
+    format: str
+    stream: Stream
+    dtype: str
+    tokens: int
+    indexed: bool
+    opens_with_bos: bool = False
+    """Whether it has no EOS, and a BOS before each document."""
+    cut_start: bool = False
+    cut_end: bool = False
+
+    @property
+    def may_be_chunked(self) -> bool:
+        return self.indexed and self.format == "datatrove"
+
+
+def format_of(files: Files) -> Format:
+    name = files["data"].name
+    if not name.endswith(".bin"):
+        return FORMATS["datatrove" if name.endswith(".ds") else "olmo"]
+    if "index" in files:
+        return FORMATS["megatron"]
+    return FORMATS["llmc" if llmc.is_llmc(files["data"]) else "nanogpt"]
+
+
+def index_of(files: Files, shard: Binary, document: int, token: int) -> Index:
+    if "index" in files and (read := FORMATS[shard.format].index):
+        yield from read(files, shard.stream, document, token)
+    elif length := shard.stream.row_length:
+        for start in range(token, shard.tokens, INDEX_ROWS * length):
+            stop = min(start + INDEX_ROWS * length, shard.tokens)
+            yield pa.record_batch({"end": np.arange(start, stop, length) + length})
+    else:
+        yield pa.record_batch({"end": np.cumsum(provenance.read(files["provenance"])["tokens"].to_numpy())[document:]})
+
+
+def probe(files: Files, wanted: Wanted) -> tuple[Binary, list[Part]]:
+    assert wanted.tokens
+    data, kind, given = files["data"], format_of(files), wanted.tokens.input_dtype
+    if wanted.tokens.ignore_index:
+        files = {role: file for role, file in files.items() if role not in ("index", "metadata", "provenance")}
+    elif kind.name == "nanogpt" and re.search(r"_(document|sentence)\.bin$", data.name):
+        raise bad_index("it is named like a Megatron shard, but has no .idx")
+    stream = kind.describe(files)
+    if given:
+        stream = replace(stream, dtype=given, declared_in="--input-dtype")
+    payload = data.size - stream.start
+    sample = data.array(np.uint8, stream.start, min(payload, _SAMPLE_BYTES))
+    likely = _likely_dtype(sample, payload, kind, wanted.size)
+    dtype = stream.dtype or likely
+    indexed = "index" in files or "provenance" in files or bool(stream.row_length)
+    shard = Binary(kind.name, stream, dtype, payload // np.dtype(dtype).itemsize, indexed)
+
+    parts = _divide(files, shard, wanted) if indexed else [Part(payload, tokens=shard.tokens)]
+    counted = sum(part.tokens for part in parts) if indexed else stream.tokens
+    if counted and not wanted.tokens.ignore_index:
+        dtype = stream.dtype or _dtype_of(payload / counted, kind) or likely
+    shard = replace(shard, dtype=dtype, tokens=payload // np.dtype(dtype).itemsize)
+    _check_width(sample, shard, likely, wanted)
+    rows = sum(part.rows or 0 for part in parts) if indexed else None
+    _check_size(files, shard, payload, None if wanted.tokens.ignore_index else counted, rows)
+    if not indexed and kind.name == "llmc":
+        shard = _with_seams(files, shard, _as(sample, dtype), wanted)
+    return shard, [replace(part, size=part.tokens * np.dtype(dtype).itemsize) for part in parts]
+
+
+def _dtype_of(width: float, kind: Format) -> str | None:
+    return {1.0: "uint8", 2.0: "uint16", 4.0: kind.wide, 8.0: "int64"}.get(width)
+
+
+def _as(sample: Ids, dtype: str) -> Ids:
+    return sample[: len(sample) - len(sample) % np.dtype(dtype).itemsize].view(dtype)
+
+
+def _likely_dtype(sample: Ids, payload: int, kind: Format, size: int) -> str:
+    """The widest type in which the bytes look like ids. In one that is too narrow, every other id is 0 or 1."""
+    for dtype, half in ("int64", "int32"), ("int32", "int16"):
+        words = _as(sample, dtype)
+        low, high = words.view(half).reshape(-1, 2).T
+        # A run of padding reads alike in every width.
+        words = words[low != high]
+        if len(words) and np.mean((words >= _LOWEST_FILLER) & (words < max(size, _LARGE_VOCABULARY))) >= 0.75:
+            return "int64" if dtype == "int64" else kind.wide
+    return "uint16"
+
+
+def _check_width(sample: Ids, shard: Binary, likely: str, wanted: Wanted) -> None:
+    ids, other = _as(sample, shard.dtype), _as(sample, likely)
+    if ids.itemsize in (1, other.itemsize) or not (len(other) >= _ENOUGH_IDS or wanted.eos in other):
+        return
+    declared = f"its ids are {8 * ids.itemsize}-bit according to {shard.stream.declared_in or 'its index'}"
+    if ids.itemsize < other.itemsize:
+        raise wrong_width(f"{declared}, but then every other one is 0 or close to it", likely)
+    if not len(ids) or np.mean((ids < 0) | (ids >= wanted.size)) > 0.5:
+        raise wrong_width(f"{declared}, but then most are far outside the vocabulary", likely)
+
+
+def _divide(files: Files, shard: Binary, wanted: Wanted) -> list[Part]:
+    """Go through the whole index, a piece at a time, and cut it into parts with about as many tokens."""
+    # A token stands for about four bytes of text. A gzipped index cannot be entered in the middle.
+    count = 1 if shard.format == "olmo" else max(round(4 * shard.tokens / wanted.part_bytes), 1)
+    step = shard.tokens // count + 1
+    cuts = {0: 0}
+    rows = token = 0
+    for entries in index_of(files, shard, 0, 0):
+        ends = np.append(token, entries["end"].to_numpy())
+        if len(wrong := np.flatnonzero(ends[1:] < ends[:-1])):
+            at = int(wrong[0])
+            raise bad_index(f"its index has a document from token {ends[at]:,} to {ends[at + 1]:,}", rows + at)
+        if token // step != (last := int(ends[-1])) // step and last <= shard.tokens:
+            cuts |= {rows + at + 1: int(ends[at + 1]) for at in np.flatnonzero(np.diff(ends // step)).tolist()}
+        rows, token = rows + len(entries), last
+    firsts = [(row, start) for row, start in cuts.items() if row < rows or not row]
+    return [
+        Part(0, row, next_row - row, first_token=start, tokens=end - start)
+        for (row, start), (next_row, end) in zip(firsts, [*firsts[1:], (rows, token)], strict=True)
+    ]
+
+
+def _check_size(files: Files, shard: Binary, payload: int, counted: int | None, rows: int | None) -> None:
+    width, stream = np.dtype(shard.dtype).itemsize, shard.stream
+    if counted is not None and payload != counted * width:
+        cause = f"{'its index' if rows is not None else stream.declared_in} counts {counted:,} ids of {8 * width} bits"
+        if counted and (dtype := _dtype_of(payload / counted, FORMATS[shard.format])) and dtype != "uint8":
+            raise wrong_width(f"{cause}, but they take {payload:,} bytes", dtype)
+        cause += f", but the data holds {shard.tokens:,}"
+        if rows and shard.tokens - counted == rows:
+            raise bad_index(f"{cause}, one more for each document: the lengths leave out the EOS")
+        if counted < shard.tokens or counted < 0:
+            raise bad_index(cause)
+        raise ShardFault("cut_short", f"{cause}: it is cut short", f"Copy or write it again. {BY_EOS}")
+    if payload % width:
+        cause = f"its {payload:,} bytes are not a whole number of {8 * width}-bit ids: it is cut short"
+        raise ShardFault("cut_short", cause, "Copy or write it again.")
+    if counted is not None and stream.tokens not in (None, shard.tokens):
+        raise bad_index(f"{stream.declared_in} counts {stream.tokens:,} ids, but the data holds {shard.tokens:,}")
+    if "mask" in files and files["mask"].size != shard.tokens:
+        cause = f"{files['mask'].name} has {files['mask'].size:,} bytes for {shard.tokens:,} ids, not one for each"
+        raise ShardFault("bad_mask", cause, "Restore it.")
+    if rows is not None and "provenance" in files and len(provenance.read(files["provenance"])) != rows:
+        raise bad_index(f"{files['provenance'].name} does not have the index's {rows:,} rows")
+
+
+def _with_seams(files: Files, shard: Binary, sample: Ids, wanted: Wanted) -> Binary:
+    """llm.c puts its delimiter before each document, and fills each file to the brim."""
+    if not shard.tokens:
+        return shard
+    width = np.dtype(shard.dtype).itemsize
+
+    def id_at(role: str, start: int) -> int | None:
+        file = files.get(role)
+        if file is None or file.size < shard.stream.start + width:
+            return None
+        return int(file.array(shard.dtype, start % file.size, 1)[0])
+
+    delimiters = (wanted.bos, wanted.eos)
+    closed = id_at("data", -width) == wanted.eos
+    before, after = id_at("previous", -width), id_at("next", shard.stream.start)
+    return replace(
+        shard,
+        opens_with_bos=wanted.bos is not None and not closed and wanted.eos not in sample,
+        cut_start=sample[0] not in delimiters and (not closed if before is None else before != wanted.eos),
+        cut_end=not closed and after is not None and after not in delimiters,
+    )

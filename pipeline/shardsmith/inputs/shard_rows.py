@@ -1,0 +1,109 @@
+"""The documents of a binary token shard, in batches: by its index, or else by its delimiter."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.batch import ENDS, STARTS, Batch, Ids, Offsets
+from shardsmith.errors import DataError
+from shardsmith.formats import provenance
+from shardsmith.formats.base import Files, ShardFault
+from shardsmith.inputs.layout import Part, Wanted, as_text
+from shardsmith.inputs.shard_probe import Binary, index_of
+from shardsmith.rules.columns import too_large
+
+BATCH_TOKENS = 1 << 21
+
+
+def read(files: Files, shard: Binary, part: Part, wanted: Wanted, batch_tokens: int) -> Iterator[tuple[Batch, float]]:
+    """Batches whose `rows` do not yet say where they came from, each with the share of the part then read."""
+    by = _by_index if shard.indexed else _by_delimiter
+    for batch, token in by(files, shard, part, wanted, batch_tokens):
+        yield batch, (token - part.first_token) / max(part.tokens, 1)
+
+
+def _ids(files: Files, shard: Binary, start: int, count: int) -> Ids:
+    return files["data"].array(shard.dtype, shard.stream.start + start * np.dtype(shard.dtype).itemsize, count)
+
+
+def _batch(files: Files, rows: pa.RecordBatch, ids: Ids, start: int, ends: Offsets) -> Batch:
+    mask = files["mask"].array(np.uint8, start, len(ids)) != 0 if "mask" in files else None
+    return Batch(rows, ids, np.append(0, ends - start), mask)
+
+
+def _by_index(files: Files, shard: Binary, part: Part, wanted: Wanted, most: int) -> Iterator[tuple[Batch, int]]:
+    assert part.rows is not None
+    row, stop, token = part.first_row, part.first_row + part.rows, part.first_token
+    own = provenance.read(files["provenance"]).drop_columns(["tokens"]) if "provenance" in files else None
+    most = min(most, wanted.max_bytes)
+    for entries in index_of(files, shard, row, token):
+        entries = entries.slice(0, stop - row)
+        ends = entries["end"].to_numpy()
+        if len(ends) and (ends[0] < token or ends[-1] > shard.tokens):
+            raise DataError("its index changed while it was read. Run again once it is no longer being written.")
+        if own is not None:
+            columns = {name: own[name].slice(row, len(ends)).combine_chunks() for name in own.schema.names}
+            entries = pa.record_batch(columns | {"end": ends})
+        elif "id" in entries.schema.names:
+            named = entries["id"].null_count < len(entries)
+            entries = pa.record_batch({"end": ends} | ({"id": as_text(entries["id"])} if named else {}))
+        at = 0
+        while at < len(ends):
+            to = max(int(ends.searchsorted(token + most, "right")), at + 1)
+            rows, end = entries.slice(at, to - at), int(ends[to - 1])
+            if end - token > wanted.max_bytes:
+                fault = {"reason": ["too_large"], "detail": [too_large(end - token, wanted.max_bytes)]}
+                yield Batch.of_rows(pa.RecordBatch.from_pydict(rows.to_pydict() | fault)), end
+            else:
+                yield _batch(files, rows, _ids(files, shard, token, end - token), token, ends[at:to]), end
+            at, token = to, end
+        if (row := row + len(ends)) >= stop:
+            return
+
+
+def _by_delimiter(files: Files, shard: Binary, part: Part, wanted: Wanted, most: int) -> Iterator[tuple[Batch, int]]:
+    token, count = 0, most
+    while token < shard.tokens:
+        ids = _ids(files, shard, token, min(count, shard.tokens - token))
+        cuts = _cuts(ids, shard, wanted)
+        if is_last := token + len(ids) == shard.tokens:
+            spans = shard.cut_start or shard.cut_end
+            if not (token or spans or wanted.eos in ids or (shard.opens_with_bos and wanted.bos in ids)):
+                raise _unbounded("it", shard, wanted)
+            cuts = np.append(cuts, len(ids))
+        if not len(cuts):
+            if count > wanted.max_bytes:
+                raise _unbounded(f"the stretch of {count:,} ids from token {token:,} on", shard, wanted)
+            count = min(4 * count, wanted.max_bytes + 2)
+            continue
+        starts, ends = np.ones((2, len(cuts)), bool)
+        starts[0], ends[-1] = token or not shard.cut_start, not (is_last and shard.cut_end)
+        rows = pa.record_batch({STARTS: starts, ENDS: ends})
+        yield _batch(files, rows, ids[: cuts[-1]], token, cuts + token), token + int(cuts[-1])
+        token, count = token + int(cuts[-1]), most
+
+
+def _cuts(ids: Ids, shard: Binary, wanted: Wanted) -> Offsets:
+    """Where documents start, after the first. A run of delimiters stays with one document, to be collapsed."""
+    delimiter = wanted.bos if shard.opens_with_bos else wanted.eos
+    at: Offsets = np.flatnonzero(ids == delimiter)
+    if not len(at):
+        return at
+    breaks = np.flatnonzero(np.diff(at) > 1)
+    firsts, lasts = at[np.append(0, breaks + 1)], at[np.append(breaks, len(at) - 1)]
+    if shard.opens_with_bos:
+        starts: Offsets = firsts[firsts > 0]
+        return starts
+    # Where one token is both, the last of several opens the next document.
+    cuts: Offsets = (lasts + 1 - ((lasts > firsts) & (wanted.bos == wanted.eos)))[(firsts > 0) & (lasts + 1 < len(ids))]
+    return cuts
+
+
+def _unbounded(what: str, shard: Binary, wanted: Wanted) -> ShardFault:
+    return ShardFault(
+        "no_boundaries",
+        f"it has no index, and {what} has no EOS (id {wanted.eos}) when read as {shard.dtype}, "
+        "so nothing says where its documents end",
+        "Check -t, --eos and --input-dtype. If they are right, tokenize the text again with `shardsmith run`.",
+    )

@@ -1,0 +1,95 @@
+"""The ledger of what became of one input's rows."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.batch import Batch, Flags, Offsets, raw_bytes
+
+REJECT_SCHEMA = pa.schema(
+    {
+        "source": pa.string(),
+        "row": pa.int64(),
+        "id": pa.string(),
+        "reason": pa.string(),
+        "detail": pa.string(),
+        "excerpt": pa.string(),
+    }
+)
+_EXCERPT_BYTES = 200
+_EXCERPT_IDS = 24
+
+
+class Entries(NamedTuple):
+    rejects: pa.Table | None
+    """In input order."""
+    repairs: dict[str, Offsets]
+    """Name -> row numbers."""
+    remarks: dict[str, Offsets]
+
+
+class Ledger:
+    """Rules drop and repair rows only through a ledger, so no row goes unaccounted."""
+
+    def __init__(self) -> None:
+        self.rejects: Counter[str] = Counter()
+        self.repairs: Counter[str] = Counter()
+        self.remarks: Counter[str] = Counter()
+        self._dropped: list[pa.RecordBatch] = []
+        self._repaired: dict[str, list[Offsets]] = {}
+        self._remarked: dict[str, list[Offsets]] = {}
+
+    def drop(self, batch: Batch, reason: str, details: Mapping[int, str]) -> Batch:
+        """The batch without the rows that `details` has a sentence for."""
+        if not details:
+            return batch
+        indices = list(details)
+        rows = batch.rows.take(indices)
+        ids = rows["id"] if batch.has("id") else pa.nulls(len(rows))
+        if batch.has("text"):
+            data, starts = raw_bytes(rows["text"].cast(pa.large_binary()))
+            spans = itertools.pairwise(starts)
+            excerpts = [str(data[start:end][:_EXCERPT_BYTES].data, "utf-8", "replace") for start, end in spans]
+        else:
+            excerpts = [" ".join(map(str, batch.sequence(row)[:_EXCERPT_IDS].tolist())) for row in indices]
+        values = [rows["source"], rows["row"], ids, [reason] * len(rows), list(details.values()), excerpts]
+        self._dropped.append(pa.record_batch(values, names=REJECT_SCHEMA.names).cast(REJECT_SCHEMA))
+        self.rejects[reason] += len(rows)
+        keep = np.ones(len(batch), bool)
+        keep[indices] = False
+        return batch.filter(keep)
+
+    def repaired(self, batch: Batch, name: str, rows: Flags) -> None:
+        _enter(self._repaired, batch, name, rows)
+
+    def remark(self, batch: Batch, name: str, rows: Flags) -> None:
+        """Note something about rows that is no change to them."""
+        _enter(self._remarked, batch, name, rows)
+
+    def settle(self) -> Entries:
+        """Count and hand over what was entered since the last call. A rejected row has no repairs."""
+        rejects = pa.Table.from_batches(self._dropped).sort_by("row") if self._dropped else None
+        entries = Entries(rejects, _of_kept(self._repaired, rejects), _of_kept(self._remarked, rejects))
+        self.repairs.update({name: len(rows) for name, rows in entries.repairs.items()})
+        self.remarks.update({name: len(rows) for name, rows in entries.remarks.items()})
+        self._dropped, self._repaired, self._remarked = [], {}, {}
+        return entries
+
+
+def _enter(book: dict[str, list[Offsets]], batch: Batch, name: str, rows: Flags) -> None:
+    if rows.any():
+        book.setdefault(name, []).append(batch.rows["row"].to_numpy()[rows])
+
+
+def _of_kept(book: dict[str, list[Offsets]], rejects: pa.Table | None) -> dict[str, Offsets]:
+    kept = {}
+    for name, parts in book.items():
+        # Two rules may enter one row under the same name.
+        rows = parts[0] if len(parts) == 1 else np.unique(np.concatenate(parts))
+        if len(rows := rows if rejects is None else rows[~np.isin(rows, rejects["row"].to_numpy())]):
+            kept[name] = rows
+    return kept

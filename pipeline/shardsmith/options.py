@@ -1,0 +1,137 @@
+"""Every setting, declared once. The flags, the YAML keys and the Python options all come from here."""
+
+from typing import Annotated, Any, Literal, TypedDict, get_args, get_type_hints
+
+from msgspec import Meta
+
+MIB = 1 << 20
+
+
+def _about(description: str, default: Any = None, metavar: str | None = None) -> Meta:
+    return Meta(description=description, extra={"default": default, "metavar": metavar})
+
+
+Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+# Parquet counts a list's items in 32 bits, and a padded row is built whole in memory.
+Length = Annotated[int, Meta(ge=2, le=1 << 26)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class TiktokenSettings(TypedDict, total=False):
+    """A custom tiktoken encoding: `ranks` with a `pattern`, or a named `base`."""
+
+    base: str
+    ranks: str
+    pattern: str
+    special_tokens: dict[str, int] | list[str]
+    convert: bool
+
+
+class DoctorOptions(TypedDict, total=False):
+    """How a tokenizer is used. Every command takes these."""
+
+    bos: Annotated[
+        str | bool | None,
+        _about("the token that opens a document (default: the one that the tokenizer adds)", None, "TOKEN"),
+    ]
+    eos: Annotated[str | None, _about("the token that closes a document (default: the tokenizer's)", None, "TOKEN")]
+    pad: Annotated[str | None, _about("the padding token (default: the tokenizer's, else EOS)", None, "TOKEN")]
+    model_config: Annotated[str | None, _about("a model's config.json, to check against", None, "FILE")]
+
+
+class _Reading(DoctorOptions, total=False):
+    text_column: Annotated[str | None, _about("the column that holds the text (default: found by name)", None, "NAME")]
+    allow_special: Annotated[list[str], _about("special tokens that belong inside documents", [], "TOKEN")]
+    max_document_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=1024 * MIB)], _about("reject larger documents", 64 * MIB, "N")
+    ]
+    executor: Annotated[Literal["auto", "local", "ray"], _about("run in threads or on Ray Data actors", "auto")]
+    ray_address: Annotated[str | None, _about("join this Ray cluster: HOST:PORT or auto", None, "ADDRESS")]
+    workers: Annotated[Count | None, _about("threads or actors (default: one for each core)", None, "N")]
+    input_storage_options: Annotated[
+        dict[str, Any], _about("an fsspec option for the inputs; repeat for more", {}, "KEY=VALUE")
+    ]
+
+
+class _Writing(_Reading, total=False):
+    format: Annotated[Literal["parquet", "megatron", "datatrove", "olmo", "llmc"], _about("shard format", "parquet")]
+    dtype: Annotated[
+        Literal["uint16", "int32", "uint32"] | None,
+        _about("the type of the stored ids (default: int32 in Parquet, else the narrowest that fits)"),
+    ]
+    max_length: Annotated[Length | None, _about("split longer documents into rows of N tokens", None, "N")]
+    pad_to: Annotated[Length | None, _about("pad every row to N tokens, and split longer documents", None, "N")]
+    shard_bytes: Annotated[Count, _about("bytes of input in a unit of work", 32 * MIB, "N")]
+    max_reject_rows: Annotated[Whole, _about("fail when rejects exceed both this and --max-reject-share", 100, "N")]
+    max_reject_share: Annotated[Share, _about("see --max-reject-rows", 0.05, "SHARE")]
+    output_storage_options: Annotated[
+        dict[str, Any], _about("an fsspec option for the output; repeat for more", {}, "KEY=VALUE")
+    ]
+    prune: Annotated[bool, _about("remove the shards of inputs that are no longer listed", False)]
+    dry_run: Annotated[bool, _about("print the plan with estimated tokens and size; write nothing", False)]
+
+
+class TokenRowOptions(TypedDict, total=False):
+    """What token shards cannot say about themselves."""
+
+    ids_column: Annotated[str | None, _about("the column that holds the ids (default: found by name)", None, "NAME")]
+    ignore_text: Annotated[bool, _about("do not compare the ids with a text column", False)]
+    input_dtype: Annotated[
+        Literal["uint8", "uint16", "int32", "uint32", "int64"] | None,
+        _about("the type of the ids in binary shards (default: what the files show)"),
+    ]
+    ignore_index: Annotated[bool, _about("find the documents of binary shards by EOS, not by their index", False)]
+    input_pad_id: Annotated[
+        int | Literal["none"] | None, _about("the id that pads rows without a mask, or `none`", None, "ID")
+    ]
+    windows: Annotated[bool | None, _about("rows are windows cut from longer documents: add no BOS or EOS")]
+    truncated_at: Annotated[Length | None, _about("rows of N tokens were cut there: add no EOS to them", None, "N")]
+
+
+class RunOptions(_Writing, total=False):
+    max_unknown_share: Annotated[
+        Share, _about("reject a document that loses more of its characters to the unknown token", 0.25, "SHARE")
+    ]
+
+
+class RepairOptions(_Writing, TokenRowOptions, total=False):
+    pass
+
+
+class VerifyOptions(_Reading, TokenRowOptions, total=False):
+    deep: Annotated[bool, _about("decode and re-encode every document, not only a sample", False)]
+    seed: Annotated[Whole, _about("chooses the sample", 0, "N")]
+
+
+class Settings(RunOptions, RepairOptions, VerifyOptions):
+    """What a command is given. Every key is present, and those of other commands have their defaults."""
+
+    inputs: list[Annotated[str, Meta(min_length=1)]]
+    output: str
+    tokenizer: str | TiktokenSettings
+
+
+COMMANDS: dict[str, type] = {
+    "run": RunOptions,
+    "repair": RepairOptions,
+    "verify": VerifyOptions,
+    "doctor": DoctorOptions,
+}
+
+
+def describe_options(command: str) -> dict[str, tuple[Any, str, dict[str, Any]]]:
+    """Name -> type, description, and the default and metavar."""
+    described = {}
+    for name, hint in get_type_hints(COMMANDS[command], include_extras=True).items():
+        kind, *_, about = get_args(hint)
+        described[name] = kind, about.description, about.extra
+    return described
+
+
+def choices(kind: Any) -> list[str]:
+    """The words that a setting of this type is limited to, if it is."""
+    members = [member for member in get_args(kind) if member is not type(None)]
+    if len(members) == 1 and not isinstance(members[0], str):
+        return choices(members[0])
+    return members if all(isinstance(member, str) for member in members) else []

@@ -1,0 +1,123 @@
+"""A finished output as its readers see it: the manifest, and whether the files are those that it lists."""
+
+import posixpath
+
+import pyarrow.parquet as pq
+
+from shardsmith.errors import DataError, some_of
+from shardsmith.formats.base import File, ShardFault
+from shardsmith.inputs.listing import InputFile
+from shardsmith.inputs.reading import check_sums, damaged
+from shardsmith.inputs.shard_files import side_names
+from shardsmith.output.schema import CLAIM, MANIFEST, Claim, Manifest, Shard, Stored, decode
+from shardsmith.storage import Location, for_each
+
+_RERUN = "Run the command that made it again."
+
+
+def is_output(folder: Location) -> bool:
+    """Either file is enough: an output must not pass for foreign shards because it lost the other."""
+    return any(b'"format_version"' in ((folder / name).read() or b"") for name in (CLAIM, MANIFEST))
+
+
+class Finished:
+    def __init__(self, folder: Location) -> None:
+        """Raises a `ShardFault` if the output has no sound manifest."""
+        self.folder = folder
+        self._found = {path[len(folder.path) :].lstrip("/"): stat for path, stat in folder.files().items()}
+        if (data := (folder / MANIFEST).read()) is None:
+            raise ShardFault("incomplete", f"{folder} has no {MANIFEST}, so no run has completed it", _RERUN)
+        try:
+            self.manifest = decode(data, Manifest, folder / MANIFEST)
+        except ValueError as error:
+            raise ShardFault("bad_manifest", f"{folder / MANIFEST} is damaged ({error})", _RERUN) from None
+
+    def _is_there(self, file: Stored) -> bool:
+        return file.path in self._found and self._found[file.path].size == file.bytes
+
+    def _input(self, main: Stored, sides: list[Stored]) -> InputFile:
+        roles = side_names(main.path)
+        return InputFile(
+            main.path,
+            self.folder / main.path,
+            self._found[main.path],
+            {roles.get(side.path, side.path): File(self.folder / side.path, self._found[side.path]) for side in sides},
+            {posixpath.basename(file.path): file.checksum for file in (main, *sides)},
+        )
+
+    def whole_shards(self) -> list[tuple[Shard, InputFile]]:
+        whole = [shard for shard in self.manifest.shards if all(map(self._is_there, (shard, *shard.side_files)))]
+        return [(shard, self._input(shard, shard.side_files)) for shard in whole]
+
+    def faults(self) -> list[tuple[str, ShardFault]]:
+        """What is wrong with the folder, short of reading the shards. Each fault comes with its file."""
+        manifest = self.manifest
+        shard_files = [file for shard in manifest.shards for file in (shard, *shard.side_files)]
+        found = []
+        for file in *shard_files, *manifest.rejects, *manifest.repairs:
+            if file.path not in self._found:
+                found.append((file.path, damaged("the manifest lists it, but it is not there", "missing_shard")))
+            elif not self._is_there(file):
+                cause = f"it has {self._found[file.path].size:,} bytes, and the manifest lists {file.bytes:,}"
+                found.append((file.path, damaged(cause, "wrong_size")))
+        listed = {file.path for file in shard_files}
+        for path in sorted(self._found.keys() - listed):
+            # Megatron keeps its cache in folders below this one.
+            if posixpath.dirname(path) == "shards" and not path.startswith("shards/."):
+                cause = "the manifest does not list it, but a trainer that globs would read it"
+                remedy = "Move it away, or finish the run that wrote it."
+                found.append((path, ShardFault("stray_shard", cause, remedy)))
+        return found + self._log_faults() + [(MANIFEST, fault) for fault in self._manifest_faults()]
+
+    def _log_faults(self) -> list[tuple[str, ShardFault]]:
+        def rows_in(file: Stored) -> int | ShardFault:
+            log = self._input(file, [])
+            try:
+                check_sums(log)
+            except ShardFault as fault:
+                return fault
+            with log.location.open(file.bytes, 1 << 16) as stream:
+                return int(pq.ParquetFile(stream).metadata.num_rows)
+
+        manifest, found = self.manifest, []
+        repairs = sum(manifest.counts.repairs.values()) if manifest.recipe.token_rows else 0
+        for name, counted in ("rejects", manifest.counts.rejected), ("repairs", repairs):
+            files = list(filter(self._is_there, listed := getattr(manifest, name)))
+            rows = for_each(rows_in, files, [self.folder])
+            found += [(file.path, row) for file, row in zip(files, rows, strict=True) if isinstance(row, ShardFault)]
+            numbers = [number for number in rows if isinstance(number, int)]
+            if len(numbers) == len(listed) and sum(numbers) != counted:
+                found.append((MANIFEST, miscounted(f"it counts {counted:,} {name}, but lists {sum(numbers):,}")))
+        return found
+
+    def _manifest_faults(self) -> list[ShardFault]:
+        manifest, counts = self.manifest, self.manifest.counts
+        sums = {
+            "rows, but its kept and rejected ones are": (counts.rows, counts.kept + counts.rejected),
+            "rows, but its inputs have": (counts.rows, sum(each.rows for each in manifest.inputs)),
+            "documents, but its shards have": (counts.kept, sum(shard.documents for shard in manifest.shards)),
+            "tokens, but its shards have": (counts.tokens, sum(shard.tokens for shard in manifest.shards)),
+            "shards, but different ones are": (len(manifest.shards), len({shard.path for shard in manifest.shards})),
+        }
+        found = [miscounted(f"it counts {a:,} {words} {b:,}") for words, (a, b) in sums.items() if a != b]
+        try:
+            claim = decode((self.folder / CLAIM).read() or b"", Claim, self.folder / CLAIM)
+        except ValueError:
+            return [*found, ShardFault("bad_manifest", f"{CLAIM} is missing or damaged", "Restore it from a copy.")]
+        if changes := claim.recipe.differences(manifest.recipe):
+            found.append(ShardFault("bad_manifest", f"its recipe is not that of {CLAIM}: {some_of(changes)}", _RERUN))
+        return found
+
+
+def miscounted(cause: str) -> ShardFault:
+    return ShardFault("wrong_count", cause, _RERUN)
+
+
+def shards_of(folder: Location) -> list[InputFile]:
+    """An output's shards as the input of another command."""
+    output = Finished(folder)
+    shards = output.whole_shards()
+    if len(shards) < len(output.manifest.shards):
+        path, fault = output.faults()[0]
+        raise DataError(f"{folder / path}: {fault}")
+    return [file for _, file in shards]

@@ -1,0 +1,120 @@
+"""Find and strip padding, and pad again. Evidence is a mask, or special ids where no content can be."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shardsmith.batch import ENDS, STARTS, Batch, Flags, Offsets, run_lengths
+from shardsmith.ledger import Ledger
+from shardsmith.tokenizer.encoder import Roles
+
+_AS_WANTED = "padded_as_wanted"
+
+
+@dataclass(frozen=True)
+class Padder:
+    """An id that is known to pad one file's rows, though the tokenizer does not say so."""
+
+    id: int
+    left: bool
+
+
+def strip_masked(batch: Batch, roles: Roles, pad_to: int | None, ledger: Ledger) -> Batch:
+    """Remove what the attention mask hides. Padding that the output would get back is not counted as a repair."""
+    attention = batch.attention
+    if attention is None or attention.all():
+        return replace(batch, attention=None)
+    first, last = batch.offsets[:-1], batch.offsets[1:] - 1
+    heads = run_lengths(attention, first, 1, batch.lengths, ~attention.take(first, mode="clip"))
+    tails = run_lengths(attention, last, -1, batch.lengths - heads, ~attention.take(last, mode="clip"))
+    holes = np.flatnonzero(batch.between(heads, tails) & ~attention)
+
+    # A mask made by comparing ids with a pad that is also EOS hides every real EOS inside the row.
+    is_eos = batch.ids[holes] == roles.eos
+    in_run = is_eos & (batch.ids_at(holes + 1) == roles.eos) & (batch.ids_at(holes + 2) == roles.eos)
+    unclear = in_run | ~(is_eos | (batch.ids[holes] == roles.pad))
+    keep = attention.copy()
+    keep[holes[is_eos]] = True
+    ledger.repaired(batch, "eos_unmasked", batch.holding(holes[is_eos]))
+
+    hidden = ~keep
+    padded = batch.count(hidden) > 0
+    other_id = np.flatnonzero(hidden & (batch.ids != roles.pad))
+    as_wanted = (batch.lengths == pad_to) & (heads == 0) & ~batch.holding(other_id) & ~batch.holding(holes)
+    ledger.remark(batch, "wrong_pad_token", batch.holding(other_id[~np.isin(batch.ids[other_id], roles.special)]))
+    if batch.mask is not None:
+        ledger.remark(batch, "padding_trained", trained := batch.count(hidden & batch.mask) > 0)
+        as_wanted &= ~trained
+    ledger.repaired(batch, "padding_stripped", padded & ~as_wanted)
+    details = {
+        row: f"attention_mask hides id {batch.ids[at]} at token {at - first[row]:,}, in the middle of the row"
+        for row, at in batch.first_in_row(holes[unclear]).items()
+    }
+    batch = replace(batch.with_column(_AS_WANTED, as_wanted), attention=None).keep_tokens(keep)
+    return ledger.drop(batch, "invalid_mask", details)
+
+
+def strip_unmasked(batch: Batch, roles: Roles, padder: Padder | None, windows: bool, ledger: Ledger) -> Batch:
+    """Remove padding that no mask hides. A window may start or end with any one special token."""
+    tails = _tails(batch, roles, padder, windows)
+    heads, delimited = _heads(batch, batch.lengths - tails, roles, padder, windows)
+    padded = (tails > 0) | ((heads > 0) & ~delimited)
+    ledger.repaired(batch, "padding_stripped", padded)
+    ledger.remark(batch, "padding_unmasked", padded)
+    ledger.repaired(batch, "leading_eos_removed", delimited)
+    return batch.trim(heads, tails)
+
+
+def _pads(roles: Roles, padder: Padder | None, left: bool) -> list[int]:
+    """The ids of which even one is padding, on this side."""
+    framing = roles.opener if left else roles.eos
+    ids = [roles.pad, padder.id] if padder and padder.left == left else [roles.pad]
+    return [id for id in ids if id != framing]
+
+
+def _tails(batch: Batch, roles: Roles, padder: Padder | None, windows: bool) -> Offsets:
+    last, pads = batch.offsets[1:] - 1, _pads(roles, padder, left=False)
+    edge, ends = batch.ids_at(last), batch.flags(ENDS)
+    closed = edge == roles.eos
+    tails = np.zeros(len(batch), np.int64)
+    if not closed.all():
+        known = np.isin(edge, pads)
+        runs = run_lengths(batch.ids, last, -1, batch.lengths, ends & ~closed & (known | np.isin(edge, roles.special)))
+        after_eos = (runs < batch.lengths) & (batch.ids_at(last - runs) == roles.eos)
+        tails = runs * (known | ((runs > 1) & (edge != roles.unknown)) | (after_eos & (not windows)))
+    if roles.pad != roles.eos:
+        # Rows that were padded first, and given their EOS afterwards. Framing puts it back.
+        late = ends & closed & (batch.ids_at(last - 1) == roles.pad) & (not windows)
+        runs = run_lengths(batch.ids, last - 1, -1, batch.lengths - 1, late)
+        tails += (runs + 1) * (runs > 1)
+    return tails
+
+
+def _heads(batch: Batch, most: Offsets, roles: Roles, padder: Padder | None, windows: bool) -> tuple[Offsets, Flags]:
+    """The ids to remove at each row's start, and whether they are one EOS that some tools put before a document."""
+    first = batch.offsets[:-1]
+    edge = batch.ids_at(first)
+    known = np.isin(edge, _pads(roles, padder, left=True))
+    suspect = batch.flags(STARTS) & (edge != roles.opener) & (known | np.isin(edge, roles.special))
+    if not suspect.any():
+        return np.zeros(len(batch), np.int64), suspect
+    runs = run_lengths(batch.ids, first, 1, most, suspect)
+    is_eos = edge == roles.eos
+    before_bos = (runs < most) & (batch.ids_at(first + runs) == roles.opener)
+    heads = runs * (
+        (known & ~is_eos) | ((runs > 1) & (edge != roles.unknown)) | ((is_eos | before_bos) & (not windows))
+    )
+    return heads, is_eos & (heads == 1)
+
+
+def pad(batch: Batch, length: int, pad_id: int, ledger: Ledger) -> Batch:
+    """Pad on the right. Masks come from positions, never from ids, so a real EOS counts when pad = EOS."""
+    ledger.repaired(batch, "padded", (batch.lengths < length) & ~batch.flags(_AS_WANTED, False))
+    real = (np.arange(length) < batch.lengths[:, None]).ravel()
+    ids = np.full(len(real), pad_id, np.int32)
+    ids[real] = batch.ids
+    mask = None
+    if batch.mask is not None:
+        mask = real.copy()
+        mask[real] = batch.mask
+    return Batch(batch.rows, ids, np.arange(len(batch) + 1) * length, mask, real)

@@ -1,0 +1,106 @@
+"""Decode stored ids and encode them again. Ids of another tokenizer or split rule come back different."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.batch import Batch, Flags, Ids, Offsets, offsets_of
+from shardsmith.tokenizer.encoder import Encoder
+
+# A row may be cut inside a word, which then has other pieces. So at each end of a stretch a few ids
+# are passed over, and with them the differences that follow without a break, up to a limit.
+_EDGE = 2
+_LONGEST_EDGE = 24
+_FEWEST = 8
+_LOSSY_SHARE = 0.05
+_SHOWN = 6
+
+
+class Difference(NamedTuple):
+    row: int
+    tokens: int
+    """How many of its ids differ."""
+    detail: str
+
+
+def differences(batch: Batch, encoder: Encoder) -> list[Difference]:
+    """The rows whose ids are not what the tokenizer gives for the text that they spell."""
+    stretches, owner, start = _stretches(batch, encoder)
+    again = encoder.encode_texts(_texts(stretches, encoder))
+    found: dict[int, Difference] = {}
+    for index, number in enumerate(again.rows["row"].to_pylist()):
+        stored, fresh = stretches.sequence(number), again.sequence(index)
+        if np.array_equal(stored, fresh) or not len(wrong := _wrong(stored, fresh, encoder)):
+            continue
+        row, at = int(owner[number]), int(wrong[0])
+        if row in found:
+            found[row] = found[row]._replace(tokens=found[row].tokens + len(wrong))
+        else:
+            found[row] = Difference(row, len(wrong), _detail(stored, at, start[number] - batch.offsets[row], encoder))
+    return list(found.values())
+
+
+def _stretches(batch: Batch, encoder: Encoder) -> tuple[Batch, Offsets, Offsets]:
+    """The runs of ordinary ids, each with its row and its place in `batch.ids`.
+
+    Text on two sides of a special token, or of a change in the loss mask, was often encoded apart.
+    """
+    special = batch.positions(np.array([*encoder.backend.special.values(), *encoder.roles.special, *encoder.unknown]))
+    cuts = [batch.offsets, special, special + 1]
+    if batch.mask is not None:
+        cuts.append(np.flatnonzero(batch.mask[1:] != batch.mask[:-1]) + 1)
+    bounds = np.unique(np.concatenate(cuts))
+    pieces = Batch(pa.record_batch({"start": bounds[:-1]}), batch.ids, bounds)
+    pieces = pieces.filter(pieces.lengths > 2 * _EDGE)
+    start = pieces.rows["start"].to_numpy()
+    return pieces, batch.rows_of(start), start
+
+
+def _texts(stretches: Batch, encoder: Encoder) -> list[str]:
+    backend = encoder.backend
+    if backend.joins_pieces:
+        # A window may start or end inside a character. Bytes that are broken elsewhere will show as differences.
+        spelled = encoder.vocabulary.spell(stretches.ids, stretches.offsets).to_pylist()
+        texts = [data.decode(errors="ignore") for data in spelled]
+        return [text.removeprefix(" ") for text in texts] if encoder.adds_space else texts
+    return [backend.decode(stretches.sequence(row)) for row in range(len(stretches))]
+
+
+def _wrong(stored: Ids, fresh: Ids, encoder: Encoder) -> Offsets:
+    """The places of the stored ids that the fresh ones do not have at the same byte."""
+    sizes = encoder.vocabulary.sizes
+    mine, theirs = offsets_of(sizes[stored]), offsets_of(sizes[fresh])
+    # The ends may have lost a broken character or gained a space, which shifts all the rest by a few bytes.
+    same = max((_same(stored, mine[:-1] + shift, fresh, theirs[:-1]) for shift in range(-3, 2)), key=np.count_nonzero)
+    edges = [_EDGE + np.append(side[_EDGE:_LONGEST_EDGE], True).argmax() for side in (same, same[::-1])]
+    inner: Offsets = np.flatnonzero(~same[edges[0] : max(len(same) - edges[1], 0)]) + edges[0]
+    return inner
+
+
+def _same(stored: Ids, mine: Offsets, fresh: Ids, theirs: Offsets) -> Flags:
+    if not len(fresh):
+        return np.zeros(len(stored), bool)
+    at = np.minimum(theirs.searchsorted(mine), len(fresh) - 1)
+    same: Flags = (theirs[at] == mine) & (fresh[at] == stored)
+    return same
+
+
+def _detail(stored: Ids, at: int, first: int, encoder: Encoder) -> str:
+    ids = stored[max(at - 1, 0) :][:_SHOWN]
+    pieces = encoder.vocabulary.spell(ids, np.arange(len(ids) + 1)).to_pylist()
+    shown = " ".join(repr(piece.decode(errors="replace")[:20]) for piece in pieces)
+    return f"near token {first + at:,} the stored pieces are {shown}"
+
+
+def is_garbled(different: int, length: int) -> bool:
+    """Whether more of one row differs than any normalizer or dropped byte explains."""
+    return different >= max(_LONGEST_EDGE, length / 4)
+
+
+def shows_other_tokenizer(tokens: int, rows: int, of_rows: int, garbled_rows: int, encoder: Encoder) -> bool:
+    """Whether so many differences are a fault.
+
+    A tokenizer that drops or changes text has lost what made it split there, so it differs from itself now and then.
+    """
+    return tokens >= _FEWEST and (garbled_rows > 0 or rows > _LOSSY_SHARE * of_rows or encoder.is_lossless)

@@ -1,0 +1,118 @@
+"""Habits that show only across many rows: padding with an ordinary id, cuts at one length, another EOS."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsmith.batch import ENDS, Batch, run_lengths
+from shardsmith.ledger import Ledger
+from shardsmith.recipe import TokenRows
+from shardsmith.rules.labels import leaves_untrained, train_eos
+from shardsmith.rules.padding import Padder, strip_masked, strip_unmasked
+from shardsmith.tokenizer.encoder import Roles
+
+_FEWEST_CUTS = 4
+_FEWEST_ENDINGS = 8
+_SHORTEST_CHUNK = 8
+
+
+class PileUp(NamedTuple):
+    length: int
+    rows: int
+    unclosed: int
+    """Those of them that do not end in EOS."""
+    of: int
+
+
+class Habits(NamedTuple):
+    """What a file's first rows show."""
+
+    padder: Padder | None = None
+    filler: Padder | None = None
+    """An ordinary id that looks like padding."""
+    pile_up: PileUp | None = None
+    ending: int | None = None
+    chunk: int | None = None
+    leaves_untrained: bool = False
+
+
+def survey(batch: Batch, roles: Roles, stated: TokenRows, chunked_tokens: int | None) -> Habits:
+    """`chunked_tokens` is the length of the file, if its format may hold chunks."""
+    chunk = _chunk_size(batch, chunked_tokens, roles.eos) if chunked_tokens else None
+    masked = batch.attention is not None and not batch.attention.all()
+    batch = strip_masked(batch, roles, None, Ledger())
+    padder = filler = None
+    if not masked and len(batch.ids):
+        if isinstance(stated.input_pad_id, int):
+            padder = _side_padded_with(batch, stated.input_pad_id)
+        elif (common := _common_padder(batch, roles)) and common.id in (*roles.special, roles.pad):
+            padder = common
+        elif stated.input_pad_id is None:
+            filler = common
+    batch = strip_unmasked(batch, roles, padder, bool(stated.windows), Ledger())
+    batch = train_eos(batch, roles.eos, Ledger())
+    pile_up = None if chunk else _pile_up(batch, roles.eos)
+    return Habits(padder, filler, pile_up, _other_ending(batch, roles), chunk, leaves_untrained(batch))
+
+
+def _common_padder(batch: Batch, roles: Roles) -> Padder | None:
+    """The id, other than BOS and EOS, of which rows of one length commonly start or end with a run."""
+    lengths = batch.lengths
+    # Rows padded to the longest of their own group still have the length of a neighbour.
+    same = lengths[1:] == lengths[:-1]
+    even = (np.append(same, False) | np.append(False, same)) & (lengths > 2)
+    for left, edge, step in (False, batch.offsets[1:][even] - 1, -1), (True, batch.offsets[:-1][even], 1):
+        ids = batch.ids[edge]
+        in_run = (ids == batch.ids[edge + step]) & (ids != roles.eos) & (ids != (roles.opener if left else None))
+        values, counts = np.unique(ids[in_run], return_counts=True)
+        if not len(values) or (rows := counts.max()) < max(2, len(batch) / 10):
+            continue
+        id = int(values[counts.argmax()])
+        runs = run_lengths(batch.ids, edge, step, lengths[even], in_run & (ids == id))
+        # Indented code has runs of spaces at its edges too, but also all through its middle.
+        is_id = batch.ids == id
+        runs_inside = np.count_nonzero(is_id[1:-1] & is_id[:-2] & ~is_id[2:]) - rows
+        # Rows made from one template start alike, whereas padding makes up for different lengths.
+        if runs_inside <= len(batch) and not (left and len(np.unique(runs[runs > 0])) == 1):
+            return Padder(id, left)
+    return None
+
+
+def _side_padded_with(batch: Batch, id: int) -> Padder:
+    """A document may well start with an ordinary id, so the start is stripped only where that is the padded side."""
+    opened = batch.ids_at(batch.offsets[:-1]) == id
+    closed = batch.ids_at(batch.offsets[1:] - 1) == id
+    doubled = opened & (batch.ids_at(batch.offsets[:-1] + 1) == id)
+    return Padder(id, left=bool(doubled.sum() > closed.sum()))
+
+
+def _pile_up(batch: Batch, eos: int) -> PileUp | None:
+    """Different documents are hardly ever exactly as long as the longest one, unless they were cut there."""
+    lengths = batch.lengths
+    longest = int(lengths.max(initial=0))
+    rows = np.flatnonzero((lengths == longest) & batch.flags(ENDS))
+    just_below = np.count_nonzero((lengths < longest) & (lengths >= longest - 4))
+    distinct = len({batch.sequence(row).tobytes() for row in rows[:100].tolist()})
+    if distinct < _FEWEST_CUTS or len(rows) <= 2 * just_below:
+        return None
+    return PileUp(longest, len(rows), int(np.count_nonzero(batch.ids[batch.offsets[rows + 1] - 1] != eos)), len(batch))
+
+
+def _other_ending(batch: Batch, roles: Roles) -> int | None:
+    """The special token, other than EOS, with which nearly every row ends."""
+    values, counts = np.unique(batch.ids[batch.offsets[1:][batch.lengths > 0] - 1], return_counts=True)
+    if len(batch) < _FEWEST_ENDINGS or counts.max(initial=0) < 0.9 * len(batch):
+        return None
+    id = int(values[counts.argmax()])
+    return id if id != roles.eos and id in roles.special else None
+
+
+def _chunk_size(batch: Batch, file_tokens: int, eos: int) -> int | None:
+    """The size of the chunks that datatrove can shuffle: rows lack EOS only where one chunk meets the next."""
+    ends = batch.offsets[1:][batch.lengths > 0]
+    unclosed = ends[batch.ids[ends - 1] != eos]
+    if len(unclosed) < 2 or len(unclosed) == len(ends):
+        return None
+    size = int(np.gcd.reduce(unclosed, initial=file_tokens))
+    on_grid = np.count_nonzero(ends % size == 0)
+    return size if size >= _SHORTEST_CHUNK and on_grid == ends[-1] // size and on_grid < len(ends) else None
