@@ -3,18 +3,25 @@
 import json
 import random
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
+
+import shardsmith
 
 ROOT = Path(__file__).parent.parent
 MATERIAL = ROOT / ".cache/material"
 COMMAND = [sys.executable, "-m", "shardsmith"]
 GPT2 = MATERIAL / "gpt2"
 GPT2_EOS = 50256
+LLAMA3 = MATERIAL / "llama3"
+LLAMA3_BOS, LLAMA3_EOS, LLAMA3_PAD = 128000, 128001, 128004
 
 
 def write(path, texts, group_rows=None, **columns):
@@ -85,3 +92,78 @@ def documents(count, words=WORDS + FOREIGN, seed=0, longest=60):
         seeded.choice(["", " ", "\n"]) + " ".join([f"n{number}", *seeded.choices(words, k=seeded.randint(1, longest))])
         for number in range(count)
     ]
+
+
+PROSE = ["the", "river", "runs", "past", "an", "old", "mill,", "and", "It's", "quiet.", "1987", "naïve", "(see)", "\n"]
+
+
+def prose(count, seed=0, longest=60):
+    """Texts that every tokenizer and tool keeps as they are: Dolma, for one, strips their edges."""
+    return [f"{text.strip()} end" for text in documents(count, PROSE, seed, longest)]
+
+
+def framed(oracle, name, texts, eos, bos=None):
+    return [[bos] * (bos is not None) + ids + [eos] for ids in oracle(name, texts)["ids"]]
+
+
+def write_rows(path, input_ids, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table({"input_ids": input_ids, **columns}), path)
+    return path
+
+
+def joined(lists):
+    return [item for items in lists for item in items]
+
+
+def write_flat(path, ids, dtype="<u2", header=b""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(header + np.array(ids, dtype).tobytes())
+    return path
+
+
+def write_llmc(path, ids, dtype="<u2"):
+    magic, version = {"<u2": (20240520, 1), "<u4": (20240801, 7)}[dtype]
+    return write_flat(path, ids, dtype, np.array([magic, version, len(ids)] + [0] * 253, "<i4").tobytes())
+
+
+def megatron_index(lengths, pointers, code=8, bounds=None):
+    bounds = range(len(lengths) + 1) if bounds is None else bounds
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(bounds))
+    return header + b"".join(
+        np.array(*part).tobytes() for part in ((lengths, "<i4"), (pointers, "<i8"), (bounds, "<i8"))
+    )
+
+
+def write_megatron(prefix, lists, dtype="<u2"):
+    lengths = [len(ids) for ids in lists]
+    pointers = np.cumsum([0, *lengths[:-1]]) * np.dtype(dtype).itemsize
+    path = write_flat(prefix.with_suffix(".bin"), joined(lists), dtype)
+    path.with_suffix(".idx").write_bytes(megatron_index(lengths, pointers, {"<u2": 8, "<i4": 4}[dtype]))
+    return path
+
+
+def write_datatrove(path, lists, dtype="<u2"):
+    write_flat(path, joined(lists), dtype)
+    write_flat(path.with_suffix(".ds.index"), np.cumsum([len(ids) for ids in lists]), "<u8")
+    return path
+
+
+def shard_paths(output):
+    return [output / shard["path"] for shard in manifest(output)["shards"]]
+
+
+def repairs(output):
+    files = manifest(output)["repairs"]
+    return [tuple(row.values()) for file in files for row in pq.read_table(output / file["path"]).to_pylist()]
+
+
+def faults(*arguments, **options):
+    """The findings of a verification that must fail."""
+    with pytest.raises(shardsmith.DataError) as caught:
+        shardsmith.verify(*arguments, **options)
+    return caught.value.result.findings
+
+
+def kinds(*arguments, **options):
+    return [finding.kind for finding in faults(*arguments, **options)]

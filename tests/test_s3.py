@@ -6,7 +6,7 @@ import os
 import pytest
 
 import shardsmith
-from support import GPT2, ROOT, cli, cli_json, contents, documents, write
+from support import GPT2, ROOT, cli, cli_json, contents, documents, shard_paths, write
 
 
 @pytest.fixture
@@ -106,3 +106,19 @@ def test_credentials_in_a_url_stay_out_of_messages(out):
     error = cli_json("http://me:hunter2@127.0.0.1:9/x.parquet?token=hunter2", "-o", out, "-t", GPT2, code=3)["error"]
     assert "127.0.0.1:9/x.parquet" in error
     assert "hunter2" not in error
+
+
+@pytest.mark.parametrize("name", ["megatron", "datatrove", "olmo", "llmc"])
+def test_binary_shards_are_written_verified_and_repaired_on_s3(s3, corpus, out, name):
+    bucket = s3.bucket()
+    options = {"input_storage_options": {"endpoint_url": s3.endpoint}}
+    both = options | {"output_storage_options": {"endpoint_url": s3.endpoint}, "format": name}
+    shardsmith.run(corpus, f"s3://{bucket}/a", GPT2, format=name, output_storage_options=both["output_storage_options"])
+    tokens = shardsmith.run(corpus, out, GPT2, format=name).tokens
+    assert stored(s3, f"{bucket}/a/shards") == contents(out / "shards")
+    assert shardsmith.verify(f"s3://{bucket}/a", **options).tokens == tokens
+    pattern = f"s3://{bucket}/a/shards/*{shard_paths(out)[0].suffix}"
+    assert shardsmith.verify(pattern, GPT2, **options).tokens == tokens
+    repaired = shardsmith.repair(pattern, f"s3://{bucket}/b", GPT2, shard_bytes=100_000, **both)
+    assert (repaired.tokens, repaired.repairs) == (tokens, {})
+    assert shardsmith.verify(f"s3://{bucket}/b", **options).tokens == tokens

@@ -127,10 +127,13 @@ def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
         ("embedding", embedding),
         ("id width", f"{result.id_bits} bits ({'uint16' if result.id_bits == 16 else 'int32 or uint32'})"),
     ]
-    for finding in result.findings:
-        first, *rest = textwrap.wrap(f"{finding.fact} {finding.risk} Fix: {finding.fix}", _WIDTH - 13)
-        lines += [(finding.severity, first), *(("", line) for line in rest)]
-    return f"{result.tokenizer}: {result.model}", lines
+    lines += [(each.severity, f"{each.fact} {each.risk} Fix: {each.fix}") for each in result.findings]
+    wrapped = [
+        ("" if number else name, line)
+        for name, text in lines
+        for number, line in enumerate(textwrap.wrap(text, _WIDTH - 13, break_on_hyphens=False))
+    ]
+    return f"{result.tokenizer}: {result.model}", wrapped
 
 
 def _token(token: Token | None) -> str:

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardsmith.batch import Batch
+from shardsmith.batch import STARTS, Batch
 from shardsmith.inputs.layout import Part, Wanted
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import Layout, check_sums, probe, read
@@ -57,7 +57,8 @@ class Flow:
         layout, parts = probe(file, self.wanted)
         habits = Habits()
         # Our own shards say where they are padded and cut.
-        if (stated := self.recipe.token_rows) and not file.checksums:
+        ours = file.checksums or "provenance" in file.sides or STARTS in layout.columns.others
+        if (stated := self.recipe.token_rows) and not ours:
             with closing(read(file, layout, parts[0], self.wanted, _SURVEY_TOKENS)) as batches:
                 if first := next(batches, None):
                     batch = self._unpack(first[0], Ledger())

@@ -136,11 +136,13 @@ def _matching(root: Location) -> tuple[str, dict[str, Stat]]:
 
 
 def _outputs(root: Location, names: dict[str, str], output_marker: str) -> tuple[str, ...]:
-    return tuple(
+    folders = [
         path.removesuffix(output_marker)
         for path in names
         if path.endswith(f"/{output_marker}") and b'"format_version"' in (root.at(path).read() or b"")
-    )
+    ]
+    # An output inside another one is no part of it.
+    return tuple(path for path in folders if not any(path.startswith(outer) and path != outer for outer in folders))
 
 
 def _not_data(root: Location, names: dict[str, str], found: dict[str, Stat], outputs: tuple[str, ...]) -> list[str]:

@@ -9,6 +9,7 @@ from shardsmith.ledger import Ledger
 from shardsmith.tokenizer.encoder import Roles
 
 _AS_WANTED = "padded_as_wanted"
+_MOST_ROUNDS = 16
 
 
 @dataclass(frozen=True)
@@ -56,20 +57,30 @@ def strip_masked(batch: Batch, roles: Roles, pad_to: int | None, ledger: Ledger)
 
 def strip_unmasked(batch: Batch, roles: Roles, padder: Padder | None, windows: bool, ledger: Ledger) -> Batch:
     """Remove padding that no mask hides. A window may start or end with any one special token."""
-    tails = _tails(batch, roles, padder, windows)
-    heads, delimited = _heads(batch, batch.lengths - tails, roles, padder, windows)
-    padded = (tails > 0) | ((heads > 0) & ~delimited)
-    ledger.repaired(batch, "padding_stripped", padded)
-    ledger.remark(batch, "padding_unmasked", padded)
-    ledger.repaired(batch, "leading_eos_removed", delimited)
-    return batch.trim(heads, tails)
+    # One kind may hide another, and a second repair must find nothing.
+    for _ in range(_MOST_ROUNDS):
+        tails = _tails(batch, roles, padder, windows)
+        heads, delimited = _heads(batch, batch.lengths - tails, roles, padder, windows)
+        if not (heads.any() or tails.any()):
+            break
+        padded = (tails > 0) | ((heads > 0) & ~delimited)
+        ledger.repaired(batch, "padding_stripped", padded)
+        ledger.remark(batch, "padding_unmasked", padded)
+        ledger.repaired(batch, "leading_eos_removed", delimited)
+        batch = batch.trim(heads, tails)
+        # What an ordinary id leaves behind is text, even if that starts or ends with it.
+        padder = None
+    return batch
+
+
+def _only_pads(roles: Roles) -> bool:
+    """Whether the pad token never stands for anything else."""
+    return roles.pad in roles.special and roles.pad not in (roles.eos, roles.opener, roles.unknown)
 
 
 def _pads(roles: Roles, padder: Padder | None, left: bool) -> list[int]:
     """The ids of which even one is padding, on this side."""
-    framing = roles.opener if left else roles.eos
-    ids = [roles.pad, padder.id] if padder and padder.left == left else [roles.pad]
-    return [id for id in ids if id != framing]
+    return [roles.pad] * _only_pads(roles) + ([padder.id] if padder and padder.left == left else [])
 
 
 def _tails(batch: Batch, roles: Roles, padder: Padder | None, windows: bool) -> Offsets:
@@ -82,11 +93,12 @@ def _tails(batch: Batch, roles: Roles, padder: Padder | None, windows: bool) -> 
         runs = run_lengths(batch.ids, last, -1, batch.lengths, ends & ~closed & (known | np.isin(edge, roles.special)))
         after_eos = (runs < batch.lengths) & (batch.ids_at(last - runs) == roles.eos)
         tails = runs * (known | ((runs > 1) & (edge != roles.unknown)) | (after_eos & (not windows)))
-    if roles.pad != roles.eos:
+    if _only_pads(roles) and not windows:
         # Rows that were padded first, and given their EOS afterwards. Framing puts it back.
-        late = ends & closed & (batch.ids_at(last - 1) == roles.pad) & (not windows)
-        runs = run_lengths(batch.ids, last - 1, -1, batch.lengths - 1, late)
-        tails += (runs + 1) * (runs > 1)
+        closing = run_lengths(batch.ids, last, -1, batch.lengths, ends & closed)
+        late = (closing > 0) & (batch.ids_at(last - closing) == roles.pad)
+        runs = run_lengths(batch.ids, last - closing, -1, batch.lengths - closing, late)
+        tails += (runs + closing) * (runs > 1)
     return tails
 
 

@@ -9,7 +9,7 @@ from shardsmith.batch import Batch, Flags, Ids, Offsets, offsets_of
 from shardsmith.tokenizer.encoder import Encoder
 
 # A row may be cut inside a word, which then has other pieces. So at each end of a stretch a few ids
-# are passed over, and with them the differences that follow without a break, up to a limit.
+# are passed over, and with them the differences that follow without a break, up to the next space or a limit.
 _EDGE = 2
 _LONGEST_EDGE = 24
 _FEWEST = 8
@@ -71,10 +71,14 @@ def _wrong(stored: Ids, fresh: Ids, encoder: Encoder) -> Offsets:
     """The places of the stored ids that the fresh ones do not have at the same byte."""
     sizes = encoder.vocabulary.sizes
     mine, theirs = offsets_of(sizes[stored]), offsets_of(sizes[fresh])
-    # The ends may have lost a broken character or gained a space, which shifts all the rest by a few bytes.
-    same = max((_same(stored, mine[:-1] + shift, fresh, theirs[:-1]) for shift in range(-3, 2)), key=np.count_nonzero)
-    edges = [_EDGE + np.append(side[_EDGE:_LONGEST_EDGE], True).argmax() for side in (same, same[::-1])]
-    inner: Offsets = np.flatnonzero(~same[edges[0] : max(len(same) - edges[1], 0)]) + edges[0]
+    # The ends may have lost a broken character or gained a prefix, which shifts all the rest by a few bytes.
+    same = max((_same(stored, mine[:-1] + shift, fresh, theirs[:-1]) for shift in range(-3, 3)), key=np.count_nonzero)
+    spaced = encoder.vocabulary.first_bytes[stored] == ord(" ")
+    words = np.flatnonzero(spaced[1:] & ~spaced[:-1]) + 1
+    head, tail = (_EDGE + np.append(side[_EDGE:_LONGEST_EDGE], True).argmax() for side in (same, same[::-1]))
+    if len(words):
+        head, tail = min(head, max(words[0], _EDGE)), min(tail, max(len(stored) - words[-1], _EDGE))
+    inner: Offsets = np.flatnonzero(~same[head : max(len(same) - tail, 0)]) + head
     return inner
 
 

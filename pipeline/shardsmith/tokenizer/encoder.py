@@ -85,7 +85,7 @@ class Encoder:
         self.unknown: Ids = np.array([id for id in unknown if id is not None], np.int32)
         bos, eos = spec.special.bos.id if spec.special.bos else None, spec.special.eos.id
         opener = spec.declared_bos if bos is None and spec.declared_bos != eos else bos
-        special = np.array(sorted(self._reserved | {eos}), np.int32)
+        special = np.array(sorted(self._reserved), np.int32)
         self.roles = Roles(bos, eos, spec.special.pad.id, opener, self.backend.unknown_id, special)
         self._spelling = re.compile("|".join(map(re.escape, reserved)))
         self._openings: dict[int, Flags] = {}

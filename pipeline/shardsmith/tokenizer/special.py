@@ -162,7 +162,8 @@ def _pad(backend: Backend, claims: Claims, bos: Token | None, eos: Token) -> Tok
         if letters(text) in _PAD_NAMES
     ]
     usable = [token for token in named + meant if token.id not in framing]
-    pad = usable[0] if usable else Token(eos.text, eos.id, "EOS, for want of a padding token")
+    fallback = next((token.origin for token in named if token.id == eos.id), "EOS, for want of a padding token")
+    pad = usable[0] if usable else Token(eos.text, eos.id, fallback)
     if named and named[0].id != pad.id:
         return Token(pad.text, pad.id, f"{pad.origin}, in place of {named[0].text!r}, which is BOS or EOS")
     return pad

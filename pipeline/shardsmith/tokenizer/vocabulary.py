@@ -44,6 +44,7 @@ class Vocabulary:
         self._starts = offsets_of(self.sizes)
         self._data = np.frombuffer(b"".join(ordered) + bytes(_WORD), np.uint8)
         self._heads = _words(self._data)[self._starts[:-1]]
+        self.first_bytes = self._data[self._starts[:-1]]
 
     def spell(self, ids: Ids, offsets: Offsets) -> pa.Array:
         """Each sequence's pieces joined, as a binary array. The ids must be in range."""
