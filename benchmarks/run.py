@@ -9,67 +9,19 @@ import os
 import statistics
 import sys
 import tempfile
-import time
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import token_shards
+from measuring import HERE, MATERIAL, ORACLE, OUTPUT, Command, measure, row, table
 
-HERE = Path(__file__).parent
-MATERIAL = HERE.parent / ".cache/material"
-ORACLE = HERE.parent / ".venv-oracle/bin/python"
 LLAMA3 = MATERIAL / "llama3/tokenizer.json"
-OUTPUT = "<a fresh folder>"
-
-Command = list[str | Path]
-
-
-@dataclass
-class Measured:
-    seconds: float
-    stdout: str
-    peak_bytes: int
-
-
-def measure(command: Command, *, watch_memory: bool = False) -> Measured:
-    """Time a whole process. The peak is that of its largest process."""
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "out").open("w+") as out:
-        words = [f"{folder}/output" if word == OUTPUT else word for word in command]
-        environment = os.environ | {"TIKTOKEN_CACHE_DIR": str(MATERIAL / "tiktoken")}
-        os.sync()
-        peak = 0
-        started = time.perf_counter()
-        with Path(folder, "log").open("w") as log:
-            process = psutil.Popen(words, stdout=out, stderr=log, env=environment)
-        while watch_memory and process.poll() is None:
-            with suppress(psutil.Error, OSError, IndexError):
-                for member in process, *process.children(recursive=True):
-                    status = Path(f"/proc/{member.pid}/status").read_text()
-                    peak = max(peak, int(status.split("VmHWM:")[1].split()[0]) * 1024)
-            time.sleep(0.05)
-        if process.wait():
-            sys.exit(f"{words} failed:\n{Path(folder, 'log').read_text()[-2000:]}")
-        seconds = time.perf_counter() - started
-        out.seek(0)
-        return Measured(seconds, out.read(), peak)
 
 
 def shardsmith(source: Path, tokenizer: str | Path, *flags: str) -> Command:
     return [sys.executable, "-m", "shardsmith", "run", source, "-o", OUTPUT, "-t", tokenizer, "--json", *flags]
-
-
-def table(*headings: str) -> None:
-    print()
-    row(*headings)
-    row(*["---"] * len(headings))
-
-
-def row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def race(corpus: Path, megabytes: float, rounds: int, with_datatrove: bool = True) -> None:
@@ -143,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["race", "ray", "tiktoken", "memory", "tokenizers"])
+    parser.add_argument("--only", choices=["race", "ray", "tiktoken", "memory", "tokenizers", "shards"])
     options = parser.parse_args()
     corpus = options.corpus.resolve()
     megabytes = sum(text_megabytes(pq.read_table(path)) for path in corpus.rglob("*.parquet"))
@@ -156,6 +108,8 @@ def main() -> None:
         memory(corpus)
     if options.only in (None, "tokenizers"):
         tokenizers(corpus, megabytes)
+    if options.only in (None, "shards"):
+        token_shards.main(corpus, options.rounds)
 
 
 if __name__ == "__main__":

@@ -40,12 +40,31 @@ def raw_bytes(values: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
+def equal(ids: Ids, id: int | None) -> Flags:
+    """NumPy would compare with None one Python object at a time."""
+    flags: Flags = np.zeros(len(ids), bool) if id is None else ids == id
+    return flags
+
+
+def among(ids: Ids, wanted: Ids | Sequence[int]) -> Flags:
+    """`np.isin`, for wanted ids that are rare and sit close together: two comparisons cost far less."""
+    if not len(wanted):
+        return np.zeros(len(ids), bool)
+    lowest, highest = int(np.min(wanted)), int(np.max(wanted))
+    if lowest == highest:
+        return equal(ids, lowest)
+    near: Flags = (ids >= lowest) & (ids <= highest)
+    at = np.flatnonzero(near)
+    near[at] = np.isin(ids[at], wanted)
+    return near
+
+
 def run_lengths(values: NDArray[Any], at: Offsets, step: int, most: Offsets, wanted: Flags) -> Offsets:
     """How often each wanted `values[at]` stands in a row, counting in the direction `step`, up to `most`."""
     runs = (wanted & (most > 0)).astype(np.int64)
-    active = np.flatnonzero(wanted & (most > 1))
-    first = at[active]
-    active = active[values[first] == values[first + step]]
+    if not (wanted := wanted & (most > 1)).any():
+        return runs
+    active = np.flatnonzero(wanted & (values.take(at, mode="clip") == values.take(at + step, mode="clip")))
     width = 2
     while len(active):
         ahead = runs[active, None] + np.arange(width)
@@ -84,6 +103,15 @@ class Batch:
     @cached_property
     def lengths(self) -> Offsets:
         return np.diff(self.offsets)
+
+    @cached_property
+    def firsts(self) -> Ids:
+        """Each row's first id. For an empty row it means nothing."""
+        return self.ids_at(self.offsets[:-1])
+
+    @cached_property
+    def lasts(self) -> Ids:
+        return self.ids_at(self.offsets[1:] - 1)
 
     def sequence(self, index: int) -> Ids:
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
@@ -145,11 +173,7 @@ class Batch:
 
     def positions(self, wanted: Ids) -> Offsets:
         """Where in `ids` any of these ids stands."""
-        if not len(wanted):
-            return np.empty(0, np.int64)
-        # Special ids and gaps sit close together, and two comparisons cost far less than a look-up.
-        near = np.flatnonzero((self.ids >= int(wanted.min())) & (self.ids <= int(wanted.max())))
-        return near[np.isin(self.ids[near], wanted)] if len(near) else near
+        return np.flatnonzero(among(self.ids, wanted)) if len(wanted) else np.empty(0, np.int64)
 
     def rows_of(self, positions: Offsets) -> Offsets:
         return np.searchsorted(self.offsets, positions, "right") - 1

@@ -18,7 +18,7 @@ from shardsmith.errors import ConfigError, ShardsmithError, did_you_mean, redact
 from shardsmith.options import choices, describe_options
 from shardsmith.result import Diagnosis, Result, Verification
 from shardsmith.summary import printable, summarize
-from shardsmith.tuning import tune_process
+from shardsmith.tuning import forgo_pandas, tune_process
 
 _EXIT_CODES = "exit codes: 0 done; 1 the data is at fault; 2 the call or config is; 3 storage or cluster trouble"
 _TOKENIZER = "a Hub id[@revision], a folder, a tokenizer.json or tiktoken:NAME"
@@ -143,6 +143,7 @@ def _interrupt(number: int, _: object) -> NoReturn:
 def main() -> int:
     arguments = sys.argv[1:]
     tune_process()
+    forgo_pandas()
     signal.signal(signal.SIGTERM, _interrupt)
     result: Result | Verification | Diagnosis | None = None
     message, code = None, 0

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 
 def tune_process() -> None:
@@ -12,3 +13,14 @@ def tune_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and vocabularies make many objects and no garbage.
     gc.set_threshold(100_000)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("the shardsmith command does without pandas", name=name)
+
+
+def forgo_pandas() -> None:
+    """Arrow imports pandas just to ask whether an array is one of its own, which takes a tenth of a second."""
+    sys.meta_path.insert(0, _NoPandas())

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
-from shardsmith.batch import Batch
+from shardsmith.batch import STARTS, Batch
 from shardsmith.errors import DataError
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.task import Advance, reporting
@@ -89,7 +89,7 @@ class Inspection:
         later_pieces = pc.sum(pc.greater(rows.rows["piece"], 0)).as_py() if rows.has("piece") else 0
         seen.counts.update(rows=len(rows), later_pieces=later_pieces or 0, tokens=len(batch.ids))
         if opener is not None:
-            seen.counts["opened"] += int(np.count_nonzero(batch.ids_at(batch.offsets[:-1]) == opener))
+            seen.counts["opened"] += int(np.count_nonzero(batch.firsts == opener))
         if recipe.max_length:
             lengths = np.asarray(stored)
             wrong = lengths != recipe.pad_to if recipe.pad_to else lengths > recipe.max_length
@@ -101,9 +101,10 @@ class Inspection:
         encoder = self.flow.encoder
         spelled = int(encoder.vocabulary.sizes.take(batch.ids).sum())
         seen.counts.update(reencoded=len(batch.ids), reencoded_rows=len(batch), reencoded_bytes=spelled)
+        seen.counts["cut_rows"] += int(np.count_nonzero(~batch.flags(STARTS)))
         for row, count, detail in reencode.differences(batch, encoder):
-            seen.counts["different"] += count
-            seen.counts["garbled_rows"] += reencode.is_garbled(count, int(batch.lengths[row]))
+            garbled = reencode.is_garbled(count, int(batch.lengths[row]))
+            seen.counts.update(different=count, different_rows=1, garbled_rows=garbled)
             seen.mark("different_ids", Mark(1, batch.rows["row"][row].as_py(), detail))
 
 

@@ -13,7 +13,8 @@ from shardsmith.inputs.layout import Part, Wanted, as_text
 from shardsmith.inputs.shard_probe import Binary, index_of
 from shardsmith.rules.columns import too_large
 
-BATCH_TOKENS = 1 << 21
+BATCH_TOKENS = 1 << 20
+"""With more, the allocator hands each batch fresh pages. With fewer, Python's share of the time grows."""
 
 
 def read(files: Files, shard: Binary, part: Part, wanted: Wanted, batch_tokens: int) -> Iterator[tuple[Batch, float]]:

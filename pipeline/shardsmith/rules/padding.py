@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardsmith.batch import ENDS, STARTS, Batch, Flags, Offsets, run_lengths
+from shardsmith.batch import ENDS, STARTS, Batch, Flags, Offsets, among, equal, run_lengths
 from shardsmith.ledger import Ledger
 from shardsmith.tokenizer.encoder import Roles
 
@@ -85,14 +85,14 @@ def _pads(roles: Roles, padder: Padder | None, left: bool) -> list[int]:
 
 def _tails(batch: Batch, roles: Roles, padder: Padder | None, windows: bool) -> Offsets:
     last, pads = batch.offsets[1:] - 1, _pads(roles, padder, left=False)
-    edge, ends = batch.ids_at(last), batch.flags(ENDS)
+    edge, ends = batch.lasts, batch.flags(ENDS)
     closed = edge == roles.eos
     tails = np.zeros(len(batch), np.int64)
     if not closed.all():
-        known = np.isin(edge, pads)
-        runs = run_lengths(batch.ids, last, -1, batch.lengths, ends & ~closed & (known | np.isin(edge, roles.special)))
+        known = among(edge, pads)
+        runs = run_lengths(batch.ids, last, -1, batch.lengths, ends & ~closed & (known | among(edge, roles.special)))
         after_eos = (runs < batch.lengths) & (batch.ids_at(last - runs) == roles.eos)
-        tails = runs * (known | ((runs > 1) & (edge != roles.unknown)) | (after_eos & (not windows)))
+        tails = runs * (known | ((runs > 1) & ~equal(edge, roles.unknown)) | (after_eos & (not windows)))
     if _only_pads(roles) and not windows:
         # Rows that were padded first, and given their EOS afterwards. Framing puts it back.
         closing = run_lengths(batch.ids, last, -1, batch.lengths, ends & closed)
@@ -105,16 +105,16 @@ def _tails(batch: Batch, roles: Roles, padder: Padder | None, windows: bool) -> 
 def _heads(batch: Batch, most: Offsets, roles: Roles, padder: Padder | None, windows: bool) -> tuple[Offsets, Flags]:
     """The ids to remove at each row's start, and whether they are one EOS that some tools put before a document."""
     first = batch.offsets[:-1]
-    edge = batch.ids_at(first)
-    known = np.isin(edge, _pads(roles, padder, left=True))
-    suspect = batch.flags(STARTS) & (edge != roles.opener) & (known | np.isin(edge, roles.special))
+    edge = batch.firsts
+    known = among(edge, _pads(roles, padder, left=True))
+    suspect = batch.flags(STARTS) & ~equal(edge, roles.opener) & (known | among(edge, roles.special))
     if not suspect.any():
         return np.zeros(len(batch), np.int64), suspect
     runs = run_lengths(batch.ids, first, 1, most, suspect)
     is_eos = edge == roles.eos
-    before_bos = (runs < most) & (batch.ids_at(first + runs) == roles.opener)
+    before_bos = (runs < most) & equal(batch.ids_at(first + runs), roles.opener)
     heads = runs * (
-        (known & ~is_eos) | ((runs > 1) & (edge != roles.unknown)) | ((is_eos | before_bos) & (not windows))
+        (known & ~is_eos) | ((runs > 1) & ~equal(edge, roles.unknown)) | ((is_eos | before_bos) & (not windows))
     )
     return heads, is_eos & (heads == 1)
 

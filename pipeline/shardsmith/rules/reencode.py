@@ -1,5 +1,6 @@
 """Decode stored ids and encode them again. Ids of another tokenizer or split rule come back different."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ _EDGE = 2
 _LONGEST_EDGE = 24
 _FEWEST = 8
 _LOSSY_SHARE = 0.05
+_SEAM_SHARE = 0.01
 _SHOWN = 6
 
 
@@ -75,9 +77,9 @@ def _wrong(stored: Ids, fresh: Ids, encoder: Encoder) -> Offsets:
     same = max((_same(stored, mine[:-1] + shift, fresh, theirs[:-1]) for shift in range(-3, 3)), key=np.count_nonzero)
     spaced = encoder.vocabulary.first_bytes[stored] == ord(" ")
     words = np.flatnonzero(spaced[1:] & ~spaced[:-1]) + 1
-    head, tail = (_EDGE + np.append(side[_EDGE:_LONGEST_EDGE], True).argmax() for side in (same, same[::-1]))
+    head, tail = (_EDGE + int(np.append(side[_EDGE:_LONGEST_EDGE], True).argmax()) for side in (same, same[::-1]))
     if len(words):
-        head, tail = min(head, max(words[0], _EDGE)), min(tail, max(len(stored) - words[-1], _EDGE))
+        head, tail = min(head, max(int(words[0]), _EDGE)), min(tail, max(len(stored) - int(words[-1]), _EDGE))
     inner: Offsets = np.flatnonzero(~same[head : max(len(same) - tail, 0)]) + head
     return inner
 
@@ -102,9 +104,14 @@ def is_garbled(different: int, length: int) -> bool:
     return different >= max(_LONGEST_EDGE, length / 4)
 
 
-def shows_other_tokenizer(tokens: int, rows: int, of_rows: int, garbled_rows: int, encoder: Encoder) -> bool:
-    """Whether so many differences are a fault.
+def shows_other_tokenizer(counts: Mapping[str, int], lossless: bool, windows: bool) -> bool:
+    """Whether these many differences, of so many tokens and rows that were `reencoded`, are a fault.
 
-    A tokenizer that drops or changes text has lost what made it split there, so it differs from itself now and then.
+    A tokenizer that drops or changes text has lost what made it split there, so it differs from itself now and
+    then. So do windows that join documents with nothing between them.
     """
-    return tokens >= _FEWEST and (garbled_rows > 0 or rows > _LOSSY_SHARE * of_rows or encoder.is_lossless)
+    if counts["different"] < _FEWEST or counts["garbled_rows"]:
+        return counts["different"] >= _FEWEST
+    if windows:
+        return counts["different"] > _SEAM_SHARE * counts["reencoded"]
+    return lossless or counts["different_rows"] > _LOSSY_SHARE * counts["reencoded_rows"]

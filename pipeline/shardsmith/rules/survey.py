@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsmith.batch import ENDS, Batch, run_lengths
+from shardsmith.batch import ENDS, Batch, equal, run_lengths
 from shardsmith.ledger import Ledger
 from shardsmith.recipe import TokenRows
 from shardsmith.rules.labels import leaves_untrained, train_eos
@@ -63,7 +63,7 @@ def _common_padder(batch: Batch, roles: Roles) -> Padder | None:
     even = (np.append(same, False) | np.append(False, same)) & (lengths > 2)
     for left, edge, step in (False, batch.offsets[1:][even] - 1, -1), (True, batch.offsets[:-1][even], 1):
         ids = batch.ids[edge]
-        in_run = (ids == batch.ids[edge + step]) & (ids != roles.eos) & (ids != (roles.opener if left else None))
+        in_run = (ids == batch.ids[edge + step]) & (ids != roles.eos) & ~equal(ids, roles.opener if left else None)
         values, counts = np.unique(ids[in_run], return_counts=True)
         if not len(values) or (rows := counts.max()) < max(2, len(batch) / 10):
             continue
@@ -80,8 +80,8 @@ def _common_padder(batch: Batch, roles: Roles) -> Padder | None:
 
 def _side_padded_with(batch: Batch, id: int) -> Padder:
     """A document may well start with an ordinary id, so the start is stripped only where that is the padded side."""
-    opened = batch.ids_at(batch.offsets[:-1]) == id
-    closed = batch.ids_at(batch.offsets[1:] - 1) == id
+    opened = batch.firsts == id
+    closed = batch.lasts == id
     doubled = opened & (batch.ids_at(batch.offsets[:-1] + 1) == id)
     return Padder(id, left=bool(doubled.sum() > closed.sum()))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets, offsets_of, run_lengths
+from shardsmith.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets, equal, offsets_of, run_lengths
 from shardsmith.ledger import Ledger
 
 
@@ -23,7 +23,7 @@ def check_inside(batch: Batch, forbidden: Ids, ledger: Ledger, framed: tuple[int
     at = batch.positions(forbidden)
     if framed:
         rows, ids = batch.rows_of(at), batch.ids[at]
-        opens = (ids == framed[0]) & (at == batch.offsets[rows]) & batch.flags(STARTS)[rows]
+        opens = equal(ids, framed[0]) & (at == batch.offsets[rows]) & batch.flags(STARTS)[rows]
         closes = (ids == framed[1]) & (at == batch.offsets[rows + 1] - 1) & batch.flags(ENDS)[rows]
         at = at[~(opens | closes)]
     return ledger.drop(batch, "special_token_inside", _details(batch, at, "is a special token"))
@@ -39,9 +39,8 @@ def _details(batch: Batch, positions: Offsets, fault: str) -> dict[int, str]:
 def edge_runs(batch: Batch, bos: int | None, eos: int) -> tuple[Offsets, Offsets]:
     """How many BOS each row opens with, and how many EOS it closes with."""
     first, last = batch.offsets[:-1], batch.offsets[1:] - 1
-    opens = np.zeros(len(batch), bool) if bos is None else batch.ids_at(first) == bos
-    opening = run_lengths(batch.ids, first, 1, batch.lengths, opens)
-    return opening, run_lengths(batch.ids, last, -1, batch.lengths, batch.ids_at(last) == eos)
+    opening = run_lengths(batch.ids, first, 1, batch.lengths, equal(batch.firsts, bos))
+    return opening, run_lengths(batch.ids, last, -1, batch.lengths, batch.lasts == eos)
 
 
 def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: bool = True) -> Batch:
@@ -51,7 +50,8 @@ def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: boo
     """
     starts, ends = batch.flags(STARTS), batch.flags(ENDS)
     opening, closing = edge_runs(batch, bos, eos)
-    opening, closing = opening * starts, closing * ends
+    if batch.has(STARTS) or batch.has(ENDS):
+        opening, closing = opening * starts, closing * ends
     # The last piece of a document may be its EOS alone.
     hollow = (opening + closing >= batch.lengths) & ((starts & ends) | (batch.lengths == 0))
     if hollow.any():
@@ -61,14 +61,16 @@ def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: boo
         # Tokens that the text itself spelled become the frame, so the body no longer gives the whole text.
         batch = batch.with_column("exact", batch.flags("exact") & ~merged)
 
-    needed = np.column_stack([starts & (opening == 0) & (bos is not None and adds_bos), ends & (closing == 0)])
-    ledger.repaired(batch, "bos_added", needed[:, 0])
-    ledger.repaired(batch, "eos_appended", needed[:, 1])
-    ledger.repaired(batch, "double_bos_collapsed", opening > 1)
-    ledger.repaired(batch, "double_eos_collapsed", closing > 1)
-    if needed.any():
-        batch = _add(batch, needed, (bos or 0, eos))
-    return batch.trim(np.maximum(opening - 1, 0), np.maximum(closing - 1, 0))
+    unopened, unclosed = starts & (opening == 0) & (bos is not None and adds_bos), ends & (closing == 0)
+    ledger.repaired(batch, "bos_added", unopened)
+    ledger.repaired(batch, "eos_appended", unclosed)
+    ledger.repaired(batch, "double_bos_collapsed", reopened := opening > 1)
+    ledger.repaired(batch, "double_eos_collapsed", reclosed := closing > 1)
+    if unopened.any() or unclosed.any():
+        batch = _add(batch, np.column_stack([unopened, unclosed]), (bos or 0, eos))
+    if reopened.any() or reclosed.any():
+        batch = batch.trim(np.maximum(opening - 1, 0), np.maximum(closing - 1, 0))
+    return batch
 
 
 def _add(batch: Batch, needed: Flags, tokens: tuple[int, int]) -> Batch:
@@ -101,7 +103,7 @@ def as_windows(batch: Batch, bos: int | None, eos: int) -> Batch:
 
 
 def as_truncated(batch: Batch, length: int, eos: int) -> Batch:
-    cut = (batch.lengths == length) & (batch.ids_at(batch.offsets[1:] - 1) != eos)
+    cut = (batch.lengths == length) & (batch.lasts != eos)
     return batch.with_column(ENDS, batch.flags(ENDS) & ~cut)
 
 
@@ -109,7 +111,7 @@ def as_chunked(batch: Batch, chunk: int, eos: int) -> Batch:
     """Take the edges at multiples of `chunk` tokens in their file as cuts. A row's `end` is its place there."""
     on_grid = (batch.offsets + batch.rows["end"][-1].as_py() - len(batch.ids)) % chunk == 0
     batch = batch.with_column(STARTS, ~on_grid[:-1])
-    return batch.with_column(ENDS, ~on_grid[1:] | (batch.ids_at(batch.offsets[1:] - 1) == eos))
+    return batch.with_column(ENDS, ~on_grid[1:] | (batch.lasts == eos))
 
 
 def split(batch: Batch, max_length: int, ledger: Ledger) -> Batch:
