@@ -17,11 +17,14 @@ Flags = NDArray[np.bool_]
 STARTS, ENDS = "starts_document", "ends_document"
 """Columns that are false where a row was cut from a longer document. Rules leave a cut edge alone."""
 
+CHAT = "is_chat"
+"""A column that is true for a conversation, which is framed by its template."""
+
 # Values looked at in one step of `run_lengths`.
 _RUN_STEP = 1 << 20
 
 
-def offsets_of(lengths: Sequence[int] | Offsets) -> Offsets:
+def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> Offsets:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from datetime import date
 from numbers import Integral
 from pathlib import Path
 from typing import Any, cast, get_args, get_type_hints
@@ -60,6 +61,8 @@ def _plain(value: Any) -> Any:
     def scalar(item: Any) -> Any:
         if isinstance(item, Integral) and not isinstance(item, bool):
             return int(item)
+        if isinstance(item, date):
+            return item.isoformat()
         return os.fspath(item) if isinstance(item, os.PathLike) else item
 
     if isinstance(value, dict):
@@ -105,6 +108,8 @@ def _refuse_conflicts(settings: Settings) -> None:
             f"The {settings['format']} format holds no attention mask, so its trainer would learn the padding. "
             "Drop --pad-to, or use --format parquet."
         )
+    if settings["text_column"] and settings["chat_column"]:
+        raise ConfigError("Rows are read either from --text-column or from --chat-column. Drop one.")
     if settings["windows"] and settings["truncated_at"]:
         raise ConfigError("Rows are either --windows or documents that were --truncated-at a length. Drop one.")
     if settings["executor"] == "local" and settings["ray_address"]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ class Ledger:
         self.rejects: Counter[str] = Counter()
         self.repairs: Counter[str] = Counter()
         self.remarks: Counter[str] = Counter()
+        self.spelling: Callable[[str], str] = str
+        """Turns the text that rules see into the text that people know."""
         self._dropped: list[pa.RecordBatch] = []
         self._repaired: dict[str, list[Offsets]] = {}
         self._remarked: dict[str, list[Offsets]] = {}
@@ -56,12 +58,22 @@ class Ledger:
             excerpts = [str(data[start:end][:_EXCERPT_BYTES].data, "utf-8", "replace") for start, end in spans]
         else:
             excerpts = [" ".join(map(str, batch.sequence(row)[:_EXCERPT_IDS].tolist())) for row in indices]
-        values = [rows["source"], rows["row"], ids, [reason] * len(rows), list(details.values()), excerpts]
+        values = [rows["source"], rows["row"], ids, [reason] * len(rows)]
+        values += [list(map(self.spelling, texts)) for texts in (details.values(), excerpts)]
         self._dropped.append(pa.record_batch(values, names=REJECT_SCHEMA.names).cast(REJECT_SCHEMA))
         self.rejects[reason] += len(rows)
         keep = np.ones(len(batch), bool)
         keep[indices] = False
         return batch.filter(keep)
+
+    def drop_all(self, batch: Batch, faults: Mapping[str, Mapping[int, str]]) -> Batch:
+        """Drop for several reasons, whose rows are all numbered as in this batch. A row gets the first."""
+        gone = np.zeros(len(batch), bool)
+        for reason, details in faults.items():
+            places = np.arange(len(gone)) - np.cumsum(gone)
+            batch = self.drop(batch, reason, {int(places[row]): text for row, text in details.items() if not gone[row]})
+            gone[list(details)] = True
+        return batch
 
     def repaired(self, batch: Batch, name: str, rows: Flags) -> None:
         _enter(self._repaired, batch, name, rows)

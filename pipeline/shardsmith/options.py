@@ -37,6 +37,12 @@ class DoctorOptions(TypedDict, total=False):
     ]
     eos: Annotated[str | None, _about("the token that closes a document (default: the tokenizer's)", None, "TOKEN")]
     pad: Annotated[str | None, _about("the padding token (default: the tokenizer's, else EOS)", None, "TOKEN")]
+    chat_template: Annotated[
+        str | None, _about("a Jinja file or text, or `none` (default: the tokenizer's own)", None, "TEMPLATE")
+    ]
+    chat_template_kwargs: Annotated[
+        dict[str, Any], _about("a variable for the chat template; repeat for more", {}, "KEY=VALUE")
+    ]
     model_config: Annotated[str | None, _about("a model's config.json, to check against", None, "FILE")]
 
 
@@ -60,7 +66,10 @@ class _Writing(_Reading, total=False):
         Literal["uint16", "int32", "uint32"] | None,
         _about("the type of the stored ids (default: int32 in Parquet, else the narrowest that fits)"),
     ]
-    max_length: Annotated[Length | None, _about("split longer documents into rows of N tokens", None, "N")]
+    max_length: Annotated[
+        Length | None,
+        _about("split longer documents into rows of N tokens; cut conversations back to whole turns", None, "N"),
+    ]
     pad_to: Annotated[Length | None, _about("pad every row to N tokens, and split longer documents", None, "N")]
     shard_bytes: Annotated[Count, _about("bytes of input in a unit of work", 32 * MIB, "N")]
     max_reject_rows: Annotated[Whole, _about("fail when rejects exceed both this and --max-reject-share", 100, "N")]
@@ -90,6 +99,12 @@ class TokenRowOptions(TypedDict, total=False):
 
 
 class RunOptions(_Writing, total=False):
+    chat_column: Annotated[str | None, _about("the column of conversations (default: found by name)", None, "NAME")]
+    train_on: Annotated[
+        Literal["assistant", "last", "all"],
+        _about("in conversations: every assistant turn, the last one, or all tokens", "assistant"),
+    ]
+    chat_date: Annotated[str, _about("the date that a chat template takes for today", "2024-07-26", "YYYY-MM-DD")]
     max_unknown_share: Annotated[
         Share, _about("reject a document that loses more of its characters to the unknown token", 0.25, "SHARE")
     ]

@@ -34,6 +34,16 @@ class TokenRows(msgspec.Struct, frozen=True, kw_only=True):
     truncated_at: int | None = None
 
 
+class ChatRecipe(msgspec.Struct, frozen=True, kw_only=True):
+    """It binds only the shards of conversations, so a new template does not outdate those of text."""
+
+    template: str
+    """A digest of the template and its variables."""
+    date: str
+    train_on: str
+    adds_bos: bool
+
+
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: dict[str, str]
     """The library with its major version, and a digest of each part of the tokenizer."""
@@ -42,6 +52,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     pad_id: int
     allow_special: list[str]
     text_column: str | None
+    chat_column: str | None
     max_length: int | None
     pad_to: int | None
     format: str
@@ -64,6 +75,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             allow_special=sorted(set(settings["allow_special"])),
             # A column named `text` is chosen whether or not it is asked for.
             text_column=None if settings["text_column"] == "text" else settings["text_column"],
+            chat_column=settings["chat_column"],
             max_length=settings["max_length"] or settings["pad_to"],
             pad_to=settings["pad_to"],
             format=settings["format"],

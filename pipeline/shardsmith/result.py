@@ -32,6 +32,8 @@ class Counts(Struct, kw_only=True):
     normalized: int = 0
     """Kept documents that came back only up to the tokenizer's normalization."""
     unknown_tokens: int = 0
+    trained_tokens: int = 0
+    """Those with a label, which is all of them unless there is a loss mask."""
     eos_inside: int = 0
     """Kept token rows that hold an EOS before their end."""
     rejects: dict[str, int] = {}
@@ -75,6 +77,8 @@ class Result(Counts, kw_only=True):
     files: int
     input_formats: list[str]
     text_columns: list[str]
+    chat_template: str | None
+    """Where it came from, if an input holds conversations."""
     ignored_files: list[str]
     """Markers and hidden files among the inputs."""
     unreadable_files: dict[str, str]
@@ -107,6 +111,8 @@ class Verification(Struct, kw_only=True):
     formats: list[str] = []
     shards: int = 0
     documents: int = 0
+    conversations: int = 0
+    """Those of the documents to which the rules for chat were applied."""
     tokens: int = 0
     """As stored, without padding."""
     reencoded_tokens: int = 0
@@ -148,4 +154,7 @@ class Diagnosis(Struct, kw_only=True):
     gaps: int
     id_bits: int
     dropped_bytes: list[int]
+    chat_template: str | None
+    sample: list[tuple[str, bool]]
+    """A conversation as the template renders it, in stretches that are trained or not."""
     findings: list[Symptom]

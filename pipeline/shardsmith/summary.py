@@ -39,6 +39,8 @@ def _written(result: Result) -> tuple[str, _Lines]:
     text = f"; text column {some_of(map(repr, result.text_columns))}" if result.text_columns else ""
     lines = _tokenizer(result.tokenizer, result.special_tokens)
     lines.append(("input", f"{result.files:,} file(s), {some_of(result.input_formats)}{text}"))
+    if result.chat_template:
+        lines.append(("template", f"from {result.chat_template}"))
     if result.ignored_files:
         lines.append(("not data", some_of(result.ignored_files, 3)))
     if estimate := result.estimate:
@@ -65,6 +67,8 @@ def _work(result: Result) -> _Lines:
     if result.eos_inside:
         kept += f"; {result.eos_inside:,} hold an EOS before their end"
     tokens = f"{result.tokens:,}" + (f", of which {result.unknown_tokens:,} unknown" if result.unknown_tokens else "")
+    if result.trained_tokens < result.tokens:
+        tokens += f"; {result.trained_tokens:,} are trained"
     time = f"{result.seconds:.1f} s"
     if result.tokens_written:
         time += f" on {result.executor}, {result.tokens_written / result.seconds:,.0f} tokens/s"
@@ -85,9 +89,10 @@ def _verified(report: Verification) -> tuple[str, _Lines]:
     lines: _Lines = []
     if report.tokenizer and report.special_tokens:
         lines += _tokenizer(report.tokenizer, report.special_tokens)[:3]
+        chat = f", of which {report.conversations:,} are conversations" if report.conversations else ""
         sample = "all" if report.reencoded_tokens >= report.tokens else f"a sample of {report.reencoded_tokens:,}"
         lines += [
-            ("shards", f"{report.shards:,}, {some_of(report.formats)}; {report.documents:,} documents"),
+            ("shards", f"{report.shards:,}, {some_of(report.formats)}; {report.documents:,} documents{chat}"),
             ("tokens", f"{report.tokens:,}; {sample} decoded and encoded again"),
         ]
     if report.ignored_files:
@@ -127,6 +132,9 @@ def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
         ("embedding", embedding),
         ("id width", f"{result.id_bits} bits ({'uint16' if result.id_bits == 16 else 'int32 or uint32'})"),
     ]
+    if result.sample:
+        marked = "".join(f"⟦{text}⟧" if trained else text for text, trained in result.sample)
+        lines.append(("chat", f"⟦trained⟧ by the template in {result.chat_template}: " + marked.replace("\n", "↵ ")))
     lines += [(each.severity, f"{each.fact} {each.risk} Fix: {each.fix}") for each in result.findings]
     wrapped = [
         ("" if number else name, line)

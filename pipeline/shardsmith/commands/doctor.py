@@ -1,9 +1,10 @@
 """`doctor`: what a tokenizer is, and what in it can go wrong in training."""
 
+from shardsmith.chat.examination import examine
 from shardsmith.options import Settings
 from shardsmith.result import Diagnosis, SpecialTokens, Symptom
 from shardsmith.tokenizer import model, special, symptoms
-from shardsmith.tokenizer.loading import Opened, open_tokenizer
+from shardsmith.tokenizer.loading import Opened, encoder_for, open_tokenizer
 
 _ORDER = ("error", "warning", "note")
 
@@ -19,6 +20,13 @@ def doctor(settings: Settings) -> Diagnosis:
         found += symptoms.of_roles(opened, tokens, declared)
     dropped = symptoms.dropped_bytes(backend, vocabulary)
     found += symptoms.of_vocabulary(opened, vocabulary, dropped)
+
+    chat = None
+    sample: list[tuple[str, bool]] = []
+    if tokens:
+        chat, sample, of_chat = examine(encoder_for(opened, tokens, []), claims, settings)
+        # The template itself says more than the names of tokens do.
+        found = [symptom for symptom in found if not (chat and symptom.kind == "turn_end_differs")] + of_chat
 
     path = settings["model_config"]
     expected = model.read_model(path) if path else model.model_of(claims.model, "config.json")
@@ -42,6 +50,8 @@ def doctor(settings: Settings) -> Diagnosis:
         gaps=len(vocabulary.gaps),
         id_bits=16 if vocabulary.size <= 1 << 16 else 32,
         dropped_bytes=dropped,
+        chat_template=chat.origin if chat else None,
+        sample=sample,
         findings=sorted(found, key=lambda symptom: _ORDER.index(symptom.severity)),
     )
 

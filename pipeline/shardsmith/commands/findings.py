@@ -22,7 +22,7 @@ _FAULTS = {
     "double_eos_collapsed": ("double_eos", "end in more than one EOS, with no mask to hide the others"),
     "double_bos_collapsed": ("double_bos", "start with more than one BOS"),
     "leading_eos_removed": ("leading_eos", "start with EOS {eos}"),
-    "eos_unmasked": ("eos_masked", "have a real EOS that is masked like padding, so it is never learned"),
+    "eos_unmasked": ("eos_masked", "have a real EOS or end of turn that is masked, so the model never learns to stop"),
     "padding_unmasked": ("padding_unmasked", "are padded, with no mask to hide the padding"),
     "padding_trained": ("padding_trained", "have labels on their padding"),
     "wrong_pad_token": ("wrong_pad_token", "are padded with an id that is no special token"),
@@ -68,7 +68,7 @@ class Judge:
             for name, mark in sorted(seen.marks.items(), key=lambda item: item[1].first):
                 if self._is_fault(name, unit, seen, pooled):
                     findings.append(self._of_mark(name, mark, unit, seen))
-                elif name in _NOTES:
+                elif name in _NOTES and not (name == "eos_inside" and seen.counts["conversations"]):
                     tolerated.setdefault(name, []).append((seen.source, mark))
         notes = [
             f"{sum(mark.rows for _, mark in marks):,} document(s) {_NOTES[name]}. "

@@ -30,6 +30,7 @@ def is_opened(seen: Seen) -> bool:
 
 def odd_openings(shards: Shards, encoder: Encoder, repair: str) -> Iterator[Finding]:
     """Where the tokenizer adds no BOS, documents may have one or not, but all alike."""
+    shards = [(unit, seen) for unit, seen in shards if not seen.counts["conversations"]]
     opened = [seen.source for _, seen in shards if is_opened(seen)]
     plain = [seen.source for _, seen in shards if seen.counts["rows"] > 1 and not is_opened(seen)]
     if not (opened and plain):

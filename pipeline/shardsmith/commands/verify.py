@@ -3,10 +3,12 @@
 import shlex
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import msgspec
 
+from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.commands.findings import Judge, finding_of
 from shardsmith.commands.sources import list_sources, without_bystanders
 from shardsmith.errors import ConfigError, DataError, redact
@@ -33,7 +35,7 @@ from shardsmith.tokenizer.sources import read_folder
 # Re-encoded by default: a twentieth of a second's work, but something of every unit.
 _SAMPLE_TOKENS = 1 << 19
 _SAMPLE_OF_UNIT = 1 << 12
-_REPEATED = ("bos", "eos", "pad", "allow_special", "text_column", *TokenRows.__struct_fields__)
+_REPEATED = ("bos", "eos", "pad", "allow_special", "chat_template", "text_column", *TokenRows.__struct_fields__)
 
 
 def verify(settings: Settings, show_progress: bool) -> Verification:
@@ -67,7 +69,8 @@ def _verify_foreign(settings: Settings, report: Verification, show_progress: boo
             "Name the tokenizer that the model uses with -t."
         )
     encoder = load(settings)
-    flow = Flow(encoder, Recipe.of(settings, {}, encoder.spec.special, "", of_tokens=True))
+    recipe = Recipe.of(settings, {}, encoder.spec.special, "", of_tokens=True)
+    flow = Flow(encoder, recipe, settings["text_column"], turn_rules(encoder, usable_chat(encoder, settings)))
     files, bystanders = without_bystanders(files, flow.wanted)
     report.ignored_files = ignored + bystanders
     _inspect(files, flow, settings, report, None, show_progress)
@@ -91,7 +94,12 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
         max_document_bytes=1 << 31,
     )
     shards = output.whole_shards()
-    seen = _inspect([file for _, file in shards], Flow(encoder, recipe), settings, report, output, show_progress)
+    rules = turn_rules(encoder, usable_chat(encoder, settings))
+    if manifest.chat and manifest.chat.adds_bos:
+        rules = replace(rules, writes_bos=True)
+    seen = _inspect(
+        [file for _, file in shards], Flow(encoder, recipe, None, rules), settings, report, output, show_progress
+    )
     faulty = {finding.shard for finding in report.findings}
     for shard, _ in shards:
         if shard.path not in faulty:
@@ -174,6 +182,7 @@ def _inspect(
     whole = Seen("")
     for _, seen in shards.values():
         whole.add(seen)
+    report.conversations = whole.counts["conversations"]
     report.documents = whole.counts["rows"] - whole.counts["later_pieces"]
     report.tokens, report.reencoded_tokens = whole.counts["tokens"], whole.counts["reencoded"]
     report.highest_id = whole.highest if whole.highest >= 0 else None

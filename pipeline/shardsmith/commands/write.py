@@ -5,6 +5,8 @@ from contextlib import ExitStack
 
 import msgspec
 
+from shardsmith.chat.stored import turn_rules, usable_chat
+from shardsmith.commands.conversations import with_chat
 from shardsmith.commands.doubts import doubts
 from shardsmith.commands.sources import list_sources, without_bystanders
 from shardsmith.errors import ConfigError, DataError, some_of
@@ -46,12 +48,13 @@ def write(settings: Settings, of_tokens: bool, show_progress: bool) -> Result:
         store = Store(output, flow.recipe)
         plan = make_plan(files, store, flow, settings["prune"])
         _refuse_doubts(plan, flow, settings)
+        flow, chat = with_chat(flow, plan, settings, output)
         job = Job(flow, output, ShardSpec(flow.recipe, flow.encoder.spec.name, _is_masked(plan, flow.recipe, output)))
 
         written: list[Record] = []
         if not settings["dry_run"] and (plan.units or plan.finished):
             executors.check(plan.units)
-            held.enter_context(store.claimed(flow.encoder.spec.files))
+            held.enter_context(store.claimed(flow.encoder.spec.files | (chat.files if chat else {})))
             for outcome in executors.run("Repairing" if of_tokens else "Tokenizing", job, plan.units):
                 if isinstance(outcome, Unreadable):
                     plan.unreadable[outcome.source] = outcome.cause
@@ -90,7 +93,9 @@ def _flow(settings: Settings, of_tokens: bool) -> Flow:
     # Parquet compresses the unused bytes away, and few of its readers expect unsigned ids.
     narrow = settings["dtype"] == "uint16" or (settings["dtype"] is None and fits and kind.name != "parquet")
     dtype = "uint16" if narrow else kind.wide
-    return Flow(encoder, Recipe.of(settings, encoder.backend.identity(), encoder.spec.special, dtype, of_tokens))
+    recipe = Recipe.of(settings, encoder.backend.identity(), encoder.spec.special, dtype, of_tokens)
+    rules = turn_rules(encoder, usable_chat(encoder, settings)) if of_tokens else None
+    return Flow(encoder, recipe, settings["text_column"], rules)
 
 
 def _refuse_doubts(plan: Plan, flow: Flow, settings: Settings) -> None:
@@ -132,6 +137,7 @@ def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: i
         files=files,
         input_formats=sorted({kind for kind, _ in read}),
         text_columns=sorted({column for _, column in read if column}),
+        chat_template=job.flow.chat.chat.origin if job.flow.chat else None,
         ignored_files=ignored,
         unreadable_files=dict(sorted(plan.unreadable.items())),
         shards_written=sum(len(record.shards) for record in written),

@@ -5,18 +5,23 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardsmith.batch import STARTS, Batch
+import numpy as np
+
+from shardsmith.batch import CHAT, STARTS, Batch
+from shardsmith.chat.encoding import ChatEncoder, Limits
+from shardsmith.formats import FORMATS
 from shardsmith.inputs.layout import Part, Wanted
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import Layout, check_sums, probe, read
 from shardsmith.ledger import Ledger
 from shardsmith.recipe import Recipe
-from shardsmith.rules import labels, padding, tokens
+from shardsmith.rules import labels, padding, tokens, turns
 from shardsmith.rules.columns import unpack
 from shardsmith.rules.roundtrip import check_roundtrip
 from shardsmith.rules.spelling import check_text
 from shardsmith.rules.survey import Habits, survey
 from shardsmith.rules.text import drop_unparsed, screen
+from shardsmith.rules.turns import TurnRules
 from shardsmith.tokenizer.encoder import Encoder
 
 _SURVEY_TOKENS = 1 << 18
@@ -38,12 +43,18 @@ class Unit:
 class Flow:
     encoder: Encoder
     recipe: Recipe
+    text_column: str | None = None
+    turn_rules: TurnRules | None = None
+    """For token rows."""
+    chat: ChatEncoder | None = None
+    """Only once an input is known to hold conversations."""
 
     @cached_property
     def wanted(self) -> Wanted:
         recipe = self.recipe
         return Wanted(
-            text_column=recipe.text_column,
+            text_column=self.text_column,
+            chat_column=recipe.chat_column,
             tokens=recipe.token_rows,
             part_bytes=recipe.shard_bytes,
             max_bytes=recipe.max_document_bytes,
@@ -51,6 +62,13 @@ class Flow:
             eos=recipe.eos_id,
             size=self.encoder.backend.size,
         )
+
+    @cached_property
+    def _limits(self) -> Limits:
+        recipe = self.recipe
+        # Room for the EOS that such a format adds.
+        length = recipe.max_length and recipe.max_length - FORMATS[recipe.format].scans_for_eos
+        return Limits(length, recipe.max_document_bytes, recipe.max_unknown_share)
 
     def units(self, file: InputFile) -> list[Unit]:
         """A `DataError` gives the cause, and leaves naming the file to the caller."""
@@ -64,6 +82,8 @@ class Flow:
                     batch = self._unpack(first[0], Ledger())
                     chunked = layout.binary.tokens if layout.binary and layout.binary.may_be_chunked else None
                     habits = survey(batch, self.encoder.roles, stated, chunked)
+                    if habits.ending is not None and self._is_chat(batch):
+                        habits = habits._replace(ending=None)
         return [Unit(file, layout, habits, part, index, len(parts)) for index, part in enumerate(parts)]
 
     def documents(self, unit: Unit, ledger: Ledger) -> Iterator[tuple[Batch, Batch, float]]:
@@ -71,10 +91,16 @@ class Flow:
         if not unit.index:
             check_sums(unit.file)
         for rows, share in read(unit.file, unit.layout, unit.part, self.wanted):
-            rules = self._from_tokens if self.recipe.token_rows else self._from_text
-            yield rows, rules(rows, unit, ledger), share
+            if self.recipe.token_rows:
+                batch = self._from_tokens(rows, unit, ledger)
+            elif unit.layout.columns.chat:
+                assert self.chat
+                batch = self.chat.documents(rows, self._limits, ledger)
+            else:
+                batch = self._from_text(rows, ledger)
+            yield rows, batch, share
 
-    def _from_text(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
+    def _from_text(self, rows: Batch, ledger: Ledger) -> Batch:
         encoder, recipe, vocabulary = self.encoder, self.recipe, self.encoder.vocabulary
         batch = screen(rows, recipe.max_document_bytes, ledger)
         batch = encoder.encode(batch, ledger)
@@ -84,6 +110,13 @@ class Flow:
         batch = tokens.frame(batch, recipe.bos_id, recipe.eos_id, ledger)
         ledger.repaired(batch, "special_kept_as_text", batch.flags("spells_special"))
         return batch
+
+    def _is_chat(self, batch: Batch) -> bool:
+        assert self.turn_rules
+        vocabulary = self.encoder.vocabulary
+        batch = padding.strip_masked(batch, self.encoder.roles, None, Ledger())
+        batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, Ledger())
+        return turns.recognize(batch, self.turn_rules, self.encoder.roles.eos, vocabulary).has(CHAT)
 
     def _unpack(self, rows: Batch, ledger: Ledger) -> Batch:
         return unpack(drop_unparsed(rows, ledger), self.recipe.max_document_bytes, ledger)
@@ -101,9 +134,18 @@ class Flow:
             batch = tokens.as_windows(batch, roles.bos, roles.eos)
         elif stated.truncated_at:
             batch = tokens.as_truncated(batch, stated.truncated_at, roles.eos)
+        rules, vocabulary = self.turn_rules, self.encoder.vocabulary
+        assert rules
+        if unit.file.is_chat:
+            batch = batch.with_column(CHAT, np.ones(len(batch), bool))
+        else:
+            batch = turns.recognize(batch, rules, roles.eos, vocabulary)
+        batch = turns.mend(batch, rules, roles.eos, vocabulary, ledger)
         batch = labels.train_eos(batch, roles.eos, ledger)
-        batch = tokens.frame(batch, roles.opener, roles.eos, ledger, adds_bos=roles.bos is not None)
+        adds_bos = roles.bos is not None and (rules.writes_bos or ~batch.flags(CHAT, False))
+        batch = tokens.frame(batch, roles.opener, roles.eos, ledger, adds_bos)
         batch = labels.check_trained(batch, ledger)
+        batch = turns.check_turns(batch, rules, vocabulary, ledger)
         batch = check_text(batch, self.encoder, ledger)
         tokens.remark_eos_inside(batch, roles.bos, roles.eos, ledger)
         return batch

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
-from shardsmith.batch import STARTS, Batch
+from shardsmith.batch import CHAT, STARTS, Batch
 from shardsmith.errors import DataError
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.task import Advance, reporting
@@ -70,7 +70,7 @@ class Inspection:
         try:
             for rows, batch, share in reporting(self.flow.documents(unit, ledger), unit, advance):
                 self._count(seen, rows, batch, ledger)
-                if self.made_from_text:
+                if self.made_from_text and not unit.file.is_chat:
                     framing = encoder.roles.bos, encoder.roles.eos
                     batch = tokens.check_inside(batch, encoder.forbidden, ledger, framing)
                 _enter(seen, ledger.settle())
@@ -88,6 +88,8 @@ class Inspection:
         stored = pc.list_value_length(rows.rows["input_ids"]).fill_null(0) if rows.has("input_ids") else rows.lengths
         later_pieces = pc.sum(pc.greater(rows.rows["piece"], 0)).as_py() if rows.has("piece") else 0
         seen.counts.update(rows=len(rows), later_pieces=later_pieces or 0, tokens=len(batch.ids))
+        if batch.has(CHAT):
+            seen.counts["conversations"] += batch.rows[CHAT].true_count
         if opener is not None:
             seen.counts["opened"] += int(np.count_nonzero(batch.firsts == opener))
         if recipe.max_length:

@@ -16,6 +16,7 @@ from shardsmith.output.schema import CLAIM, FORMAT_VERSION, Record
 from shardsmith.output.store import as_json
 from shardsmith.result import Counts
 from shardsmith.rules.labels import leaves_untrained
+from shardsmith.rules.turns import close_for_scanning
 from shardsmith.storage import Location
 
 
@@ -47,6 +48,8 @@ class Job:
                 for rows, batch, _ in reporting(self.flow.documents(unit, ledger), unit, advance):
                     if not self.spec.masked and leaves_untrained(batch):
                         raise DataError(no_room_for_masks(self.spec.recipe.format))
+                    if FORMATS[self.spec.recipe.format].scans_for_eos:
+                        batch = close_for_scanning(batch, self.spec.recipe.eos_id, ledger)
                     writer.write(batch)
                     self._count(counts, len(rows), batch)
                     histogram += np.bincount(np.log2(batch.lengths).astype(np.intp), minlength=len(histogram))
@@ -57,6 +60,9 @@ class Job:
         counts.rejects, counts.repairs = dict(ledger.rejects), dict(ledger.repairs)
         if counts.rows != sum(shard.documents for shard in writer.shards) + counts.rejected:
             raise AssertionError(f"rows of {unit.file.source} are unaccounted for: {counts}")
+        chat = self.flow.chat.chat.recipe if self.flow.chat and unit.layout.columns.chat else None
+        for shard in writer.shards:
+            shard.chat = bool(chat) or unit.file.is_chat
         record = Record(
             format_version=FORMAT_VERSION,
             recipe=self.spec.recipe.digest(),
@@ -70,6 +76,7 @@ class Job:
             text_column=unit.layout.columns.text,
             has_id=writer.spec.has_id,
             masked=self.spec.masked,
+            chat=chat,
             libraries=libraries(),
             counts=counts,
             length_histogram=np.trim_zeros(histogram, "b").tolist(),
@@ -84,6 +91,7 @@ class Job:
         counts.rows += rows
         counts.kept += len(batch)
         counts.tokens += len(batch.ids)
+        counts.trained_tokens += len(batch.ids) if batch.mask is None else int(np.count_nonzero(batch.mask))
         if batch.has("text"):
             counts.text_bytes += len(raw_bytes(batch.rows["text"])[0])
             counts.normalized += batch.rows["exact"].false_count

@@ -111,6 +111,8 @@ class Format:
     wide: str
     """The type of its 32-bit ids."""
     holds_mask: bool = False
+    scans_for_eos: bool = False
+    """Whether its trainer finds documents by their EOS."""
     writer: Callable[[Scratch, ShardSpec], Writer] | None = None
     sides: Callable[[str], dict[str, str]] = lambda name: {}
     """For a token file's name: each name that a side file of it may have -> its role."""

@@ -101,6 +101,7 @@ FORMAT = Format(
     ".npy",
     "uint32",
     holds_mask=True,
+    scans_for_eos=True,
     writer=_Writer,
     sides=_sides,
     describe=_describe,

@@ -1,7 +1,7 @@
 """Which columns of a table to read, and those columns in the types that the rest of the flow knows."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
@@ -12,6 +12,7 @@ from shardsmith.rules.columns import PER_TOKEN
 
 TEXT_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 _TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
+_CHAT_NAMES = ("messages", "conversations", "conversation")
 _IDS_NAMES = ("input_ids", "token_ids", "tokens", "ids")
 _PER_ROW = {STARTS: pa.bool_(), ENDS: pa.bool_(), "piece": pa.int32()}
 
@@ -29,25 +30,48 @@ class Columns:
     """Masks, labels and our own marks, which keep their names."""
     unused: tuple[str, ...] = ()
     """Lists beside the ids that the output will not have."""
+    chat: dict[str, str] = field(default_factory=dict)
+    """The parts of a conversation, by the names that `chat.messages` knows -> their columns."""
 
     @property
-    def main(self) -> str:
-        return self.ids or self.text or ""
+    def main(self) -> list[str]:
+        return list(self.chat.values()) or [self.ids or self.text or ""]
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(name for name in (self.ids, self.text, self.id, *self.others) if name))
+        names = self.ids, self.text, self.id, *self.others, *self.chat.values()
+        return list(dict.fromkeys(name for name in names if name))
 
 
 def choose_columns(names: Collection[str], wanted: Wanted) -> Columns:
     ids = sorted((name for name in names if name.lower() == "id"), reverse=True)
     id = ids[0] if ids else None
     if wanted.tokens is None:
+        if chat := _chat_columns(names, wanted):
+            return Columns(None, id, chat=chat | {name: name for name in ("system", "tools") if name in names})
         return Columns(_the_one(names, wanted.text_column, _TEXT_NAMES, "text"), id)
     main = _the_one(names, wanted.tokens.ids_column, _IDS_NAMES, "ids")
     checked = not wanted.tokens.ignore_text and (wanted.text_column or "text" in names)
     text = _the_one(names, wanted.text_column, _TEXT_NAMES, "text") if checked else None
     return Columns(text, id, main, tuple(name for name in (*PER_TOKEN, *_PER_ROW) if name in names))
+
+
+def _chat_columns(names: Collection[str], wanted: Wanted) -> dict[str, str]:
+    if wanted.text_column:
+        return {}
+    pair = {"prompt": "prompt", "completion": "completion"} if "prompt" in names and "completion" in names else {}
+    if wanted.chat_column in pair:
+        return pair
+    if not wanted.chat_column and not any(name.strip().lower() in _CHAT_NAMES for name in names):
+        chat = pair
+    else:
+        chat = {"messages": _the_one(names, wanted.chat_column, _CHAT_NAMES, "chat")}
+    if chat and "text" in names and not wanted.chat_column:
+        column = chat.get("messages", "completion")
+        raise ColumnError(
+            f"it has both 'text' and {column!r}. Choose with --text-column text or --chat-column {column}."
+        )
+    return chat
 
 
 def _the_one(names: Collection[str], wanted: str | None, usual: tuple[str, ...], what: str) -> str:
@@ -61,7 +85,7 @@ def _the_one(names: Collection[str], wanted: str | None, usual: tuple[str, ...],
     likely = [usual[0]] if usual[0] in names else [name for name in names if name.strip().lower() in usual]
     if len(likely) == 1:
         return likely[0]
-    other = {"text": ("input_ids", "`repair` and `verify` take ids"), "ids": ("text", "`run` takes text")}[what]
+    other = ("text", "`run` takes text") if what == "ids" else ("input_ids", "`repair` and `verify` take ids")
     raise ColumnError(
         f"it is not clear which of its columns holds the {what}: {found}. Name it with --{what}-column."
         + (f" Or change the command: {other[1]}." if other[0] in names else "")
@@ -81,7 +105,7 @@ def choose_in_schema(schema: pa.Schema, wanted: Wanted) -> Columns:
             raise ColumnError(f"its column {columns.text!r} holds {kind}, not text. {remedy}")
     if not columns.ids:
         return columns
-    lists = [field.name for field in schema if _is_list(field.type)]
+    lists = [each.name for each in schema if _is_list(each.type)]
     # A class label is one number for the row, and no loss mask.
     others = [
         name
@@ -118,10 +142,18 @@ def select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
         selected["text"] = text.cast(pa.large_binary())
     if columns.id:
         selected["id"] = as_text(table[columns.id])
+    if columns.chat:
+        selected["chat"] = pa.StructArray.from_arrays(
+            [_decoded(table[name]) for name in columns.chat.values()], list(columns.chat)
+        )
     if columns.ids:
         selected["input_ids"] = _as_lists(table[columns.ids])
     selected |= {name: _as_lists(table[name]) if name in PER_TOKEN else table[name] for name in columns.others}
     return pa.record_batch(selected)
+
+
+def _decoded(values: pa.Array) -> pa.Array:
+    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
 
 
 def _as_lists(values: pa.Array) -> pa.Array:

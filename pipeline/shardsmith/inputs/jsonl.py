@@ -78,7 +78,7 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
         else:
             fields = row if isinstance(row, dict) else {}
             names |= {name: names.get(name) or isinstance(value, list) for name, value in fields.items()}
-        if not wanted.tokens and (wanted.text_column or "text") in names and "id" in names:
+        if wanted.text_column in names and "id" in names and not wanted.tokens:
             break
     if first and not names:
         raise DataError(_not_json_lines(first))
@@ -91,6 +91,8 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
         others = tuple(name for name in columns.others if names[name])
         unused = tuple(name for name, is_list in names.items() if is_list and name not in (columns.ids, *others))
         columns = replace(columns, others=others, unused=unused)
+    if columns.chat:
+        columns = replace(columns, chat=columns.chat | {"system": "system", "tools": "tools"})
     # An id may first appear on any line.
     return replace(columns, id=columns.id or "id"), [whole]
 
@@ -137,10 +139,12 @@ def _row(line: _Line, columns: Columns) -> _Row:
         return _fault(line, None, "invalid_json", "nested too deeply, or a number with too many digits")
     if not isinstance(row, dict):
         return _fault(line, None, "invalid_json", "not a JSON object")
-    text, id = row.get(columns.text, None if columns.ids else _MISSING), _as_text(row.get(columns.id))
+    text, id = row.get(columns.text, None if columns.ids or columns.chat else _MISSING), _as_text(row.get(columns.id))
     if text is not None and not isinstance(text, str):
         return _fault(line, id, "missing_text", f"no string in the field {columns.text!r}")
     try:
+        if columns.chat:
+            return _Row(msgspec.json.encode({part: row.get(name) for part, name in columns.chat.items()}), id)
         tokens = _tokens(row, columns.ids) if columns.ids else None
         return _Row(None if text is None else text.encode(), id, None, None, tokens)
     except UnicodeEncodeError as error:
@@ -178,6 +182,8 @@ def _as_text(id: Any) -> str | None:
 def _batch(rows: list[_Row], columns: Columns) -> pa.RecordBatch:
     *fields, tokens = zip(*rows, strict=True)
     batch = pa.record_batch(fields, schema=_SCHEMA)
+    if columns.chat:
+        batch = batch.append_column("chat", batch["text"])
     if columns.ids:
         for name in sorted({"input_ids", *(name for values in tokens for name in values or ())}):
             column = [values and values.get(name) for values in tokens]

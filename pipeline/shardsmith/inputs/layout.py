@@ -21,6 +21,7 @@ Rows = Iterator[tuple[pa.RecordBatch, float]]
 @dataclass(frozen=True)
 class Wanted:
     text_column: str | None
+    chat_column: str | None
     tokens: TokenRows | None
     """None when the rows are text."""
     part_bytes: int
@@ -92,4 +93,6 @@ def _sizes(values: pa.Array) -> Offsets:
         sizes += pc.binary_length(values).fill_null(0).to_numpy()
     elif pa.types.is_large_list(values.type):
         sizes += pc.list_value_length(values).fill_null(0).to_numpy() * (values.type.value_type.bit_width // 8)
+    elif pa.types.is_struct(values.type):
+        sizes += values.nbytes // len(values)
     return sizes

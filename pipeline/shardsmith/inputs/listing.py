@@ -31,6 +31,8 @@ class InputFile:
     checksums: dict[str, str] = field(default_factory=dict)
     """By file name, for a shard of our own."""
     beside_shards: bool = False
+    is_chat: bool = False
+    """Whether it is a shard of ours that holds conversations."""
 
     @property
     def files(self) -> Files:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from typing import Any
+from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
@@ -21,35 +21,40 @@ _MOST_ROWS = 1024
 def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]:
     parquet = pq.ParquetFile(file)
     columns = choose_in_schema(parquet.schema_arrow, wanted)
-    chunks = _main_chunks(parquet, columns, range(parquet.num_row_groups))
-    text_bytes = sum(_bytes(chunk, columns) for chunk in chunks)
+    chunks = _main_sizes(parquet, columns, range(parquet.num_row_groups))
+    text_bytes = sum(chunk.text for chunk in chunks)
     # Even parts, so that a file just over the limit does not leave a tiny one.
     even = text_bytes / max(math.ceil(text_bytes / wanted.part_bytes), 1)
     parts: list[Part] = []
     start = first_row = rows = size = text = 0
     for group, chunk in enumerate(chunks):
         rows += parquet.metadata.row_group(group).num_rows
-        size += chunk.total_compressed_size
-        text += _bytes(chunk, columns)
+        size += chunk.stored
+        text += chunk.text
         last = group + 1 == len(chunks)
-        if last or text + _bytes(chunks[group + 1], columns) / 2 > even * (len(parts) + 1):
+        if last or text + chunks[group + 1].text / 2 > even * (len(parts) + 1):
             parts.append(Part(size, first_row, rows, range(start, group + 1)))
             start, first_row, rows, size = group + 1, first_row + rows, 0, 0
     return columns, parts or [Part(0, 0, 0)]
 
 
-def _main_chunks(parquet: pq.ParquetFile, columns: Columns, groups: range) -> list[Any]:
-    schema = parquet.schema
-    paths = [schema.column(i).path for i in range(len(schema))]
+class _Size(NamedTuple):
+    stored: int
+    text: int
+    """A token stands for about three bytes of it."""
+
+
+def _main_sizes(parquet: pq.ParquetFile, columns: Columns, groups: range) -> list[_Size]:
+    paths = [parquet.schema.column(index).path for index in range(len(parquet.schema))]
     # A list's items lie some levels below its name.
-    inner = (i for i, path in enumerate(paths) if path.startswith(f"{columns.main}."))
-    index = paths.index(columns.main) if columns.main in paths else next(inner)
-    return [parquet.metadata.row_group(group).column(index) for group in groups]
-
-
-def _bytes(chunk: Any, columns: Columns) -> int:
-    """Of text. A token stands for about three."""
-    return int(3 * chunk.num_values if columns.ids else chunk.total_uncompressed_size)
+    below = tuple(f"{name}." for name in columns.main if name not in paths)
+    leaves = [index for index, path in enumerate(paths) if path in columns.main or path.startswith(below)]
+    sizes = []
+    for group in map(parquet.metadata.row_group, groups):
+        chunks = list(map(group.column, leaves))
+        text = sum(3 * chunk.num_values if columns.ids else chunk.total_uncompressed_size for chunk in chunks)
+        sizes.append(_Size(sum(chunk.total_compressed_size for chunk in chunks), text))
+    return sizes
 
 
 def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
@@ -63,7 +68,7 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     parquet = pq.ParquetFile(
         file, pre_buffer=small, buffer_size=0 if small else _STREAM_BYTES, page_checksum_verification=True
     )
-    text_bytes = sum(_bytes(chunk, columns) for chunk in _main_chunks(parquet, columns, part.row_groups))
+    text_bytes = sum(size.text for size in _main_sizes(parquet, columns, part.row_groups))
     most = min(max(part.rows * BATCH_BYTES // max(text_bytes, 1), 1), _MOST_ROWS)
     rows = 0
     for batch in parquet.iter_batches(min(most, _FIRST_ROWS), list(part.row_groups), columns.names, use_threads=False):

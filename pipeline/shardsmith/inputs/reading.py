@@ -73,7 +73,13 @@ def probe(file: InputFile, wanted: Wanted) -> tuple[Layout, list[Part]]:
         elif head.startswith((arrow.STREAM_MAGIC, arrow.FILE_MAGIC)):
             kind = "arrow"
         columns, parts = _READERS[kind].probe(stream, wanted)
-    return Layout(kind, columns, tail_digest(file), None, not {"labels", *LOSS_MASKS}.isdisjoint(columns.others)), parts
+    return Layout(
+        kind,
+        columns,
+        tail_digest(file),
+        None,
+        bool(columns.chat) or not {"labels", *LOSS_MASKS}.isdisjoint(columns.others),
+    ), parts
 
 
 def check_sums(file: InputFile) -> None:

@@ -1,6 +1,7 @@
 """A finished output as its readers see it: the manifest, and whether the files are those that it lists."""
 
 import posixpath
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 
@@ -47,7 +48,7 @@ class Finished:
 
     def whole_shards(self) -> list[tuple[Shard, InputFile]]:
         whole = [shard for shard in self.manifest.shards if all(map(self._is_there, (shard, *shard.side_files)))]
-        return [(shard, self._input(shard, shard.side_files)) for shard in whole]
+        return [(shard, replace(self._input(shard, shard.side_files), is_chat=shard.chat)) for shard in whole]
 
     def faults(self) -> list[tuple[str, ShardFault]]:
         """What is wrong with the folder, short of reading the shards. Each fault comes with its file."""

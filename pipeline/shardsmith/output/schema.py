@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from shardsmith.errors import ConfigError
 from shardsmith.inputs.listing import DATA_SUFFIX
-from shardsmith.recipe import Recipe, digest
+from shardsmith.recipe import ChatRecipe, Recipe, digest
 from shardsmith.result import Counts, SpecialTokens
 from shardsmith.storage import Location
 
@@ -43,6 +43,8 @@ class Shard(Stored, kw_only=True):
     """Rows in the shard; more than its documents when long ones are split."""
     tokens: int
     side_files: list[Stored]
+    chat: bool = False
+    """Whether it is known to hold only conversations."""
 
 
 class Record(Versioned, kw_only=True):
@@ -59,6 +61,7 @@ class Record(Versioned, kw_only=True):
     text_column: str | None
     has_id: bool
     masked: bool
+    chat: ChatRecipe | None
     libraries: dict[str, str]
     counts: Counts
     length_histogram: list[int]
@@ -101,6 +104,7 @@ class Manifest(Claim, kw_only=True):
     id_bits: int
     masked: bool
     """Whether the shards hold a loss mask."""
+    chat: ChatRecipe | None
     libraries: dict[str, str]
     counts: Counts
     inputs: list[Input]

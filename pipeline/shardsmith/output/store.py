@@ -24,7 +24,7 @@ from shardsmith.output.schema import (
 )
 from shardsmith.recipe import Recipe
 from shardsmith.storage import Location, for_each, is_scratch
-from shardsmith.tokenizer.sources import FILE_NAMES
+from shardsmith.tokenizer.sources import FILE_NAMES, TEMPLATE_FILES
 
 _Kind = TypeVar("_Kind", bound=Versioned)
 _OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "repairs", "records", BLEND}
@@ -105,8 +105,11 @@ class Store:
             if new:
                 (self.folder / CLAIM).write(as_json(Claim(format_version=FORMAT_VERSION, recipe=self.recipe)))
             for name, data in tokenizer_files.items():
-                if new or self._sizes.get(f"{TOKENIZER}/{name}") != len(data):
-                    (self.folder / TOKENIZER / name).write(data)
+                file = self.folder / TOKENIZER / name
+                # A template is no part of the recipe, so it may have changed and kept its size.
+                is_stale = name in TEMPLATE_FILES.values() and file.read() != data
+                if new or is_stale or self._sizes.get(f"{TOKENIZER}/{name}") != len(data):
+                    file.write(data)
             if CARD not in self._sizes:
                 (self.folder / CARD).write(card.UNFINISHED)
             yield

@@ -68,6 +68,7 @@ def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe
         vocabulary_size=size,
         id_bits=16 if size <= 1 << 16 else 32,
         masked=any(record.masked for record in records),
+        chat=next((record.chat for record in records if record.chat), None),
         libraries={library: ", ".join(sorted(used)) for library, used in versions.items()},
         counts=total(counts.values()),
         inputs=[

@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardsmith.batch import ENDS, STARTS, Batch
+from shardsmith.batch import CHAT, ENDS, STARTS, Batch
 from shardsmith.ledger import Ledger
 
 
 def train_eos(batch: Batch, eos: int, ledger: Ledger) -> Batch:
-    """Train an EOS that follows trained text. A collator that masks by id hides it when pad = EOS."""
+    """In documents, train an EOS that follows trained text. A collator that masks by id hides it when pad = EOS."""
     if batch.mask is None:
         return batch
     at = np.flatnonzero((batch.ids[1:] == eos) & ~batch.mask[1:] & batch.mask[:-1]) + 1
-    at = at[(batch.ids[at - 1] != eos) & (at != batch.offsets[batch.rows_of(at)])]
+    rows = batch.rows_of(at)
+    at = at[(batch.ids[at - 1] != eos) & (at != batch.offsets[rows]) & ~batch.flags(CHAT, False)[rows]]
     ledger.repaired(batch, "eos_unmasked", batch.holding(at))
     mask = batch.mask.copy()
     mask[at] = True

@@ -40,12 +40,11 @@ def check_roundtrip(
         if not _matches(got, expected):
             mismatches[row] = _first_difference(got, expected)
         elif (share := _unknown_share(got, expected)) > max_unknown_share:
-            # Numbered as it will be once the mismatches before it are gone.
-            unknown[row - len(mismatches)] = (
+            unknown[row] = (
                 f"{share:.0%} of the characters become the unknown token, "
                 f"over the limit of {max_unknown_share:.0%} (--max-unknown-share)"
             )
-    return ledger.drop(ledger.drop(batch, "roundtrip_mismatch", mismatches), "unknown_tokens", unknown)
+    return ledger.drop_all(batch, {"roundtrip_mismatch": mismatches, "unknown_tokens": unknown})
 
 
 def _decodes_exactly(batch: Batch, spelled: pa.Array, backend: Backend) -> Flags:

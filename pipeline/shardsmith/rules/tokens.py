@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets, equal, offsets_of, run_lengths
+from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, equal, offsets_of, run_lengths
 from shardsmith.ledger import Ledger
 
 
@@ -43,10 +43,11 @@ def edge_runs(batch: Batch, bos: int | None, eos: int) -> tuple[Offsets, Offsets
     return opening, run_lengths(batch.ids, last, -1, batch.lengths, batch.lasts == eos)
 
 
-def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: bool = True) -> Batch:
+def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: Flags | bool = True) -> Batch:
     """Give every document one BOS, if there is one, and one EOS. One with nothing between them is empty.
 
     An added token is trained if its neighbour is: an EOS after a prompt must not teach a model to stop there.
+    A conversation gets no EOS, since its template has either closed it or was cut short.
     """
     starts, ends = batch.flags(STARTS), batch.flags(ENDS)
     opening, closing = edge_runs(batch, bos, eos)
@@ -57,11 +58,13 @@ def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: boo
     if hollow.any():
         batch = ledger.drop(batch, "empty", dict.fromkeys(np.flatnonzero(hollow).tolist(), "no tokens of text"))
         starts, ends, opening, closing = (values[~hollow] for values in (starts, ends, opening, closing))
-    if batch.has("exact") and (merged := opening + closing > 0).any():
+    if batch.has("exact") and not batch.has(CHAT) and (merged := opening + closing > 0).any():
         # Tokens that the text itself spelled become the frame, so the body no longer gives the whole text.
         batch = batch.with_column("exact", batch.flags("exact") & ~merged)
 
-    unopened, unclosed = starts & (opening == 0) & (bos is not None and adds_bos), ends & (closing == 0)
+    unopened, unclosed = starts & (opening == 0) & (bos is not None) & adds_bos, ends & (closing == 0)
+    if batch.has(CHAT):
+        unclosed &= ~batch.flags(CHAT)
     ledger.repaired(batch, "bos_added", unopened)
     ledger.repaired(batch, "eos_appended", unclosed)
     ledger.repaired(batch, "double_bos_collapsed", reopened := opening > 1)

@@ -21,6 +21,8 @@ class Backend(Protocol):
     """The model, in words."""
     special: dict[str, int]
     """The tokens that are marked as special."""
+    added: dict[str, int]
+    """Those, and the others that are matched whole."""
     unknown_id: int | None
     joins_pieces: bool
     """Whether the library's decoder only joins the vocabulary's pieces, so that it need not be called."""
@@ -51,6 +53,9 @@ class Backend(Protocol):
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         """The ids for a text if the vocabulary did not have these tokens."""
+
+    def renamed(self, names: dict[str, str]) -> Files:
+        """The files of a tokenizer in which these tokens have new names, and are special."""
 
     def decode(self, ids: Ids) -> str: ...
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -54,6 +55,8 @@ class Spec:
     notes: list[str]
     declared_bos: int | None
     """Other tools may have put it before documents, even where the tokenizer itself adds none."""
+    stops: list[int]
+    """The ids on which the generation config stops."""
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,9 @@ class Encoder:
         opener = spec.declared_bos if bos is None and spec.declared_bos != eos else bos
         special = np.array(sorted(self._reserved), np.int32)
         self.roles = Roles(bos, eos, spec.special.pad.id, opener, self.backend.unknown_id, special)
-        self._spelling = re.compile("|".join(map(re.escape, reserved)))
-        self._openings: dict[int, Flags] = {}
-        for text in reserved:
-            first, *rest = text.encode()
-            self._openings.setdefault(first, np.zeros(256, bool))[rest[0] if rest else slice(None)] = True
+        self.reserved = reserved
+        """The tokens that no text may turn into."""
+        self._spotter = Spotter(list(reserved))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A compiled tokenizer does not travel. Each process compiles its own, once.
@@ -100,6 +101,16 @@ class Encoder:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return self.backend.build_vocabulary()
+
+    def renamed(self, names: dict[str, str]) -> "Encoder":
+        """The same tokenizer, in which these tokens are matched by new names, and never by their own."""
+        spec = self.spec
+        tokens = [
+            t and msgspec.structs.replace(t, text=names.get(t.text, t.text))
+            for t in msgspec.structs.astuple(spec.special)
+        ]
+        files, allowed = self.backend.renamed(names), [*spec.allowed, *names.values()]
+        return Encoder(replace(spec, files=files, special=SpecialTokens(*tokens), allowed=allowed))
 
     def respell(self, texts: list[str]) -> list[bytes]:
         """What is left of each text in its ids."""
@@ -132,7 +143,7 @@ class Encoder:
         failures: dict[int, str] = {}
         sequences = self._encode_apart(texts, 0, failures)
         batch = Batch(batch.rows, *flatten(sequences))
-        spelled = self._spell_special(batch.rows["text"], texts)
+        spelled = self._spotter.spot(batch.rows["text"])
         # Some models have special tokens among their ordinary pieces, and match them regardless.
         matched = {*batch.first_in_row(batch.positions(self.forbidden))}
         if spelled.any():
@@ -162,14 +173,25 @@ class Encoder:
             texts[half:], first + half, failures
         )
 
-    def _spell_special(self, column: pa.Array, texts: list[str]) -> Flags:
+
+class Spotter:
+    """Finds the texts that spell any of some tokens."""
+
+    def __init__(self, tokens: list[str]) -> None:
+        self._spelling = re.compile(b"|".join(re.escape(text.encode()) for text in tokens))
+        self._openings: dict[int, Flags] = {}
+        for text in tokens:
+            first, *rest = text.encode()
+            self._openings.setdefault(first, np.zeros(256, bool))[rest[0] if rest else slice(None)] = True
+
+    def spot(self, texts: pa.Array) -> Flags:
         # A search of every text would cost as much as the round trip. The first two bytes of the
         # spellings, sought in the whole buffer at once, leave few texts to search.
-        data, starts = raw_bytes(column)
+        data, starts = raw_bytes(texts)
         spelled = np.zeros(len(texts), bool)
         for first, follows in self._openings.items():
             at = np.flatnonzero(data == first)
             at = at[follows[data.take(at + 1, mode="clip")]]
             for row in np.unique(starts.searchsorted(at, "right") - 1).tolist():
-                spelled[row] = self._spelling.search(texts[row]) is not None
+                spelled[row] = self._spelling.search(data.data, starts[row], starts[row + 1]) is not None
         return spelled

@@ -67,7 +67,8 @@ def open_tokenizer(given: str | TiktokenSettings, allowed: list[str], found: Fil
 
 def encoder_for(opened: Opened, tokens: SpecialTokens, allowed: list[str]) -> Encoder:
     backend, claims = opened.backend, opened.claims
-    files = opened.files | {file: opened.found[file] for file in ["chat_template.jinja"] if file in opened.found}
+    copied = (*sources.TEMPLATE_FILES.values(), "generation_config.json")
+    files = opened.files | {file: opened.found[file] for file in copied if file in opened.found}
     opening = [tokens.bos] if tokens.bos else []
     stated = [] if ranks.SETTINGS_FILE in files else claims.before
     if "tokenizer.json" in files and stated != [token.id for token in opening]:
@@ -76,9 +77,9 @@ def encoder_for(opened: Opened, tokens: SpecialTokens, allowed: list[str]) -> En
         files["tokenizer.json"] = with_template(files["tokenizer.json"], opening, closing)
     files["tokenizer_config.json"] = _frozen_config(claims, tokens)
     declared = special.from_ids(backend, claims.before, "") or special.declared(backend, claims, "bos")
-    return Encoder(
-        Spec(opened.name, files, tokens, allowed, opened.notes, declared[0].id if declared else None), backend
-    )
+    stops = [token.id for token in special.from_ids(backend, claims.generation.get("eos_token_id"), "")]
+    spec = Spec(opened.name, files, tokens, allowed, opened.notes, declared[0].id if declared else None, stops)
+    return Encoder(spec, backend)
 
 
 def _tokenizers(data: bytes, allowed: list[str], claims: special.Claims, notes: list[str]) -> tuple[Backend, Files]:

@@ -10,13 +10,14 @@ from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.ranks import RANKS_FILE, SETTINGS_FILE
 
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 FILE_NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "config.json",
     "generation_config.json",
-    "chat_template.jinja",
+    *TEMPLATE_FILES.values(),
     SETTINGS_FILE,
     RANKS_FILE,
 )

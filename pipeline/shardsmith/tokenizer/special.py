@@ -11,6 +11,7 @@ from shardsmith.tokenizer.backend import Backend
 
 # By their letters alone. Not every name with "pad" in it: <|fim_pad|> and <|image_pad|> carry meaning.
 _PAD_NAMES = ("pad", "padding", "padtoken", "finetunerightpadid")
+TURN_ENDS = ("imend", "eotid", "eomid", "endofturn", "endofturntoken", "end", "eot", "return", "call")
 
 
 @dataclass
@@ -37,6 +38,13 @@ class Unsettled(ConfigError):
 
 def letters(token: str) -> str:
     return re.sub("[^a-z]", "", token.lower())
+
+
+def turn_ends(backend: Backend, stops: list[int]) -> dict[str, int]:
+    """The tokens that are named like the end of a chat turn, or on which generation stops."""
+    # By their letters, `</call>` and `<call>` are the same, so a name must also be written like a control token.
+    named = {text for text in backend.added if letters(text) in TURN_ENDS and re.fullmatch(r"<\|.*\|>|<end_.*>", text)}
+    return {text: id for text, id in backend.added.items() if text in named or id in stops}
 
 
 def resolve(backend: Backend, claims: Claims, options: Settings) -> SpecialTokens:

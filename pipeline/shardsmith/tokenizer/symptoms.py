@@ -15,7 +15,6 @@ from shardsmith.tokenizer.loading import Opened
 from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
 
 # By their letters alone.
-_TURN_ENDS = ("imend", "eotid", "endofturn", "endofturntoken", "end", "eot", "return")
 _DOCUMENT_ENDS = ("endoftext", "endofsentence", "eos", "endofdocument")
 _RISKS = {
     "bos": "Prompts may start with another token than the training documents did.",
@@ -140,11 +139,11 @@ def _ends(opened: Opened, eos: Token) -> Iterator[Symptom]:
     def named(names: tuple[str, ...]) -> list[str]:
         return [text for text in opened.backend.special if special.letters(text) in names and text != eos.text]
 
-    if special.letters(eos.text) in _TURN_ENDS and (ends := named(_DOCUMENT_ENDS)):
+    if special.letters(eos.text) in special.TURN_ENDS and (ends := named(_DOCUMENT_ENDS)):
         fact = f"EOS {eos.text!r} is the end of a chat turn; the end of a document is {ends[0]!r}."
         risk = "Documents that end in it blur the two, and differ from what the base model was trained on."
         yield _symptom("eos_ends_turn", "warning", fact, risk, f"For plain text, use --eos {ends[0]!r}.")
-    elif special.letters(eos.text) not in _TURN_ENDS and (turns := named(_TURN_ENDS)):
+    elif special.letters(eos.text) not in special.TURN_ENDS and (turns := named(special.TURN_ENDS)):
         fact = f"EOS {eos.text!r} is the end of a document; the end of a chat turn is {turns[0]!r}."
         risk = "A chat model that stops only on EOS runs on past its turn."
         fix = "For chat, list both under eos_token_id in generation_config.json."

@@ -1,6 +1,7 @@
 """The backend for tiktoken encodings. tiktoken is the authority; a proven conversion does the work."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -38,7 +39,7 @@ class TiktokenBackend:
         )
         converted = files.get("tokenizer.json")
         self._converted = TokenizersBackend(converted, allowed) if converted else None
-        self.special = definition.special
+        self.special = self.added = definition.special
         self.size = self._encoding.n_vocab
         self.base_size = len(definition.ranks)
 
@@ -85,6 +86,12 @@ class TiktokenBackend:
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         # tiktoken matches no special token unasked, and a rank cannot be hidden.
         return self._own_ids(text)
+
+    def renamed(self, names: dict[str, str]) -> Files:
+        special = {names.get(text, text): id for text, id in self.special.items()}
+        files = self._files | replace(self._definition, ranks={}, special=special).to_files()
+        files[RANKS_FILE] = self._files[RANKS_FILE]
+        return files | (self._converted.renamed(names) if self._converted else {})
 
     def _own_ids(self, text: str) -> NDArray[np.integer]:
         return self._encoding.encode_to_numpy(text, allowed_special=self._allowed, disallowed_special=())

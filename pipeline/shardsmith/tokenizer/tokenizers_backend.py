@@ -15,6 +15,7 @@ from shardsmith.batch import Ids, flatten
 from shardsmith.errors import ConfigError
 from shardsmith.recipe import digest
 from shardsmith.result import Token
+from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
 
 _PARTS = {
@@ -119,6 +120,7 @@ class TokenizersBackend:
         self._compiled = self._tokenizer.compile()
         self._without: dict[frozenset[int], tokenizers.CompiledTokenizer] = {}
         self.special = {token: id for token in special if (id := self.token_to_id(token)) is not None}
+        self.added = {token.content: id for id, token in self._compiled.added_tokens.items()}
         unknown = self._model.unk_token
         self.unknown_id = self.token_to_id(unknown) if unknown else self._model.unk_id
         strips = _sentencepiece_decoder(msgspec.json.decode(self._spec["decoder"]) or {}, self._model)
@@ -215,7 +217,26 @@ class TokenizersBackend:
 
     def _hide(self, hidden: frozenset[int]) -> tokenizers.Tokenizer:
         """Rename tokens to what no text spells. Removing them would shift other ids."""
-        names = {self.id_to_token(id): f"<{digest(str(id).encode())}>" for id in hidden}
+        return self._edited(
+            **self._with_names({self.id_to_token(id) or "": f"<{digest(str(id).encode())}>" for id in hidden})
+        )
+
+    def renamed(self, names: dict[str, str]) -> Files:
+        sections = self._with_names(names)
+        # transformers adds a token that only its config calls special.
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        missing = [
+            {"id": self.token_to_id(old), "content": names[old], **flags} for old in names.keys() - self.added.keys()
+        ]
+        special = {*names.values(), *self.special}
+        added = [token | {"special": token["content"] in special} for token in sections["added_tokens"] + missing]
+        return {"tokenizer.json": msgspec.json.encode(self._spec | sections | {"added_tokens": added})}
+
+    def _with_names(self, names: dict[str, str]) -> dict[str, Any]:
+        added = [token | {"content": names.get(token["content"], token["content"])} for token in self._added]
+        sections = {"added_tokens": added, "role_to_token": None}
+        if self._model_ids.keys().isdisjoint(names):
+            return sections
         model = msgspec.json.decode(self._spec["model"])
         if self._model.type == "Unigram":
             model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
@@ -228,8 +249,7 @@ class TokenizersBackend:
             model["merges"] = [
                 [a, b] for a, b in model["merges"] if names.keys().isdisjoint((a, b, a + b.removeprefix(prefix)))
             ]
-        added = [token | {"content": names.get(token["content"], token["content"])} for token in self._added]
-        return self._edited(model=model, added_tokens=added, role_to_token=None)
+        return sections | {"model": model}
 
     def decode(self, ids: Ids) -> str:
         return self._compiled.decode(ids.tolist(), skip_special_tokens=False)

@@ -1,5 +1,6 @@
 """The bytes that each id stands for, and a fast way to spell a whole batch with them."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,13 @@ class Vocabulary:
         self._data = np.frombuffer(b"".join(ordered) + bytes(_WORD), np.uint8)
         self._heads = _words(self._data)[self._starts[:-1]]
         self.first_bytes = self._data[self._starts[:-1]]
+
+    @cached_property
+    def is_blank(self) -> NDArray[np.bool_]:
+        """For each id, whether its piece is all whitespace."""
+        other = offsets_of(~np.isin(self._data, list(b" \t\r\n")))
+        blank: NDArray[np.bool_] = (np.diff(other[self._starts]) == 0) & (self.sizes > 0)
+        return blank
 
     def spell(self, ids: Ids, offsets: Offsets) -> pa.Array:
         """Each sequence's pieces joined, as a binary array. The ids must be in range."""

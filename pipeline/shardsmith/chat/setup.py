@@ -1,0 +1,138 @@
+"""From the settings and a tokenizer's files to a template whose style is known."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from shardsmith.chat.marks import MOST, Marks
+from shardsmith.chat.messages import Refused
+from shardsmith.chat.style import Style, learn
+from shardsmith.chat.template import Source, Template
+from shardsmith.errors import ConfigError, redact
+from shardsmith.options import Settings
+from shardsmith.recipe import ChatRecipe, digest
+from shardsmith.storage import Location
+from shardsmith.tokenizer.backend import Files
+from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.sources import TEMPLATE_FILES
+from shardsmith.tokenizer.special import turn_ends
+
+_PLAIN = "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Plain data, from which each process builds what it needs."""
+
+    source: Source
+    origin: str
+    tokens: dict[str, int]
+    """Those that only the template can write."""
+    stops: frozenset[str]
+    """Those that are known to end a turn."""
+    recipe: ChatRecipe
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.source)
+
+    @cached_property
+    def marks(self) -> Marks:
+        return Marks(self.tokens)
+
+    @cached_property
+    def style(self) -> Style:
+        return learn(self.template, self.marks, {self.marks.names[text] for text in self.stops})
+
+    @property
+    def files(self) -> Files:
+        """For the frozen tokenizer, so that a model is prompted as it was trained."""
+        return {TEMPLATE_FILES[name]: text.encode() for name, text in self.source.templates.items()}
+
+
+def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
+    """None if there is no template. Raises `ConfigError` for one that is of no use."""
+    config = json.loads(encoder.spec.files["tokenizer_config.json"])
+    templates, origin = _templates(encoder.spec.files, config, settings["chat_template"])
+    if "default" not in templates:
+        return None
+    named = {f"{role}_token": config.get(f"{role}_token") for role in _ROLES}
+    variables = {
+        name: value.get("content") if isinstance(value, dict) else value for name, value in named.items() if value
+    }
+    if settings["bos"] is False:
+        variables["bos_token"] = ""
+    elif encoder.spec.declared_bos is not None:
+        variables.setdefault("bos_token", encoder.backend.id_to_token(encoder.spec.declared_bos))
+    variables |= settings["chat_template_kwargs"]
+    try:
+        day = date.fromisoformat(settings["chat_date"]).isoformat()
+        content = json.dumps([templates, variables], sort_keys=True)
+    except (ValueError, TypeError):
+        raise ConfigError(
+            "--chat-date takes YYYY-MM-DD, and the template's variables plain values. Correct them."
+        ) from None
+
+    stops = turn_ends(encoder.backend, encoder.spec.stops) | {encoder.spec.special.eos.text: encoder.roles.eos}
+    tokens = encoder.reserved | {text: id for text, id in stops.items() if text not in encoder.spec.allowed}
+    adds_bos = encoder.roles.bos is not None and (templates["default"] == _PLAIN or bool(settings["bos"]))
+    recipe = ChatRecipe(template=digest(content.encode()), date=day, train_on=settings["train_on"], adds_bos=adds_bos)
+    chat = Chat(Source(templates, variables, day), origin, tokens, frozenset(stops.keys() & tokens.keys()), recipe)
+    try:
+        if not 0 < len(tokens) <= MOST:
+            raise Refused("template_error", f"the tokenizer has {len(tokens):,} special tokens to write it with")
+        return _tried(chat)
+    except Refused as error:
+        raise ConfigError(
+            f"The chat template ({origin}) cannot be used: {error}. It must render a user's and an assistant's "
+            "message, and end the latter with a special token of this tokenizer. Give another with --chat-template."
+        ) from None
+
+
+def _tried(chat: Chat) -> Chat:
+    """The templates of multimodal models may write nothing for content that is a plain string."""
+    with_parts = replace(chat, source=replace(chat.source, needs_parts=True))
+    try:
+        _ = chat.style
+    except Refused:
+        with suppress(Refused):
+            if with_parts.style.keeps_parts:
+                return with_parts
+        raise
+    return chat
+
+
+def _templates(files: Files, config: dict[str, Any], given: str | None) -> tuple[dict[str, str], str]:
+    if given == "none":
+        return {"default": _PLAIN}, "none"
+    if given is not None and re.search(r"\{[{%]", given):
+        return {"default": given}, "--chat-template"
+    if given is not None:
+        location = Location.of(f"{given}/{TEMPLATE_FILES['default']}" if Path(given).is_dir() else given)
+        if (data := location.read()) is None:
+            raise ConfigError(f"The chat template {location} does not exist. Give a file, Jinja text, or `none`.")
+        return {"default": _decoded(data, str(location))}, redact(given)
+    if stored := {name: _decoded(files[file], file) for name, file in TEMPLATE_FILES.items() if file in files}:
+        return stored, TEMPLATE_FILES["default"]
+    value = config.get("chat_template")
+    if isinstance(value, list):
+        value = {each.get("name"): each.get("template") for each in value if isinstance(each, dict)}
+    found = value if isinstance(value, dict) else {"default": value}
+    return {name: text for name in TEMPLATE_FILES if isinstance(text := found.get(name), str)}, "tokenizer_config.json"
+
+
+def _decoded(data: bytes, name: str) -> str:
+    try:
+        # Jinja reads CRLF as LF, so this changes only the digest.
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise ConfigError(f"The chat template {name} is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,0 +1,88 @@
+"""Chat templates in Jinja's sandbox, with the settings and helpers that transformers gives them."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+from jinja2 import nodes
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from shardsmith.chat.messages import Conversation, Message, Refused
+
+
+@dataclass(frozen=True)
+class Source:
+    """Everything that decides how a conversation is rendered."""
+
+    templates: dict[str, str]
+    """`default`, and perhaps `tool_use`."""
+    variables: dict[str, Any]
+    date: str
+    needs_parts: bool = False
+    """Whether the template knows content only as a list of parts."""
+
+
+class _Generation(jinja2.ext.Extension):
+    """Some templates mark the assistant's text with this block. Its body is rendered, and the mark is not needed."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise jinja2.TemplateError(str(message))
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    # Jinja's own filter would escape for HTML.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    def __init__(self, date: str) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+        self.filters["tojson"] = _tojson
+        self.globals |= {"raise_exception": _raise_exception, "strftime_now": datetime.fromisoformat(date).strftime}
+        # These would give other text on every run.
+        del self.filters["random"], self.globals["lipsum"]
+
+
+class Template:
+    def __init__(self, source: Source) -> None:
+        """Raises `Refused` if it is no valid Jinja."""
+        self.source = source
+        sandbox = Sandbox(source.date)
+        try:
+            self._compiled = {name: sandbox.from_string(text) for name, text in source.templates.items()}
+        except jinja2.TemplateSyntaxError as error:
+            raise Refused("template_error", f"line {error.lineno}: {error.message}") from None
+        except (RecursionError, SyntaxError):
+            raise Refused("template_error", "it is nested too deeply") from None
+
+    def render(self, conversation: Conversation, prompting: bool = False) -> str:
+        wanted = "tool_use" if conversation.tools and "tool_use" in self._compiled else "default"
+        return render(self._compiled[wanted], self.source, conversation, prompting)
+
+
+def _with_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def render(template: jinja2.Template, source: Source, conversation: Conversation, prompting: bool = False) -> str:
+    messages = list(map(_with_parts, conversation.messages)) if source.needs_parts else conversation.messages
+    values = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompting}
+    try:
+        return template.render({"documents": None, **source.variables, **values})
+    except Exception as error:  # A template is a program, and fails on a row in any way that Python can.
+        cause = str(error) if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
+        raise Refused("template_error", cause[:300]) from None

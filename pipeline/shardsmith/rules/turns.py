@@ -1,0 +1,155 @@
+"""Rules for conversations that are already ids: they end as their template does, and their masks fit their turns."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, among, offsets_of, raw_bytes, run_lengths
+from shardsmith.errors import DataError
+from shardsmith.ledger import Ledger
+from shardsmith.tokenizer.vocabulary import Vocabulary
+
+# Whitespace tokens that may follow a stop token.
+_MOST_SPACING = 4
+_SLACK = 16
+
+
+@dataclass(frozen=True)
+class TurnRules:
+    stops: Ids
+    header: str | None = None
+    """A pattern for what opens an assistant's turn. None if there is no template."""
+    header_bytes: int = 0
+    """At most, with what may stand between it and the content. 0 if that differs from turn to turn."""
+    scaffolds: tuple[bytes, ...] = ()
+    writes_bos: bool = True
+
+
+def recognize(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary) -> Batch:
+    """Mark the rows that are conversations. A row with no mask that ends in EOS is a document, whatever it quotes."""
+    masked = np.zeros(len(batch), bool) if batch.mask is None else _has_untrained(batch)
+    if rules.header is None:
+        found = masked & batch.holding(batch.positions(rules.stops[rules.stops != eos])) if masked.any() else masked
+    else:
+        found = batch.lasts != eos if batch.mask is None else np.ones(len(batch), bool)
+        if found.any() and (found := masked | (found & _is_closed(batch, rules, vocabulary))).any():
+            some = batch.filter(found)
+            found[found] = np.array(pc.match_substring_regex(vocabulary.spell(some.ids, some.offsets), rules.header))
+    return batch.with_column(CHAT, found) if found.any() else batch
+
+
+def _has_untrained(batch: Batch) -> Flags:
+    assert batch.mask is not None
+    first = ~batch.mask.take(batch.offsets[:-1], mode="clip") if len(batch.mask) else False
+    flags: Flags = batch.count(~batch.mask) > first
+    return flags
+
+
+def _before_spacing(batch: Batch, at: Offsets, floor: Offsets, vocabulary: Vocabulary) -> Offsets:
+    """Each position, moved back over whitespace."""
+    for _ in range(_MOST_SPACING):
+        at = at - ((at > floor) & vocabulary.is_blank[batch.ids_at(at)])
+    return at
+
+
+def _is_closed(batch: Batch, rules: TurnRules, vocabulary: Vocabulary) -> Flags:
+    last = _before_spacing(batch, batch.offsets[1:] - 1, batch.offsets[:-1], vocabulary)
+    return among(batch.ids_at(last), rules.stops)
+
+
+def mend(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary, ledger: Ledger) -> Batch:
+    """Remove a second EOS after the template's own, and train a stop token that follows trained text."""
+    if not batch.has(CHAT):
+        return batch
+    last, chat = batch.offsets[1:] - 1, batch.flags(CHAT)
+    closing = run_lengths(batch.ids, last, -1, batch.lengths, chat & (batch.lasts == eos))
+    before = _before_spacing(batch, last - closing, batch.offsets[:-1], vocabulary)
+    second = (closing > 0) & (closing < batch.lengths) & (batch.ids_at(before) == eos)
+    ledger.repaired(batch, "double_eos_collapsed", second)
+    batch = batch.trim(np.zeros(len(batch), np.int64), closing * second)
+    if batch.mask is None:
+        return batch
+    at = batch.positions(rules.stops)
+    rows = batch.rows_of(at)
+    before = _before_spacing(batch, at - 1, batch.offsets[rows], vocabulary)
+    hidden = chat[rows] & (at > batch.offsets[rows]) & ~batch.mask[at] & batch.mask[at - 1]
+    at = at[hidden & ~among(batch.ids[before], rules.stops)]
+    ledger.repaired(batch, "eos_unmasked", batch.holding(at))
+    mask = batch.mask.copy()
+    mask[at] = True
+    return replace(batch, mask=mask)
+
+
+def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: Ledger) -> Batch:
+    """Drop conversations in which a trained span is not one whole turn of the assistant."""
+    if batch.mask is None or not batch.has(CHAT):
+        return batch
+    mask = batch.mask & np.repeat(batch.flags(CHAT) & _has_untrained(batch), batch.lengths)
+    # Nothing predicts a row's first token.
+    mask[batch.offsets[:-1]] = False
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    starts, ends = edges[::2], edges[1::2]
+    rows = batch.rows_of(starts)
+    closed = among(batch.ids[_before_spacing(batch, ends - 1, starts, vocabulary)], rules.stops)
+    closed |= (ends == batch.offsets[rows + 1]) & ~batch.flags(ENDS)[rows]
+    unclosed = {
+        row: f"the trained span that ends at token {at - batch.offsets[row]:,} does not end in a stop token"
+        for row, at in batch.first_in_row(ends[~closed] - 1).items()
+    }
+    misplaced = {}
+    if rules.header_bytes:
+        # A span that runs on past a stop token must open another turn of the assistant there.
+        stops = batch.positions(rules.stops)
+        stops = stops[mask[stops]]
+        span_end = ends[ends.searchsorted(stops, "right")]
+        last = _before_spacing(batch, span_end - 1, stops, vocabulary)
+        goes_on = _before_spacing(batch, last - among(batch.ids[last], rules.stops), stops, vocabulary) > stops
+        whole = (starts > batch.offsets[rows] + 1) | batch.flags(STARTS)[rows]
+        openings = np.union1d(starts[whole], stops[goes_on] + 1)
+        misplaced = {
+            row: f"the trained span that starts at token {at - batch.offsets[row]:,} does not start an assistant's turn"
+            for row, at in batch.first_in_row(_without_header(batch, openings, rules, vocabulary)).items()
+        }
+    return ledger.drop_all(batch, {"unclosed_turn": unclosed, "misplaced_mask": misplaced})
+
+
+def _without_header(batch: Batch, openings: Offsets, rules: TurnRules, vocabulary: Vocabulary) -> Offsets:
+    """The positions that neither follow a header nor lie in it."""
+    assert rules.header
+    data = raw_bytes(vocabulary.spell(batch.ids, batch.offsets))[0].tobytes()
+    header, reach = re.compile(rules.header.encode()), rules.header_bytes + _SLACK
+
+    def follows_header(byte: int) -> bool:
+        for found in header.finditer(data, max(byte - reach, 0), byte + reach):
+            between = b"".join(data[min(byte, found.end()) : max(byte, found.start())].split())
+            inside = found.start() <= byte <= found.end()
+            if inside or not between or (byte > found.end() and any(s.startswith(between) for s in rules.scaffolds)):
+                return True
+        return False
+
+    at = offsets_of(vocabulary.sizes.take(batch.ids))[openings]
+    return openings[[not follows_header(byte) for byte in at.tolist()]] if len(at) else openings
+
+
+def close_for_scanning(batch: Batch, eos: int, ledger: Ledger) -> Batch:
+    """For a trainer that finds documents by EOS, end each conversation with one. No turn may end with it then."""
+    if not batch.has(CHAT):
+        return batch
+    at = np.flatnonzero(batch.ids == eos)
+    rows = batch.rows_of(at)
+    if (inside := batch.flags(CHAT)[rows] & (at != batch.offsets[rows + 1] - 1)).any():
+        raise DataError(f"its row {batch.rows['row'][rows[inside.argmax()]].as_py():,} is {SPLIT_BY_EOS}")
+    unclosed = batch.flags(CHAT) & batch.flags(ENDS) & (batch.lasts != eos)
+    ledger.repaired(batch, "eos_appended", unclosed)
+    at = batch.offsets[1:][unclosed]
+    ids = np.insert(batch.ids.astype(np.int32), at, eos)
+    mask = None if batch.mask is None else np.insert(batch.mask, at, ~_has_untrained(batch)[unclosed])
+    return Batch(batch.rows, ids, offsets_of(batch.lengths + unclosed), mask)
+
+
+SPLIT_BY_EOS = (
+    "a conversation with EOS before its end, and OLMo finds documents by EOS, so it would cut it there. "
+    "Name a token that ends no turn with --eos, or choose another --format."
+)
