@@ -7,7 +7,7 @@ demo: .venv/installed .cache/sample
 	.venv/bin/shardsmith run --config configs/demo.yaml
 
 test: .venv/installed-for-tests .cache/material/ready
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-for-tests
 	.venv/bin/ruff check .

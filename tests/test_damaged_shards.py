@@ -70,8 +70,14 @@ def test_thirty_two_bit_ids_declared_as_sixteen(tmp_path, clean):
     assert "likely 32-bit" in faults(path, GPT2, input_dtype="uint16")[0].cause
 
 
-def test_a_flat_file_with_no_eos_fails(tmp_path, out, clean):
-    path = write_flat(tmp_path / "train.bin", [id for id in joined(clean) if id != E])
+def test_ids_that_have_wrapped_around_in_sixteen_bits(tmp_path, oracle):
+    wrapped = [np.array(row).astype(np.uint16) for row in framed(oracle, "llama3", prose(5), 128001, 128000)]
+    assert "wrapped around" in faults(write_megatron(tmp_path / "a", wrapped), GPT2.parent / "llama3")[0].cause
+
+
+@pytest.mark.parametrize("write_as", [write_flat, write_llmc])
+def test_a_flat_file_with_no_eos_fails(tmp_path, out, clean, write_as):
+    path = write_as(tmp_path / "train.bin", [id for id in joined(clean) if id != E])
     done = cli("repair", path, "-o", out, "-t", GPT2)
     assert (done.returncode, "nothing says where its documents end" in done.stderr) == (1, True)
     assert not out.exists()
@@ -130,7 +136,9 @@ def test_pointers_past_two_to_the_31(tmp_path, clean):
         ("m.idx", lambda data: data[:34] + struct.pack("<i", -5) + data[38:], "bad_index", "the length -5"),
         ("m.idx", lambda data: data[:-16] + struct.pack("<q", 1 << 62) + data[-8:], "bad_index", "out of order"),
         ("m.bin", lambda data: data[:-11], "cut_short", "cut short"),
-        ("m.bin", lambda data: data + bytes(6), "bad_index", "but the data holds"),
+        ("m.bin", lambda data: data + b"abcdef", "bad_index", "but the data holds"),
+        ("m.bin", lambda data: data + bytes(600), "bad_index", "zeros follow"),
+        ("d.ds", lambda data: data[: len(data) // 2], "cut_short", "cut short"),
         ("d.ds.index", lambda data: data[:-3], "bad_index", "8-byte entries"),
         ("d.ds.index", lambda data: data[:-8] + struct.pack("<Q", 1 << 62), "cut_short", "4,611,686,018,427,387,904"),
         ("d.ds.index", lambda data: data[8:16] + data[:8] + data[16:], "bad_index", "has a document from token"),

@@ -30,6 +30,7 @@ from support import (
     repairs,
     rows,
     write_flat,
+    write_megatron,
     write_rows,
 )
 
@@ -66,16 +67,17 @@ def distinct_rows(count, length, seed=0):
         ("gpt2", [5, 0], [5, 0, E], "eos_appended"),
         ("gpt2", [E, 5, E], [5, E], "leading_eos_removed"),
         ("gpt2", [E, E, E, 5, E], [5, E], "padding_stripped"),
+        ("gpt2", [5, 6, E, 0, 0, 0], [5, 6, E], "padding_stripped"),
         ("gpt2", [5, E, 6, E], [5, E, 6, E], ""),
         ("llama3", [B3, B3, 5, E3], [B3, 5, E3], "double_bos_collapsed"),
         ("llama3", [5, E3], [B3, 5, E3], "bos_added"),
         ("llama3", [P3, B3, 5, E3, P3], [B3, 5, E3], "padding_stripped"),
-        ("llama3", [B3, 5, P3, P3, E3], [B3, 5, E3], "eos_appended padding_stripped"),
+        ("llama3", [B3, 5, P3, P3, E3], [B3, 5, E3], "padding_stripped"),
         (
             "llama3",
             [E3, P3, B3, 5, P3, P3, E3, E3, P3],
             [B3, 5, E3],
-            "eos_appended leading_eos_removed padding_stripped",
+            "double_eos_collapsed leading_eos_removed padding_stripped",
         ),
         ("llama3", [B3, 5, TURN], [B3, 5, TURN, E3], "eos_appended"),
         ("smollm-instruct", [5, 6, 2, 0, 0, 0], [5, 6, 2], "padding_stripped"),
@@ -211,7 +213,7 @@ def test_trl_masks_become_labels_and_other_lists_are_named(repair, out):
 def test_a_pile_up_at_one_length_needs_an_option(repair, tmp_path, out):
     given = [*distinct_rows(6, 128), *(row[: 20 + number] for number, row in enumerate(distinct_rows(30, 60)))]
     source = write_rows(tmp_path / "in.parquet", given)
-    with pytest.raises(shardsmith.ConfigError, match=r"6 of its first 36 rows.*--windows.*--truncated-at 128"):
+    with pytest.raises(shardsmith.ConfigError, match=r"6 of 36 rows.*--windows.*--truncated-at 128"):
         shardsmith.repair(source, out, GPT2)
     assert not out.exists()
     assert shardsmith.repair(source, tmp_path / "whole", GPT2, windows=False).repairs == {"eos_appended": 36}
@@ -220,10 +222,57 @@ def test_a_pile_up_at_one_length_needs_an_option(repair, tmp_path, out):
     assert [row["ends_document"] for row in rows(out)] == [False] * 6 + [True] * 30
 
 
+@pytest.mark.parametrize("length", [32, 128])
+def test_a_pile_up_shows_through_padding_with_eos(repair, out, length):
+    short = [row[: 5 + number % 20] for number, row in enumerate(distinct_rows(100, 30))]
+    given = distinct_rows(20, length) + [row + [E] * (length - len(row)) for row in short]
+    with pytest.raises(shardsmith.ConfigError, match=f"--truncated-at {length}"):
+        repair(given)
+    repair(given, truncated_at=length)
+    assert ids(out) == given[:20] + [[*row, E] for row in short]
+
+
+@pytest.mark.parametrize(("length", "options"), [(131_072, {}), (4096, {"shard_bytes": 32_768})])
+def test_a_pile_up_of_few_long_rows_is_seen_however_the_file_is_divided(tmp_path, out, length, options):
+    source = write_megatron(tmp_path / "a", np.random.default_rng(0).integers(300, 30_000, (12, length)).tolist())
+    with pytest.raises(shardsmith.ConfigError, match="pile-up"):
+        shardsmith.repair(source, out, GPT2, **options)
+
+
+def test_padding_that_is_rare_or_starts_late_is_not_taken_for_text(tmp_path, out):
+    whole = [[*row, E] for row in distinct_rows(200, 127)]
+    padded = [row[: 9 + number] + [0] * (119 - number) for number, row in enumerate(whole[:8])]
+    with pytest.raises(shardsmith.ConfigError, match="--input-pad-id 0"):
+        shardsmith.repair(write_megatron(tmp_path / "a", whole + padded), out, GPT2)
+    with pytest.raises(shardsmith.DataError, match="--input-pad-id 0"):
+        shardsmith.repair(write_megatron(tmp_path / "a", whole * 20 + padded), out, GPT2)
+
+
+def test_a_piece_that_is_all_prompt_survives_every_repair(tmp_path):
+    source = write_rows(tmp_path / "in", [[*range(500, 506), E]], loss_mask=[[False] * 5 + [True] * 2])
+    for number, options in enumerate([{"max_length": 4}, {}, {}]):
+        result = shardsmith.repair(source, source := tmp_path / f"out{number}", GPT2, **options)
+        assert (result.tokens, result.trained_tokens, shardsmith.verify(source).ok) == (7, 2, True)
+
+
+def test_a_tokenizer_that_closes_the_rows_that_it_cuts(repair, oracle):
+    texts = prose(12, longest=30)
+    cut = [[*ids[:15], 1] for ids in oracle("t5", texts)["ids"]]
+    assert repair(cut, "t5", {"text": texts}, truncated_at=16).kept == 12
+
+
 def test_windows_get_no_bos_and_no_eos(repair, out):
-    given = [[B3, 5, 6, 7], [8, 9, E3, B3], [5, 6, 7, 8], [E3, B3, 5, 6], [7, E3, E3, E3], [5, 6, P3, P3]]
+    given = [
+        [B3, 5, 6, 7],
+        [8, 9, E3, B3],
+        [5, 6, 7, 8],
+        [E3, B3, 5, 6],
+        [7, E3, E3, E3],
+        [5, 6, P3, P3],
+        [5, P3, P3, E3],
+    ]
     repair(given, "llama3", windows=True)
-    assert ids(out) == [*given[:4], [7, E3], [5, 6]]
+    assert ids(out) == [*given[:4], [7, E3], [5, 6], [5, E3]]
 
 
 def test_rows_that_end_in_another_special_token_need_eos_to_be_named(repair, out):

@@ -172,6 +172,40 @@ def test_the_rules_are_checked_on_the_stored_ids(ours, out, column, at, value, k
     assert {finding.document for finding in found.values()} == {4}
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda m: m["shards"][0].update(checksum=""),
+        lambda m: m["recipe"].update(format="other"),
+        lambda m: m["recipe"].update(shard_bytes=0),
+        lambda m: m["recipe"].update(tokenizer={}),
+        lambda m: m["special_tokens"]["eos"].update(text=""),
+        lambda m: m["special_tokens"]["pad"].update(id=1 << 40),
+    ],
+)
+def test_an_edited_manifest_fails(ours, out, edit):
+    ours()
+    edit_manifest(out, edit)
+    assert kinds(out) in (["bad_manifest"], ["checksum_mismatch"])
+
+
+def test_another_tools_manifest_is_not_ours(tmp_path, clean):
+    write_megatron(tmp_path / "a", clean)
+    (tmp_path / "manifest.json").write_text('{"format_version": 2}')
+    assert shardsmith.verify(tmp_path, GPT2).ignored_files == ["manifest.json"]
+
+
+def test_windows_that_join_documents_or_double_their_eos_get_a_note(tmp_path, clean):
+    for stream, note in (
+        (joined(ids[:-1] for ids in clean), "No row holds an EOS"),
+        (joined([*ids, E] for ids in clean), "two EOS"),
+    ):
+        windows = [stream[start : start + 128] for start in range(0, len(stream) - 128, 128)]
+        path = write_rows(tmp_path / "a", [ids for ids in windows if E not in (ids[0], ids[-1])])
+        assert "wrong_tokenizer" not in kinds(path, GPT2)
+        assert note in " ".join(shardsmith.verify(path, GPT2, windows=True).notes)
+
+
 def test_foreign_shards_need_a_tokenizer(tmp_path, clean):
     done = cli("verify", write_megatron(tmp_path / "a", clean))
     assert (done.returncode, "with -t" in done.stderr) == (2, True)

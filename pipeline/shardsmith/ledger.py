@@ -52,7 +52,7 @@ class Ledger:
         indices = list(details)
         rows = batch.rows.take(indices)
         ids = rows["id"] if batch.has("id") else pa.nulls(len(rows))
-        if batch.has("text"):
+        if batch.has("text") and rows["text"].null_count < len(rows):
             data, starts = raw_bytes(rows["text"].cast(pa.large_binary()))
             spans = itertools.pairwise(starts)
             excerpts = [str(data[start:end][:_EXCERPT_BYTES].data, "utf-8", "replace") for start, end in spans]
@@ -100,8 +100,9 @@ def _enter(book: dict[str, list[Offsets]], batch: Batch, name: str, rows: Flags)
 def _of_kept(book: dict[str, list[Offsets]], rejects: pa.Table | None) -> dict[str, Offsets]:
     kept = {}
     for name, parts in book.items():
-        # Two rules may enter one row under the same name.
-        rows = parts[0] if len(parts) == 1 else np.unique(np.concatenate(parts))
+        # Two rules, or two pieces of a document, may enter one row under the same name.
+        rows = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
+        rows = rows[np.diff(rows, prepend=-1) > 0]
         if len(rows := rows if rejects is None else rows[~np.isin(rows, rejects["row"].to_numpy())]):
             kept[name] = rows
     return kept

@@ -15,6 +15,8 @@ Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 # Parquet counts a list's items in 32 bits, and a padded row is built whole in memory.
 Length = Annotated[int, Meta(ge=2, le=1 << 26)]
+FormatName = Literal["parquet", "megatron", "datatrove", "olmo", "llmc"]
+Dtype = Literal["uint16", "int32", "uint32"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
@@ -61,9 +63,9 @@ class _Reading(DoctorOptions, total=False):
 
 
 class _Writing(_Reading, total=False):
-    format: Annotated[Literal["parquet", "megatron", "datatrove", "olmo", "llmc"], _about("shard format", "parquet")]
+    format: Annotated[FormatName, _about("shard format", "parquet")]
     dtype: Annotated[
-        Literal["uint16", "int32", "uint32"] | None,
+        Dtype | None,
         _about("the type of the stored ids (default: int32 in Parquet, else the narrowest that fits)"),
     ]
     max_length: Annotated[

@@ -5,7 +5,7 @@ from typing import Any, BinaryIO, Literal
 import msgspec
 import xxhash
 
-from shardsmith.options import Settings
+from shardsmith.options import Count, Dtype, FormatName, Settings
 from shardsmith.result import SpecialTokens
 
 _CHECKSUM_STEP = 4 << 20
@@ -55,9 +55,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     chat_column: str | None
     max_length: int | None
     pad_to: int | None
-    format: str
-    dtype: str
-    shard_bytes: int
+    format: FormatName
+    dtype: Dtype
+    shard_bytes: Count
     max_document_bytes: int
     max_unknown_share: float
     token_rows: TokenRows | None = None
@@ -65,7 +65,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(
-        cls, settings: Settings, identity: dict[str, str], special: SpecialTokens, dtype: str, of_tokens: bool
+        cls, settings: Settings, identity: dict[str, str], special: SpecialTokens, dtype: Dtype, of_tokens: bool
     ) -> "Recipe":
         return cls(
             tokenizer=identity,
@@ -93,8 +93,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         """One phrase for each thing that this recipe does differently from a stored one."""
         now, was = self._flat(), stored._flat()
         parts_now, parts_was = now.pop("tokenizer"), was.pop("tokenizer")
-        if parts_now["library"] != parts_was["library"]:
-            found = [f"the tokenizer's library was {parts_was['library']} and is now {parts_now['library']}"]
+        if parts_now.get("library") != parts_was.get("library"):
+            found = [f"the tokenizer's library was {parts_was.get('library')} and is now {parts_now.get('library')}"]
         else:
             found = [f"the tokenizer's {part} differs" for part in parts_now if parts_now[part] != parts_was.get(part)]
         return found + [f"{name} was {was[name]!r} and is now {now[name]!r}" for name in now if now[name] != was[name]]

@@ -205,6 +205,30 @@ def write_dolma(folder, texts, tokenizer, eos, bos=None, dtype="uint16", max_siz
     return listing(folder)
 
 
+def apply_chat_template(tokenizer, conversations, template=None, tools=None, sanitize=False, **variables):
+    """Ids, and the assistant's mask if the template has markers. `sanitize` keeps special tokens as text."""
+    from transformers import PreTrainedTokenizerFast
+
+    loaded = PreTrainedTokenizerFast.from_pretrained(MATERIAL / tokenizer, local_files_only=True)
+    marked = bool(template) and "endgeneration" in template and not sanitize
+    options = {"return_assistant_tokens_mask": marked, "sanitize_control_tokens": sanitize, **variables}
+    rows = [loaded.apply_chat_template(each, tools, chat_template=template, **options) for each in conversations]
+    return [{"ids": row["input_ids"], "mask": row.get("assistant_masks")} for row in rows]
+
+
+def decode(tokenizer, sequences):
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(tokenizer_file(tokenizer)).decode_batch(sequences, skip_special_tokens=False)
+
+
+def collate_with_trl(folder, pad):
+    from datasets import load_dataset
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    return DataCollatorForLanguageModeling(pad)(list(load_dataset(folder, split="train", cache_dir=SCRATCH / "cache")))
+
+
 def main():
     # The libraries print, from compiled code too, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")

@@ -1,12 +1,18 @@
-"""What the rules for stored conversations need to know of a tokenizer and its template."""
+"""Stored conversations: what their rules need to know of the template, and the check against their messages."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
+from shardsmith.batch import CHAT, ENDS, Batch, offsets_of
 from shardsmith.chat.marks import MARK
+from shardsmith.chat.messages import Message, Refused, text_of
 from shardsmith.chat.setup import Chat, find_chat
+from shardsmith.chat.table import conversation_at
+from shardsmith.chat.turns import shows, squeezed
 from shardsmith.errors import ConfigError
+from shardsmith.ledger import Ledger
 from shardsmith.options import Settings
 from shardsmith.rules.turns import TurnRules
 from shardsmith.tokenizer.encoder import Encoder
@@ -42,3 +48,31 @@ def turn_rules(encoder: Encoder, chat: Chat | None) -> TurnRules:
         scaffolds=tuple(b"".join(text.split()) for text in scaffolds),
         writes_bos=chat.recipe.adds_bos or marks.ids.get(style.opening) == encoder.roles.bos,
     )
+
+
+def check_messages(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
+    """Drop the conversations in which a closed, trained span spells none of the assistant's `messages`."""
+    if batch.mask is None or not (batch.has("chat") and batch.has(CHAT)):
+        return batch
+    details = {}
+    for row in np.flatnonzero(batch.flags(CHAT) & batch.flags(ENDS)).tolist():
+        try:
+            messages = conversation_at(batch.rows["chat"], False, row).messages
+        except Refused:
+            continue
+        trained, ids = batch.mask[batch.offsets[row] : batch.offsets[row + 1]], batch.sequence(row)
+        edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
+        spans = encoder.vocabulary.spell(ids[trained], offsets_of(edges[1::2] - edges[::2])).to_pylist()
+        answers = [message for message in messages if message["role"] == "assistant"]
+        for start, span in zip(edges[::2], spans, strict=True):
+            said = squeezed(span.decode(errors="replace"))
+            if start and answers and not any(shows(said, form) for form in _forms(answers, encoder)):
+                details[row] = f"the trained span at token {start:,} spells no message of the assistant: {said[:40]!r}"
+    return ledger.drop(batch, "text_mismatch", details)
+
+
+def _forms(messages: list[Message], encoder: Encoder) -> Iterator[Message]:
+    """Each message as it is, then as the tokenizer normalizes it, then its reasoning."""
+    yield from messages
+    yield from ({"content": text.decode(errors="replace")} for text in encoder.respell(list(map(text_of, messages))))
+    yield from ({"content": message["reasoning_content"]} for message in messages if message.get("reasoning_content"))

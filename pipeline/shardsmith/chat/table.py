@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -31,18 +32,20 @@ class Table:
 def table_of(rows: pa.Array, keeps_parts: bool, is_read: Callable[[str], bool]) -> Table:
     """`rows` are structs or JSON objects. `is_read` says whether the template may look at a message's field."""
 
-    def conversation(row: int) -> Conversation:
-        try:
-            value = rows[row].as_py()
-            return conversation_of(_from_arrow(value, rows.type) if is_struct else _decode(value), keeps_parts)
-        except UnicodeDecodeError as error:
-            raise Refused("invalid_utf8", f"byte 0x{error.object[error.start]:02X}: {error.reason}") from None
-        except RecursionError:
-            raise Refused("invalid_messages", "nested too deeply") from None
+    found = _from_columns(rows, is_read) if pa.types.is_struct(rows.type) else None
+    return Table(*(found or _from_objects(rows, keeps_parts, is_read)), partial(conversation_at, rows, keeps_parts))
 
-    is_struct = pa.types.is_struct(rows.type)
-    found = _from_columns(rows, is_read) if is_struct else None
-    return Table(*(found or _from_objects(rows, keeps_parts, is_read)), conversation)
+
+def conversation_at(rows: pa.Array, keeps_parts: bool, row: int) -> Conversation:
+    try:
+        value = rows[row].as_py()
+        return conversation_of(
+            _decode(value) if isinstance(value, bytes) else _from_arrow(value, rows.type), keeps_parts
+        )
+    except UnicodeDecodeError as error:
+        raise Refused("invalid_utf8", f"byte 0x{error.object[error.start]:02X}: {error.reason}") from None
+    except RecursionError:
+        raise Refused("invalid_messages", "nested too deeply") from None
 
 
 _decode = msgspec.json.Decoder().decode

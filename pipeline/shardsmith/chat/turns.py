@@ -1,6 +1,6 @@
 """Render one conversation, whatever it holds, and find the assistant's turns in that one rendering."""
 
-import itertools
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -74,8 +74,8 @@ class TurnFinder:
             if message["role"] != "assistant":
                 continue
             for start, stop in candidates:
-                said = _squeezed(text[start:stop])
-                if _shows(said, message):
+                said = squeezed(text[start:stop])
+                if shows(said, message):
                     _refuse_intrusion(said, messages, number)
                     yield number, self._start(text, start, stop, message), stop
                     break
@@ -94,11 +94,13 @@ class TurnFinder:
         if (
             content.strip()
             and not message.get("tool_calls")
-            and not (thought and thought in _squeezed(text[start:stop]))
+            and not (thought and thought in squeezed(text[start:stop]))
         ):
-            for earliest, form in itertools.product((bare, start), (content.rstrip(), content.strip())):
-                if (at := text.rfind(form, earliest, stop)) >= 0:
-                    return at
+            for earliest in bare, start:
+                if (at := text.rfind(content.strip(), earliest, stop)) >= 0:
+                    # With as much of its own leading whitespace as the template has left.
+                    spacing = content[: len(content) - len(content.lstrip())]
+                    return at - len(os.path.commonprefix([spacing[::-1], text[earliest:at][::-1]]))  # noqa: RUF071
         return bare
 
 
@@ -110,24 +112,24 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _squeezed(text: str) -> str:
+def squeezed(text: str) -> str:
     return "".join(text.split())
 
 
 def _tail(text: Any) -> str:
     """Enough of a text to know it by. Templates drop reasoning from the front, and trim the end."""
     return (
-        _squeezed(text.rstrip()[-4 * _EVIDENCE :].rpartition("</think>")[2])[-_EVIDENCE:]
+        squeezed(text.rstrip()[-4 * _EVIDENCE :].rpartition("</think>")[2])[-_EVIDENCE:]
         if isinstance(text, str)
         else ""
     )
 
 
-def _shows(said: str, message: Message) -> bool:
+def shows(said: str, message: Message) -> bool:
     if calls := message.get("tool_calls"):
         # Some templates write the calls in place of the content.
         functions = (call.get("function", call) if isinstance(call, dict) else None for call in calls)
-        return all(isinstance(each, dict) and _squeezed(str(each.get("name"))) in said for each in functions)
+        return all(isinstance(each, dict) and squeezed(str(each.get("name"))) in said for each in functions)
     return _tail(text_of(message)) in said
 
 
@@ -139,5 +141,5 @@ def _texts(value: Any) -> str:
 def _refuse_intrusion(said: str, messages: list[Message], number: int) -> None:
     for following in messages[number + 1 : number + 2]:
         tail = _tail(_texts(following.get("content"))) if following["role"] != "assistant" else ""
-        if len(tail) >= _SHORTEST_INTRUSION and tail in said and tail not in _squeezed(_texts(messages[number])):
+        if len(tail) >= _SHORTEST_INTRUSION and tail in said and tail not in squeezed(_texts(messages[number])):
             raise Refused("unproven_turn", f"the template puts message {number + 1} inside the assistant's turn")

@@ -18,7 +18,7 @@ from shardsmith.storage import Location
 def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> tuple[Flow, Chat | None]:
     """Also gives the template that the output is to keep, if that is not simply the tokenizer's."""
     earlier = {record.chat for record in plan.finished if record.chat}
-    first = next((unit for unit in plan.units if unit.layout.columns.chat), None)
+    first = next((unit for unit in plan.units if unit.layout.columns.needs_template), None)
     if not (first or earlier):
         return flow, find_chat(flow.encoder, settings) if settings["chat_template"] else None
     if (chat := find_chat(flow.encoder, settings)) is None:

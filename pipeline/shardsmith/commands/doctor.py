@@ -4,6 +4,7 @@ from shardsmith.chat.examination import examine
 from shardsmith.options import Settings
 from shardsmith.result import Diagnosis, SpecialTokens, Symptom
 from shardsmith.tokenizer import model, special, symptoms
+from shardsmith.tokenizer.backend import id_bits
 from shardsmith.tokenizer.loading import Opened, encoder_for, open_tokenizer
 
 _ORDER = ("error", "warning", "note")
@@ -48,7 +49,7 @@ def doctor(settings: Settings) -> Diagnosis:
         embedding_rows=expected.rows if expected else None,
         suggested_rows=model.suggested_rows(vocabulary.size),
         gaps=len(vocabulary.gaps),
-        id_bits=16 if vocabulary.size <= 1 << 16 else 32,
+        id_bits=id_bits(vocabulary.size),
         dropped_bytes=dropped,
         chat_template=chat.origin if chat else None,
         sample=sample,

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shardsmith.commands import outliers
-from shardsmith.commands.doubts import doubts
 from shardsmith.errors import DataError
+from shardsmith.execution.doubts import doubts
 from shardsmith.execution.flow import Unit
 from shardsmith.execution.inspection import Mark, Seen
 from shardsmith.formats.base import ShardFault
-from shardsmith.options import Settings
+from shardsmith.recipe import TokenRows
 from shardsmith.result import Finding
 from shardsmith.rules.reencode import shows_other_tokenizer
 from shardsmith.tokenizer.encoder import Encoder
@@ -31,12 +31,12 @@ _FAULTS = {
 }
 _NOTES = {
     "eos_inside": "hold an EOS before their end, as packed and chat rows do",
+    "double_inside": "hold two EOS or two BOS in a row before their end, which `repair` leaves there",
     "empty": "are empty",
     "leading_eos_removed": "have EOS before them, where it serves as BOS",
     "eos_appended": "lack EOS because their file puts its delimiter first; `repair` would add it",
-    "different_ids": "re-encode a little differently, too little to blame on the tokenizer",
+    "different_ids": "re-encode differently, which is not enough to blame the tokenizer",
 }
-_SHORTEST_PILE = 8
 
 
 def finding_of(shard: str | None, error: DataError, repair: str | None = None) -> Finding:
@@ -51,7 +51,7 @@ def finding_of(shard: str | None, error: DataError, repair: str | None = None) -
 class Judge:
     shards: outliers.Shards
     encoder: Encoder
-    settings: Settings
+    stated: TokenRows
     repair: str
     """The command that mends them."""
     ours: bool
@@ -75,7 +75,7 @@ class Judge:
             f"The first is document {marks[0][1].first:,} of {marks[0][0]}."
             for name, marks in tolerated.items()
         ]
-        if not (self.ours or self.settings["windows"]) and self.encoder.roles.bos is None:
+        if not (self.ours or self.stated.windows) and self.encoder.roles.bos is None:
             findings += outliers.odd_openings(self.shards, self.encoder, self.repair)
         findings += outliers.odd_layouts(self.shards, self.repair)
         return findings, [*notes, *self._closed_pile_ups()[:1], *outliers.notes(self.shards)]
@@ -85,11 +85,14 @@ class Judge:
             f"A pile-up at one length: {pile.rows:,} of the first {pile.of:,} rows of {seen.source} have exactly "
             f"{pile.length:,} tokens. If they were cut there, their EOS ends no document."
             for unit, seen in self.shards
-            if (pile := unit.habits.pile_up) and pile.length >= _SHORTEST_PILE and 2 * pile.unclosed <= pile.rows
+            if (pile := unit.habits.pile_up) and not pile.is_open
         ]
 
+    def _doubts(self, unit: Unit) -> list[ShardFault]:
+        return doubts(unit.habits, self.encoder, self.stated, even_slight=True)
+
     def _of_files(self, unit: Unit, seen: Seen) -> Iterator[Finding]:
-        for fault in seen.error, *doubts(unit.habits, self.encoder, self.settings, _SHORTEST_PILE):
+        for fault in seen.error, *self._doubts(unit):
             if fault:
                 yield finding_of(seen.source, fault, self.repair)
         if unit.layout.kind == "olmo" and unit.layout.binary and (header := unit.layout.binary.stream.start):
@@ -98,9 +101,12 @@ class Judge:
 
     def _is_fault(self, name: str, unit: Unit, seen: Seen, pooled: bool) -> bool:
         if name == "different_ids":
-            return pooled or self._differs([seen])
-        if name == "eos_inside" or self.ours:
-            return name != "eos_inside"
+            # Padding and seams differ too, so those doubts come first.
+            return (pooled or self._differs([seen])) and not self._doubts(unit)
+        if name.endswith("_inside") and name in _NOTES:
+            return False
+        if self.ours:
+            return True
         shard = unit.layout.binary
         starts_with_eos = "leading_eos_removed" in seen.marks and not seen.marks["leading_eos_removed"].first
         if shard and not shard.indexed and (shard.format == "llmc" or starts_with_eos):
@@ -112,7 +118,7 @@ class Judge:
 
     def _differs(self, shards: list[Seen]) -> bool:
         counts = sum((seen.counts for seen in shards), Counter[str]())
-        windows = 2 * counts["cut_rows"] > counts["reencoded_rows"]
+        windows = 2 * counts["cut_rows"] > counts["reencoded_rows"] and not counts["closed"]
         return shows_other_tokenizer(counts, counts["different"] > 0 and self.encoder.is_lossless, windows)
 
     def _of_mark(self, name: str, mark: Mark, unit: Unit, seen: Seen) -> Finding:
@@ -121,8 +127,8 @@ class Judge:
             kind, rows = "wrong_tokenizer", seen.counts["reencoded_rows"]
             cause = f"that were decoded give other ids when encoded again; {mark.detail}"
             remedy = (
-                "Another tokenizer or split rule made them. Verify with that one, if the model uses it; "
-                "otherwise tokenize the text again with `shardsmith run`."
+                "Another tokenizer or split rule made them, or they were overwritten. If the model uses another "
+                "tokenizer, verify with that; otherwise tokenize the text again with `shardsmith run`."
             )
         elif name in _FAULTS:
             kind, words = _FAULTS[name]
@@ -130,7 +136,7 @@ class Judge:
             cause = words.format_map({role: f"{token.text!r} = {token.id}" for role, token in tokens.items()})
             if name == "bos_added" and mark.rows >= outliers.NEARLY_ALL * rows and not self.ours:
                 remedy += " (or, if the model is never to see BOS, verify with --no-bos)"
-            if name == "eos_appended" and doubts(unit.habits, self.encoder, self.settings, _SHORTEST_PILE):
+            if name == "eos_appended" and self._doubts(unit):
                 remedy += " (with the option that settles the doubt above)"
         else:
             kind, cause = name, f"are `{name}`: {mark.detail}"

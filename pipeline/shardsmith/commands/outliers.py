@@ -63,6 +63,15 @@ def odd_layouts(shards: Shards, repair: str) -> Iterator[Finding]:
 
 
 def notes(shards: Shards) -> Iterator[str]:
+    flat = [
+        seen.source
+        for unit, seen in shards
+        if unit.layout.kind != "llmc" and (b := unit.layout.binary) and not b.indexed
+    ]
+    if flat:
+        yield f"Documents were found by EOS in these, which have no index: {some_of(flat, 5)}."
+    if shards and not any(seen.counts["closed"] or not seen.counts["tokens"] for _, seen in shards):
+        yield "No row holds an EOS, so a model would not learn to stop from them."
     names = {unit.layout.binary.stream.tokenizer for unit, _ in shards if unit.layout.binary} - {None}
     if len(names) > 1:
         yield f"The metadata names several tokenizers, which nanotron refuses: {some_of(sorted(map(str, names)))}."

@@ -15,11 +15,12 @@ from shardsmith.errors import ConfigError, DataError, redact
 from shardsmith.execution.executors import Executors
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.inspection import Inspection, Seen
-from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardFault
 from shardsmith.inputs.columns import ColumnError
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums, damaged
+from shardsmith.inputs.shard_files import is_token_file
+from shardsmith.inputs.shard_probe import format_of
 from shardsmith.options import Settings
 from shardsmith.output import card
 from shardsmith.output.finished import Finished, is_output, miscounted
@@ -69,7 +70,7 @@ def _verify_foreign(settings: Settings, report: Verification, show_progress: boo
             "Name the tokenizer that the model uses with -t."
         )
     encoder = load(settings)
-    recipe = Recipe.of(settings, {}, encoder.spec.special, "", of_tokens=True)
+    recipe = Recipe.of(settings, {}, encoder.spec.special, "int32", of_tokens=True)
     flow = Flow(encoder, recipe, settings["text_column"], turn_rules(encoder, usable_chat(encoder, settings)))
     files, bystanders = without_bystanders(files, flow.wanted)
     report.ignored_files = ignored + bystanders
@@ -123,13 +124,15 @@ def _our_encoder(output: Finished, settings: Settings, report: Verification) -> 
     tokens = manifest.special_tokens
     identity = opened.backend.identity()
     if changes := msgspec.structs.replace(manifest.recipe, tokenizer=identity).differences(manifest.recipe):
-        if not given and identity["library"] == manifest.recipe.tokenizer["library"]:
+        if not given and identity["library"] == manifest.recipe.tokenizer.get("library"):
             raise damaged(f"{TOKENIZER}/ is not the tokenizer of the recipe: {changes[0]}", "bad_tokenizer")
         report.notes.append(f"This is not the tokenizer that made the shards: {'; '.join(changes)}.")
         tokens = special.resolve(opened.backend, opened.claims, settings) if given else tokens
     elif stated := [role for role in ("bos", "eos", "pad") if cast(dict[str, Any], settings)[role] is not None]:
         asked = special.resolve(opened.backend, opened.claims, settings | {"eos": settings["eos"] or tokens.eos.text})
         tokens = msgspec.structs.replace(tokens, **{role: getattr(asked, role) for role in stated})
+    if any(token and opened.backend.token_to_id(token.text) != token.id for token in msgspec.structs.astuple(tokens)):
+        raise damaged(f"the special tokens of {MANIFEST} are not the tokenizer's", "bad_manifest")
     return encoder_for(opened, tokens, allowed)
 
 
@@ -171,11 +174,12 @@ def _inspect(
         shards[seen.source][1].add(seen)
 
     report.formats = sorted({unit.layout.kind for unit, _ in shards.values()})
-    repair = _repair_command(settings, files, report.formats, ours)
+    repair = _repair_command(settings, [file for file in files if file.stat.size], ours)
     for file, outcome in zip(files, probed, strict=True):
         if isinstance(outcome, DataError):
             report.findings.append(finding_of(file.source, outcome, repair))
-    findings, notes = Judge(list(shards.values()), encoder, settings, repair, ours is not None).verdict()
+    stated = flow.recipe.token_rows or TokenRows()
+    findings, notes = Judge(list(shards.values()), encoder, stated, repair, ours is not None).verdict()
     report.findings += findings
     report.notes += encoder.spec.notes + notes
 
@@ -215,16 +219,13 @@ def _check_model(expected: model.Model, encoder: Encoder, whole: Seen, report: V
         report.findings.append(Finding(kind=symptom.kind, cause=cause, remedy=symptom.fix))
 
 
-def _repair_command(settings: Settings, files: list[InputFile], kinds: list[str], ours: Finished | None) -> str:
+def _repair_command(settings: Settings, files: list[InputFile], ours: Finished | None) -> str:
     given = settings["tokenizer"] or (str(ours.folder / TOKENIZER) if ours else "")
     words = ["shardsmith", "repair", *map(redact, settings["inputs"]), "-o", "NEW_OUTPUT"]
     words += ["-t", redact(given)] if isinstance(given, str) else ["--config", "CONFIG"]
-    kinds = kinds or [
-        {".ds": "datatrove", ".npy": "olmo"}.get(file.source[file.source.rfind(".") :], "") for file in files[:1]
-    ]
-    kinds = ["megatron"] if any("index" in file.sides and file.source.endswith(".bin") for file in files) else kinds
-    if kinds and kinds[0] != "parquet" and kinds[0] in FORMATS and FORMATS[kinds[0]].writer:
-        words += ["--format", kinds[0]]
+    shards = (format_of(file.files) for file in files if is_token_file(file.location.path))
+    if (kind := next(shards, None)) and kind.writer:
+        words += ["--format", kind.name]
     for name in _REPEATED:
         flag, value = name.replace("_", "-"), cast(dict[str, Any], settings)[name]
         if value is False and name in ("bos", "windows"):

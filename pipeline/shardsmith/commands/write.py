@@ -1,5 +1,6 @@
 """`run` and `repair`: text or token rows to shards. Plan, execute, judge, commit."""
 
+import re
 import time
 from contextlib import ExitStack
 
@@ -7,9 +8,9 @@ import msgspec
 
 from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.commands.conversations import with_chat
-from shardsmith.commands.doubts import doubts
 from shardsmith.commands.sources import list_sources, without_bystanders
 from shardsmith.errors import ConfigError, DataError, some_of
+from shardsmith.execution.doubts import doubts
 from shardsmith.execution.estimate import estimate
 from shardsmith.execution.executors import Executors
 from shardsmith.execution.flow import Flow
@@ -17,16 +18,19 @@ from shardsmith.execution.plan import Plan, make_plan
 from shardsmith.execution.worker import Job, Unreadable, no_room_for_masks
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
-from shardsmith.options import Settings
+from shardsmith.options import Dtype, Settings
 from shardsmith.output import card
 from shardsmith.output.schema import CLAIM, Record
 from shardsmith.output.store import Store
 from shardsmith.output.verdict import build_manifest, refuse_rejects, refuse_unreadable
-from shardsmith.recipe import Recipe
+from shardsmith.recipe import Recipe, TokenRows
 from shardsmith.result import Result, total
 from shardsmith.storage import Location
+from shardsmith.tokenizer.backend import id_bits
 from shardsmith.tokenizer.loading import load
 from shardsmith.tokenizer.model import read_model, too_few_rows
+
+_HELD_OUT = re.compile(r"(^|[/_])(val|valid|validation)[-_./]")
 
 
 def write(settings: Settings, of_tokens: bool, show_progress: bool) -> Result:
@@ -47,7 +51,7 @@ def write(settings: Settings, of_tokens: bool, show_progress: bool) -> Result:
         files, bystanders = without_bystanders(files, flow.wanted)
         store = Store(output, flow.recipe)
         plan = make_plan(files, store, flow, settings["prune"])
-        _refuse_doubts(plan, flow, settings)
+        _refuse_doubts(plan, flow)
         flow, chat = with_chat(flow, plan, settings, output)
         job = Job(flow, output, ShardSpec(flow.recipe, flow.encoder.spec.name, _is_masked(plan, flow.recipe, output)))
 
@@ -87,20 +91,20 @@ def _flow(settings: Settings, of_tokens: bool) -> Flow:
     if path := settings["model_config"]:
         for symptom in too_few_rows(read_model(path), size - 1, "The tokenizer's", size):
             raise ConfigError(f"{symptom.fact} {symptom.fix}")
-    kind, fits = FORMATS[settings["format"]], size <= 1 << 16
+    kind, fits = FORMATS[settings["format"]], id_bits(size) == 16
     if settings["dtype"] == "uint16" and not fits:
         raise ConfigError(f"The tokenizer's highest id, {size - 1:,}, does not fit in uint16. Use --dtype {kind.wide}.")
     # Parquet compresses the unused bytes away, and few of its readers expect unsigned ids.
     narrow = settings["dtype"] == "uint16" or (settings["dtype"] is None and fits and kind.name != "parquet")
-    dtype = "uint16" if narrow else kind.wide
+    dtype: Dtype = "uint16" if narrow else kind.wide
     recipe = Recipe.of(settings, encoder.backend.identity(), encoder.spec.special, dtype, of_tokens)
     rules = turn_rules(encoder, usable_chat(encoder, settings)) if of_tokens else None
     return Flow(encoder, recipe, settings["text_column"], rules)
 
 
-def _refuse_doubts(plan: Plan, flow: Flow, settings: Settings) -> None:
+def _refuse_doubts(plan: Plan, flow: Flow) -> None:
     for unit in plan.units:
-        for doubt in doubts(unit.habits, flow.encoder, settings):
+        for doubt in doubts(unit.habits, flow.encoder, flow.recipe.token_rows or TokenRows()):
             raise ConfigError(f"Cannot repair {unit.file.location} without a guess: {doubt}")
         if unit.habits.leaves_untrained and not FORMATS[flow.recipe.format].holds_mask:
             raise ConfigError(f"Cannot convert {unit.file.location}: {no_room_for_masks(flow.recipe.format)}")
@@ -123,6 +127,9 @@ def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: i
         "Pruned inputs, whose shards are removed": plan.gone,
         "Columns that the output does not have": sorted({n for unit in plan.units for n in unit.layout.columns.unused}),
     }
+    sources = {unit.file.source for unit in plan.units}
+    if len(held_out := sorted(filter(_HELD_OUT.search, sources))) < len(sources):
+        lists["These look held out, but share the output with the other inputs"] = held_out
     notes = [f"{heading}: {some_of(names, 3)}" for heading, names in lists.items() if names]
     if recipe.format == "megatron" and not card.blend_root(job.output):
         notes.append("Megatron splits its blend file on spaces, so that lists paths from the output folder.")

@@ -9,8 +9,10 @@ import numpy as np
 
 from shardsmith.batch import CHAT, STARTS, Batch
 from shardsmith.chat.encoding import ChatEncoder, Limits
+from shardsmith.chat.stored import check_messages
+from shardsmith.execution.doubts import doubts
 from shardsmith.formats import FORMATS
-from shardsmith.inputs.layout import Part, Wanted
+from shardsmith.inputs.layout import Part, Wanted, opening
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import Layout, check_sums, probe, read
 from shardsmith.ledger import Ledger
@@ -25,6 +27,7 @@ from shardsmith.rules.turns import TurnRules
 from shardsmith.tokenizer.encoder import Encoder
 
 _SURVEY_TOKENS = 1 << 18
+_SURVEY_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Unit:
 
     file: InputFile
     layout: Layout
+    ours: bool
     habits: Habits
     part: Part
     index: int
@@ -73,18 +77,36 @@ class Flow:
     def units(self, file: InputFile) -> list[Unit]:
         """A `DataError` gives the cause, and leaves naming the file to the caller."""
         layout, parts = probe(file, self.wanted)
-        habits = Habits()
         # Our own shards say where they are padded and cut.
-        ours = file.checksums or "provenance" in file.sides or STARTS in layout.columns.others
-        if (stated := self.recipe.token_rows) and not ours:
-            with closing(read(file, layout, parts[0], self.wanted, _SURVEY_TOKENS)) as batches:
-                if first := next(batches, None):
-                    batch = self._unpack(first[0], Ledger())
-                    chunked = layout.binary.tokens if layout.binary and layout.binary.may_be_chunked else None
-                    habits = survey(batch, self.encoder.roles, stated, chunked)
-                    if habits.ending is not None and self._is_chat(batch):
-                        habits = habits._replace(ending=None)
-        return [Unit(file, layout, habits, part, index, len(parts)) for index, part in enumerate(parts)]
+        ours = bool(file.checksums) or "provenance" in file.sides or STARTS in layout.columns.others
+        habits = self._habits(file, layout, parts) if self.recipe.token_rows and not ours else Habits()
+        return [Unit(file, layout, ours, habits, part, index, len(parts)) for index, part in enumerate(parts)]
+
+    def _habits(self, file: InputFile, layout: Layout, parts: list[Part]) -> Habits:
+        """Survey the file's first rows, however it is divided."""
+        batch = None
+        for size in _SURVEY_TOKENS, 16 * _SURVEY_TOKENS:
+            with closing(read(file, layout, opening(parts, 4 * size), self.wanted, size)) as batches:
+                batch, share = next(batches, (None, 1))
+            if batch is None or len(batch) >= _SURVEY_ROWS or not layout.binary or (share == 1 and len(parts) == 1):
+                break
+        chunked = layout.binary.tokens if layout.binary and layout.binary.may_be_chunked else None
+        return Habits() if batch is None else self._survey(self._unpack(batch, Ledger()), chunked)
+
+    def _survey(self, batch: Batch, chunked_tokens: int | None) -> Habits:
+        assert self.recipe.token_rows
+        habits = survey(batch, self.encoder.roles, self.recipe.token_rows, chunked_tokens)
+        return habits._replace(ending=None) if habits.ending is not None and self._is_chat(batch) else habits
+
+    def _watch(self, batch: Batch, unit: Unit) -> None:
+        """A file that is sorted by length shows its habits late."""
+        stated = self.recipe.token_rows
+        if unit.ours or unit.habits.chunk or len(batch) < _SURVEY_ROWS or (batch.lasts == self.encoder.roles.eos).all():
+            return
+        if stated and not doubts(unit.habits, self.encoder, stated):
+            for doubt in doubts(self._survey(batch, None)._replace(ending=None), self.encoder, stated):
+                doubt.document = batch.rows["row"][0].as_py()
+                raise doubt
 
     def documents(self, unit: Unit, ledger: Ledger) -> Iterator[tuple[Batch, Batch, float]]:
         """For each batch: the rows as read, the documents that are kept, and the share of the unit done."""
@@ -119,16 +141,17 @@ class Flow:
         return turns.recognize(batch, self.turn_rules, self.encoder.roles.eos, vocabulary).has(CHAT)
 
     def _unpack(self, rows: Batch, ledger: Ledger) -> Batch:
-        return unpack(drop_unparsed(rows, ledger), self.recipe.max_document_bytes, ledger)
+        return unpack(drop_unparsed(rows, ledger), ledger)
 
     def _from_tokens(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
         stated, habits, roles = self.recipe.token_rows, unit.habits, self.encoder.roles
         assert stated
         batch = self._unpack(rows, ledger)
+        self._watch(batch, unit)
         if habits.chunk and len(batch.ids):
             batch = tokens.as_chunked(batch, habits.chunk, roles.eos)
         batch = padding.strip_masked(batch, roles, self.recipe.pad_to, ledger)
-        batch = padding.strip_unmasked(batch, roles, habits.padder, bool(stated.windows), ledger)
+        batch = padding.strip_unmasked(batch, roles, habits.padder, stated, ledger)
         batch = tokens.check_range(batch, self.encoder.vocabulary.size, self.encoder.vocabulary.gaps, ledger)
         if stated.windows:
             batch = tokens.as_windows(batch, roles.bos, roles.eos)
@@ -144,8 +167,9 @@ class Flow:
         batch = labels.train_eos(batch, roles.eos, ledger)
         adds_bos = roles.bos is not None and (rules.writes_bos or ~batch.flags(CHAT, False))
         batch = tokens.frame(batch, roles.opener, roles.eos, ledger, adds_bos)
-        batch = labels.check_trained(batch, ledger)
+        batch = tokens.check_size(batch, self.recipe.max_document_bytes, ledger)
+        batch = labels.check_trained(batch, unit.ours, ledger)
         batch = turns.check_turns(batch, rules, vocabulary, ledger)
-        batch = check_text(batch, self.encoder, ledger)
+        batch = check_text(check_messages(batch, self.encoder, ledger), self.encoder, ledger)
         tokens.remark_eos_inside(batch, roles.bos, roles.eos, ledger)
         return batch

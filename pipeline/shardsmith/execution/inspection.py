@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
-from shardsmith.batch import CHAT, STARTS, Batch
+from shardsmith.batch import CHAT, ENDS, STARTS, Batch
 from shardsmith.errors import DataError
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.task import Advance, reporting
 from shardsmith.ledger import Entries, Ledger
 from shardsmith.rules import reencode, tokens
-from shardsmith.rules.columns import first_padding
+from shardsmith.rules.columns import padding_in
 
 # A sample is taken once this much of it is due, from the start of each chosen document.
 _SMALLEST_SAMPLE = 1 << 13
@@ -87,17 +87,19 @@ class Inspection:
         recipe, opener = self.flow.recipe, self.flow.encoder.roles.opener
         stored = pc.list_value_length(rows.rows["input_ids"]).fill_null(0) if rows.has("input_ids") else rows.lengths
         later_pieces = pc.sum(pc.greater(rows.rows["piece"], 0)).as_py() if rows.has("piece") else 0
-        seen.counts.update(rows=len(rows), later_pieces=later_pieces or 0, tokens=len(batch.ids))
+        hidden, pad = padding_in(rows)
+        lengths = np.asarray(stored)
+        seen.counts.update(rows=len(rows), later_pieces=later_pieces or 0, tokens=int(lengths.sum()) - hidden)
+        seen.counts["closed"] += int(np.count_nonzero(batch.flags(ENDS)))
         if batch.has(CHAT):
             seen.counts["conversations"] += batch.rows[CHAT].true_count
         if opener is not None:
             seen.counts["opened"] += int(np.count_nonzero(batch.firsts == opener))
         if recipe.max_length:
-            lengths = np.asarray(stored)
             wrong = lengths != recipe.pad_to if recipe.pad_to else lengths > recipe.max_length
             ledger.remark(rows, "wrong_length", wrong)
         seen.highest = max(seen.highest, int(batch.ids.max()) if len(batch.ids) else -1)
-        seen.pad = first_padding(rows) if seen.pad is None else seen.pad
+        seen.pad = pad if seen.pad is None else seen.pad
 
     def _reencode(self, seen: Seen, batch: Batch) -> None:
         encoder = self.flow.encoder
@@ -113,6 +115,7 @@ class Inspection:
 def _enter(seen: Seen, entries: Entries) -> None:
     for name, rows in (entries.repairs | entries.remarks).items():
         seen.mark(name, Mark(len(rows), int(rows[0]), ""))
+    seen.counts["closed"] += len(entries.remarks.get("eos_inside", ()))
     if entries.rejects is not None:
         for reason in entries.rejects["reason"].unique().to_pylist():
             rejects = entries.rejects.filter(pc.field("reason") == reason)

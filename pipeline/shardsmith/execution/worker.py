@@ -60,7 +60,7 @@ class Job:
         counts.rejects, counts.repairs = dict(ledger.rejects), dict(ledger.repairs)
         if counts.rows != sum(shard.documents for shard in writer.shards) + counts.rejected:
             raise AssertionError(f"rows of {unit.file.source} are unaccounted for: {counts}")
-        chat = self.flow.chat.chat.recipe if self.flow.chat and unit.layout.columns.chat else None
+        chat = self.flow.chat.chat.recipe if self.flow.chat and unit.layout.columns.needs_template else None
         for shard in writer.shards:
             shard.chat = bool(chat) or unit.file.is_chat
         record = Record(

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardsmith.batch import Batch
 from shardsmith.errors import DataError
+from shardsmith.options import Dtype
 from shardsmith.recipe import Recipe
 from shardsmith.storage import Location, Stat
 
@@ -108,7 +109,7 @@ Scratch = Callable[[str], Path]
 class Format:
     name: str
     suffix: str
-    wide: str
+    wide: Dtype
     """The type of its 32-bit ids."""
     holds_mask: bool = False
     scans_for_eos: bool = False

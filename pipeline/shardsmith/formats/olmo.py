@@ -63,6 +63,8 @@ def _describe(files: Files) -> Stream:
     if dtype.kind not in "iu" or not dtype.isnative or by_column or len(shape) not in (1, 2) or min(shape) < 0:
         cause = f"it holds a NumPy array of {dtype} with the shape {shape}, not a run or rows of integers"
         raise ShardFault("bad_header", cause, "Leave it out, or save the ids in C order.")
+    if max(shape) > data.size:
+        raise ShardFault("bad_header", "its NumPy header counts more ids than the file has bytes", "Restore the file.")
     row_length = shape[1] if len(shape) == 2 else None
     return Stream(dtype.name, "its NumPy header", head.tell(), math.prod(shape), row_length)
 

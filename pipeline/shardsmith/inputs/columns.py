@@ -35,7 +35,11 @@ class Columns:
 
     @property
     def main(self) -> list[str]:
-        return list(self.chat.values()) or [self.ids or self.text or ""]
+        return [self.ids] if self.ids else list(self.chat.values()) or [self.text or ""]
+
+    @property
+    def needs_template(self) -> bool:
+        return bool(self.chat) and not self.ids
 
     @property
     def names(self) -> list[str]:
@@ -53,7 +57,8 @@ def choose_columns(names: Collection[str], wanted: Wanted) -> Columns:
     main = _the_one(names, wanted.tokens.ids_column, _IDS_NAMES, "ids")
     checked = not wanted.tokens.ignore_text and (wanted.text_column or "text" in names)
     text = _the_one(names, wanted.text_column, _TEXT_NAMES, "text") if checked else None
-    return Columns(text, id, main, tuple(name for name in (*PER_TOKEN, *_PER_ROW) if name in names))
+    chat = {"messages": "messages"} if "messages" in names and not wanted.tokens.ignore_text else {}
+    return Columns(text, id, main, tuple(name for name in (*PER_TOKEN, *_PER_ROW) if name in names), chat=chat)
 
 
 def _chat_columns(names: Collection[str], wanted: Wanted) -> dict[str, str]:

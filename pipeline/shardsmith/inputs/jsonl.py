@@ -112,7 +112,7 @@ def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) 
     size = 0
     for line in _lines(file, _ESCAPED * max_bytes + _OTHER_FIELDS):
         rows.append(row := _row(line, columns))
-        size += (len(line.text) if row.tokens else len(row.text or b"")) + 32
+        size += (len(line.text) if row.tokens or row.chat else len(row.text or b"")) + 32
         if size >= BATCH_BYTES:
             yield _batch(rows, columns), file.tell() / part.size
             rows, size = [], 0
@@ -126,6 +126,7 @@ class _Row(NamedTuple):
     reason: str | None = None
     detail: str | None = None
     tokens: dict[str, Any] | None = None
+    chat: bytes | None = None
 
 
 def _row(line: _Line, columns: Columns) -> _Row:
@@ -143,10 +144,11 @@ def _row(line: _Line, columns: Columns) -> _Row:
     if text is not None and not isinstance(text, str):
         return _fault(line, id, "missing_text", f"no string in the field {columns.text!r}")
     try:
-        if columns.chat:
-            return _Row(msgspec.json.encode({part: row.get(name) for part, name in columns.chat.items()}), id)
+        chat = (
+            msgspec.json.encode({part: row.get(name) for part, name in columns.chat.items()}) if columns.chat else None
+        )
         tokens = _tokens(row, columns.ids) if columns.ids else None
-        return _Row(None if text is None else text.encode(), id, None, None, tokens)
+        return _Row(None if text is None else text.encode(), id, None, None, tokens, chat)
     except UnicodeEncodeError as error:
         return _fault(line, id, "invalid_utf8", f"a stray byte or lone surrogate at character {error.start:,}")
     except OverflowError:
@@ -163,10 +165,14 @@ def _tokens(row: dict[str, Any], ids: str) -> dict[str, Any]:
         try:
             if (items := row.get(field, _MISSING)) is not None:
                 # Unlike NumPy, this refuses 1.5 and "1".
-                values[name] = array.array("q", items if isinstance(items, list) else [None])
+                values[name] = array.array("q", items if _is_numbers(items, name) else [None])
         except TypeError:
             raise TypeError(repr(field)) from None
     return values
+
+
+def _is_numbers(items: Any, name: str) -> bool:
+    return isinstance(items, list) and not (name == "input_ids" and items and isinstance(items[0], bool))
 
 
 def _fault(line: _Line, id: str | None, reason: str, detail: str) -> _Row:
@@ -180,10 +186,10 @@ def _as_text(id: Any) -> str | None:
 
 
 def _batch(rows: list[_Row], columns: Columns) -> pa.RecordBatch:
-    *fields, tokens = zip(*rows, strict=True)
+    *fields, tokens, chats = zip(*rows, strict=True)
     batch = pa.record_batch(fields, schema=_SCHEMA)
     if columns.chat:
-        batch = batch.append_column("chat", batch["text"])
+        batch = batch.append_column("chat", pa.array(chats, pa.large_binary()))
     if columns.ids:
         for name in sorted({"input_ids", *(name for values in tokens for name in values or ())}):
             column = [values and values.get(name) for values in tokens]

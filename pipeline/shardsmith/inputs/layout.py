@@ -46,6 +46,17 @@ class Part:
     tokens: int = 0
 
 
+def opening(parts: list[Part], size: int) -> Part:
+    """A file's first parts as one, up to about this many stored bytes."""
+    whole = parts[0]
+    for part in parts[1:]:
+        if whole.size >= size:
+            break
+        rows, groups = (whole.rows or 0) + (part.rows or 0), range(part.row_groups.stop)
+        whole = Part(whole.size + part.size, 0, rows, groups, 0, whole.tokens + part.tokens)
+    return whole
+
+
 def as_text(ids: pa.Array) -> pa.Array:
     try:
         texts = ids.cast(pa.string())

@@ -69,11 +69,7 @@ def list_inputs(
             raise ConfigError(f"The input {root} is the output or lies inside it. Choose another output folder.")
         folder, found = _expand(root, shards_of is not None)
         real = {path: root.at(path).real_path() for path in found}
-        names = {
-            path: _printable(redact(path)[len(redact(folder)) :].lstrip("/"))
-            for path in sorted(found)
-            if not real[path].startswith(inside_output)
-        }
+        names = {path: _relative(path, folder) for path in sorted(found) if not real[path].startswith(inside_output)}
         outputs = _outputs(root, names, output_marker)
         # A file that is named outright is read, whatever it is called.
         passed_over = set() if root.path in found else set(_not_data(root, names, found, outputs))
@@ -83,7 +79,7 @@ def list_inputs(
             chosen |= {file.location.path: file for path in outputs for file in shards_of(root.at(path.rstrip("/")))}
             passed_over = {path for path in names.keys() - chosen.keys() - used if not path.startswith(outputs)}
         ignored += [name for path, name in names.items() if path in passed_over]
-        if not (names := {path: names[path] for path in chosen}):
+        if not (names := {path: _relative(path, folder) for path in chosen}):
             kinds = "token shards, " if shards_of else ""
             raise ConfigError(
                 f"The input {root} holds no data files. Give {kinds}Parquet, JSON Lines or a saved dataset."
@@ -98,6 +94,10 @@ def list_inputs(
         for path, name in names.items():
             files[prefix + name] = replace(chosen[path], source=prefix + name)
     return list(files.values()), ignored
+
+
+def _relative(path: str, folder: str) -> str:
+    return _printable(redact(path)[len(redact(folder)) :].lstrip("/"))
 
 
 def _as_shards(

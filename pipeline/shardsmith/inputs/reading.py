@@ -78,14 +78,14 @@ def probe(file: InputFile, wanted: Wanted) -> tuple[Layout, list[Part]]:
         columns,
         tail_digest(file),
         None,
-        bool(columns.chat) or not {"labels", *LOSS_MASKS}.isdisjoint(columns.others),
+        columns.needs_template or not {"labels", *LOSS_MASKS}.isdisjoint(columns.others),
     ), parts
 
 
 def check_sums(file: InputFile) -> None:
     """A flipped bit in a shard of ours must not pass, or be given a new checksum."""
     for each in file.files.values():
-        if expected := file.checksums.get(each.name):
+        if (expected := file.checksums.get(each.name)) is not None:
             with each.location.open(each.size, 1) as stream:
                 if checksum(stream) != expected:
                     raise damaged(f"{each.name} does not have the checksum that the manifest lists")

@@ -14,6 +14,8 @@ from shardsmith.inputs.layout import Part, Wanted
 _SAMPLE_BYTES = 1 << 17
 # Read as pairs, 16-bit ids of real text are far above any vocabulary.
 _LARGE_VOCABULARY = 1 << 18
+# A few added tokens past 65,535 may well be unused.
+_BEYOND_16_BITS = (1 << 16) + 1024
 _LOWEST_FILLER = -100
 _ENOUGH_IDS = 256
 
@@ -77,18 +79,24 @@ def probe(files: Files, wanted: Wanted) -> tuple[Binary, list[Part]]:
     parts = _divide(files, shard, wanted) if indexed else [Part(payload, tokens=shard.tokens)]
     counted = sum(part.tokens for part in parts) if indexed else stream.tokens
     if counted and not wanted.tokens.ignore_index:
-        dtype = stream.dtype or _dtype_of(payload / counted, kind) or likely
+        dtype = stream.dtype or _dtype_of(payload / counted, kind, wanted.size) or likely
     shard = replace(shard, dtype=dtype, tokens=payload // np.dtype(dtype).itemsize)
     _check_width(sample, shard, likely, wanted)
     rows = sum(part.rows or 0 for part in parts) if indexed else None
     _check_size(files, shard, payload, None if wanted.tokens.ignore_index else counted, rows)
+    if np.dtype(dtype).itemsize <= 2 and wanted.size > _BEYOND_16_BITS and shard.tokens and not given:
+        cause = (
+            f"its ids are 16-bit, but the tokenizer's go up to {wanted.size - 1:,}, so high ones have wrapped around"
+        )
+        remedy = "Check -t. If it is right, tokenize the text again; or add --input-dtype uint16 if none was so high."
+        raise ShardFault("wrong_width", cause, remedy)
     if not indexed and kind.name == "llmc":
         shard = _with_seams(files, shard, _as(sample, dtype), wanted)
     return shard, [replace(part, size=part.tokens * np.dtype(dtype).itemsize) for part in parts]
 
 
-def _dtype_of(width: float, kind: Format) -> str | None:
-    return {1.0: "uint8", 2.0: "uint16", 4.0: kind.wide, 8.0: "int64"}.get(width)
+def _dtype_of(width: float, kind: Format, size: int = _LARGE_VOCABULARY) -> str | None:
+    return {1.0: "uint8" if size <= 256 else None, 2.0: "uint16", 4.0: kind.wide, 8.0: "int64"}.get(width)
 
 
 def _as(sample: Ids, dtype: str) -> Ids:
@@ -144,11 +152,15 @@ def _check_size(files: Files, shard: Binary, payload: int, counted: int | None, 
     width, stream = np.dtype(shard.dtype).itemsize, shard.stream
     if counted is not None and payload != counted * width:
         cause = f"{'its index' if rows is not None else stream.declared_in} counts {counted:,} ids of {8 * width} bits"
-        if counted and (dtype := _dtype_of(payload / counted, FORMATS[shard.format])) and dtype != "uint8":
+        if counted and (dtype := _dtype_of(payload / counted, FORMATS[shard.format])):
             raise wrong_width(f"{cause}, but they take {payload:,} bytes", dtype)
         cause += f", but the data holds {shard.tokens:,}"
         if rows and shard.tokens - counted == rows:
             raise bad_index(f"{cause}, one more for each document: the lengths leave out the EOS")
+        end, data = stream.start + counted * width, files["data"]
+        if 0 <= counted < shard.tokens and not data.array(np.uint8, end, min(data.size - end, _SAMPLE_BYTES)).any():
+            remedy = f"Its writer did not finish. Write it again, or cut it to {end} bytes (`truncate -s {end}`)."
+            raise ShardFault("bad_index", f"{cause}, and zeros follow, which a trainer takes for text", remedy)
         if counted < shard.tokens or counted < 0:
             raise bad_index(cause)
         raise ShardFault("cut_short", f"{cause}: it is cut short", f"Copy or write it again. {BY_EOS}")

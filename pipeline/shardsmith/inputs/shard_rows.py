@@ -11,10 +11,11 @@ from shardsmith.formats import provenance
 from shardsmith.formats.base import Files, ShardFault
 from shardsmith.inputs.layout import Part, Wanted, as_text
 from shardsmith.inputs.shard_probe import Binary, index_of
-from shardsmith.rules.columns import too_large
+from shardsmith.rules.tokens import too_large
 
 BATCH_TOKENS = 1 << 20
 """With more, the allocator hands each batch fresh pages. With fewer, Python's share of the time grows."""
+_LONGEST_SEARCH = 1 << 26
 
 
 def read(files: Files, shard: Binary, part: Part, wanted: Wanted, batch_tokens: int) -> Iterator[tuple[Batch, float]]:
@@ -53,8 +54,8 @@ def _by_index(files: Files, shard: Binary, part: Part, wanted: Wanted, most: int
         while at < len(ends):
             to = max(int(ends.searchsorted(token + most, "right")), at + 1)
             rows, end = entries.slice(at, to - at), int(ends[to - 1])
-            if end - token > wanted.max_bytes:
-                fault = {"reason": ["too_large"], "detail": [too_large(end - token, wanted.max_bytes)]}
+            if detail := too_large(end - token, wanted.max_bytes):
+                fault = {"reason": ["too_large"], "detail": [detail]}
                 yield Batch.of_rows(pa.RecordBatch.from_pydict(rows.to_pydict() | fault)), end
             else:
                 yield _batch(files, rows, _ids(files, shard, token, end - token), token, ends[at:to]), end
@@ -69,14 +70,14 @@ def _by_delimiter(files: Files, shard: Binary, part: Part, wanted: Wanted, most:
         ids = _ids(files, shard, token, min(count, shard.tokens - token))
         cuts = _cuts(ids, shard, wanted)
         if is_last := token + len(ids) == shard.tokens:
-            spans = shard.cut_start or shard.cut_end
+            spans = (shard.cut_start and "previous" in files) or shard.cut_end
             if not (token or spans or wanted.eos in ids or (shard.opens_with_bos and wanted.bos in ids)):
                 raise _unbounded("it", shard, wanted)
             cuts = np.append(cuts, len(ids))
         if not len(cuts):
-            if count > wanted.max_bytes:
+            if count > (longest := max(wanted.max_bytes + 2, _LONGEST_SEARCH)):
                 raise _unbounded(f"the stretch of {count:,} ids from token {token:,} on", shard, wanted)
-            count = min(4 * count, wanted.max_bytes + 2)
+            count = min(4 * count, longest + 1)
             continue
         starts, ends = np.ones((2, len(cuts)), bool)
         starts[0], ends[-1] = token or not shard.cut_start, not (is_last and shard.cut_end)

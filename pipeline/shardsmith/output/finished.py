@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pyarrow.parquet as pq
 
-from shardsmith.errors import DataError, some_of
+from shardsmith.errors import DataError
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums, damaged
@@ -18,7 +18,7 @@ _RERUN = "Run the command that made it again."
 
 def is_output(folder: Location) -> bool:
     """Either file is enough: an output must not pass for foreign shards because it lost the other."""
-    return any(b'"format_version"' in ((folder / name).read() or b"") for name in (CLAIM, MANIFEST))
+    return (folder / CLAIM).read() is not None or b'"shardsmith":' in ((folder / MANIFEST).read() or b"")
 
 
 class Finished:
@@ -32,6 +32,19 @@ class Finished:
             self.manifest = decode(data, Manifest, folder / MANIFEST)
         except ValueError as error:
             raise ShardFault("bad_manifest", f"{folder / MANIFEST} is damaged ({error})", _RERUN) from None
+        self._check_recipe()
+
+    def _check_recipe(self) -> None:
+        """Everything else relies on it, so it must be the one that the first run wrote down."""
+        manifest, folder = self.manifest, self.folder
+        try:
+            claim = decode((folder / CLAIM).read() or b"", Claim, folder / CLAIM)
+        except ValueError:
+            raise ShardFault("bad_manifest", f"{folder / CLAIM} is missing or damaged", "Restore it.") from None
+        recipe, special = manifest.recipe, manifest.special_tokens
+        ids = [token.id if token else None for token in (special.bos, special.eos, special.pad)]
+        if claim.recipe != recipe or ids != [recipe.bos_id, recipe.eos_id, recipe.pad_id]:
+            raise ShardFault("bad_manifest", f"{folder / MANIFEST} does not have the recipe of {CLAIM}", _RERUN)
 
     def _is_there(self, file: Stored) -> bool:
         return file.path in self._found and self._found[file.path].size == file.bytes
@@ -95,19 +108,13 @@ class Finished:
         manifest, counts = self.manifest, self.manifest.counts
         sums = {
             "rows, but its kept and rejected ones are": (counts.rows, counts.kept + counts.rejected),
+            "rejects, but their reasons add up to": (counts.rejected, sum(counts.rejects.values())),
             "rows, but its inputs have": (counts.rows, sum(each.rows for each in manifest.inputs)),
             "documents, but its shards have": (counts.kept, sum(shard.documents for shard in manifest.shards)),
             "tokens, but its shards have": (counts.tokens, sum(shard.tokens for shard in manifest.shards)),
             "shards, but different ones are": (len(manifest.shards), len({shard.path for shard in manifest.shards})),
         }
-        found = [miscounted(f"it counts {a:,} {words} {b:,}") for words, (a, b) in sums.items() if a != b]
-        try:
-            claim = decode((self.folder / CLAIM).read() or b"", Claim, self.folder / CLAIM)
-        except ValueError:
-            return [*found, ShardFault("bad_manifest", f"{CLAIM} is missing or damaged", "Restore it from a copy.")]
-        if changes := claim.recipe.differences(manifest.recipe):
-            found.append(ShardFault("bad_manifest", f"its recipe is not that of {CLAIM}: {some_of(changes)}", _RERUN))
-        return found
+        return [miscounted(f"it counts {a:,} {words} {b:,}") for words, (a, b) in sums.items() if a != b]
 
 
 def miscounted(cause: str) -> ShardFault:

@@ -10,6 +10,7 @@ from shardsmith.output.schema import FORMAT_VERSION, Input, Manifest, Record
 from shardsmith.output.store import Store
 from shardsmith.recipe import Recipe
 from shardsmith.result import Counts, total
+from shardsmith.tokenizer.backend import id_bits
 from shardsmith.tokenizer.encoder import Encoder
 
 
@@ -32,6 +33,8 @@ def refuse_rejects(records: list[Record], store: Store, settings: Settings) -> N
     """Refuse to complete an output whose rejects point at a fault in the data or the tokenizer."""
     look = f"See {store.folder / 'rejects'} for each row's cause."
     result = total(record.counts for record in records)
+    if "text_mismatch" in result.rejects:
+        look += " If the ids were cut, or made from more than the text, add --truncated-at or --ignore-text."
     if not result.kept:
         raise DataError(
             f"No document was kept: {tally(result.rejects)}. {look}" if result.rows else "The input has no rows."
@@ -66,7 +69,7 @@ def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe
         tokenizer=encoder.spec.name,
         special_tokens=encoder.spec.special,
         vocabulary_size=size,
-        id_bits=16 if size <= 1 << 16 else 32,
+        id_bits=id_bits(size),
         masked=any(record.masked for record in records),
         chat=next((record.chat for record in records if record.chat), None),
         libraries={library: ", ".join(sorted(used)) for library, used in versions.items()},

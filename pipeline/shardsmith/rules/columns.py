@@ -16,14 +16,12 @@ LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 PER_TOKEN = ("attention_mask", "labels", *LOSS_MASKS)
 
 
-def unpack(batch: Batch, max_tokens: int, ledger: Ledger) -> Batch:
+def unpack(batch: Batch, ledger: Ledger) -> Batch:
     """Move `input_ids` and the columns that go with it into the batch's arrays. A null column says nothing."""
     if not batch.has("input_ids"):
         return batch
     ids, lengths = _flat(batch.rows["input_ids"])
     batch = Batch(batch.rows, ids, offsets_of(lengths))
-    large = {row: too_large(lengths[row], max_tokens) for row in np.flatnonzero(lengths > max_tokens).tolist()}
-    batch = ledger.drop(batch, "too_large", large)
     names = [name for name in PER_TOKEN if batch.has(name)]
     for name in "input_ids", *names:
         batch = _drop_ragged(batch, name, ledger)
@@ -40,12 +38,9 @@ def unpack(batch: Batch, max_tokens: int, ledger: Ledger) -> Batch:
     return _drop_other_labels(batch, values["labels"], mask if attention is None else mask & attention, ledger)
 
 
-def too_large(tokens: int, limit: int) -> str:
-    return f"{tokens:,} tokens, over the limit of {limit:,} (--max-document-bytes)"
-
-
 def _flat(lists: pa.Array) -> tuple[NDArray[Any], Offsets]:
     values = lists.flatten()
+    values = values.cast(pa.int8()) if pa.types.is_boolean(values.type) else values
     values = values.fill_null(0) if values.null_count else values
     return values.to_numpy(), pc.list_value_length(lists).fill_null(0).to_numpy()
 
@@ -83,10 +78,10 @@ def _drop_other_labels(batch: Batch, labels: NDArray[Any], trained: Flags, ledge
     return ledger.drop(batch, "labels_mismatch", details)
 
 
-def first_padding(rows: Batch) -> int | None:
-    """The id that the attention mask hides last in the first row that is padded, before `unpack`."""
+def padding_in(rows: Batch) -> tuple[int, int | None]:
+    """Before `unpack`: how many ids the attention mask hides, and the last of them in the first padded row."""
     if not rows.has("attention_mask") or not len(hidden := np.flatnonzero(_flat(rows.rows["attention_mask"])[0] == 0)):
-        return None
+        return 0, None
     row = pc.list_parent_indices(rows.rows["attention_mask"])[hidden[0]].as_py()
     ids, mask = (rows.rows[name][row].as_py() or [] for name in ("input_ids", "attention_mask"))
-    return next((id for id, attended in zip(ids[::-1], mask[::-1], strict=False) if not attended), None)
+    return len(hidden), next((id for id, attended in zip(ids[::-1], mask[::-1], strict=False) if not attended), None)

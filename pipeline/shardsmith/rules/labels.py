@@ -21,13 +21,13 @@ def train_eos(batch: Batch, eos: int, ledger: Ledger) -> Batch:
     return replace(batch, mask=mask)
 
 
-def check_trained(batch: Batch, ledger: Ledger) -> Batch:
+def check_trained(batch: Batch, keep_pieces: bool, ledger: Ledger) -> Batch:
     """Drop documents that give no loss. Nothing predicts a row's first token, so its label does not count."""
     if batch.mask is None:
         return batch
     trained = batch.count(batch.mask) - batch.mask[batch.offsets[:-1]]
     # One piece of a long document may be all prompt, and dropping it would leave a hole in the stream.
-    idle = (trained == 0) & ((batch.flags(STARTS) & batch.flags(ENDS)) | (not batch.has("piece")))
+    idle = (trained == 0) & ((batch.flags(STARTS) & batch.flags(ENDS)) | (not keep_pieces))
     idle &= (batch.lengths > 1) | ~batch.mask[batch.offsets[:-1]]
     return ledger.drop(batch, "nothing_trained", dict.fromkeys(np.flatnonzero(idle).tolist(), "no token has a label"))
 

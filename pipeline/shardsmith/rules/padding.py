@@ -6,6 +6,7 @@ import numpy as np
 
 from shardsmith.batch import ENDS, STARTS, Batch, Flags, Offsets, among, equal, run_lengths
 from shardsmith.ledger import Ledger
+from shardsmith.recipe import TokenRows
 from shardsmith.tokenizer.encoder import Roles
 
 _AS_WANTED = "padded_as_wanted"
@@ -33,6 +34,7 @@ def strip_masked(batch: Batch, roles: Roles, pad_to: int | None, ledger: Ledger)
     # A mask made by comparing ids with a pad that is also EOS hides every real EOS inside the row.
     is_eos = batch.ids[holes] == roles.eos
     in_run = is_eos & (batch.ids_at(holes + 1) == roles.eos) & (batch.ids_at(holes + 2) == roles.eos)
+    in_run &= holes + 2 <= last[batch.rows_of(holes)]
     unclear = in_run | ~(is_eos | (batch.ids[holes] == roles.pad))
     keep = attention.copy()
     keep[holes[is_eos]] = True
@@ -55,12 +57,13 @@ def strip_masked(batch: Batch, roles: Roles, pad_to: int | None, ledger: Ledger)
     return ledger.drop(batch, "invalid_mask", details)
 
 
-def strip_unmasked(batch: Batch, roles: Roles, padder: Padder | None, windows: bool, ledger: Ledger) -> Batch:
+def strip_unmasked(batch: Batch, roles: Roles, padder: Padder | None, stated: TokenRows, ledger: Ledger) -> Batch:
     """Remove padding that no mask hides. A window may start or end with any one special token."""
     # One kind may hide another, and a second repair must find nothing.
     for _ in range(_MOST_ROUNDS):
-        tails = _tails(batch, roles, padder, windows)
-        heads, delimited = _heads(batch, batch.lengths - tails, roles, padder, windows)
+        batch = _strip_before_eos(batch, roles, ledger)
+        tails = _tails(batch, roles, padder, stated)
+        heads, delimited = _heads(batch, batch.lengths - tails, roles, padder, bool(stated.windows))
         if not (heads.any() or tails.any()):
             break
         padded = (tails > 0) | ((heads > 0) & ~delimited)
@@ -83,22 +86,31 @@ def _pads(roles: Roles, padder: Padder | None, left: bool) -> list[int]:
     return [roles.pad] * _only_pads(roles) + ([padder.id] if padder and padder.left == left else [])
 
 
-def _tails(batch: Batch, roles: Roles, padder: Padder | None, windows: bool) -> Offsets:
-    last, pads = batch.offsets[1:] - 1, _pads(roles, padder, left=False)
-    edge, ends = batch.lasts, batch.flags(ENDS)
-    closed = edge == roles.eos
-    tails = np.zeros(len(batch), np.int64)
-    if not closed.all():
-        known = among(edge, pads)
-        runs = run_lengths(batch.ids, last, -1, batch.lengths, ends & ~closed & (known | among(edge, roles.special)))
-        after_eos = (runs < batch.lengths) & (batch.ids_at(last - runs) == roles.eos)
-        tails = runs * (known | ((runs > 1) & ~equal(edge, roles.unknown)) | (after_eos & (not windows)))
-    if _only_pads(roles) and not windows:
-        # Rows that were padded first, and given their EOS afterwards. Framing puts it back.
-        closing = run_lengths(batch.ids, last, -1, batch.lengths, ends & closed)
-        late = (closing > 0) & (batch.ids_at(last - closing) == roles.pad)
-        runs = run_lengths(batch.ids, last - closing, -1, batch.lengths - closing, late)
-        tails += (runs + closing) * (runs > 1)
+def _strip_before_eos(batch: Batch, roles: Roles, ledger: Ledger) -> Batch:
+    """For rows that were padded first, and given their EOS afterwards."""
+    if not _only_pads(roles):
+        return batch
+    last = batch.offsets[1:] - 1
+    closing = run_lengths(batch.ids, last, -1, batch.lengths, batch.flags(ENDS) & (batch.lasts == roles.eos))
+    late = (closing > 0) & (batch.ids_at(last - closing) == roles.pad)
+    runs = run_lengths(batch.ids, last - closing, -1, batch.lengths - closing, late)
+    if not (padded := runs > 1).any():
+        return batch
+    ledger.repaired(batch, "padding_stripped", padded)
+    ledger.remark(batch, "padding_unmasked", padded)
+    return batch.keep_tokens(~batch.between(batch.lengths - closing - runs * padded, closing))
+
+
+def _tails(batch: Batch, roles: Roles, padder: Padder | None, stated: TokenRows) -> Offsets:
+    last, edge = batch.offsets[1:] - 1, batch.lasts
+    if not (unclosed := batch.flags(ENDS) & (edge != roles.eos)).any():
+        return np.zeros(len(batch), np.int64)
+    known, special = among(edge, _pads(roles, padder, left=False)), among(edge, roles.special)
+    runs = run_lengths(batch.ids, last, -1, batch.lengths, unclosed)
+    after_eos = (runs < batch.lengths) & (batch.ids_at(last - runs) == roles.eos) & (not stated.windows)
+    # After the closing EOS, one id over and over is no document.
+    filler = after_eos & (runs > 2) & ~among(edge, roles.spacing) & (stated.input_pad_id is None)
+    tails: Offsets = runs * (known | filler | (special & (after_eos | ((runs > 1) & ~equal(edge, roles.unknown)))))
     return tails
 
 

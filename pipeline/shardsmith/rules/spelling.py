@@ -9,7 +9,7 @@ from shardsmith.batch import ENDS, STARTS, Batch, Ids
 from shardsmith.ledger import Ledger
 from shardsmith.rules.roundtrip import check_roundtrip
 from shardsmith.rules.text import decode
-from shardsmith.rules.tokens import edge_runs
+from shardsmith.rules.tokens import MAY_GO_ON, edge_runs
 from shardsmith.tokenizer.encoder import Encoder
 
 
@@ -41,7 +41,7 @@ class _Loosely:
 
     def __init__(self, batch: Batch, encoder: Encoder) -> None:
         self._batch, self._encoder = batch, encoder
-        self._starts, self._ends = batch.flags(STARTS), batch.flags(ENDS)
+        self._starts, self._ends = batch.flags(STARTS), batch.flags(ENDS) & ~batch.flags(MAY_GO_ON, False)
         special = encoder.spec.special
         spellings = {*encoder.backend.special, *(token.text for token in (special.bos, special.eos) if token)}
         self._special = re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))))

@@ -4,14 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsmith.batch import ENDS, Batch, equal, run_lengths
+from shardsmith.batch import ENDS, Batch, among, equal, run_lengths
 from shardsmith.ledger import Ledger
 from shardsmith.recipe import TokenRows
 from shardsmith.rules.labels import leaves_untrained, train_eos
 from shardsmith.rules.padding import Padder, strip_masked, strip_unmasked
+from shardsmith.rules.tokens import edge_runs
 from shardsmith.tokenizer.encoder import Roles
 
 _FEWEST_CUTS = 4
+_SHORTEST_PILE, _SHORTEST_CUT, _SHORTEST_WINDOW = 8, 16, 128
+_LONG_RUN = 16
 _FEWEST_ENDINGS = 8
 _SHORTEST_CHUNK = 8
 
@@ -22,6 +25,12 @@ class PileUp(NamedTuple):
     unclosed: int
     """Those of them that do not end in EOS."""
     of: int
+    telling: bool
+    """Whether it is enough to stop a repair. Short rows may all have one length by design."""
+
+    @property
+    def is_open(self) -> bool:
+        return 2 * self.unclosed > self.rows
 
 
 class Habits(NamedTuple):
@@ -49,31 +58,36 @@ def survey(batch: Batch, roles: Roles, stated: TokenRows, chunked_tokens: int | 
             padder = common
         elif stated.input_pad_id is None:
             filler = common
-    batch = strip_unmasked(batch, roles, padder, bool(stated.windows), Ledger())
+    batch = strip_unmasked(batch, roles, padder, stated, Ledger())
     batch = train_eos(batch, roles.eos, Ledger())
     pile_up = None if chunk else _pile_up(batch, roles.eos)
     return Habits(padder, filler, pile_up, _other_ending(batch, roles), chunk, leaves_untrained(batch))
 
 
 def _common_padder(batch: Batch, roles: Roles) -> Padder | None:
-    """The id, other than BOS and EOS, of which rows of one length commonly start or end with a run."""
+    """The id with a run of which rows of one length commonly start or end, or rows end after EOS."""
     lengths = batch.lengths
     # Rows padded to the longest of their own group still have the length of a neighbour.
     same = lengths[1:] == lengths[:-1]
     even = (np.append(same, False) | np.append(False, same)) & (lengths > 2)
-    for left, edge, step in (False, batch.offsets[1:][even] - 1, -1), (True, batch.offsets[:-1][even], 1):
-        ids = batch.ids[edge]
-        in_run = (ids == batch.ids[edge + step]) & (ids != roles.eos) & ~equal(ids, roles.opener if left else None)
+    for left, edge, step in (False, batch.offsets[1:] - 1, -1), (True, batch.offsets[:-1], 1):
+        ids = batch.firsts if left else batch.lasts
+        framing = (ids == roles.eos) | equal(ids, roles.opener if left else None)
+        runs = run_lengths(batch.ids, edge, step, lengths, ~framing & (even if left else lengths > 2))
+        after_eos = (runs < lengths) & (batch.ids_at(edge - runs) == roles.eos) & ~among(ids, roles.spacing)
+        in_run = (runs > 1) & (even | (after_eos & (not left)))
         values, counts = np.unique(ids[in_run], return_counts=True)
-        if not len(values) or (rows := counts.max()) < max(2, len(batch) / 10):
+        if (rows := counts.max(initial=0)) < 2:
             continue
         id = int(values[counts.argmax()])
-        runs = run_lengths(batch.ids, edge, step, lengths[even], in_run & (ids == id))
+        runs = runs[in_run & (ids == id)]
+        if rows < len(batch) / 10 and np.count_nonzero(runs >= _LONG_RUN) < _FEWEST_CUTS:
+            continue
         # Indented code has runs of spaces at its edges too, but also all through its middle.
         is_id = batch.ids == id
         runs_inside = np.count_nonzero(is_id[1:-1] & is_id[:-2] & ~is_id[2:]) - rows
         # Rows made from one template start alike, whereas padding makes up for different lengths.
-        if runs_inside <= len(batch) and not (left and len(np.unique(runs[runs > 0])) == 1):
+        if runs_inside <= len(batch) and not (left and len(np.unique(runs)) == 1):
             return Padder(id, left)
     return None
 
@@ -88,14 +102,17 @@ def _side_padded_with(batch: Batch, id: int) -> Padder:
 
 def _pile_up(batch: Batch, eos: int) -> PileUp | None:
     """Different documents are hardly ever exactly as long as the longest one, unless they were cut there."""
-    lengths = batch.lengths
+    closing = edge_runs(batch, None, eos)[1]
+    # Where EOS pads, a row ends with the first of them.
+    lengths = batch.lengths - np.maximum(closing - 1, 0)
     longest = int(lengths.max(initial=0))
     rows = np.flatnonzero((lengths == longest) & batch.flags(ENDS))
     just_below = np.count_nonzero((lengths < longest) & (lengths >= longest - 4))
     distinct = len({batch.sequence(row).tobytes() for row in rows[:100].tolist()})
-    if distinct < _FEWEST_CUTS or len(rows) <= 2 * just_below:
+    if distinct < _FEWEST_CUTS or len(rows) <= 2 * just_below or longest < _SHORTEST_PILE:
         return None
-    return PileUp(longest, len(rows), int(np.count_nonzero(batch.ids[batch.offsets[rows + 1] - 1] != eos)), len(batch))
+    telling = longest >= (_SHORTEST_CUT if len(rows) < len(batch) or eos in batch.ids else _SHORTEST_WINDOW)
+    return PileUp(longest, len(rows), int(np.count_nonzero(closing[rows] == 0)), len(batch), telling)
 
 
 def _other_ending(batch: Batch, roles: Roles) -> int | None:

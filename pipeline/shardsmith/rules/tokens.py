@@ -8,6 +8,8 @@ import pyarrow as pa
 from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, equal, offsets_of, run_lengths
 from shardsmith.ledger import Ledger
 
+MAY_GO_ON = "text_may_go_on"
+
 
 def check_range(batch: Batch, size: int, gaps: Ids, ledger: Ledger) -> Batch:
     """Drop rows with an id that is negative, past the vocabulary, or in one of its gaps."""
@@ -16,6 +18,16 @@ def check_range(batch: Batch, size: int, gaps: Ids, ledger: Ledger) -> Batch:
     if len(ids) and int(ids.view(f"u{ids.itemsize}").max()) >= min(size, np.iinfo(ids.dtype).max + 1):
         bad = np.union1d(bad, np.flatnonzero((ids < 0) | (ids >= size)))
     return ledger.drop(batch, "id_out_of_range", _details(batch, bad, "is not in the vocabulary"))
+
+
+def too_large(tokens: int, limit: int) -> str | None:
+    """What is wrong with a token row of this length, if anything. BOS and EOS are free."""
+    return f"{tokens:,} tokens, over the limit of {limit:,} (--max-document-bytes)" if tokens > limit + 2 else None
+
+
+def check_size(batch: Batch, limit: int, ledger: Ledger) -> Batch:
+    details = {row: too_large(batch.lengths[row], limit) for row in np.flatnonzero(batch.lengths > limit).tolist()}
+    return ledger.drop(batch, "too_large", {row: detail for row, detail in details.items() if detail})
 
 
 def check_inside(batch: Batch, forbidden: Ids, ledger: Ledger, framed: tuple[int | None, int] | None = None) -> Batch:
@@ -92,7 +104,12 @@ def remark_eos_inside(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -
     if bos == eos:
         is_eos[batch.offsets[:-1]] = False
     if is_eos.any():
-        ledger.remark(batch, "eos_inside", batch.holding(np.flatnonzero(is_eos)))
+        at = np.flatnonzero(is_eos)
+        ledger.remark(batch, "eos_inside", batch.holding(at))
+        if bos != eos:
+            at = at[at + 2 < batch.offsets[batch.rows_of(at) + 1]]
+            doubled = (batch.ids[at + 1] == eos) | (equal(batch.ids[at + 1], bos) & equal(batch.ids[at + 2], bos))
+            ledger.remark(batch, "double_inside", batch.holding(at[doubled]))
 
 
 def as_windows(batch: Batch, bos: int | None, eos: int) -> Batch:
@@ -106,8 +123,9 @@ def as_windows(batch: Batch, bos: int | None, eos: int) -> Batch:
 
 
 def as_truncated(batch: Batch, length: int, eos: int) -> Batch:
-    cut = (batch.lengths == length) & (batch.lasts != eos)
-    return batch.with_column(ENDS, batch.flags(ENDS) & ~cut)
+    """Some tokenizers close a row after cutting it. That EOS stays, but its text may go on."""
+    full = batch.lengths == length
+    return batch.with_column(ENDS, batch.flags(ENDS) & ~(full & (batch.lasts != eos))).with_column(MAY_GO_ON, full)
 
 
 def as_chunked(batch: Batch, chunk: int, eos: int) -> Batch:

@@ -16,6 +16,10 @@ MAX_ID = (1 << 24) - 1
 """Tables are indexed by id, so an absurd id is refused before it costs gigabytes."""
 
 
+def id_bits(size: int) -> int:
+    return 16 if size <= 1 << 16 else 32
+
+
 class Backend(Protocol):
     kind: str
     """The model, in words."""

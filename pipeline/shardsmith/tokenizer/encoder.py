@@ -71,6 +71,8 @@ class Roles:
     unknown: int | None
     special: Ids
     """Without those that the user allows inside documents."""
+    spacing: list[int]
+    """A line break and a space, of which a chat template may write several after EOS."""
 
 
 class Encoder:
@@ -89,7 +91,8 @@ class Encoder:
         bos, eos = spec.special.bos.id if spec.special.bos else None, spec.special.eos.id
         opener = spec.declared_bos if bos is None and spec.declared_bos != eos else bos
         special = np.array(sorted(self._reserved), np.int32)
-        self.roles = Roles(bos, eos, spec.special.pad.id, opener, self.backend.unknown_id, special)
+        spacing = [int(id) for ids in self._encode_apart(["\n", " "], 0, {}) for id in ids[-1:]]
+        self.roles = Roles(bos, eos, spec.special.pad.id, opener, self.backend.unknown_id, special, spacing)
         self.reserved = reserved
         """The tokens that no text may turn into."""
         self._spotter = Spotter(list(reserved))

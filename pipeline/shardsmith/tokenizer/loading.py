@@ -36,7 +36,7 @@ def load(settings: Settings) -> Encoder:
 
 def open_tokenizer(given: str | TiktokenSettings, allowed: list[str], found: Files | None = None) -> Opened:
     """`found` stands in for the files of a tokenizer that the caller has read."""
-    if isinstance(given, str) and given.startswith("tiktoken:"):
+    if isinstance(given, str) and given.startswith("tiktoken:") and found is None:
         given = TiktokenSettings(base=given.removeprefix("tiktoken:"))
     name = redact(given if isinstance(given, str) else f"tiktoken:{given.get('base') or given.get('ranks')}")
     if found is None:

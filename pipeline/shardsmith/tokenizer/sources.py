@@ -40,7 +40,8 @@ def fetch(name: str) -> Files:
         if last != "tokenizer.json":
             return {"tokenizer.json": single}
         location = location.at(folder)
-    if files := read_folder(location):
+    # An output of shardsmith keeps its tokenizer one folder down.
+    if files := read_folder(location) or read_folder(location / "tokenizer"):
         return files
     if not location.files():
         raise ConfigError(f"There is no tokenizer at {location}. {_FORMS}")
