@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import conversations
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -95,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["race", "ray", "tiktoken", "memory", "tokenizers", "shards"])
+    parser.add_argument("--only", choices=["race", "ray", "tiktoken", "memory", "tokenizers", "shards", "chat"])
     options = parser.parse_args()
     corpus = options.corpus.resolve()
     megabytes = sum(text_megabytes(pq.read_table(path)) for path in corpus.rglob("*.parquet"))
@@ -110,6 +111,8 @@ def main() -> None:
         tokenizers(corpus, megabytes)
     if options.only in (None, "shards"):
         token_shards.main(corpus, options.rounds)
+    if options.only in (None, "chat"):
+        conversations.main(corpus, options.rounds)
 
 
 if __name__ == "__main__":

@@ -82,6 +82,14 @@ class Ledger:
         """Note something about rows that is no change to them."""
         _enter(self._remarked, batch, name, rows)
 
+    def take_over(self, other: "Ledger") -> None:
+        """Add the entries of a ledger that was never settled."""
+        self.rejects += other.rejects
+        self._dropped += other._dropped
+        for mine, theirs in (self._repaired, other._repaired), (self._remarked, other._remarked):
+            for name, rows in theirs.items():
+                mine.setdefault(name, []).extend(rows)
+
     def settle(self) -> Entries:
         """Count and hand over what was entered since the last call. A rejected row has no repairs."""
         rejects = pa.Table.from_batches(self._dropped).sort_by("row") if self._dropped else None

@@ -1,12 +1,14 @@
 """From conversations to proven ids and loss masks."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import CHAT, Batch
+from shardsmith.batch import CHAT, Batch, raw_bytes
+from shardsmith.chat.marks import find_marks
 from shardsmith.chat.masking import train_turns
 from shardsmith.chat.rendering import Renderer
 from shardsmith.chat.setup import Chat
@@ -16,6 +18,8 @@ from shardsmith.rules.roundtrip import check_roundtrip
 from shardsmith.rules.text import drop_unparsed, screen
 from shardsmith.tokenizer.encoder import Encoder
 
+_SHORT_ROW = 2000
+_JOINED_ROWS = 64
 _SAMPLE = ("Hi!", "Hello.", "2+2?", "4")
 
 
@@ -31,6 +35,7 @@ class ChatEncoder:
         self._renderer = Renderer(chat.template, chat.marks, chat.style)
         self._marked = encoder.renamed(chat.marks.names)
         self._marks = np.array(sorted(chat.tokens.values()))
+        self._may_join = encoder.backend.splits_cleanly(chat.tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatEncoder, (self.chat, self._encoder)
@@ -40,17 +45,34 @@ class ChatEncoder:
         batch, spans = self._renderer.render(drop_unparsed(rows, ledger))
         ledger.spelling = self.chat.marks.show
         batch = screen(batch, limits.max_document_bytes, ledger)
-        spelled = batch.rows.select(["row", "spells_special"])
-        batch = encoder.encode(batch, ledger)
+        spelled = batch.rows["row"].to_numpy()[batch.flags("spells_special")]
+        batch = self._encode_joined(batch) or encoder.encode(batch, ledger)
         batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
         batch = check_roundtrip(batch, encoder.backend, vocabulary, limits.max_unknown_share, ledger)
         rules = self.chat.recipe.train_on, limits.max_length and limits.max_length - self.chat.recipe.adds_bos
         batch = train_turns(batch, spans, self._marks, encoder, *rules, ledger)
         batch = batch.with_column(CHAT, np.ones(len(batch), bool))
         batch = tokens.frame(batch, roles.opener, roles.eos, ledger, self.chat.recipe.adds_bos)
-        kept = np.isin(batch.rows["row"].to_numpy(), spelled.filter(spelled["spells_special"])["row"].to_numpy())
-        ledger.repaired(batch, "special_kept_as_text", kept)
+        ledger.repaired(batch, "special_kept_as_text", np.isin(batch.rows["row"].to_numpy(), spelled))
         return batch
+
+    def _encode_joined(self, batch: Batch) -> Batch | None:
+        """The library spends as long on each call's row as on 200 bytes, so short rows are encoded end to end.
+
+        That changes nothing if each starts with a token that the text before it cannot affect.
+        """
+        data, starts = raw_bytes(batch.rows["text"])
+        if not self._may_join or not 0 < len(data) < _SHORT_ROW * len(batch):
+            return None
+        marks = find_marks(data)
+        firsts = marks.searchsorted(starts[:-1])
+        if not len(marks) or not np.array_equal(marks.take(firsts, mode="clip"), starts[:-1]):
+            return None
+        bounds = np.append(starts[:-1:_JOINED_ROWS], starts[-1]).tolist()
+        joined = self._marked.encode_texts([str(data[a:b].data, "utf-8") for a, b in itertools.pairwise(bounds)])
+        if len(found := joined.positions(self._marks)) != len(marks):
+            return None
+        return Batch(batch.rows, joined.ids, np.append(found[firsts], len(joined.ids)))
 
     def sample(self, turns: int) -> tuple[Batch, str | None]:
         """A made-up conversation through the real flow, and why it was rejected, if it was."""

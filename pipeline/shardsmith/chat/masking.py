@@ -106,4 +106,4 @@ def _starts(batch: Batch, rows: Offsets, anchors: Offsets, texts: pa.Array, enco
                 if stored.endswith(form):
                     sizes[turn], proven[turn] = len(form), True
                     break
-    return first_token(sizes), proven
+    return first_token(sizes) if others else first, proven

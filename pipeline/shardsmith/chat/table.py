@@ -74,7 +74,7 @@ def _from_arrow(value: Any, kind: pa.DataType) -> Any:
 def _from_columns(rows: pa.Array, is_read: Callable[[str], bool]) -> _Arrays | None:
     """Without a Python object for each message. None if the columns are of another layout."""
     columns = dict(zip(rows.type.names, rows.flatten(), strict=True))
-    lists = columns.pop("messages", None)
+    lists = columns.pop("messages") if "messages" in columns else _as_messages(columns)
     if lists is None or not isinstance(lists.type, pa.ListType | pa.LargeListType):
         return None
     if not pa.types.is_struct((messages := lists.flatten()).type):
@@ -101,6 +101,17 @@ def _from_columns(rows: pa.Array, is_read: Callable[[str], bool]) -> _Arrays | N
     plain = (np.diff(offsets) > 0) & (np.diff(offsets_of(odd)[offsets]) == 0)
     roles = pa.DictionaryArray.from_arrays(roles.indices, pa.array(known, pa.string()))
     return offsets, roles, contents.fill_null(""), np.zeros(len(odd), bool), plain
+
+
+def _as_messages(columns: dict[str, pa.Array]) -> pa.Array | None:
+    """Take a `prompt` and a `completion` that are both text out of the columns, as lists of two messages."""
+    if any(columns[name].type not in _TEXT for name in ("prompt", "completion")):
+        return None
+    both = pa.concat_arrays([columns.pop(name).cast(pa.large_string()) for name in ("prompt", "completion")])
+    order = np.arange(len(both)).reshape(2, -1).T.ravel()
+    roles = pa.array(["user", "assistant"]).take(np.arange(len(both)) % 2)
+    messages = pa.StructArray.from_arrays([roles, both.take(order)], ["role", "content"])
+    return pa.LargeListArray.from_arrays(np.arange(0, len(both) + 1, 2), messages)
 
 
 def _role(name: str, field: str) -> str:

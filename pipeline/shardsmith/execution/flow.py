@@ -1,9 +1,10 @@
 """From an input file to proven, framed documents. `run`, `repair` and `verify` all go through here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from shardsmith.rules.survey import Habits, survey
 from shardsmith.rules.text import drop_unparsed, screen
 from shardsmith.rules.turns import TurnRules
 from shardsmith.tokenizer.encoder import Encoder
+
+Map = Callable[[Callable[[Any], Any], Iterator[Any]], Iterator[Any]]
+"""Like `map`, but it may work on several items at once."""
 
 _SURVEY_TOKENS = 1 << 18
 _SURVEY_ROWS = 16
@@ -108,18 +112,21 @@ class Flow:
                 doubt.document = batch.rows["row"][0].as_py()
                 raise doubt
 
-    def documents(self, unit: Unit, ledger: Ledger) -> Iterator[tuple[Batch, Batch, float]]:
+    def documents(self, unit: Unit, ledger: Ledger, each: Map = map) -> Iterator[tuple[Batch, Batch, float]]:
         """For each batch: the rows as read, the documents that are kept, and the share of the unit done."""
+
+        def apply_rules(item: tuple[Batch, float]) -> tuple[Batch, Batch, float, Ledger]:
+            (rows, share), own = item, Ledger()
+            if self.recipe.token_rows:
+                return rows, self._from_tokens(rows, unit, own), share, own
+            if self.chat and unit.layout.columns.needs_template:
+                return rows, self.chat.documents(rows, self._limits, own), share, own
+            return rows, self._from_text(rows, own), share, own
+
         if not unit.index:
             check_sums(unit.file)
-        for rows, share in read(unit.file, unit.layout, unit.part, self.wanted):
-            if self.recipe.token_rows:
-                batch = self._from_tokens(rows, unit, ledger)
-            elif unit.layout.columns.chat:
-                assert self.chat
-                batch = self.chat.documents(rows, self._limits, ledger)
-            else:
-                batch = self._from_text(rows, ledger)
+        for rows, batch, share, own in each(apply_rules, read(unit.file, unit.layout, unit.part, self.wanted)):
+            ledger.take_over(own)
             yield rows, batch, share
 
     def _from_text(self, rows: Batch, ledger: Ledger) -> Batch:

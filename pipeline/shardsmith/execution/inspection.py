@@ -10,7 +10,7 @@ import xxhash
 
 from shardsmith.batch import CHAT, ENDS, STARTS, Batch
 from shardsmith.errors import DataError
-from shardsmith.execution.flow import Flow, Unit
+from shardsmith.execution.flow import Flow, Map, Unit
 from shardsmith.execution.task import Advance, reporting
 from shardsmith.ledger import Entries, Ledger
 from shardsmith.rules import reencode, tokens
@@ -63,12 +63,12 @@ class Inspection:
     def check_node(self) -> None:
         pass
 
-    def process(self, unit: Unit, advance: Advance) -> Seen:
+    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Seen:
         seen, ledger, encoder = Seen(unit.file.source), Ledger(), self.flow.encoder
         random = np.random.default_rng([self.seed, xxhash.xxh32_intdigest(unit.file.source.encode()), unit.index])
         sampled = 0.0
         try:
-            for rows, batch, share in reporting(self.flow.documents(unit, ledger), unit, advance):
+            for rows, batch, share in reporting(self.flow.documents(unit, ledger, each), unit, advance):
                 self._count(seen, rows, batch, ledger)
                 if self.made_from_text and not unit.file.is_chat:
                     framing = encoder.roles.bos, encoder.roles.eos

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from shardsmith._version import __version__
 from shardsmith.batch import Batch
-from shardsmith.execution.flow import Unit
+from shardsmith.execution.flow import Map, Unit
 
 Outcome = TypeVar("Outcome", covariant=True)
 
@@ -21,7 +21,7 @@ class Task(Protocol[Outcome]):
     def check_node(self) -> None:
         """Raise if this machine cannot do the work."""
 
-    def process(self, unit: Unit, advance: Advance) -> Outcome:
+    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Outcome:
         """It may be called twice for one unit, and from several threads at once."""
 
 

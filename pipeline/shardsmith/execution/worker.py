@@ -6,7 +6,7 @@ import numpy as np
 
 from shardsmith.batch import Batch, raw_bytes
 from shardsmith.errors import ConfigError, DataError
-from shardsmith.execution.flow import Flow, Unit
+from shardsmith.execution.flow import Flow, Map, Unit
 from shardsmith.execution.task import Advance, libraries, reporting
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
@@ -38,14 +38,14 @@ class Job:
         if (self.output / CLAIM).read() is None:
             raise ConfigError(f"A Ray worker cannot see the output {self.output}. Use storage that every node shares.")
 
-    def process(self, unit: Unit, advance: Advance) -> Record | Unreadable:
+    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record | Unreadable:
         """Publish a unit's shards and rejects, then its record. Doing so twice gives the same files."""
         ledger = Ledger()
         counts = Counts()
         histogram = np.zeros(40, np.int64)
         try:
             with UnitWriter(self.output, unit.file.source, self.spec, ledger) as writer:
-                for rows, batch, _ in reporting(self.flow.documents(unit, ledger), unit, advance):
+                for rows, batch, _ in reporting(self.flow.documents(unit, ledger, each), unit, advance):
                     if not self.spec.masked and leaves_untrained(batch):
                         raise DataError(no_room_for_masks(self.spec.recipe.format))
                     if FORMATS[self.spec.recipe.format].scans_for_eos:

@@ -16,6 +16,7 @@ import pyarrow as pa
 from shardsmith.batch import ENDS, STARTS, offsets_of
 from shardsmith.errors import DataError
 from shardsmith.inputs.columns import Columns, choose_columns
+from shardsmith.inputs.jsonl_chat import plain_conversations
 from shardsmith.inputs.layout import BATCH_BYTES, Part, Rows, Wanted
 from shardsmith.rules.columns import PER_TOKEN
 
@@ -108,16 +109,16 @@ def _not_json_lines(first: str) -> str:
 
 
 def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
-    rows = []
+    lines = []
     size = 0
     for line in _lines(file, _ESCAPED * max_bytes + _OTHER_FIELDS):
-        rows.append(row := _row(line, columns))
-        size += (len(line.text) if row.tokens or row.chat else len(row.text or b"")) + 32
+        lines.append(line)
+        size += len(line.text)
         if size >= BATCH_BYTES:
-            yield _batch(rows, columns), file.tell() / part.size
-            rows, size = [], 0
-    if rows:
-        yield _batch(rows, columns), 1.0
+            yield _batch(lines, columns), file.tell() / part.size
+            lines, size = [], 0
+    if lines:
+        yield _batch(lines, columns), 1.0
 
 
 class _Row(NamedTuple):
@@ -185,8 +186,13 @@ def _as_text(id: Any) -> str | None:
     return (id if isinstance(id, str) else json.dumps(id)).encode(errors="backslashreplace").decode()
 
 
-def _batch(rows: list[_Row], columns: Columns) -> pa.RecordBatch:
-    *fields, tokens, chats = zip(*rows, strict=True)
+def _batch(lines: list[_Line], columns: Columns) -> pa.RecordBatch:
+    if columns.needs_template and (
+        plain := plain_conversations([line.text for line in lines], columns.chat, columns.id or "id")
+    ):
+        ids = list(map(_as_text, plain[1])) if any(id is not None for id in plain[1]) else None
+        return pa.record_batch({"chat": plain[0]} | ({"id": pa.array(ids, pa.string())} if ids else {}))
+    *fields, tokens, chats = zip(*(_row(line, columns) for line in lines), strict=True)
     batch = pa.record_batch(fields, schema=_SCHEMA)
     if columns.chat:
         batch = batch.append_column("chat", pa.array(chats, pa.large_binary()))

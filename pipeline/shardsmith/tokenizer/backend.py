@@ -1,6 +1,6 @@
 """What shardsmith needs from a tokenizer library."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -57,6 +57,9 @@ class Backend(Protocol):
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         """The ids for a text if the vocabulary did not have these tokens."""
+
+    def splits_cleanly(self, tokens: Collection[str]) -> bool:
+        """Whether the text on one side of these tokens is encoded the same whatever is on the other."""
 
     def renamed(self, names: dict[str, str]) -> Files:
         """The files of a tokenizer in which these tokens have new names, and are special."""

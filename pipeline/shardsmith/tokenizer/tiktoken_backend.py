@@ -1,6 +1,6 @@
 """The backend for tiktoken encodings. tiktoken is the authority; a proven conversion does the work."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -86,6 +86,9 @@ class TiktokenBackend:
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         # tiktoken matches no special token unasked, and a rank cannot be hidden.
         return self._own_ids(text)
+
+    def splits_cleanly(self, tokens: Collection[str]) -> bool:
+        return True
 
     def renamed(self, names: dict[str, str]) -> Files:
         special = {names.get(text, text): id for text, id in self.special.items()}

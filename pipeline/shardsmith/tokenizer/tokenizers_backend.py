@@ -1,7 +1,7 @@
 """The backend for a `tokenizer.json`. This is the only module that imports `tokenizers`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, cast
@@ -220,6 +220,10 @@ class TokenizersBackend:
         return self._edited(
             **self._with_names({self.id_to_token(id) or "": f"<{digest(str(id).encode())}>" for id in hidden})
         )
+
+    def splits_cleanly(self, tokens: Collection[str]) -> bool:
+        flags = "lstrip", "single_word", "normalized"
+        return not any(token.get(flag) for token in self._added if token["content"] in tokens for flag in flags)
 
     def renamed(self, names: dict[str, str]) -> Files:
         sections = self._with_names(names)
