@@ -6,7 +6,8 @@ import os
 import pytest
 
 import shardsmith
-from support import GPT2, ROOT, cli, cli_json, contents, documents, shard_paths, write
+from migrate_support import adding
+from support import GPT2, MATERIAL, ROOT, cli, cli_json, contents, documents, edited, shard_paths, write
 
 
 @pytest.fixture
@@ -122,3 +123,18 @@ def test_binary_shards_are_written_verified_and_repaired_on_s3(s3, corpus, out, 
     repaired = shardsmith.repair(pattern, f"s3://{bucket}/b", GPT2, shard_bytes=100_000, **both)
     assert (repaired.tokens, repaired.repairs) == (tokens, {})
     assert shardsmith.verify(f"s3://{bucket}/b", **options).tokens == tokens
+
+
+def test_a_migration_on_s3_copies_on_the_server_and_reads_the_source_there(s3, corpus, tmp_path):
+    bucket, endpoint = uploaded(s3, corpus), {"endpoint_url": s3.endpoint}
+    options = {"input_storage_options": endpoint, "output_storage_options": endpoint}
+    shardsmith.run(f"s3://{bucket}/in", f"s3://{bucket}/old", MATERIAL / "neox", **options)
+    padded = edited("neox", tmp_path / "padded", edit=adding("<|new|>", special=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(shardsmith.storage.Location, "read_range")
+        assert shardsmith.migrate(f"s3://{bucket}/old", f"s3://{bucket}/copy", padded, **options).verdict == "metadata"
+    assert stored(s3, f"{bucket}/copy/shards") == stored(s3, f"{bucket}/old/shards")
+    worded = edited("neox", tmp_path / "worded", edit=adding("river"))
+    shardsmith.migrate(f"s3://{bucket}/copy", f"s3://{bucket}/new", worded, **options)
+    fresh = shardsmith.run(corpus, tmp_path / "fresh", worded)
+    assert shardsmith.verify(f"s3://{bucket}/new", input_storage_options=endpoint).tokens == fresh.tokens

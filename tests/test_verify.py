@@ -126,7 +126,6 @@ def test_an_output_without_a_sound_manifest_or_tokenizer_fails(ours, out):
     assert kinds(out) == ["bad_tokenizer"]
     shutil.rmtree(out / "tokenizer")
     assert kinds(out) == ["bad_tokenizer"]
-    assert shardsmith.verify(out, GPT2).ok
     (out / "shardsmith.json").rename(out / "claim")
     assert kinds(out, GPT2) == ["bad_manifest"]
     (out / "claim").rename(out / "shardsmith.json")

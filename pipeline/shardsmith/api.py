@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Unpack
+from typing import Unpack, overload
 
 from shardsmith.config import resolve
-from shardsmith.options import DoctorOptions, RepairOptions, RunOptions, TiktokenSettings, VerifyOptions
-from shardsmith.result import Diagnosis, Result, Verification
+from shardsmith.options import DoctorOptions, MigrateOptions, RepairOptions, RunOptions, TiktokenSettings, VerifyOptions
+from shardsmith.result import Comparison, Diagnosis, Migration, Result, Verification
 
 _Path = str | os.PathLike[str]
 _Paths = _Path | Sequence[_Path] | Iterator[_Path]
@@ -90,3 +90,45 @@ def doctor(
     from shardsmith.commands.doctor import doctor as command
 
     return command(settings)
+
+
+@overload
+def migrate(
+    path: _Path | None = ...,
+    output: None = ...,
+    tokenizer: _Path | TiktokenSettings | None = ...,
+    *,
+    config: _Path | None = ...,
+    progress: bool = ...,
+    **options: Unpack[MigrateOptions],
+) -> Comparison: ...
+@overload
+def migrate(
+    path: _Path | None,
+    output: _Path,
+    tokenizer: _Path | TiktokenSettings | None = ...,
+    *,
+    config: _Path | None = ...,
+    progress: bool = ...,
+    **options: Unpack[MigrateOptions],
+) -> Migration: ...
+def migrate(
+    path: _Path | None = None,
+    output: _Path | None = None,
+    tokenizer: _Path | TiktokenSettings | None = None,
+    *,
+    config: _Path | None = None,
+    progress: bool = False,
+    **options: Unpack[MigrateOptions],
+) -> Comparison | Migration:
+    """Say what a new tokenizer means for the output at `path`; and, given `output`, write what a fresh run would.
+
+        shardsmith.migrate("tokens/", tokenizer="new-tokenizer/").verdict  # 'partial'
+        shardsmith.migrate("tokens/", "tokens-2/", "new-tokenizer/").retokenized  # 912
+
+    A verdict never raises: look at its `holds`. The old output is left as it is.
+    """
+    settings = resolve("migrate", {"inputs": path, "output": output, "tokenizer": tokenizer, **options}, config)
+    from shardsmith.commands.migrate import migrate as command
+
+    return command(settings, progress)

@@ -20,6 +20,7 @@ STARTS, ENDS = "starts_document", "ends_document"
 CHAT = "is_chat"
 """A column that is true for a conversation, which is framed by its template."""
 
+_KEPT = ("source", "row", "id", "exact", STARTS, ENDS, CHAT)
 # Values looked at in one step of `run_lengths`.
 _RUN_STEP = 1 << 20
 
@@ -191,3 +192,39 @@ class Batch:
         """Row -> the first of these ascending positions that lies in it."""
         rows, first = np.unique(self.rows_of(positions), return_index=True)
         return dict(zip(rows.tolist(), positions[first].tolist(), strict=True))
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """They must have the same columns, and ids that are in range."""
+    widest = max((batch.ids.dtype for batch in batches), key=lambda dtype: dtype.itemsize)
+    masks = (np.ones(len(batch.ids), bool) if batch.mask is None else batch.mask for batch in batches)
+    return Batch(
+        pa.concat_batches([batch.rows for batch in batches]),
+        np.concatenate([batch.ids for batch in batches], dtype=widest, casting="unsafe"),
+        offsets_of(np.concatenate([batch.lengths for batch in batches])),
+        np.concatenate(list(masks)) if any(batch.mask is not None for batch in batches) else None,
+    )
+
+
+def in_row_order(batches: Sequence[Batch]) -> Batch:
+    """One batch of them all, by `row`, with only the columns that a shard keeps."""
+    batches = [batch for batch in batches if len(batch)] or batches[:1]
+    kinds = {name: batch.rows.schema.field(name).type for name in _KEPT for batch in batches if batch.has(name)}
+
+    def kept(batch: Batch) -> pa.RecordBatch:
+        nulls = {name: pa.nulls(len(batch), kind) for name, kind in kinds.items()}
+        return pa.record_batch({name: batch.rows[name] if batch.has(name) else nulls[name] for name in kinds})
+
+    batches = [replace(batch, rows=kept(batch)) for batch in batches]
+    if len(batches) == 1:
+        return batches[0]
+    whole = concatenate(batches)
+    order = whole.rows["row"].to_numpy().argsort(kind="stable")
+    # Few rows are out of place, so whole stretches are moved.
+    starts = np.flatnonzero(np.diff(order, prepend=-2) != 1)
+    spans = list(
+        map(slice, whole.offsets[order[starts]], whole.offsets[order[np.append(starts[1:], len(order)) - 1] + 1])
+    )
+    mask = None if whole.mask is None else np.concatenate([whole.mask[span] for span in spans])
+    ids = np.concatenate([whole.ids[span] for span in spans])
+    return Batch(whole.rows.take(order), ids, offsets_of(whole.lengths[order]), mask)

@@ -16,7 +16,7 @@ from shardsmith import api
 from shardsmith._version import __version__
 from shardsmith.errors import ConfigError, ShardsmithError, did_you_mean, redact
 from shardsmith.options import choices, describe_options
-from shardsmith.result import Diagnosis, Result, Verification
+from shardsmith.result import Comparison, Diagnosis, Result, Verification
 from shardsmith.summary import printable, summarize
 from shardsmith.tuning import forgo_pandas, tune_process
 
@@ -43,6 +43,12 @@ _COMMANDS = {
         "TOKENIZER",
         "what is right and wrong with a tokenizer",
         "Explain a tokenizer, and what in it can go wrong in training. Exits 1 if a finding is an error.",
+    ),
+    "migrate": (
+        "OUTPUT -t NEW [-o NEW_OUTPUT]",
+        "after a tokenizer change: the verdict, or a new output",
+        "Say whether an output still holds under a new tokenizer (exit 0) or not (exit 1). "
+        "With -o, write what a fresh run would, and encode only what has changed.",
     ),
 }
 _OPPOSITES = {"bos": "documents have no BOS token", "windows": "rows are whole documents, even if many have one length"}
@@ -94,7 +100,9 @@ def _add_arguments(command: argparse.ArgumentParser, name: str) -> None:
         command.add_argument("tokenizer", nargs="?", metavar="TOKENIZER", help=_TOKENIZER)
     else:
         place = "a file, folder or glob, local or a URL such as s3://bucket/data"
-        command.add_argument("inputs", nargs="*", metavar="PATH" if name == "verify" else "INPUT", help=place)
+        command.add_argument(
+            "inputs", nargs="*", metavar={"verify": "PATH", "migrate": "OUTPUT"}.get(name, "INPUT"), help=place
+        )
         if name != "verify":
             command.add_argument("-o", "--output", help="the output folder, local or a URL")
         command.add_argument("-t", "--tokenizer", help=_TOKENIZER)
@@ -127,7 +135,7 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _inputs(given: dict[str, Any], inputs: list[str]) -> list[str]:
-    if not inputs and not given["config"] and len(given["allow_special"] or ()) > 1:
+    if not inputs and not given["config"] and len(given.get("allow_special") or ()) > 1:
         raise ConfigError("No input is left, as --allow-special takes every word after it. Put the inputs first.")
     if given["input_storage_options"] or given.get("output_storage_options"):
         for word in inputs:
@@ -145,7 +153,7 @@ def main() -> int:
     tune_process()
     forgo_pandas()
     signal.signal(signal.SIGTERM, _interrupt)
-    result: Result | Verification | Diagnosis | None = None
+    result: Result | Verification | Diagnosis | Comparison | None = None
     message, code = None, 0
     try:
         given = _parse(arguments)
@@ -155,6 +163,7 @@ def main() -> int:
             code = 0 if result.ok else 1
         else:
             result = getattr(api, command)(given.pop("inputs"), **given, progress=True)
+            code = int(isinstance(result, Comparison) and not result.holds)
     except ShardsmithError as error:
         result, message, code = error.result, str(error), error.exit_code
     except KeyboardInterrupt as stop:

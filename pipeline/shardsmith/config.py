@@ -13,16 +13,30 @@ import msgspec
 from shardsmith.errors import ConfigError, did_you_mean
 from shardsmith.options import COMMANDS, Settings, TiktokenSettings, choices, describe_options
 
-_EXPANDED = ("inputs", "output", "model_config", "ray_address", "input_storage_options", "output_storage_options")
+_EXPANDED = (
+    "inputs",
+    "source",
+    "output",
+    "model_config",
+    "ray_address",
+    "input_storage_options",
+    "output_storage_options",
+)
 _TO_WRITE = {"inputs": "INPUT", "output": "-o OUTPUT", "tokenizer": "-t TOKENIZER"}
-_REQUIRED = {"run": _TO_WRITE, "repair": _TO_WRITE, "verify": {"inputs": "PATH"}, "doctor": {"tokenizer": "TOKENIZER"}}
+_REQUIRED = {
+    "run": _TO_WRITE,
+    "repair": _TO_WRITE,
+    "verify": {"inputs": "PATH"},
+    "doctor": {"tokenizer": "TOKENIZER"},
+    "migrate": {"inputs": "OUTPUT", "tokenizer": "-t NEW"},
+}
 
 
 def resolve(command: str, given: Mapping[str, Any], config_file: str | os.PathLike[str] | None) -> Settings:
     """Lay what the caller gave over the config file and the defaults, and check the outcome."""
     values: dict[str, Any] = {"inputs": [], "output": "", "tokenizer": ""}
     values |= {name: extra["default"] for each in COMMANDS for name, (_, _, extra) in describe_options(each).items()}
-    known = [*_REQUIRED[command], "tokenizer", *describe_options(command)]
+    known = [*_REQUIRED[command], "tokenizer", *["output"] * (command == "migrate"), *describe_options(command)]
     stored = _read_yaml(Path(config_file)) if config_file else {}
     if "output" not in known:
         # A job's own config serves to check that job: `verify` looks at what it wrote.
@@ -40,7 +54,7 @@ def resolve(command: str, given: Mapping[str, Any], config_file: str | os.PathLi
     for name, flag in _REQUIRED[command].items():
         if not values[name]:
             raise ConfigError(f"The setting {name!r} is missing. Give {flag}, or put it in the config file.")
-    for name in "inputs", "allow_special":
+    for name in "inputs", "allow_special", "source":
         if isinstance(values[name], str):
             values[name] = [values[name]]
     if isinstance(values["tokenizer"], dict):

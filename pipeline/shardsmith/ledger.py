@@ -39,6 +39,8 @@ class Ledger:
         self.rejects: Counter[str] = Counter()
         self.repairs: Counter[str] = Counter()
         self.remarks: Counter[str] = Counter()
+        self.carried: Counter[str] = Counter()
+        """Totals that no batch shows."""
         self.spelling: Callable[[str], str] = str
         """Turns the text that rules see into the text that people know."""
         self._dropped: list[pa.RecordBatch] = []
@@ -82,9 +84,20 @@ class Ledger:
         """Note something about rows that is no change to them."""
         _enter(self._remarked, batch, name, rows)
 
+    def carry(self, rejects: pa.Table) -> None:
+        """Enter rows that an earlier run rejected."""
+        self._dropped += [batch for batch in rejects.cast(REJECT_SCHEMA).to_batches() if len(batch)]
+        self.rejects.update(rejects["reason"].to_pylist())
+
+    def unrepair(self, rows: Offsets) -> None:
+        """Leave out the repairs of these rows, which are counted already."""
+        for parts in self._repaired.values():
+            parts[:] = [np.setdiff1d(part, rows) for part in parts]
+
     def take_over(self, other: "Ledger") -> None:
         """Add the entries of a ledger that was never settled."""
-        self.rejects += other.rejects
+        for total, more in (self.rejects, other.rejects), (self.repairs, other.repairs), (self.carried, other.carried):
+            total.update(more)
         self._dropped += other._dropped
         for mine, theirs in (self._repaired, other._repaired), (self._remarked, other._remarked):
             for name, rows in theirs.items():

@@ -48,12 +48,7 @@ class DoctorOptions(TypedDict, total=False):
     model_config: Annotated[str | None, _about("a model's config.json, to check against", None, "FILE")]
 
 
-class _Reading(DoctorOptions, total=False):
-    text_column: Annotated[str | None, _about("the column that holds the text (default: found by name)", None, "NAME")]
-    allow_special: Annotated[list[str], _about("special tokens that belong inside documents", [], "TOKEN")]
-    max_document_bytes: Annotated[
-        Annotated[int, Meta(ge=1, le=1024 * MIB)], _about("reject larger documents", 64 * MIB, "N")
-    ]
+class _Executing(DoctorOptions, total=False):
     executor: Annotated[Literal["auto", "local", "ray"], _about("run in threads or on Ray Data actors", "auto")]
     ray_address: Annotated[str | None, _about("join this Ray cluster: HOST:PORT or auto", None, "ADDRESS")]
     workers: Annotated[Count | None, _about("threads or actors (default: one for each core)", None, "N")]
@@ -62,7 +57,23 @@ class _Reading(DoctorOptions, total=False):
     ]
 
 
-class _Writing(_Reading, total=False):
+class _Reading(_Executing, total=False):
+    text_column: Annotated[str | None, _about("the column that holds the text (default: found by name)", None, "NAME")]
+    allow_special: Annotated[list[str], _about("special tokens that belong inside documents", [], "TOKEN")]
+    max_document_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=1024 * MIB)], _about("reject larger documents", 64 * MIB, "N")
+    ]
+
+
+class _Committing(TypedDict, total=False):
+    max_reject_rows: Annotated[Whole, _about("fail when rejects exceed both this and --max-reject-share", 100, "N")]
+    max_reject_share: Annotated[Share, _about("see --max-reject-rows", 0.05, "SHARE")]
+    output_storage_options: Annotated[
+        dict[str, Any], _about("an fsspec option for the output; repeat for more", {}, "KEY=VALUE")
+    ]
+
+
+class _Writing(_Reading, _Committing, total=False):
     format: Annotated[FormatName, _about("shard format", "parquet")]
     dtype: Annotated[
         Dtype | None,
@@ -74,11 +85,6 @@ class _Writing(_Reading, total=False):
     ]
     pad_to: Annotated[Length | None, _about("pad every row to N tokens, and split longer documents", None, "N")]
     shard_bytes: Annotated[Count, _about("bytes of input in a unit of work", 32 * MIB, "N")]
-    max_reject_rows: Annotated[Whole, _about("fail when rejects exceed both this and --max-reject-share", 100, "N")]
-    max_reject_share: Annotated[Share, _about("see --max-reject-rows", 0.05, "SHARE")]
-    output_storage_options: Annotated[
-        dict[str, Any], _about("an fsspec option for the output; repeat for more", {}, "KEY=VALUE")
-    ]
     prune: Annotated[bool, _about("remove the shards of inputs that are no longer listed", False)]
     dry_run: Annotated[bool, _about("print the plan with estimated tokens and size; write nothing", False)]
 
@@ -112,8 +118,19 @@ class RunOptions(_Writing, total=False):
     ]
 
 
-class RepairOptions(_Writing, TokenRowOptions, total=False):
-    pass
+class _Decoding(TypedDict, total=False):
+    accept_decoded: Annotated[
+        bool,
+        _about("where the original text is not there, encode what the old ids decode to, even if normalized", False),
+    ]
+
+
+class RepairOptions(_Writing, TokenRowOptions, _Decoding, total=False):
+    from_tokenizer: Annotated[str | None, _about("the tokenizer that made the ids, if it is not -t", None, "OLD")]
+
+
+class MigrateOptions(_Executing, _Committing, _Decoding, total=False):
+    source: Annotated[list[str], _about("where the old run's inputs are now (default: where they were)", [], "INPUT")]
 
 
 class VerifyOptions(_Reading, TokenRowOptions, total=False):
@@ -121,7 +138,7 @@ class VerifyOptions(_Reading, TokenRowOptions, total=False):
     seed: Annotated[Whole, _about("chooses the sample", 0, "N")]
 
 
-class Settings(RunOptions, RepairOptions, VerifyOptions):
+class Settings(RunOptions, RepairOptions, VerifyOptions, MigrateOptions):
     """What a command is given. Every key is present, and those of other commands have their defaults."""
 
     inputs: list[Annotated[str, Meta(min_length=1)]]
@@ -134,6 +151,7 @@ COMMANDS: dict[str, type] = {
     "repair": RepairOptions,
     "verify": VerifyOptions,
     "doctor": DoctorOptions,
+    "migrate": MigrateOptions,
 }
 
 

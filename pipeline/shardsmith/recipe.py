@@ -62,6 +62,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     max_unknown_share: float
     token_rows: TokenRows | None = None
     """None when the input is text."""
+    converted_from: str | None = None
+    """A digest of the tokenizer that made the input's ids, if that is another."""
 
     @classmethod
     def of(

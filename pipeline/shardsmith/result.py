@@ -86,9 +86,50 @@ class Result(Counts, kw_only=True):
     shards_written: int
     shards_skipped: int
     tokens_written: int
+    retokenized: int = 0
+    """By a migration, or a repair from another tokenizer: kept documents that were encoded again."""
     seconds: float
     notes: list[str]
     estimate: Estimate | None = None
+
+
+Verdict = Literal["identical", "metadata", "remap", "partial", "retokenize"]
+
+
+class Example(Struct):
+    source: str
+    row: int
+    before: list[str]
+    """The pieces around the first difference."""
+    after: list[str]
+
+
+class Comparison(Struct, kw_only=True):
+    """What a tokenizer change means for an output."""
+
+    verdict: Verdict
+    holds: bool
+    """Whether the stored ids are those that the new tokenizer would give."""
+    path: str
+    old_tokenizer: str
+    tokenizer: str
+    changes: list[str]
+    documents: int
+    changed_documents: int | None = None
+    """For `partial`: an estimate, from `sampled` documents."""
+    sampled: int = 0
+    examples: list[Example] = []
+    seconds: float = 0.0
+
+
+class Migration(Result, kw_only=True):
+    verdict: Verdict
+    changes: list[str]
+    parent: str
+    needs_source: int
+    """Documents that only their source could give, when it was not there."""
+    changed_sources: list[str]
+    missing_sources: list[str]
 
 
 class Finding(Struct, kw_only=True):
@@ -117,6 +158,8 @@ class Verification(Struct, kw_only=True):
     """As stored, without padding."""
     reencoded_tokens: int = 0
     highest_id: int | None = None
+    verdict: Verdict | None = None
+    """For an output of ours and a tokenizer that was named."""
     ignored_files: list[str] = []
     findings: list[Finding]
     notes: list[str] = []

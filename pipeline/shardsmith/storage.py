@@ -167,6 +167,17 @@ class Location:
             else:
                 self.fs.put_file(str(scratch), self.path)
 
+    def copy_from(self, source: "Location") -> None:
+        """On the server, where both are on the same one."""
+        if not self.is_local and self.fs == source.fs:
+            with self._explained("write"):
+                self.fs.cp_file(source.path, self.path)
+            return
+        with self.at(self.path.rpartition("/")[0]).spool() as scratch:
+            with source._explained("copy"):
+                source.fs.get_file(source.path, str(scratch))
+            self.publish(scratch)
+
     def write(self, data: bytes) -> None:
         with self.at(self.path.rpartition("/")[0]).spool() as scratch:
             with self.spooling():

@@ -4,10 +4,17 @@ import textwrap
 from collections import Counter
 
 from shardsmith.errors import some_of, tally
-from shardsmith.result import Diagnosis, Result, SpecialTokens, Token, Verification
+from shardsmith.result import Comparison, Diagnosis, Migration, Result, SpecialTokens, Token, Verification
 
 _MOST_FINDINGS = 20
 _WIDTH = 118
+_VERDICTS = {
+    "identical": "The tokenizers behave alike.",
+    "metadata": "The stored ids still hold.",
+    "remap": "Text is divided as before, but ids or framing differ.",
+    "partial": "Some documents may be divided differently.",
+    "retokenize": "No document can be proven to hold.",
+}
 
 _Lines = list[tuple[str, str]]
 
@@ -17,9 +24,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
-def summarize(result: Result | Verification | Diagnosis) -> str:
+def summarize(result: Result | Verification | Diagnosis | Comparison) -> str:
     if isinstance(result, Result):
         heading, lines = _written(result)
+    elif isinstance(result, Comparison):
+        heading, lines = _compared(result)
     else:
         heading, lines = _verified(result) if isinstance(result, Verification) else _diagnosed(result)
     # A line break in a file name must not pass for a line of the report.
@@ -39,6 +48,11 @@ def _written(result: Result) -> tuple[str, _Lines]:
     text = f"; text column {some_of(map(repr, result.text_columns))}" if result.text_columns else ""
     lines = _tokenizer(result.tokenizer, result.special_tokens)
     lines.append(("input", f"{result.files:,} file(s), {some_of(result.input_formats)}{text}"))
+    if isinstance(result, Migration):
+        lines += [
+            ("verdict", f"{result.verdict}, from {result.parent}"),
+            *(("change", each) for each in result.changes),
+        ]
     if result.chat_template:
         lines.append(("template", f"from {result.chat_template}"))
     if result.ignored_files:
@@ -64,6 +78,8 @@ def _work(result: Result) -> _Lines:
     kept = f"{result.kept:,} of {result.rows:,} rows"
     if result.normalized:
         kept += f"; {result.normalized:,} came back only as the tokenizer normalizes them"
+    if result.retokenized or isinstance(result, Migration):
+        kept += f"; {result.retokenized:,} were encoded again"
     if result.eos_inside:
         kept += f"; {result.eos_inside:,} hold an EOS before their end"
     tokens = f"{result.tokens:,}" + (f", of which {result.unknown_tokens:,} unknown" if result.unknown_tokens else "")
@@ -107,6 +123,19 @@ def _verified(report: Verification) -> tuple[str, _Lines]:
     if more := report.findings[_MOST_FINDINGS:]:
         lines.append(("", f"and {len(more):,} more, which --json lists: {tally(Counter(each.kind for each in more))}"))
     return f"{'Passed' if report.ok else 'Failed'}: {report.path}", lines
+
+
+def _compared(result: Comparison) -> tuple[str, _Lines]:
+    lines = [("old", result.old_tokenizer), ("new", result.tokenizer), *(("change", each) for each in result.changes)]
+    if result.changed_documents is not None:
+        how = "" if result.sampled == result.documents else f", going by a sample of {result.sampled:,}"
+        lines.append(("estimate", f"{result.changed_documents:,} of {result.documents:,} documents change{how}"))
+    for example in result.examples:
+        before, after = (" ".join(map(repr, pieces)) for pieces in (example.before, example.after))
+        lines.append(("example", f"{example.source}, row {example.row:,}: {before} -> {after}"))
+    if not result.holds:
+        lines.append(("next", "Add -o NEW_OUTPUT to write the shards for the new tokenizer."))
+    return f"Verdict for {result.path}: {result.verdict}. {_VERDICTS[result.verdict]}", lines
 
 
 def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:

@@ -74,6 +74,8 @@ def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
     elif encoder.spec.declared_bos is not None:
         variables.setdefault("bos_token", encoder.backend.id_to_token(encoder.spec.declared_bos))
     variables |= settings["chat_template_kwargs"]
+    # So that a new pad token, say, is no change to a template that never names it.
+    variables = {name: value for name, value in variables.items() if any(name in text for text in templates.values())}
     try:
         day = date.fromisoformat(settings["chat_date"]).isoformat()
         content = json.dumps([templates, variables], sort_keys=True)

@@ -3,13 +3,13 @@
 import shlex
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, cast
 
 import msgspec
 
 from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.commands.findings import Judge, finding_of
+from shardsmith.commands.prospect import Prospect, as_asked
 from shardsmith.commands.sources import list_sources, without_bystanders
 from shardsmith.errors import ConfigError, DataError, redact
 from shardsmith.execution.executors import Executors
@@ -18,7 +18,7 @@ from shardsmith.execution.inspection import Inspection, Seen
 from shardsmith.formats.base import ShardFault
 from shardsmith.inputs.columns import ColumnError
 from shardsmith.inputs.listing import InputFile
-from shardsmith.inputs.reading import check_sums, damaged
+from shardsmith.inputs.reading import check_sums
 from shardsmith.inputs.shard_files import is_token_file
 from shardsmith.inputs.shard_probe import format_of
 from shardsmith.options import Settings
@@ -28,15 +28,15 @@ from shardsmith.output.schema import MANIFEST, TOKENIZER, Shard
 from shardsmith.recipe import Recipe, TokenRows
 from shardsmith.result import Finding, Verification
 from shardsmith.storage import Location, for_each
-from shardsmith.tokenizer import model, special
+from shardsmith.tokenizer import model
 from shardsmith.tokenizer.encoder import Encoder
-from shardsmith.tokenizer.loading import encoder_for, load, open_tokenizer
-from shardsmith.tokenizer.sources import read_folder
+from shardsmith.tokenizer.loading import load
 
 # Re-encoded by default: a twentieth of a second's work, but something of every unit.
 _SAMPLE_TOKENS = 1 << 19
 _SAMPLE_OF_UNIT = 1 << 12
-_REPEATED = ("bos", "eos", "pad", "allow_special", "chat_template", "text_column", *TokenRows.__struct_fields__)
+_FRAMING = ("bos", "eos", "pad", "chat_template")
+_REPEATED = (*_FRAMING, "allow_special", "text_column", *TokenRows.__struct_fields__)
 
 
 def verify(settings: Settings, show_progress: bool) -> Verification:
@@ -82,22 +82,18 @@ def _verify_foreign(settings: Settings, report: Verification, show_progress: boo
 def _verify_ours(output: Finished, settings: Settings, report: Verification, show_progress: bool) -> None:
     manifest = output.manifest
     report.findings += [finding_of(path, fault) for path, fault in output.faults()]
-    encoder = _our_encoder(output, settings, report)
-    roles = encoder.roles
+    encoder = output.frozen_tokenizer()
+    if settings["tokenizer"] or _flags(settings, _FRAMING):
+        _compare(output, encoder, settings, report)
     recipe = msgspec.structs.replace(
         manifest.recipe,
-        bos_id=roles.bos,
-        eos_id=roles.eos,
-        pad_id=roles.pad,
         text_column=None,
         token_rows=TokenRows(),
         # A document at the limit has grown by its BOS and EOS, and a padded row by more.
         max_document_bytes=1 << 31,
     )
     shards = output.whole_shards()
-    rules = turn_rules(encoder, usable_chat(encoder, settings))
-    if manifest.chat and manifest.chat.adds_bos:
-        rules = replace(rules, writes_bos=True)
+    rules = turn_rules(encoder, usable_chat(encoder, as_asked(manifest, settings)))
     seen = _inspect(
         [file for _, file in shards], Flow(encoder, recipe, None, rules), settings, report, output, show_progress
     )
@@ -110,30 +106,25 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
             report.notes.append(f"{name} does not list these shards at this place. A rerun writes it anew.")
 
 
-def _our_encoder(output: Finished, settings: Settings, report: Verification) -> Encoder:
-    """The tokenizer that was asked for, else the frozen one. The same one frames documents as the recipe does."""
-    manifest, given = output.manifest, settings["tokenizer"]
-    allowed = manifest.recipe.allow_special
-    if given:
-        opened = open_tokenizer(given, allowed)
-    else:
-        try:
-            opened = open_tokenizer(manifest.tokenizer, allowed, read_folder(output.folder / TOKENIZER))
-        except (ConfigError, KeyError):
-            raise damaged(f"{TOKENIZER}/ holds no tokenizer that loads", "bad_tokenizer") from None
-    tokens = manifest.special_tokens
-    identity = opened.backend.identity()
-    if changes := msgspec.structs.replace(manifest.recipe, tokenizer=identity).differences(manifest.recipe):
-        if not given and identity["library"] == manifest.recipe.tokenizer.get("library"):
-            raise damaged(f"{TOKENIZER}/ is not the tokenizer of the recipe: {changes[0]}", "bad_tokenizer")
-        report.notes.append(f"This is not the tokenizer that made the shards: {'; '.join(changes)}.")
-        tokens = special.resolve(opened.backend, opened.claims, settings) if given else tokens
-    elif stated := [role for role in ("bos", "eos", "pad") if cast(dict[str, Any], settings)[role] is not None]:
-        asked = special.resolve(opened.backend, opened.claims, settings | {"eos": settings["eos"] or tokens.eos.text})
-        tokens = msgspec.structs.replace(tokens, **{role: getattr(asked, role) for role in stated})
-    if any(token and opened.backend.token_to_id(token.text) != token.id for token in msgspec.structs.astuple(tokens)):
-        raise damaged(f"the special tokens of {MANIFEST} are not the tokenizer's", "bad_manifest")
-    return encoder_for(opened, tokens, allowed)
+def _compare(output: Finished, encoder: Encoder, settings: Settings, report: Verification) -> None:
+    """The shards are checked with the tokenizer that made them. Whether they suit another is `migrate`'s question."""
+    name = settings["tokenizer"] or str(output.folder / TOKENIZER)
+    comparison = Prospect(output, encoder, settings | {"tokenizer": name}).comparison()
+    report.verdict, changes = comparison.verdict, "; ".join(comparison.changes)
+    if not comparison.holds:
+        words = [
+            "shardsmith",
+            "migrate",
+            report.path,
+            "-o",
+            "NEW_OUTPUT",
+            *_tokenizer_flags(name),
+            *_flags(settings, _FRAMING),
+        ]
+        cause = f"the shards do not hold for {comparison.tokenizer} (verdict: {comparison.verdict}): {changes}"
+        report.findings.append(Finding(kind="tokenizer_changed", cause=cause, remedy=shlex.join(words)))
+    elif changes:
+        report.notes.append(f"The shards hold for {comparison.tokenizer}, though it differs: {changes}.")
 
 
 def _miscounts(shard: Shard, unit: Unit, seen: Seen, recipe: Recipe) -> Iterator[ShardFault]:
@@ -222,11 +213,20 @@ def _check_model(expected: model.Model, encoder: Encoder, whole: Seen, report: V
 def _repair_command(settings: Settings, files: list[InputFile], ours: Finished | None) -> str:
     given = settings["tokenizer"] or (str(ours.folder / TOKENIZER) if ours else "")
     words = ["shardsmith", "repair", *map(redact, settings["inputs"]), "-o", "NEW_OUTPUT"]
-    words += ["-t", redact(given)] if isinstance(given, str) else ["--config", "CONFIG"]
+    words += _tokenizer_flags(given)
     shards = (format_of(file.files) for file in files if is_token_file(file.location.path))
     if (kind := next(shards, None)) and kind.writer:
         words += ["--format", kind.name]
-    for name in _REPEATED:
+    return shlex.join(words + _flags(settings, _REPEATED))
+
+
+def _tokenizer_flags(given: object) -> list[str]:
+    return ["-t", redact(given)] if isinstance(given, str) else ["--config", "CONFIG"]
+
+
+def _flags(settings: Settings, names: tuple[str, ...]) -> list[str]:
+    words = []
+    for name in names:
         flag, value = name.replace("_", "-"), cast(dict[str, Any], settings)[name]
         if value is False and name in ("bos", "windows"):
             words.append(f"--no-{flag}")
@@ -234,4 +234,4 @@ def _repair_command(settings: Settings, files: list[InputFile], ours: Finished |
             words.append(f"--{flag}")
         elif value is not False and value not in (None, []):
             words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
-    return shlex.join(words)
+    return words

@@ -2,7 +2,9 @@
 
 import re
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -18,9 +20,11 @@ from shardsmith.execution.plan import Plan, make_plan
 from shardsmith.execution.worker import Job, Unreadable, no_room_for_masks
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
+from shardsmith.inputs.listing import InputFile
+from shardsmith.migration.converting import converting
 from shardsmith.options import Dtype, Settings
 from shardsmith.output import card
-from shardsmith.output.schema import CLAIM, Record
+from shardsmith.output.schema import CLAIM, Asked, Parent, Record
 from shardsmith.output.store import Store
 from shardsmith.output.verdict import build_manifest, refuse_rejects, refuse_unreadable
 from shardsmith.recipe import Recipe, TokenRows
@@ -33,7 +37,7 @@ from shardsmith.tokenizer.model import read_model, too_few_rows
 _HELD_OUT = re.compile(r"(^|[/_])(val|valid|validation)[-_./]")
 
 
-def write(settings: Settings, of_tokens: bool, show_progress: bool) -> Result:
+def write(settings: Settings, of_tokens: bool, show_progress: bool, parent: Parent | None = None) -> Result:
     started = time.monotonic()
     with ExitStack() as held:
         output = Location.of(settings["output"], settings["output_storage_options"])
@@ -47,64 +51,93 @@ def write(settings: Settings, of_tokens: bool, show_progress: bool) -> Result:
             and (output / CLAIM).read() is None
         ):
             ray.start()
-        flow = _flow(settings, of_tokens)
-        files, bystanders = without_bystanders(files, flow.wanted)
+        flow = flow_for(settings, of_tokens)
+        files, bystanders = without_bystanders(files, flow.reader.wanted)
+        run = Run(settings, output, executors, started, "Repairing" if of_tokens else "Tokenizing", parent)
+        return run.carry_out(flow, files, ignored + bystanders)
+
+
+@dataclass
+class Run:
+    settings: Settings
+    output: Location
+    executors: Executors
+    started: float
+    doing: str
+    parent: Parent | None = None
+    job: Callable[[Flow, Location, ShardSpec], Job] = Job
+    records: list[Record] = field(default_factory=list)
+    """Once it has ended: those of the whole output."""
+    failures: list[Unreadable] = field(default_factory=list)
+
+    def carry_out(self, flow: Flow, files: list[InputFile], ignored: list[str]) -> Result:
+        settings, output, executors = self.settings, self.output, self.executors
         store = Store(output, flow.recipe)
         plan = make_plan(files, store, flow, settings["prune"])
         _refuse_doubts(plan, flow)
         flow, chat = with_chat(flow, plan, settings, output)
-        job = Job(flow, output, ShardSpec(flow.recipe, flow.encoder.spec.name, _is_masked(plan, flow.recipe, output)))
+        spec = ShardSpec(flow.recipe, flow.encoder.spec.name, _is_masked(plan, flow.recipe, output))
+        job = self.job(flow, output, spec)
 
-        written: list[Record] = []
-        if not settings["dry_run"] and (plan.units or plan.finished):
-            executors.check(plan.units)
-            held.enter_context(store.claimed(flow.encoder.spec.files | (chat.files if chat else {})))
-            for outcome in executors.run("Repairing" if of_tokens else "Tokenizing", job, plan.units):
-                if isinstance(outcome, Unreadable):
-                    plan.unreadable[outcome.source] = outcome.cause
-                else:
-                    written.append(outcome)
+        with ExitStack() as held:
+            written: list[Record] = []
+            if not settings["dry_run"] and (plan.units or plan.finished):
+                executors.check(plan.units)
+                held.enter_context(store.claimed(flow.encoder.spec.files | (chat.files if chat else {})))
+                outcomes = executors.run(self.doing, job, plan.units)
+                written = [outcome for outcome in outcomes if isinstance(outcome, Record)]
+                self.failures = [outcome for outcome in outcomes if isinstance(outcome, Unreadable)]
+                plan.unreadable |= {failure.source: str(failure.cause) for failure in self.failures}
 
-        result = _result(job, plan, written, executors.choose(plan.units), len(files), ignored + bystanders)
-        order = {file.source: index for index, file in enumerate(files)}
-        records = sorted(plan.finished + written, key=lambda record: (order[record.source], record.part))
-        try:
-            if settings["dry_run"]:
-                result.estimate = estimate(job, plan.units)
-            refuse_unreadable(plan.unreadable)
-            if not (settings["dry_run"] and plan.units):
-                refuse_rejects(records, store, settings)
-            if not settings["dry_run"]:
-                store.commit(build_manifest(files, records, flow.recipe, flow.encoder), records)
-                result.complete = True
-        except DataError as error:
-            error.result = result
-            raise
-        finally:
-            result.seconds = round(time.monotonic() - started, 3)
-    return result
+            result = _result(job, plan, written, executors.choose(plan.units), len(files), ignored)
+            order = {file.source: index for index, file in enumerate(files)}
+            self.records = sorted(plan.finished + written, key=lambda record: (order[record.source], record.part))
+            try:
+                if settings["dry_run"]:
+                    result.estimate = estimate(job, plan.units)
+                refuse_unreadable(plan.unreadable)
+                if not (settings["dry_run"] and plan.units):
+                    refuse_rejects(self.records, store, settings)
+                if not settings["dry_run"]:
+                    parent = self.parent or (store.manifest.parent if store.manifest else None)
+                    manifest = build_manifest(files, self.records, flow.recipe, flow.encoder, _asked(settings), parent)
+                    store.commit(manifest, self.records)
+                    result.complete = True
+            except DataError as error:
+                error.result = result
+                raise
+            finally:
+                result.seconds = round(time.monotonic() - self.started, 3)
+        return result
 
 
-def _flow(settings: Settings, of_tokens: bool) -> Flow:
+def _asked(settings: Settings) -> Asked:
+    inputs = [str(Location.of(url, settings["input_storage_options"])) for url in settings["inputs"]]
+    inputs = [path.encode(errors="surrogateescape").decode(errors="replace") for path in inputs]
+    return msgspec.convert(settings | {"inputs": inputs, "own_template": bool(settings["chat_template"])}, Asked)
+
+
+def flow_for(settings: Settings, of_tokens: bool, may_widen: bool = False) -> Flow:
     encoder = load(settings)
     size = encoder.backend.size
     if path := settings["model_config"]:
         for symptom in too_few_rows(read_model(path), size - 1, "The tokenizer's", size):
             raise ConfigError(f"{symptom.fact} {symptom.fix}")
     kind, fits = FORMATS[settings["format"]], id_bits(size) == 16
-    if settings["dtype"] == "uint16" and not fits:
+    if settings["dtype"] == "uint16" and not (fits or may_widen):
         raise ConfigError(f"The tokenizer's highest id, {size - 1:,}, does not fit in uint16. Use --dtype {kind.wide}.")
     # Parquet compresses the unused bytes away, and few of its readers expect unsigned ids.
-    narrow = settings["dtype"] == "uint16" or (settings["dtype"] is None and fits and kind.name != "parquet")
+    narrow = fits and (settings["dtype"] == "uint16" or (settings["dtype"] is None and kind.name != "parquet"))
     dtype: Dtype = "uint16" if narrow else kind.wide
     recipe = Recipe.of(settings, encoder.backend.identity(), encoder.spec.special, dtype, of_tokens)
     rules = turn_rules(encoder, usable_chat(encoder, settings)) if of_tokens else None
-    return Flow(encoder, recipe, settings["text_column"], rules)
+    flow = Flow(encoder, recipe, settings["text_column"], rules)
+    return converting(flow, settings) if settings["from_tokenizer"] else flow
 
 
 def _refuse_doubts(plan: Plan, flow: Flow) -> None:
     for unit in plan.units:
-        for doubt in doubts(unit.habits, flow.encoder, flow.recipe.token_rows or TokenRows()):
+        for doubt in doubts(unit.habits, flow.reader.encoder, flow.recipe.token_rows or TokenRows()):
             raise ConfigError(f"Cannot repair {unit.file.location} without a guess: {doubt}")
         if unit.habits.leaves_untrained and not FORMATS[flow.recipe.format].holds_mask:
             raise ConfigError(f"Cannot convert {unit.file.location}: {no_room_for_masks(flow.recipe.format)}")
@@ -150,6 +183,7 @@ def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: i
         shards_written=sum(len(record.shards) for record in written),
         shards_skipped=sum(len(record.shards) for record in plan.finished),
         tokens_written=sum(record.counts.tokens for record in written),
+        retokenized=sum(record.retokenized for record in plan.finished + written),
         seconds=0.0,
         notes=spec.notes + notes,
     )

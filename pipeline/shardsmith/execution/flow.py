@@ -57,6 +57,11 @@ class Flow:
     chat: ChatEncoder | None = None
     """Only once an input is known to hold conversations."""
 
+    @property
+    def reader(self) -> "Flow":
+        """The flow whose tokenizer says what the input's ids mean."""
+        return self
+
     @cached_property
     def wanted(self) -> Wanted:
         recipe = self.recipe
@@ -117,11 +122,7 @@ class Flow:
 
         def apply_rules(item: tuple[Batch, float]) -> tuple[Batch, Batch, float, Ledger]:
             (rows, share), own = item, Ledger()
-            if self.recipe.token_rows:
-                return rows, self._from_tokens(rows, unit, own), share, own
-            if self.chat and unit.layout.columns.needs_template:
-                return rows, self.chat.documents(rows, self._limits, own), share, own
-            return rows, self._from_text(rows, own), share, own
+            return rows, self.apply(rows, unit, own), share, own
 
         if not unit.index:
             check_sums(unit.file)
@@ -129,16 +130,26 @@ class Flow:
             ledger.take_over(own)
             yield rows, batch, share
 
-    def _from_text(self, rows: Batch, ledger: Ledger) -> Batch:
+    def apply(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
+        if self.recipe.token_rows:
+            return self._from_tokens(rows, unit, ledger)
+        if self.chat and unit.layout.columns.needs_template:
+            return self.chat.documents(rows, self._limits, ledger)
+        return self.from_text(rows, ledger)
+
+    def from_text(self, rows: Batch, ledger: Ledger) -> Batch:
+        batch = tokens.frame(self.encode(rows, ledger), self.recipe.bos_id, self.recipe.eos_id, ledger)
+        ledger.repaired(batch, "special_kept_as_text", batch.flags("spells_special"))
+        return batch
+
+    def encode(self, rows: Batch, ledger: Ledger) -> Batch:
+        """Proven ids for each text, with no frame."""
         encoder, recipe, vocabulary = self.encoder, self.recipe, self.encoder.vocabulary
         batch = screen(rows, recipe.max_document_bytes, ledger)
         batch = encoder.encode(batch, ledger)
         batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
         batch = check_roundtrip(batch, encoder.backend, vocabulary, recipe.max_unknown_share, ledger)
-        batch = tokens.check_inside(batch, encoder.forbidden, ledger)
-        batch = tokens.frame(batch, recipe.bos_id, recipe.eos_id, ledger)
-        ledger.repaired(batch, "special_kept_as_text", batch.flags("spells_special"))
-        return batch
+        return tokens.check_inside(batch, encoder.forbidden, ledger)
 
     def _is_chat(self, batch: Batch) -> bool:
         assert self.turn_rules

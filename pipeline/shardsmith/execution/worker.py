@@ -23,7 +23,7 @@ from shardsmith.storage import Location
 @dataclass(frozen=True)
 class Unreadable:
     source: str
-    cause: str
+    cause: DataError
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,10 @@ class Job:
                     histogram += np.bincount(np.log2(batch.lengths).astype(np.intp), minlength=len(histogram))
                 writer.finish()
         except DataError as error:
-            return Unreadable(unit.file.source, str(error))
+            return Unreadable(unit.file.source, error)
         counts.rejected, counts.eos_inside = ledger.rejects.total(), ledger.remarks["eos_inside"]
-        counts.rejects, counts.repairs = dict(ledger.rejects), dict(ledger.repairs)
+        counts.rejects, counts.repairs = dict(+ledger.rejects), dict(+ledger.repairs)
+        counts.text_bytes += ledger.carried["text_bytes"]
         if counts.rows != sum(shard.documents for shard in writer.shards) + counts.rejected:
             raise AssertionError(f"rows of {unit.file.source} are unaccounted for: {counts}")
         chat = self.flow.chat.chat.recipe if self.flow.chat and unit.layout.columns.needs_template else None
@@ -77,6 +78,8 @@ class Job:
             has_id=writer.spec.has_id,
             masked=self.spec.masked,
             chat=chat,
+            retokenized=ledger.carried["retokenized"],
+            needs_source=ledger.carried["needs_source"],
             libraries=libraries(),
             counts=counts,
             length_histogram=np.trim_zeros(histogram, "b").tolist(),
@@ -94,6 +97,7 @@ class Job:
         counts.trained_tokens += len(batch.ids) if batch.mask is None else int(np.count_nonzero(batch.mask))
         if batch.has("text"):
             counts.text_bytes += len(raw_bytes(batch.rows["text"])[0])
+        if batch.has("exact"):
             counts.normalized += batch.rows["exact"].false_count
         counts.unknown_tokens += len(batch.positions(self.flow.encoder.unknown))
 

@@ -31,12 +31,15 @@ class _Writer(FlatWriter):
 
     def finish(self, rows: pa.Table, lengths: Offsets) -> None:
         self.open(".ds.index").write(np.cumsum(lengths, dtype="<u8").data)
-        # nanotron hands this name to AutoTokenizer, and allows one `|` in the line.
-        name = re.sub(r"^([\w./-]+)@[^/]*$", r"\1", self.spec.tokenizer.removesuffix("/tokenizer.json"))
-        name = re.sub(r"[|\r\n]", "_", name)
-        tokens, width = int(lengths.sum()), np.dtype(self.spec.recipe.dtype).itemsize
-        text = f"{name}|{width}\n{tokens}\n{humanize.metric(tokens, unit='T')}"
-        self.open(METADATA).write(text.encode(errors="replace"))
+        self.open(METADATA).write(metadata(self.spec, int(lengths.sum())))
+
+
+def metadata(spec: ShardSpec, tokens: int) -> bytes:
+    # nanotron hands this name to AutoTokenizer, and allows one `|` in the line.
+    name = re.sub(r"^([\w./-]+)@[^/]*$", r"\1", spec.tokenizer.removesuffix("/tokenizer.json"))
+    name = re.sub(r"[|\r\n]", "_", name)
+    width = np.dtype(spec.recipe.dtype).itemsize
+    return f"{name}|{width}\n{tokens}\n{humanize.metric(tokens, unit='T')}".encode(errors="replace")
 
 
 def _describe(files: Files) -> Stream:

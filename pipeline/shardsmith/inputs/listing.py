@@ -33,6 +33,8 @@ class InputFile:
     beside_shards: bool = False
     is_chat: bool = False
     """Whether it is a shard of ours that holds conversations."""
+    former_place: str | None = None
+    """For a file that is no longer there."""
 
     @property
     def files(self) -> Files:
@@ -45,7 +47,7 @@ class InputFile:
     @property
     def place(self) -> str:
         """A digest of the full path, which tells an edited file from one that is somewhere else."""
-        return digest(os.fsencode(str(self.location)))[:16]
+        return self.former_place or digest(os.fsencode(str(self.location)))[:16]
 
 
 ShardsOf = Callable[[Location], list[InputFile]]

@@ -1,17 +1,25 @@
 """A finished output as its readers see it: the manifest, and whether the files are those that it lists."""
 
+import io
 import posixpath
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
+import msgspec
 import pyarrow.parquet as pq
 
-from shardsmith.errors import DataError
+from shardsmith.errors import ConfigError
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums, damaged
 from shardsmith.inputs.shard_files import side_names
-from shardsmith.output.schema import CLAIM, MANIFEST, Claim, Manifest, Shard, Stored, decode
-from shardsmith.storage import Location, for_each
+from shardsmith.output.schema import CLAIM, MANIFEST, TOKENIZER, Claim, Manifest, Shard, Stored, decode
+from shardsmith.recipe import checksum
+from shardsmith.storage import Location, Stat, for_each
+from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.loading import encoder_for, open_tokenizer
+from shardsmith.tokenizer.sources import read_folder
 
 _RERUN = "Run the command that made it again."
 
@@ -25,14 +33,33 @@ class Finished:
     def __init__(self, folder: Location) -> None:
         """Raises a `ShardFault` if the output has no sound manifest."""
         self.folder = folder
-        self._found = {path[len(folder.path) :].lstrip("/"): stat for path, stat in folder.files().items()}
         if (data := (folder / MANIFEST).read()) is None:
             raise ShardFault("incomplete", f"{folder} has no {MANIFEST}, so no run has completed it", _RERUN)
         try:
             self.manifest = decode(data, Manifest, folder / MANIFEST)
         except ValueError as error:
             raise ShardFault("bad_manifest", f"{folder / MANIFEST} is damaged ({error})", _RERUN) from None
+        self.checksum = checksum(io.BytesIO(data))
         self._check_recipe()
+
+    @cached_property
+    def _found(self) -> dict[str, Stat]:
+        return {path[len(self.folder.path) :].lstrip("/"): stat for path, stat in self.folder.files().items()}
+
+    def frozen_tokenizer(self) -> Encoder:
+        manifest, allowed = self.manifest, self.manifest.recipe.allow_special
+        try:
+            opened = open_tokenizer(manifest.tokenizer, allowed, read_folder(self.folder / TOKENIZER))
+        except (ConfigError, KeyError):
+            raise damaged(f"{self.folder / TOKENIZER} holds no tokenizer that loads", "bad_tokenizer") from None
+        identity, listed = opened.backend.identity(), manifest.recipe.tokenizer
+        # Another major version of the library may spell the same file otherwise.
+        if identity != listed and identity["library"] == listed.get("library"):
+            raise damaged(f"{self.folder / TOKENIZER} is not the tokenizer of the recipe", "bad_tokenizer")
+        tokens = msgspec.structs.astuple(manifest.special_tokens)
+        if any(token and opened.backend.token_to_id(token.text) != token.id for token in tokens):
+            raise damaged(f"the special tokens of {MANIFEST} are not the tokenizer's", "bad_manifest")
+        return encoder_for(opened, manifest.special_tokens, allowed)
 
     def _check_recipe(self) -> None:
         """Everything else relies on it, so it must be the one that the first run wrote down."""
@@ -49,7 +76,7 @@ class Finished:
     def _is_there(self, file: Stored) -> bool:
         return file.path in self._found and self._found[file.path].size == file.bytes
 
-    def _input(self, main: Stored, sides: list[Stored]) -> InputFile:
+    def input(self, main: Stored, sides: list[Stored]) -> InputFile:
         roles = side_names(main.path)
         return InputFile(
             main.path,
@@ -59,9 +86,17 @@ class Finished:
             {posixpath.basename(file.path): file.checksum for file in (main, *sides)},
         )
 
+    def shard(self, shard: Shard) -> InputFile:
+        return replace(self.input(shard, shard.side_files), is_chat=shard.chat)
+
+    def require(self, files: Iterable[Stored]) -> None:
+        for file in files:
+            if not self._is_there(file):
+                raise damaged(f"{self.folder / file.path} is missing or has another size", "missing_shard")
+
     def whole_shards(self) -> list[tuple[Shard, InputFile]]:
         whole = [shard for shard in self.manifest.shards if all(map(self._is_there, (shard, *shard.side_files)))]
-        return [(shard, replace(self._input(shard, shard.side_files), is_chat=shard.chat)) for shard in whole]
+        return [(shard, self.shard(shard)) for shard in whole]
 
     def faults(self) -> list[tuple[str, ShardFault]]:
         """What is wrong with the folder, short of reading the shards. Each fault comes with its file."""
@@ -85,7 +120,7 @@ class Finished:
 
     def _log_faults(self) -> list[tuple[str, ShardFault]]:
         def rows_in(file: Stored) -> int | ShardFault:
-            log = self._input(file, [])
+            log = self.input(file, [])
             try:
                 check_sums(log)
             except ShardFault as fault:
@@ -124,8 +159,5 @@ def miscounted(cause: str) -> ShardFault:
 def shards_of(folder: Location) -> list[InputFile]:
     """An output's shards as the input of another command."""
     output = Finished(folder)
-    shards = output.whole_shards()
-    if len(shards) < len(output.manifest.shards):
-        path, fault = output.faults()[0]
-        raise DataError(f"{folder / path}: {fault}")
-    return [file for _, file in shards]
+    output.require(file for shard in output.manifest.shards for file in (shard, *shard.side_files))
+    return list(map(output.shard, output.manifest.shards))

@@ -1,15 +1,16 @@
 """The JSON files of an output, and the names of its other files."""
 
 import re
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from shardsmith.errors import ConfigError
 from shardsmith.inputs.listing import DATA_SUFFIX
+from shardsmith.options import Dtype
 from shardsmith.recipe import ChatRecipe, Recipe, digest
-from shardsmith.result import Counts, SpecialTokens
+from shardsmith.result import Counts, SpecialTokens, Verdict
 from shardsmith.storage import Location
 
 FORMAT_VERSION = 1
@@ -62,6 +63,8 @@ class Record(Versioned, kw_only=True):
     has_id: bool
     masked: bool
     chat: ChatRecipe | None
+    retokenized: int
+    needs_source: int
     libraries: dict[str, str]
     counts: Counts
     length_histogram: list[int]
@@ -95,9 +98,33 @@ class Input(Struct, kw_only=True):
     tokens: int
 
 
+class Asked(Struct, kw_only=True):
+    """What the user said that the recipe does not show, so that a migration can say the same."""
+
+    inputs: list[str]
+    bos: str | bool | None
+    eos: str | None
+    pad: str | None
+    dtype: Dtype | None
+    text_column: str | None
+    own_template: bool
+    """Whether the frozen chat template was given, and is not the tokenizer's."""
+    chat_template_kwargs: dict[str, Any]
+
+
+class Parent(Struct, kw_only=True):
+    path: str
+    manifest: str
+    """Its checksum."""
+    tokenizer: str
+    verdict: Verdict
+
+
 class Manifest(Claim, kw_only=True):
     """Built from the records and written last. An output is complete when it has one."""
 
+    asked: Asked
+    parent: Parent | None
     tokenizer: str
     special_tokens: SpecialTokens
     vocabulary_size: int

@@ -6,7 +6,7 @@ from collections import defaultdict
 from shardsmith.errors import DataError, tally
 from shardsmith.inputs.listing import InputFile
 from shardsmith.options import Settings
-from shardsmith.output.schema import FORMAT_VERSION, Input, Manifest, Record
+from shardsmith.output.schema import FORMAT_VERSION, Asked, Input, Manifest, Parent, Record
 from shardsmith.output.store import Store
 from shardsmith.recipe import Recipe
 from shardsmith.result import Counts, total
@@ -54,7 +54,9 @@ def refuse_rejects(records: list[Record], store: Store, settings: Settings) -> N
             )
 
 
-def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe, encoder: Encoder) -> Manifest:
+def build_manifest(
+    files: list[InputFile], records: list[Record], recipe: Recipe, encoder: Encoder, asked: Asked, parent: Parent | None
+) -> Manifest:
     """The records must be in input order."""
     counts = _by_source(records)
     tails = {record.source: record.tail for record in records}
@@ -66,6 +68,8 @@ def build_manifest(files: list[InputFile], records: list[Record], recipe: Recipe
     return Manifest(
         format_version=FORMAT_VERSION,
         recipe=recipe,
+        asked=asked,
+        parent=parent,
         tokenizer=encoder.spec.name,
         special_tokens=encoder.spec.special,
         vocabulary_size=size,

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from shardsmith.batch import Batch, Flags
 from shardsmith.ledger import Ledger
 from shardsmith.tokenizer.backend import Backend
-from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
+from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary, without_first_space
 
 _UNKNOWN = UNKNOWN.decode(errors="surrogateescape")
 _CONTEXT = 20
@@ -51,7 +51,7 @@ def _decodes_exactly(batch: Batch, spelled: pa.Array, backend: Backend) -> Flags
     text = batch.rows["text"]
     if backend.joins_pieces:
         if backend.strips_space:
-            spelled = pc.if_else(pc.starts_with(spelled, " "), pc.binary_replace_slice(spelled, 0, 1, ""), spelled)
+            spelled = without_first_space(spelled)
         return np.array(pc.equal(spelled, text.cast(pa.large_binary())), bool)
     # The library's decoder is slow, and cannot bring back a line break that the split rule removed.
     return np.array(

@@ -82,13 +82,14 @@ def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: Fla
     ledger.repaired(batch, "double_bos_collapsed", reopened := opening > 1)
     ledger.repaired(batch, "double_eos_collapsed", reclosed := closing > 1)
     if unopened.any() or unclosed.any():
-        batch = _add(batch, np.column_stack([unopened, unclosed]), (bos or 0, eos))
+        batch = add_edges(batch, np.column_stack([unopened, unclosed]), (bos or 0, eos))
     if reopened.any() or reclosed.any():
         batch = batch.trim(np.maximum(opening - 1, 0), np.maximum(closing - 1, 0))
     return batch
 
 
-def _add(batch: Batch, needed: Flags, tokens: tuple[int, int]) -> Batch:
+def add_edges(batch: Batch, needed: Flags, tokens: tuple[int, int]) -> Batch:
+    """`needed` says for each row whether to put the first token before it, and the second after it."""
     # Row by row, so that at a shared boundary one row's EOS comes before the next row's BOS.
     at = np.column_stack([batch.offsets[:-1], batch.offsets[1:]])
     ids = batch.ids if max(tokens) <= np.iinfo(batch.ids.dtype).max else batch.ids.astype(np.int32)

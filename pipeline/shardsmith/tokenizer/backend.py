@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardsmith.batch import Ids
+from shardsmith.tokenizer.anatomy import Anatomy
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
 Files = dict[str, bytes]
@@ -45,6 +46,8 @@ class Backend(Protocol):
 
     def identity(self) -> dict[str, str]:
         """The library with its major version, and a digest of each part that decides behaviour."""
+
+    def anatomy(self) -> Anatomy: ...
 
     def build_vocabulary(self) -> Vocabulary: ...
 

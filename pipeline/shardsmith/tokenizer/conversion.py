@@ -33,6 +33,7 @@ _FAST_PATTERNS = {pattern: pattern for pattern in (_GPT2, _LLAMA3, _QWEN2, _O200
     _R50K: _GPT2,
     _CL100K: _LLAMA3,
 }
+PORTABLE_PATTERNS = frozenset(_FAST_PATTERNS.values())
 
 _FRAGMENTS = (
     *" \t\n\r\x0b\x0c\x1c\x85\xa0\u2028\u3000\x00\x04\x7f\u200b\ufeff\u0301'’.,/_-=<|ſKİǅʰ²٣Ⅷ😀",
@@ -51,10 +52,15 @@ def convert(definition: Definition) -> bytes | None:
     # line break. The ids are the same as long as no token reaches across that cut.
     if definition.pattern == _CL100K and any(map(re.compile(rb"[\r\n][^\r\n]+\Z").search, ranks)):
         return None
-    alphabet = dict(enumerate(BYTE_ALPHABET))
-    vocab = {token.decode("latin-1").translate(alphabet): rank for token, rank in ranks.items()}
-    if not vocab.keys().isdisjoint(definition.special):
+    plain = {char: byte for byte, char in enumerate(BYTE_ALPHABET)}
+    if any(plain.keys() >= set(text) and bytes(map(plain.__getitem__, text)) in ranks for text in definition.special):
         return None
+    return as_json(definition, pattern)
+
+
+def as_json(definition: Definition, pattern: str = _GPT2) -> bytes:
+    alphabet = dict(enumerate(BYTE_ALPHABET))
+    vocab = {token.decode("latin-1").translate(alphabet): rank for token, rank in definition.ranks.items()}
     # tiktoken joins any two neighbours that spell a token, lowest rank first.
     merges = [
         (left, right)

@@ -115,6 +115,9 @@ class Encoder:
         files, allowed = self.backend.renamed(names), [*spec.allowed, *names.values()]
         return Encoder(replace(spec, files=files, special=SpecialTokens(*tokens), allowed=allowed))
 
+    def spells_special(self, texts: pa.Array) -> Flags:
+        return self._spotter.spot(texts)
+
     def respell(self, texts: list[str]) -> list[bytes]:
         """What is left of each text in its ids."""
         encoded = self.encode_texts(texts)
@@ -146,7 +149,7 @@ class Encoder:
         failures: dict[int, str] = {}
         sequences = self._encode_apart(texts, 0, failures)
         batch = Batch(batch.rows, *flatten(sequences))
-        spelled = self._spotter.spot(batch.rows["text"])
+        spelled = self.spells_special(batch.rows["text"])
         # Some models have special tokens among their ordinary pieces, and match them regardless.
         matched = {*batch.first_in_row(batch.positions(self.forbidden))}
         if spelled.any():

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from shardsmith.batch import Ids
 from shardsmith.errors import ConfigError
 from shardsmith.recipe import digest
+from shardsmith.tokenizer.anatomy import Anatomy
 from shardsmith.tokenizer.backend import Files
+from shardsmith.tokenizer.conversion import as_json
 from shardsmith.tokenizer.ranks import RANKS_FILE, Definition
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
@@ -51,6 +53,13 @@ class TiktokenBackend:
             "split rule": digest(self._definition.pattern.encode()),
             "`convert` setting": str(self._definition.convert),
         }
+
+    def anatomy(self) -> Anatomy:
+        if self._converted:
+            return self._converted.anatomy()
+        # With no proven conversion, the pattern can only be compared with another of tiktoken's.
+        parts = TokenizersBackend(as_json(self._definition), []).anatomy()
+        return replace(parts, pipeline=parts.pipeline | {"split rule": ("tiktoken", self._definition.pattern)})
 
     def build_vocabulary(self) -> Vocabulary:
         pieces = {rank: token for token, rank in self._definition.ranks.items()}

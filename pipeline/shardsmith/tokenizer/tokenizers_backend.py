@@ -15,7 +15,9 @@ from shardsmith.batch import Ids, flatten
 from shardsmith.errors import ConfigError
 from shardsmith.recipe import digest
 from shardsmith.result import Token
+from shardsmith.tokenizer.anatomy import Anatomy, plain_split
 from shardsmith.tokenizer.backend import Files
+from shardsmith.tokenizer.conversion import PORTABLE_PATTERNS
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
 
 _PARTS = {
@@ -150,6 +152,29 @@ class TokenizersBackend:
     def identity(self) -> dict[str, str]:
         parts = {name: digest(bytes(self._spec[key])) for key, name in _PARTS.items()}
         return {"library": f"tokenizers {tokenizers.__version__.split('.')[0]}", **parts}
+
+    def anatomy(self) -> Anatomy:
+        parsed = {key: msgspec.json.decode(self._spec[key]) for key in _PARTS if key != "model"}
+        parts = _sections(self._spec["model"])
+        settings = {key: msgspec.json.decode(raw) for key, raw in parts.items() if key not in ("vocab", "merges")}
+        # Files leave out a default or write it down, and name the unknown token by its id or its text.
+        kind = {key: value for key, value in settings.items() if value and key not in ("ignore_merges", "unk_id")}
+        pipeline = {
+            "kind of model": kind | {"unknown": self.unknown_id is not None and self.id_to_token(self.unknown_id)},
+            **{_PARTS[key]: parsed[key] for key in ("normalizer", "piece_normalizer")},
+            "spelling of spaces": self._space,
+            "split rule": plain_split(parsed["pre_tokenizer"], PORTABLE_PATTERNS),
+        }
+        flags = "lstrip", "rstrip", "single_word", "normalized"
+        added = {t["content"]: {"id": self.added.get(t["content"])} | {f: t.get(f) for f in flags} for t in self._added}
+        return Anatomy(
+            pipeline=pipeline,
+            decoder=self.strips_space if self.joins_pieces else parsed["decoder"],
+            settings=settings,
+            vocabulary=self._model_ids,
+            added={text: rule for text, rule in added.items() if rule["id"] is not None},
+            model=bytes(self._spec["model"]),
+        )
 
     def added_around(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before a text, and those after it."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardsmith.batch import Ids, Offsets, offsets_of
@@ -30,6 +31,10 @@ BYTE_ALPHABET = _byte_alphabet()
 def _words(data: NDArray[np.uint8]) -> NDArray[Any]:
     """A view in which item `i` is the 16 bytes from byte `i` on."""
     return np.ndarray(len(data) - _WORD + 1, f"V{_WORD}", data, strides=1)
+
+
+def without_first_space(texts: pa.Array) -> pa.Array:
+    return pc.if_else(pc.starts_with(texts, " "), pc.binary_replace_slice(texts, 0, 1, ""), texts)
 
 
 class Vocabulary:

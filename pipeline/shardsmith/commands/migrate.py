@@ -1,0 +1,155 @@
+"""`migrate`: the verdict on a tokenizer change, and the output that a fresh run with the new tokenizer would write."""
+
+import time
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import msgspec
+
+from shardsmith.commands.prospect import Prospect
+from shardsmith.commands.sources import list_sources
+from shardsmith.commands.write import Run, write
+from shardsmith.errors import ConfigError, DataError, some_of
+from shardsmith.execution.executors import Executors
+from shardsmith.inputs.listing import InputFile
+from shardsmith.migration.flow import Earlier, NeedsSource
+from shardsmith.migration.job import migration_job
+from shardsmith.options import Settings
+from shardsmith.output.finished import Finished, is_output
+from shardsmith.output.schema import Input, Parent
+from shardsmith.output.store import Store
+from shardsmith.result import Comparison, Migration, Result
+from shardsmith.storage import Location, Stat
+
+# Such an input counts as changed, so that a run does it again once the source is back.
+_WITHOUT_SOURCE = " migrated without it"
+
+
+def migrate(settings: Settings, show_progress: bool) -> Comparison | Migration:
+    started = time.monotonic()
+    folder = Location.of(settings["inputs"][0], settings["output_storage_options"])
+    if len(settings["inputs"]) > 1 or not is_output(folder):
+        raise ConfigError(
+            f"{folder} is not one output of shardsmith. For other tools' shards, use "
+            "`shardsmith repair INPUT -o OUTPUT -t NEW --from-tokenizer OLD`."
+        )
+    old = Finished(folder)
+    prospect = Prospect(old, old.frozen_tokenizer(), settings)
+    comparison = prospect.comparison(with_estimate=not settings["output"])
+    if not settings["output"]:
+        comparison.seconds = round(time.monotonic() - started, 3)
+        return comparison
+
+    output = Location.of(settings["output"], settings["output_storage_options"])
+    inner, outer = sorted((f"{place.real_path()}/" for place in (folder, output)), key=len, reverse=True)
+    if inner.startswith(outer):
+        raise ConfigError(f"The new output must lie outside {folder}, which stays as it is. Choose another folder.")
+    parent = Parent(
+        path=str(folder), manifest=old.checksum, tokenizer=old.manifest.tokenizer, verdict=comparison.verdict
+    )
+    if old.manifest.recipe.token_rows:
+        # It was made from ids, so those are all that there is.
+        as_input = {
+            "from_tokenizer": settings["inputs"][0],
+            "input_storage_options": settings["output_storage_options"],
+        }
+        result = write(cast(Settings, prospect.settings | as_input), True, show_progress, parent)
+        return _report(result, comparison, 0, [], [])
+
+    sources = prospect.settings | {"inputs": settings["source"] or old.manifest.asked.inputs}
+    files, earlier, changed, missing = _inputs(old, sources, bool(settings["source"]), output, comparison.holds)
+    job = partial(migration_job, folder)
+    run = Run(sources, output, Executors(settings, show_progress), started, "Migrating", parent, job)
+    try:
+        result = run.carry_out(replace(prospect.flow, earlier=earlier), files, [])
+    except DataError as error:
+        lost = sum(failure.cause.documents for failure in run.failures if isinstance(failure.cause, NeedsSource))
+        if lost:
+            error.args = (
+                f"{lost:,} document(s) need their source, as their ids do not give back the original text, and it is "
+                f"not there: {some_of(sorted({failure.source for failure in run.failures}), 5)}. Name its place with "
+                "--source. Or add --accept-decoded, to encode such text as it was normalized "
+                "and reject such conversations.",
+            )
+        if isinstance(error.result, Result):
+            error.result = _report(error.result, comparison, lost, changed, missing)
+        raise
+    return _report(result, comparison, sum(record.needs_source for record in run.records), changed, missing)
+
+
+def _inputs(
+    old: Finished, settings: Settings, was_named: bool, output: Location, holds: bool
+) -> tuple[list[InputFile], dict[str, tuple[list[Earlier], bool]], list[str], list[str]]:
+    """The old run's inputs; their old units; and the sources that have changed, and are missing."""
+    present = _present(settings, was_named, output)
+    records = defaultdict(list)
+    for record in sorted(Store(old.folder, old.manifest.recipe).records(), key=lambda record: record.part):
+        records[record.source, record.fingerprint].append(record)
+    files, earlier, changed, missing = [], {}, [], []
+    for listed in old.manifest.inputs:
+        own, file = records[listed.source, listed.fingerprint], present.get(listed.source)
+        if file and file.fingerprint != listed.fingerprint:
+            changed.append(listed.source)
+            files.append(file)
+            continue
+        if not own or len(own) != own[0].parts:
+            raise DataError(f"{old.folder} has lost a record of {listed.source}. Run the command that made it again.")
+        old.require(stored for record in own for stored in record.files)
+        units = [
+            Earlier(each, list(map(old.shard, each.shards)), [old.input(log, []) for log in each.rejects])
+            for each in own
+        ]
+        earlier[listed.source] = units, file is not None
+        if file is None:
+            missing.append(listed.source)
+            file = _absent(
+                listed, old.folder, not holds and any(r.counts.normalized or r.counts.rejected or r.chat for r in own)
+            )
+        files.append(file)
+    return files, earlier, changed, missing
+
+
+def _present(settings: Settings, was_named: bool, output: Location) -> dict[str, InputFile]:
+    """One input that is gone must not hide the others."""
+    inputs = settings["inputs"]
+    if not was_named:
+        inputs = [url for url in inputs if _is_there(settings | {"inputs": [url]}, output)]
+    return {file.source: file for file in list_sources(settings | {"inputs": inputs}, output, of_tokens=False)[0]}
+
+
+def _is_there(settings: Settings, output: Location) -> bool:
+    try:
+        return bool(list_sources(settings, output, of_tokens=False))
+    except ConfigError:
+        return False
+
+
+def _absent(listed: Input, near: Location, may_differ: bool) -> InputFile:
+    fingerprint = listed.fingerprint + _WITHOUT_SOURCE * (
+        may_differ and not listed.fingerprint.endswith(_WITHOUT_SOURCE)
+    )
+    return InputFile(listed.source, near / listed.source, Stat(0, fingerprint), former_place=listed.place)
+
+
+def _report(result: Result, comparison: Comparison, lost: int, changed: list[str], missing: list[str]) -> Migration:
+    if changed:
+        result.notes.append(
+            f"Sources that have changed since the old run, and were tokenized anew: {some_of(changed, 3)}"
+        )
+    if missing and not comparison.holds:
+        result.notes.append(f"Sources that are not there, so their rejects were not tried again: {some_of(missing, 3)}")
+    if lost and result.complete:
+        result.notes.append(
+            f"{lost:,} document(s) lacked their source: text is marked as not exact, conversations are rejected"
+        )
+    return Migration(
+        **msgspec.structs.asdict(result),
+        verdict=comparison.verdict,
+        changes=comparison.changes,
+        parent=comparison.path,
+        needs_source=lost,
+        changed_sources=changed,
+        missing_sources=missing,
+    )

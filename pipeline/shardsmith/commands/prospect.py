@@ -1,0 +1,143 @@
+"""An output beside a new tokenizer: the settings of a fresh run, and the verdict."""
+
+import os
+from contextlib import closing
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+
+from shardsmith.batch import Batch
+from shardsmith.chat.setup import find_chat
+from shardsmith.commands.write import flow_for
+from shardsmith.errors import ConfigError
+from shardsmith.execution.flow import Flow
+from shardsmith.ledger import Ledger
+from shardsmith.migration.flow import MigrationFlow
+from shardsmith.migration.stored import stored_documents
+from shardsmith.migration.text import as_text_rows, bodies
+from shardsmith.migration.verdict import Side, judge
+from shardsmith.options import Settings
+from shardsmith.output.finished import Finished
+from shardsmith.output.schema import Manifest
+from shardsmith.recipe import TokenRows
+from shardsmith.result import Comparison, Example
+from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.sources import TEMPLATE_FILES
+
+_KEPT = (
+    "allow_special",
+    "chat_column",
+    "max_length",
+    "pad_to",
+    "format",
+    "shard_bytes",
+    "max_document_bytes",
+    "max_unknown_share",
+)
+_SAMPLED_SHARDS = 12
+_EXAMPLES = 3
+_SHOWN = 5
+
+
+def as_asked(manifest: Manifest, settings: Settings) -> Settings:
+    """The settings with which the output was made, apart from its tokenizer and template."""
+    asked = msgspec.structs.asdict(manifest.asked)
+    del asked["inputs"], asked["own_template"]
+    chat = {"train_on": manifest.chat.train_on, "chat_date": manifest.chat.date} if manifest.chat else {}
+    recipe = {name: getattr(manifest.recipe, name) for name in _KEPT}
+    return cast(Settings, settings | recipe | asked | chat | {"chat_template": None})
+
+
+class Prospect:
+    """Options that were given to the old run still count, unless they are given anew."""
+
+    def __init__(self, output: Finished, old: Encoder, settings: Settings) -> None:
+        self.output, manifest = output, output.manifest
+        earlier = as_asked(manifest, settings)
+        given = {
+            name: value for name in ("bos", "eos", "pad") if (value := cast(dict[str, Any], settings)[name]) is not None
+        }
+        given["chat_template_kwargs"] = earlier["chat_template_kwargs"] | settings["chat_template_kwargs"]
+        frozen = old.spec.files.get(TEMPLATE_FILES["default"], b"").decode() if manifest.asked.own_template else None
+        given["chat_template"] = settings["chat_template"] or frozen or None
+        self.settings = cast(Settings, earlier | given)
+        fresh = flow_for(self.settings, of_tokens=False, may_widen=True)
+        # 16 bits were a wish about the old vocabulary.
+        if manifest.asked.dtype == "uint16" and fresh.recipe.dtype != "uint16":
+            self.settings["dtype"] = None
+
+        chats = [
+            find_chat(*side) if manifest.chat else None for side in ((old, earlier), (fresh.encoder, self.settings))
+        ]
+        if manifest.chat and not chats[1]:
+            raise ConfigError(
+                f"{output.folder} holds conversations, but {fresh.encoder.spec.name} has no chat template. "
+                "Give one with --chat-template."
+            )
+        judgement = judge(manifest, Side(old, manifest.recipe, chats[0]), Side(fresh.encoder, fresh.recipe, chats[1]))
+        reading = msgspec.structs.replace(manifest.recipe, token_rows=TokenRows(), max_document_bytes=1 << 31)
+        self.flow = MigrationFlow(
+            fresh.encoder,
+            fresh.recipe,
+            fresh.text_column,
+            old=Flow(old, reading),
+            judgement=judgement,
+            accept_decoded=settings["accept_decoded"],
+        )
+
+    def comparison(self, with_estimate: bool = False) -> Comparison:
+        manifest, judgement = self.output.manifest, self.flow.judgement
+        result = Comparison(
+            verdict=judgement.verdict,
+            holds=judgement.holds,
+            path=str(self.output.folder),
+            old_tokenizer=manifest.tokenizer,
+            tokenizer=self.flow.encoder.spec.name,
+            changes=judgement.words,
+            documents=manifest.counts.kept,
+        )
+        if with_estimate and judgement.verdict == "partial":
+            self._estimate(result)
+        return result
+
+    def _estimate(self, result: Comparison) -> None:
+        """From the first batch of some shards, each of which stands for the shards up to the next."""
+        shards, changed = self.output.manifest.shards, 0.0
+        step = -(-len(shards) // _SAMPLED_SHARDS)
+        for start in range(0, len(shards), step):
+            self.output.require([shards[start], *shards[start].side_files])
+            with closing(stored_documents(self.output.shard(shards[start]), self.flow.old)) as batches:
+                batch, _ = next(batches)
+            count, examples = self._changed(batch, shards[start].chat)
+            changed += count / len(batch) * sum(shard.documents for shard in shards[start : start + step])
+            result.sampled += len(batch)
+            result.examples += examples[: _EXAMPLES - len(result.examples)]
+        result.changed_documents = round(changed)
+
+    def _changed(self, batch: Batch, is_chat: bool) -> tuple[int, list[Example]]:
+        flow, old = self.flow, self.flow.old.encoder
+        affected = batch.filter(flow.affected(batch, is_chat))
+        # Without the source, only these can be tried. The others count as changed.
+        known = affected.filter(affected.flags("exact", default=True) & (not is_chat))
+        if not len(known):
+            return len(affected), []
+        before, after = bodies(known, old), flow.encode(as_text_rows(known, old), Ledger())
+        same = 0
+        examples: list[Example] = []
+        for at, place in enumerate(before.rows["row"].to_numpy().searchsorted(after.rows["row"].to_numpy()).tolist()):
+            was, now = before.sequence(place), after.sequence(at)
+            if np.array_equal(mapped := flow.judgement.change.table.take(was), now):
+                same += 1
+            elif len(examples) < _EXAMPLES:
+                first = max(len(os.path.commonprefix([mapped.tolist(), now.tolist()])) - 1, 0)  # noqa: RUF071
+                sides = [
+                    _pieces(encoder, ids[first : first + _SHOWN]) for encoder, ids in ((old, was), (flow.encoder, now))
+                ]
+                examples.append(Example(*(after.rows[name][at].as_py() for name in ("source", "row")), *sides))
+        return len(affected) - same, examples
+
+
+def _pieces(encoder: Encoder, ids: np.ndarray) -> list[str]:
+    spelled = encoder.vocabulary.spell(ids, np.arange(len(ids) + 1)).to_pylist()
+    return [piece.decode(errors="replace") for piece in spelled]

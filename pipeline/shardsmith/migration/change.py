@@ -1,0 +1,174 @@
+"""Compare two tokenizers by their specifications, and say which texts they may encode differently.
+
+The answer is sound: a document that shows none of the signs in `Change` has the same tokens under both.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shardsmith.batch import Ids
+from shardsmith.errors import some_of
+from shardsmith.migration import merges
+from shardsmith.tokenizer.anatomy import Anatomy
+from shardsmith.tokenizer.encoder import Encoder
+
+_BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
+
+
+@dataclass
+class Change:
+    table: Ids
+    """Old id -> the new id of the same token, or -1."""
+    words: list[str] = field(default_factory=list)
+    everything: bool = False
+    """Whether no document can be proven to hold."""
+    renumbered: bool = False
+    decodes_otherwise: bool = False
+    tainted: set[int] = field(default_factory=set)
+    """Old ids that may not come about in the same way."""
+    needles: set[bytes] = field(default_factory=set)
+    """Text on which a new token or merge may act."""
+    pairs: set[tuple[int, int]] = field(default_factory=set)
+    """Old ids that a new merge joins."""
+    inexact: bool = False
+    """Whether a needle may have been in a text before its normalization."""
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.tainted or self.needles or self.pairs or self.inexact)
+
+    def tell(self, count: int | Collection[str], what: str) -> None:
+        if isinstance(count, int):
+            self.words += [f"{count:,} {what}"] * (count > 0)
+        elif count:
+            self.words.append(f"{len(count):,} {what}: {some_of(map(repr, sorted(count)), 3)}")
+
+
+def compare(old: Encoder, new: Encoder) -> Change:
+    was, now = old.backend.anatomy(), new.backend.anatomy()
+    change = Change(_table(old, new, was, now))
+    change.words += [f"the {step} differs" for step in was.pipeline if was.pipeline[step] != now.pipeline[step]]
+    if change.words:
+        change.everything = True
+        return change
+    if was.decoder != now.decoder:
+        change.decodes_otherwise = True
+        change.words.append("the decoder differs, which changes no id")
+    # Where a model has a special token among its pieces, text is encoded as if it had not.
+    pieces = [anatomy.vocabulary.keys() - encoder.reserved.keys() for anatomy, encoder in ((was, old), (now, new))]
+    if was.model != now.model or pieces[0] != pieces[1]:
+        _compare_models(change, old, new, was, now, *pieces)
+    _compare_added(change, old, new, was, now)
+    if old.backend.unknown_id is not None and change.is_partial:
+        change.tainted.add(old.backend.unknown_id)
+
+    matched = [rule["id"] for text, rule in was.added.items() if text not in old.reserved]
+    used = np.array([*map(was.vocabulary.__getitem__, pieces[0]), *matched, *old.unknown], np.int64)
+    moved = int(np.count_nonzero((change.table[used] != used) & (change.table[used] >= 0)))
+    change.renumbered = moved > 0
+    change.tell(moved, "token(s) have other ids")
+    return change
+
+
+def _table(old: Encoder, new: Encoder, was: Anatomy, now: Anatomy) -> Ids:
+    table = np.full(old.backend.size, -1, np.int32)
+    if was.vocabulary == now.vocabulary:
+        ids = np.fromiter(was.vocabulary.values(), np.int32)
+        table[ids] = ids
+    else:
+        table[list(was.vocabulary.values())] = [now.vocabulary.get(text, -1) for text in was.vocabulary]
+    for text, rule in was.added.items():
+        table[rule["id"]] = now.added[text]["id"] if text in now.added else now.vocabulary.get(text, -1)
+    if old.backend.unknown_id is not None and new.backend.unknown_id is not None:
+        table[old.backend.unknown_id] = new.backend.unknown_id
+    return table
+
+
+def _compare_models(
+    change: Change, old: Encoder, new: Encoder, was: Anatomy, now: Anatomy, before: set[str], after: set[str]
+) -> None:
+    gone, come = before - after, after - before
+    change.tell(come, "token(s) were added to the vocabulary")
+    change.tell(gone, "token(s) were removed from the vocabulary")
+    if was.settings["type"] == "BPE":
+        gone, come = _compare_merges(change, was, now, before, after)
+    elif was.settings["type"] == "Unigram":
+        # The lowest score sets the cost of an unknown character.
+        rescored = sum(was.scores[text] != now.scores[text] for text in before & after)
+        change.everything |= bool(rescored) or min(was.scores.values()) != min(now.scores.values())
+        change.tell(rescored, "token(s) have other scores")
+    change.tainted |= {was.vocabulary[text] for text in gone if text in was.vocabulary}
+    ids = np.array([now.vocabulary[text] for text in come], np.int64)
+    change.needles |= set(new.vocabulary.spell(ids, np.arange(len(ids) + 1)).to_pylist()) if come else set()
+
+
+def _compare_merges(
+    change: Change, was: Anatomy, now: Anatomy, before: set[str], after: set[str]
+) -> tuple[set[str], set[str]]:
+    """The old tokens that may not form as they did, and the new ones that may form wherever their text is."""
+    prefix, suffix = (was.settings.get(name) or "" for name in ("continuing_subword_prefix", "end_of_word_suffix"))
+
+    def is_symbol(text: str) -> bool:
+        return len(text.removeprefix(prefix).removesuffix(suffix)) <= 1 or bool(_BYTE_PIECE.fullmatch(text))
+
+    hidden = (was.vocabulary.keys() - before) ^ (now.vocabulary.keys() - after)
+    if hidden and any(not hidden.isdisjoint((*m, merges.joined(m, prefix))) for m in (*was.merges, *now.merges)):
+        change.everything = True
+        change.words.append("a token that merges make or use is special in only one of them")
+    is_plain = not (prefix or suffix or was.settings.get("byte_fallback"))
+    found = merges.compare(was.merges, now.merges, prefix, may_reduce=is_plain and before == after)
+    change.tell(len(found.added), "merge(s) were added or moved")
+    change.tell(len(found.removed), "merge(s) were removed or moved")
+
+    # With `ignore_merges`, a word that is a token becomes that token, even one that no merges lead to.
+    whole = [bool(anatomy.settings.get("ignore_merges")) for anatomy in (was, now)]
+    gone = {text for text in before - after if whole[0] or is_symbol(text)}
+    come = {text for text in after - before if whole[1] or is_symbol(text)}
+    if whole[0] != whole[1]:
+        made = (
+            {left + right for left, right in merges.effective(min(was.merges, now.merges, key=len))}
+            if is_plain
+            else set()
+        )
+        unreached = {text for text in before & after if text not in made and not is_symbol(text)}
+        (gone if whole[0] else come).update(unreached)
+        change.tell(len(unreached), "token(s) are matched as whole words in only one of them")
+    gone |= {merges.joined(merge, prefix) for merge in found.removed}
+    if found.appended:
+        known = was.vocabulary
+        change.pairs |= {(known[left], known[right]) for left, right in found.added if left in known and right in known}
+    else:
+        come |= {merges.joined(merge, prefix) for merge in found.added}
+    return merges.built_from(gone, was.merges, prefix), come
+
+
+def _compare_added(change: Change, old: Encoder, new: Encoder, was: Anatomy, now: Anatomy) -> None:
+    def matched(anatomy: Anatomy, encoder: Encoder) -> dict[str, dict[str, object]]:
+        return {text: rule | {"id": None} for text, rule in anatomy.added.items() if text not in encoder.reserved}
+
+    before, after = matched(was, old), matched(now, new)
+    different = {text for text in before.keys() | after.keys() if before.get(text) != after.get(text)}
+    change.tell(different - before.keys(), "added token(s) are now matched in text")
+    change.tell(different - after.keys(), "added token(s) are no longer matched in text")
+    change.tell(different & before.keys() & after.keys(), "added token(s) are matched by other rules")
+    change.tell(new.reserved.keys() - old.reserved.keys(), "special token(s) are new")
+    change.tell(old.reserved.keys() - new.reserved.keys(), "special token(s) are gone")
+    change.tainted |= {was.added[text]["id"] for text in different & before.keys()}
+    # The library finds special tokens before it passes over them, so one may hide a token that it overlaps.
+    others = before.keys() | after.keys()
+    hiding = {
+        text for text in old.reserved.keys() ^ new.reserved.keys() if any(_overlap(text, each) for each in others)
+    }
+    if texts := sorted((different & after.keys()) | hiding):
+        forms = [*(text.encode() for text in texts), *old.backend.normalize(texts)]
+        for form in forms + [form.replace("▁".encode(), b" ") for form in forms]:
+            change.needles.add(b"".join(form.split()) if old.backend.drops_whitespace else form.strip() or form)
+        change.inexact = not old.is_lossless
+
+
+def _overlap(first: str, second: str) -> bool:
+    ends = range(1, min(len(first), len(second)))
+    return first in second or second in first or any(first[:n] == second[-n:] or second[:n] == first[-n:] for n in ends)

@@ -1,0 +1,145 @@
+"""`repair --from-tokenizer`: mend token rows under the tokenizer that made them, then give them the new one's ids."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order, offsets_of
+from shardsmith.chat.stored import turn_rules, usable_chat
+from shardsmith.errors import ConfigError
+from shardsmith.execution.flow import Flow, Unit
+from shardsmith.inputs.layout import Wanted
+from shardsmith.inputs.listing import InputFile
+from shardsmith.ledger import Ledger
+from shardsmith.migration.affected import Finder
+from shardsmith.migration.change import Change, compare
+from shardsmith.migration.text import decoded
+from shardsmith.options import Settings
+from shardsmith.recipe import digest
+from shardsmith.rules import tokens
+from shardsmith.rules.roundtrip import check_roundtrip
+from shardsmith.rules.text import decode
+from shardsmith.tokenizer.loading import load
+
+
+def converting(flow: Flow, settings: Settings) -> Flow:
+    own = settings | {"bos": None, "eos": None, "pad": None, "chat_template": None}
+    old = load(own | {"tokenizer": settings["from_tokenizer"] or ""})
+    roles = old.roles
+    recipe = msgspec.structs.replace(flow.recipe, bos_id=roles.bos, eos_id=roles.eos, pad_id=roles.pad, pad_to=None)
+    origin = digest(msgspec.json.encode([old.backend.identity(), roles.bos, roles.eos], order="sorted"))
+    return ConvertingFlow(
+        flow.encoder,
+        msgspec.structs.replace(flow.recipe, converted_from=origin),
+        old=Flow(old, recipe, flow.text_column, turn_rules(old, usable_chat(old, own))),
+        change=compare(old, flow.encoder),
+        accept_decoded=settings["accept_decoded"],
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertingFlow(Flow):
+    old: Flow
+    change: Change
+    accept_decoded: bool
+
+    @property
+    def reader(self) -> Flow:
+        return self.old
+
+    @cached_property
+    def wanted(self) -> Wanted:
+        return self.old.wanted
+
+    @cached_property
+    def _finder(self) -> Finder:
+        return Finder(replace(self.change, decodes_otherwise=False), self.old.encoder.vocabulary)
+
+    @cached_property
+    def _special(self) -> Ids:
+        """The old ids that stand for no text."""
+        encoder = self.old.encoder
+        return np.array(sorted(set(encoder.reserved.values()) - set(encoder.unknown.tolist())))
+
+    @cached_property
+    def _table(self) -> Ids:
+        """BOS and EOS go by their role, and any other token by its spelling."""
+        table, was, now = self.change.table.copy(), self.old.encoder.roles, self.encoder.roles
+        if was.bos is not None and now.bos is not None:
+            table[was.bos] = now.bos
+        table[was.eos] = now.eos
+        return table
+
+    def units(self, file: InputFile) -> list[Unit]:
+        units = self.old.units(file)
+        decodes = (self.change.everything or self.change.is_partial) and not units[0].layout.columns.text
+        if decodes and not self.accept_decoded and self.old.encoder.backend.anatomy().pipeline["normalizer"]:
+            raise ConfigError(
+                f"{self.old.encoder.spec.name} normalizes text, so the ids of {file.location} may not decode to the "
+                "original. Tokenize that with `shardsmith run`, or add --accept-decoded to use what they decode to."
+            )
+        return units
+
+    def apply(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
+        batch, was, now = self.old.apply(rows, unit, ledger), self.old.encoder.roles, self.encoder.roles
+        # Each tokenizer has its own BOS, or none.
+        opened = batch.flags(STARTS) & (batch.firsts == (-1 if was.bos is None else was.bos)) & (batch.lengths > 1)
+        batch = batch.trim(opened.astype(np.int64), np.zeros(len(batch), np.int64))
+        special = batch.positions(self._special)
+        details = {
+            row: f"the new tokenizer has no {self.old.encoder.backend.id_to_token(int(batch.ids[at]))!r}"
+            for row, at in batch.first_in_row(special[self._table[batch.ids[special]] < 0]).items()
+        }
+        batch = ledger.drop(batch.with_column("opened", opened), "token_missing", details)
+        affected = self._finder.affected(batch)
+        held, redone = batch.filter(~affected), self._encode_again(batch.filter(affected), ledger)
+        ledger.carried["retokenized"] += len(redone)
+        parts = [replace(held, ids=self._table.take(held.ids)), redone]
+        if now.bos is not None:
+            for at, part in enumerate(parts):
+                opens = part.flags(STARTS) & (part.flags("opened") | ~part.flags(CHAT, False))
+                ledger.repaired(part, "bos_added", opens & ~part.flags("opened"))
+                parts[at] = tokens.add_edges(part, np.column_stack([opens, np.zeros_like(opens)]), (now.bos, now.eos))
+        return tokens.check_range(
+            in_row_order(parts), self.encoder.vocabulary.size, self.encoder.vocabulary.gaps, ledger
+        )
+
+    def _encode_again(self, batch: Batch, ledger: Ledger) -> Batch:
+        """Text is encoded in stretches, between special tokens and changes of the loss mask, so both stay in place."""
+        if not len(batch):
+            return batch
+        special = batch.positions(self._special)
+        cuts = [batch.offsets, special, special + 1]
+        cuts += [] if batch.mask is None else [np.flatnonzero(batch.mask[1:] != batch.mask[:-1]) + 1]
+        bounds = np.unique(np.concatenate(cuts))
+        owner, is_token = batch.rows_of(bounds[:-1]), among(batch.ids[bounds[:-1]], self._special)
+        columns = {"source": pa.repeat("", len(owner)), "row": np.arange(len(owner))}
+        stretches = Batch(pa.record_batch(columns), batch.ids, bounds).filter(~is_token)
+        texts = decoded(stretches, self.old.encoder)
+        if batch.has("text"):
+            # The original, where the row has it and is nothing but it.
+            whole = (np.bincount(owner, minlength=len(batch)) == 2) & batch.flags(STARTS) & batch.flags(ENDS)
+            given = batch.rows["text"].cast(pa.large_binary()).take(owner[~is_token])
+            texts = pc.if_else(pc.and_(pa.array(whole[owner[~is_token]]), given.is_valid()), given, texts)
+
+        trial, encoder = Ledger(), self.encoder
+        done = encoder.encode(decode(Batch.of_rows(stretches.rows.append_column("text", texts)), trial), trial)
+        done = check_roundtrip(done, encoder.backend, encoder.vocabulary, 1.0, trial)
+        done = tokens.check_inside(done, encoder.forbidden, trial)
+        lengths = is_token.astype(np.int64)
+        lengths[done.rows["row"].to_numpy()] = done.lengths
+        ids = np.empty(lengths.sum(), np.int32)
+        ids[np.repeat(~is_token, lengths)] = done.ids
+        ids[np.repeat(is_token, lengths)] = self._table.take(batch.ids[special])
+        mask = None if batch.mask is None else np.repeat(batch.mask[bounds[:-1]], lengths)
+        # Nothing says that decoded text is the original.
+        rows = batch.with_column("exact", pa.nulls(len(batch), pa.bool_())).rows
+        result = Batch(rows, ids, offsets_of(lengths)[bounds.searchsorted(batch.offsets)], mask)
+        faults: dict[str, dict[int, str]] = {}
+        for reject in (trial.settle().rejects or pa.table({})).to_pylist():
+            faults.setdefault(reject["reason"], {})[int(owner[reject["row"]])] = reject["detail"]
+        return ledger.drop_all(result, faults)

@@ -1,0 +1,61 @@
+"""The work on one unit of a migration. What holds as it is gets copied, and never read."""
+
+import io
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from shardsmith.execution.flow import Flow, Map, Unit
+from shardsmith.execution.task import Advance
+from shardsmith.execution.worker import Job, Unreadable
+from shardsmith.formats import datatrove
+from shardsmith.formats.base import ShardSpec
+from shardsmith.migration.flow import EarlierUnit, MigrationFlow
+from shardsmith.output.schema import Record, Shard, Stored
+from shardsmith.output.store import as_json
+from shardsmith.recipe import checksum
+from shardsmith.storage import Location
+
+
+@dataclass(frozen=True)
+class MigrationJob(Job):
+    parent: Location
+    copies: bool
+
+    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record | Unreadable:
+        if not (self.copies and isinstance(unit, EarlierUnit)):
+            return super().process(unit, advance, each)
+        old = unit.earlier.record
+        record = msgspec.structs.replace(
+            old,
+            recipe=self.spec.recipe.digest(),
+            shards=list(map(self._copy_shard, old.shards)),
+            rejects=list(map(self._copy, old.rejects)),
+            retokenized=0,
+        )
+        (self.output / record.path).write(as_json(record))
+        advance(unit.part.size, record.counts.tokens)
+        return record
+
+    def _copy(self, file: Stored) -> Stored:
+        (self.output / file.path).copy_from(self.parent / file.path)
+        return file
+
+    def _copy_shard(self, shard: Shard) -> Shard:
+        sides = []
+        for side in shard.side_files:
+            if side.path.endswith(datatrove.METADATA):
+                # It names the tokenizer.
+                (self.output / side.path).write(data := datatrove.metadata(self.spec, shard.tokens))
+                sides.append(Stored(path=side.path, bytes=len(data), checksum=checksum(io.BytesIO(data))))
+            else:
+                sides.append(self._copy(side))
+        self._copy(shard)
+        return msgspec.structs.replace(shard, side_files=sides)
+
+
+def migration_job(parent: Location, flow: Flow, output: Location, spec: ShardSpec) -> Job:
+    assert isinstance(flow, MigrationFlow)
+    copies = flow.judgement.holds and not flow.judgement.change.decodes_otherwise
+    # Each unit carries its own part of the old output.
+    return MigrationJob(replace(flow, earlier={}), output, spec, parent, copies)

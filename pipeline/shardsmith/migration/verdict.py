@@ -1,0 +1,97 @@
+"""What a tokenizer change means for one output."""
+
+import re
+from dataclasses import dataclass
+
+from shardsmith.chat.setup import Chat
+from shardsmith.migration.change import Change, compare
+from shardsmith.output.schema import Manifest
+from shardsmith.recipe import Recipe
+from shardsmith.result import Token, Verdict
+from shardsmith.tokenizer.encoder import Encoder
+
+
+@dataclass(frozen=True)
+class Side:
+    encoder: Encoder
+    recipe: Recipe
+    chat: Chat | None
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    words: list[str]
+    change: Change
+    redo_chat: bool
+    """Whether every conversation must be rendered again."""
+    redo_inexact: bool
+
+    @property
+    def holds(self) -> bool:
+        return self.verdict in ("identical", "metadata")
+
+
+def _named(token: Token | None) -> str:
+    return f"{token.text!r} = {token.id}" if token else "none"
+
+
+def judge(manifest: Manifest, old: Side, new: Side) -> Judgement:
+    change = compare(old.encoder, new.encoder)
+    words = list(change.words)
+    library = old.encoder.backend.identity()["library"]
+    if manifest.recipe.tokenizer.get("library") != library:
+        change.everything = True
+        words.append(f"the shards were made with {manifest.recipe.tokenizer.get('library')}, and this is {library}")
+
+    was, now = old.encoder.spec.special, new.encoder.spec.special
+    roles = {"BOS": (was.bos, now.bos), "EOS": (was.eos, now.eos), "pad": (was.pad, now.pad)}
+    words += [f"{role} was {_named(a)} and is {_named(b)}" for role, (a, b) in roles.items() if _named(a) != _named(b)]
+    reframed = (old.recipe.bos_id, old.recipe.eos_id) != (new.recipe.bos_id, new.recipe.eos_id)
+    repadded = bool(old.recipe.pad_to) and old.recipe.pad_id != new.recipe.pad_id
+    if retyped := old.recipe.dtype != new.recipe.dtype:
+        words.append(f"ids were stored as {old.recipe.dtype} and will be {new.recipe.dtype}")
+    # A text that spelled its own BOS or EOS has lost it to the frame.
+    frame = [token.text for token in (was.bos, was.eos, now.bos, now.eos) if token]
+    respelled = [_named(token) for token in (was.bos, was.eos)] != [_named(token) for token in (now.bos, now.eos)]
+    redo_inexact = respelled and not set(frame).isdisjoint(old.recipe.allow_special)
+
+    redo_chat = chat_renumbered = False
+    if old.chat and new.chat:
+        chat_words, chat_renumbered = _of_chat(old.chat, new.chat)
+        words += chat_words
+        framed_by_us = old.recipe.format == "olmo" or old.chat.recipe.adds_bos
+        # A turn that was too long may now fit, and a shard holds nothing of it.
+        redo_chat = (
+            bool(chat_words) or (respelled and framed_by_us) or (change.is_partial and bool(old.recipe.max_length))
+        )
+    has_text = not (manifest.chat and all(shard.chat for shard in manifest.shards))
+
+    verdict: Verdict = "metadata" if words else "identical"
+    if change.everything or (redo_chat and not has_text):
+        verdict = "retokenize"
+    elif change.is_partial or redo_chat or redo_inexact:
+        verdict = "partial"
+    elif change.renumbered or chat_renumbered or (reframed and has_text) or repadded or retyped:
+        verdict = "remap"
+    return Judgement(verdict, words, change, redo_chat, redo_inexact)
+
+
+def _of_chat(old: Chat, new: Chat) -> tuple[list[str], bool]:
+    """What may change a rendering or its mask; and whether a token that the template writes has another id."""
+    words = ["the chat template or its settings differ"] * (old.recipe != new.recipe)
+    differing = (old.tokens.keys() ^ new.tokens.keys()) | (old.stops ^ new.stops)
+    if written := sorted(text for text in differing if _may_write(old, text)):
+        words.append(f"the chat template may write {written[0]!r}, which has another role")
+    moved = (text for text in old.tokens.keys() & new.tokens.keys() if old.tokens[text] != new.tokens[text])
+    return words, any(_may_write(old, text) for text in moved)
+
+
+def _may_write(chat: Chat, token: str) -> bool:
+    """Whole; or in parts, as in `'<|' + role + '|>'`, where a literal ends with the token's start."""
+    source = "\n".join([*chat.source.templates.values(), *map(str, chat.source.variables.values())])
+    starts = "|".join(re.escape(token[:cut]) for cut in range(1, len(token)))
+    ends = "|".join(re.escape(token[cut:]) for cut in range(1, len(token)))
+    if token in source or "\\u" in source or "\\x" in source:
+        return True
+    return bool(re.search(f"({starts})['\"{{]", source) and re.search(f"['\"}}]({ends})", source))
