@@ -25,7 +25,7 @@ class Measured:
     peak_bytes: int
 
 
-def measure(command: Command, *, watch_memory: bool = False) -> Measured:
+def measure(command: Command, *, watch_memory: bool = False, codes: tuple[int, ...] = (0,)) -> Measured:
     """Time a whole process. The peak is that of its largest process."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "out").open("w+") as out:
         words = [f"{folder}/output" if word == OUTPUT else word for word in command]
@@ -41,7 +41,7 @@ def measure(command: Command, *, watch_memory: bool = False) -> Measured:
                     status = Path(f"/proc/{member.pid}/status").read_text()
                     peak = max(peak, int(status.split("VmHWM:")[1].split()[0]) * 1024)
             time.sleep(0.05)
-        if process.wait():
+        if process.wait() not in codes:
             sys.exit(f"{words} failed:\n{Path(folder, 'log').read_text()[-2000:]}")
         seconds = time.perf_counter() - started
         out.seek(0)

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import conversations
+import migrations
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -96,7 +97,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["race", "ray", "tiktoken", "memory", "tokenizers", "shards", "chat"])
+    parser.add_argument(
+        "--only", choices=["race", "ray", "tiktoken", "memory", "tokenizers", "shards", "chat", "migrate"]
+    )
     options = parser.parse_args()
     corpus = options.corpus.resolve()
     megabytes = sum(text_megabytes(pq.read_table(path)) for path in corpus.rglob("*.parquet"))
@@ -113,6 +116,8 @@ def main() -> None:
         token_shards.main(corpus, options.rounds)
     if options.only in (None, "chat"):
         conversations.main(corpus, options.rounds)
+    if options.only in (None, "migrate"):
+        migrations.main(corpus, options.rounds)
 
 
 if __name__ == "__main__":

@@ -235,6 +235,10 @@ def test_exit_codes_words_and_examples(source, tmp_path, out):
     padded = edited("gpt2", tmp_path / "p", edit=adding("<|pad|>", True))
     assert shardsmith.verify(out, padded).verdict == "metadata"
     shutil.rmtree(out / "shards")
+    whole = (out / "manifest.json").read_text()
+    (out / "manifest.json").write_text(whole[: whole.index('"shards"')])
+    assert shardsmith.migrate(out, tokenizer=padded).holds
+    (out / "manifest.json").write_text(whole)
     assert cli("migrate", out, "-t", padded).returncode == 0
     assert cli("migrate", out, "-t", padded, "-o", tmp_path / "new").returncode == 1
     for arguments in [source, "-t", padded], [out, "-t", padded, "-o", out / "inside"]:

@@ -3,6 +3,7 @@
 import gzip
 import os
 
+import fsspec
 import pytest
 
 import shardsmith
@@ -131,7 +132,8 @@ def test_a_migration_on_s3_copies_on_the_server_and_reads_the_source_there(s3, c
     shardsmith.run(f"s3://{bucket}/in", f"s3://{bucket}/old", MATERIAL / "neox", **options)
     padded = edited("neox", tmp_path / "padded", edit=adding("<|new|>", special=True))
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(shardsmith.storage.Location, "read_range")
+        patch.delattr(shardsmith.storage.Location, "open")
+        patch.setattr(fsspec.filesystem("s3", use_listings_cache=False, **endpoint), "get_file", None)
         assert shardsmith.migrate(f"s3://{bucket}/old", f"s3://{bucket}/copy", padded, **options).verdict == "metadata"
     assert stored(s3, f"{bucket}/copy/shards") == stored(s3, f"{bucket}/old/shards")
     worded = edited("neox", tmp_path / "worded", edit=adding("river"))

@@ -19,7 +19,7 @@ from shardsmith.migration.text import as_text_rows, bodies
 from shardsmith.migration.verdict import Side, judge
 from shardsmith.options import Settings
 from shardsmith.output.finished import Finished
-from shardsmith.output.schema import Manifest
+from shardsmith.output.schema import Head
 from shardsmith.recipe import TokenRows
 from shardsmith.result import Comparison, Example
 from shardsmith.tokenizer.encoder import Encoder
@@ -40,7 +40,7 @@ _EXAMPLES = 3
 _SHOWN = 5
 
 
-def as_asked(manifest: Manifest, settings: Settings) -> Settings:
+def as_asked(manifest: Head, settings: Settings) -> Settings:
     """The settings with which the output was made, apart from its tokenizer and template."""
     asked = msgspec.structs.asdict(manifest.asked)
     del asked["inputs"], asked["own_template"]
@@ -53,7 +53,7 @@ class Prospect:
     """Options that were given to the old run still count, unless they are given anew."""
 
     def __init__(self, output: Finished, old: Encoder, settings: Settings) -> None:
-        self.output, manifest = output, output.manifest
+        self.output, manifest = output, output.head
         earlier = as_asked(manifest, settings)
         given = {
             name: value for name in ("bos", "eos", "pad") if (value := cast(dict[str, Any], settings)[name]) is not None
@@ -87,7 +87,7 @@ class Prospect:
         )
 
     def comparison(self, with_estimate: bool = False) -> Comparison:
-        manifest, judgement = self.output.manifest, self.flow.judgement
+        manifest, judgement = self.output.head, self.flow.judgement
         result = Comparison(
             verdict=judgement.verdict,
             holds=judgement.holds,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardsmith.chat.setup import Chat
 from shardsmith.migration.change import Change, compare
-from shardsmith.output.schema import Manifest
+from shardsmith.output.schema import Head
 from shardsmith.recipe import Recipe
 from shardsmith.result import Token, Verdict
 from shardsmith.tokenizer.encoder import Encoder
@@ -36,7 +36,7 @@ def _named(token: Token | None) -> str:
     return f"{token.text!r} = {token.id}" if token else "none"
 
 
-def judge(manifest: Manifest, old: Side, new: Side) -> Judgement:
+def judge(manifest: Head, old: Side, new: Side) -> Judgement:
     change = compare(old.encoder, new.encoder)
     words = list(change.words)
     library = old.encoder.backend.identity()["library"]
@@ -65,7 +65,7 @@ def judge(manifest: Manifest, old: Side, new: Side) -> Judgement:
         redo_chat = (
             bool(chat_words) or (respelled and framed_by_us) or (change.is_partial and bool(old.recipe.max_length))
         )
-    has_text = not (manifest.chat and all(shard.chat for shard in manifest.shards))
+    has_text = not manifest.chat or manifest.conversations < manifest.counts.kept
 
     verdict: Verdict = "metadata" if words else "identical"
     if change.everything or (redo_chat and not has_text):

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 
 import msgspec
 import pyarrow.parquet as pq
@@ -14,13 +15,15 @@ from shardsmith.formats.base import File, ShardFault
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums, damaged
 from shardsmith.inputs.shard_files import side_names
-from shardsmith.output.schema import CLAIM, MANIFEST, TOKENIZER, Claim, Manifest, Shard, Stored, decode
+from shardsmith.output.schema import CLAIM, MANIFEST, TOKENIZER, Claim, Head, Manifest, Shard, Stored, decode
 from shardsmith.recipe import checksum
 from shardsmith.storage import Location, Stat, for_each
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.loading import encoder_for, open_tokenizer
 from shardsmith.tokenizer.sources import read_folder
 
+_Kind = TypeVar("_Kind", bound=Head)
+_HEAD_BYTES = 1 << 20
 _RERUN = "Run the command that made it again."
 
 
@@ -33,21 +36,38 @@ class Finished:
     def __init__(self, folder: Location) -> None:
         """Raises a `ShardFault` if the output has no sound manifest."""
         self.folder = folder
-        if (data := (folder / MANIFEST).read()) is None:
+        if not (found := (folder / MANIFEST).files()):
             raise ShardFault("incomplete", f"{folder} has no {MANIFEST}, so no run has completed it", _RERUN)
-        try:
-            self.manifest = decode(data, Manifest, folder / MANIFEST)
-        except ValueError as error:
-            raise ShardFault("bad_manifest", f"{folder / MANIFEST} is damaged ({error})", _RERUN) from None
-        self.checksum = checksum(io.BytesIO(data))
+        start = File(folder / MANIFEST, *found.values()).head(_HEAD_BYTES) if len(found) == 1 else b""
+        head, lists, _ = start.partition(b',\n "inputs": [')
+        self.head: Head = self._decode(head + b"}", Head) if lists else self.manifest
         self._check_recipe()
+
+    def _decode(self, data: bytes, kind: type[_Kind]) -> _Kind:
+        try:
+            return decode(data, kind, self.folder / MANIFEST)
+        except ValueError as error:
+            raise ShardFault("bad_manifest", f"{self.folder / MANIFEST} is damaged ({error})", _RERUN) from None
+
+    @cached_property
+    def _whole(self) -> tuple[Manifest, str]:
+        data = (self.folder / MANIFEST).read() or b""
+        return self._decode(data, Manifest), checksum(io.BytesIO(data))
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._whole[0]
+
+    @property
+    def checksum(self) -> str:
+        return self._whole[1]
 
     @cached_property
     def _found(self) -> dict[str, Stat]:
         return {path[len(self.folder.path) :].lstrip("/"): stat for path, stat in self.folder.files().items()}
 
     def frozen_tokenizer(self) -> Encoder:
-        manifest, allowed = self.manifest, self.manifest.recipe.allow_special
+        manifest, allowed = self.head, self.head.recipe.allow_special
         try:
             opened = open_tokenizer(manifest.tokenizer, allowed, read_folder(self.folder / TOKENIZER))
         except (ConfigError, KeyError):
@@ -63,7 +83,7 @@ class Finished:
 
     def _check_recipe(self) -> None:
         """Everything else relies on it, so it must be the one that the first run wrote down."""
-        manifest, folder = self.manifest, self.folder
+        manifest, folder = self.head, self.folder
         try:
             claim = decode((folder / CLAIM).read() or b"", Claim, folder / CLAIM)
         except ValueError:

@@ -120,8 +120,8 @@ class Parent(Struct, kw_only=True):
     verdict: Verdict
 
 
-class Manifest(Claim, kw_only=True):
-    """Built from the records and written last. An output is complete when it has one."""
+class Head(Claim, kw_only=True):
+    """The start of the manifest, which does not grow with the output."""
 
     asked: Asked
     parent: Parent | None
@@ -134,6 +134,13 @@ class Manifest(Claim, kw_only=True):
     chat: ChatRecipe | None
     libraries: dict[str, str]
     counts: Counts
+    conversations: int
+    """The documents in shards that hold conversations."""
+
+
+class Manifest(Head, kw_only=True):
+    """Built from the records and written last. An output is complete when it has one."""
+
     inputs: list[Input]
     shards: list[Shard]
     rejects: list[Stored]

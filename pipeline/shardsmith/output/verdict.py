@@ -78,6 +78,7 @@ def build_manifest(
         chat=next((record.chat for record in records if record.chat), None),
         libraries={library: ", ".join(sorted(used)) for library, used in versions.items()},
         counts=total(counts.values()),
+        conversations=sum(shard.documents for record in records for shard in record.shards if shard.chat),
         inputs=[
             Input(
                 source=file.source,
