@@ -230,6 +230,8 @@ def test_rows_that_cannot_be_proven_are_rejected_with_the_reason(chat, out):
         (talk("a", "b"), None),
         ([*talk("a"), *talk("a", "b")], "template_error"),
         ([*talk("a"), call], "unproven_turn"),
+        ([*talk("a"), call | {"content": "I use f"}], "unproven_turn"),
+        ([*talk("a", "b", "c"), {"role": "Assistant", "content": "d"}], "invalid_messages"),
         (talk("a", None), "invalid_messages"),
         (talk("a", 5), "invalid_messages"),
         ([{"from": "somebody", "value": "a"}], "invalid_messages"),
@@ -251,6 +253,52 @@ def test_bad_bytes_cost_one_row(chat, out):
     contents = pa.array([b"a", b"b", b"a", b"\xed\xa0\x80", b"a", b"b\x04c"]).view(pa.string())
     structs = pa.StructArray.from_arrays([pa.array(["user", "assistant"] * 3), contents], ["role", "content"])
     assert chat(pa.ListArray.from_arrays([0, 2, 4, 6], structs)).rejects == {"invalid_utf8": 1, "roundtrip_mismatch": 1}
+
+
+def test_special_tokens_that_are_not_ascii_keep_their_ids(chat, out, trainers):
+    template = (
+        "<｜begin▁of▁sentence｜>{% for m in messages %}{% if m.role == 'assistant' %}<｜Assistant｜>"
+        "{% generation %}{{ m.content }}<｜end▁of▁sentence｜>{% endgeneration %}"
+        "{% else %}<｜User｜>{{ m.content }}{% endif %}{% endfor %}"
+    )
+    given = conversations(30)
+    chat(given, MATERIAL / "deepseek", chat_template=template)
+    assert ids_and_masks(out) == trainers.apply_chat_template(
+        tokenizer="deepseek", conversations=given, template=template
+    )
+
+
+def test_reasoning_in_a_turn_of_its_own_is_not_taken_for_the_answer(chat, out, trainers):
+    template = (
+        "{% for m in messages %}{% if m.thinking %}<|im_start|>assistant thinks {{ m.thinking }}<|im_end|>{% endif %}"
+        "<|im_start|>{{ m.role }} says {{ m.content }}<|im_end|>{% endfor %}"
+    )
+    chat(
+        [[*talk("Capital?"), {"role": "assistant", "content": "Paris", "thinking": "Paris it is"}]],
+        name="in.jsonl",
+        chat_template=template,
+    )
+    assert trained_texts(trainers, SMOL, out) == [[f" thinks Paris it is{END}", f" Paris{END}"]]
+
+
+def test_a_token_between_the_text_and_the_end_of_the_turn(chat, out, trainers):
+    chat([talk("a", "b")], chat_template=CHATML.replace("{{- '<|im_end|>' }}", "{{- '<file_sep><|im_end|>' }}"))
+    assert trained_texts(trainers, SMOL, out) == [[f"b<file_sep>{END}"]]
+
+
+def test_a_turn_that_the_template_leaves_open_is_not_run_into_the_next(chat, out):
+    template = (
+        "{% for m in messages %}### {{ m.role }}: {{ m.content }}{{ eos_token if loop.last else ' ' }}{% endfor %}"
+    )
+    result = chat([talk("q", "a", "Thanks"), talk("q", "a")], MATERIAL / "mistral", chat_template=template)
+    assert (result.kept, result.rejects) == (1, {"unproven_turn": 1})
+
+
+def test_turns_with_no_users_turn_before_them(chat, out):
+    template = INST.replace("(m.role == 'user') != loop.index is odd", "false")
+    answer = {"role": "assistant", "content": "More."}
+    chat([[answer, *talk("a", "b")], [*talk("a", "b"), answer]], MATERIAL / "mistral", chat_template=template)
+    assert shardsmith.verify(out).conversations == 2
 
 
 def test_tiktoken(chat, out):

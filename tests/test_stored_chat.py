@@ -97,8 +97,13 @@ def test_an_answer_that_was_cut_gets_no_eos(tmp_path, out, smol_row):
     assert ids(tmp_path / "kept") == [smol_row["ids"], cut["ids"]]
 
 
+def test_an_answer_that_was_cut_gets_no_eos_when_all_is_trained(tmp_path, out, smol_row):
+    source = write_rows(tmp_path / "in.parquet", [smol_row["ids"], smol_row["ids"][:-3]])
+    assert shardsmith.repair(source, out, SMOL).rejects == {"unclosed_turn": 1}
+
+
 def test_trained_spans_must_spell_the_messages_beside_them(tmp_path, out, smol_row):
-    messages = [talk("One two", "three four five", "six", answer) for answer in ("seven eight", "nine")]
+    messages = [talk("One two", "three four five", "six", answer, "", "") for answer in ("seven eight", "nine eight")]
     source = write_rows(
         tmp_path / "in.parquet", [smol_row["ids"]] * 2, labels=[labelled(smol_row)] * 2, messages=messages
     )

@@ -179,6 +179,11 @@ class Batch:
         """Where in `ids` any of these ids stands."""
         return np.flatnonzero(among(self.ids, wanted)) if len(wanted) else np.empty(0, np.int64)
 
+    def stretches(self, singles: Offsets) -> Offsets:
+        """Offsets that also cut rows around each of these positions, and wherever the loss mask changes."""
+        changes = [] if self.mask is None else [np.flatnonzero(self.mask[1:] != self.mask[:-1]) + 1]
+        return np.unique(np.concatenate([self.offsets, singles, singles + 1, *changes]))
+
     def rows_of(self, positions: Offsets) -> Offsets:
         return np.searchsorted(self.offsets, positions, "right") - 1
 

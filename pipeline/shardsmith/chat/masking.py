@@ -102,7 +102,10 @@ def _starts(batch: Batch, rows: Offsets, anchors: Offsets, texts: pa.Array, enco
             window = batch.ids[max(floor[turn], anchors[turn] - len(spelled) - 1) : anchors[turn]]
             stored = vocabulary.spell(window, np.array([0, len(window)]))[0].as_py()
             # A special token may swallow the whitespace beside it.
-            for form in alone, alone.rstrip(), alone.lstrip(), alone.strip():
+            whole = alone.decode(errors="surrogateescape")
+            for form in (
+                each.encode(errors="surrogateescape") for each in (whole, whole.rstrip(), whole.lstrip(), whole.strip())
+            ):
                 if stored.endswith(form):
                     sizes[turn], proven[turn] = len(form), True
                     break

@@ -14,8 +14,8 @@ SHAREGPT_ROLES = {
     "system": "system",
 }
 # A role is written into the template's own text, where it could spell a special token.
-ROLE = re.compile(r"[\w-]{1,40}", re.ASCII)
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+_ROLE = re.compile(r"[\w-]{1,40}", re.ASCII)
+REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -35,9 +35,17 @@ class Conversation:
     """Assistant messages that the row itself marks as context."""
 
 
+def is_role(role: str) -> bool:
+    """The assistant under another name would be rendered, and silently not trained."""
+    is_alias = role != "assistant" and (
+        SHAREGPT_ROLES.get(role.lower()) == "assistant" or role.lower() in ("bot", "ai")
+    )
+    return bool(_ROLE.fullmatch(role)) and not is_alias
+
+
 def conversation_of(row: dict[str, Any], keeps_parts: bool) -> Conversation:
     """`row` has `messages`, or `prompt` and `completion`; and perhaps `system` and `tools`."""
-    if "messages" not in row and ("completion" in row or "prompt" in row):
+    if row.get("messages") is None and (row.get("completion") is not None or row.get("prompt") is not None):
         context = _listed(row.get("prompt"), "prompt", "user")
         given = context + _listed(row.get("completion"), "completion", "assistant")
     else:
@@ -86,8 +94,8 @@ def _message(given: Message, keeps_parts: bool) -> Message:
     message = {key: value for key, value in given.items() if value is not None and key != "weight"}
     if "role" not in message:
         _from_sharegpt(message)
-    if not isinstance(role := message["role"], str) or not ROLE.fullmatch(role):
-        raise _invalid(f"a message has the role {str(role)[:40]!r}")
+    if not isinstance(role := message["role"], str) or not is_role(role):
+        raise _invalid(f"a message has the role {str(role)[:40]!r}; the one that is trained is 'assistant'")
     content = message.get("content")
     if len(message) == 2 and isinstance(content, str):
         return message
@@ -103,7 +111,7 @@ def _message(given: Message, keeps_parts: bool) -> Message:
         if not isinstance(calls, list):
             raise _invalid("tool_calls is not a list")
         message["tool_calls"] = [_parsed(call, "tool_calls") for call in calls]
-    if (reasoning := next((message[key] for key in _REASONING if key in message), None)) is not None:
+    if (reasoning := next((message[key] for key in REASONING if key in message), None)) is not None:
         # As in transformers: templates know it under one name or the other.
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
     return message

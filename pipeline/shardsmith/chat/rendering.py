@@ -8,16 +8,13 @@ import pyarrow as pa
 
 from shardsmith.batch import Batch, Flags, raw_bytes
 from shardsmith.chat.marks import Marks
-from shardsmith.chat.messages import Refused
+from shardsmith.chat.messages import REASONING, Refused
 from shardsmith.chat.skeletons import Filled, Filler, Spans
 from shardsmith.chat.style import Style
 from shardsmith.chat.table import Table, table_of
 from shardsmith.chat.template import Template
 from shardsmith.chat.turns import TurnFinder
 from shardsmith.tokenizer.encoder import Spotter
-
-# A template that does not name them would leave them out, and that must not pass unseen.
-_ALWAYS_READ = ("tool_calls", "thinking", "reasoning", "reasoning_content")
 
 
 class Renderer:
@@ -26,7 +23,12 @@ class Renderer:
         self._filler, self._finder = Filler(template.source, marks, style), TurnFinder(template, marks, style)
         self._spotter = Spotter(list(marks.names))
         text = template.source.templates["default"]
-        self._is_read = functools.lru_cache(1024)(lambda field: field in _ALWAYS_READ or field in text)
+        self._is_read = functools.lru_cache(1024)(
+            # A template that does not name tool calls leaves them out, and that must not pass unseen.
+            lambda field: (
+                field == "tool_calls" or any(name in text for name in (REASONING if field in REASONING else [field]))
+            )
+        )
 
     def render(self, batch: Batch) -> tuple[Batch, Spans]:
         """A row that fails gets a `reason` and a `detail`. Spans name rows by their `row` column."""

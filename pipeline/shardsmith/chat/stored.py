@@ -10,7 +10,7 @@ from shardsmith.chat.marks import MARK
 from shardsmith.chat.messages import Message, Refused, text_of
 from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.chat.table import conversation_at
-from shardsmith.chat.turns import shows, squeezed
+from shardsmith.chat.turns import called, squeezed
 from shardsmith.errors import ConfigError
 from shardsmith.ledger import Ledger
 from shardsmith.options import Settings
@@ -46,6 +46,8 @@ def turn_rules(encoder: Encoder, chat: Chat | None) -> TurnRules:
         header=pattern,
         header_bytes=longest if style.regular else 0,
         scaffolds=tuple(b"".join(text.split()) for text in scaffolds),
+        header_ids=np.array([marks.ids[mark] for mark in MARK.findall(style.headers[0])][-1:], np.int32),
+        closes_user=style.closes_user,
         writes_bos=chat.recipe.adds_bos or marks.ids.get(style.opening) == encoder.roles.bos,
     )
 
@@ -55,6 +57,7 @@ def check_messages(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
     if batch.mask is None or not (batch.has("chat") and batch.has(CHAT)):
         return batch
     details = {}
+    special = re.compile("|".join(map(re.escape, encoder.reserved)))
     for row in np.flatnonzero(batch.flags(CHAT) & batch.flags(ENDS)).tolist():
         try:
             messages = conversation_at(batch.rows["chat"], False, row).messages
@@ -65,14 +68,30 @@ def check_messages(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
         spans = encoder.vocabulary.spell(ids[trained], offsets_of(edges[1::2] - edges[::2])).to_pylist()
         answers = [message for message in messages if message["role"] == "assistant"]
         for start, span in zip(edges[::2], spans, strict=True):
-            said = squeezed(span.decode(errors="replace"))
-            if start and answers and not any(shows(said, form) for form in _forms(answers, encoder)):
+            said = squeezed(special.sub("", span.decode(errors="replace")))
+            if (
+                start
+                and answers
+                and not any(_is_said(special.sub("", text), said) for text in _forms(answers, encoder))
+            ):
                 details[row] = f"the trained span at token {start:,} spells no message of the assistant: {said[:40]!r}"
     return ledger.drop(batch, "text_mismatch", details)
 
 
-def _forms(messages: list[Message], encoder: Encoder) -> Iterator[Message]:
-    """Each message as it is, then as the tokenizer normalizes it, then its reasoning."""
-    yield from messages
-    yield from ({"content": text.decode(errors="replace")} for text in encoder.respell(list(map(text_of, messages))))
-    yield from ({"content": message["reasoning_content"]} for message in messages if message.get("reasoning_content"))
+def _is_said(text: str, said: str) -> bool:
+    """A span may hold its header too, and a template may drop the reasoning before an answer."""
+    text, answer = squeezed(text), squeezed(text.rpartition("</think>")[2])
+    return bool(answer and answer in said) or (text.endswith(said) and bool(said) == bool(text))
+
+
+def _forms(messages: list[Message], encoder: Encoder) -> Iterator[str]:
+    """What the messages say as it is, and then as the tokenizer normalizes it."""
+    texts = [text_of(message) for message in messages]
+    texts += [
+        text
+        for message in messages
+        for text in (message.get("reasoning_content"), *called(message))
+        if isinstance(text, str)
+    ]
+    yield from texts
+    yield from (text.decode(errors="replace") for text in encoder.respell(texts))

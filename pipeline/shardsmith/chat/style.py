@@ -23,6 +23,11 @@ class Style:
     closer: str
     """The token that ends the assistant's last turn."""
     stops: frozenset[str]
+    closes_every_turn: bool
+    thinks_apart: bool
+    """Whether reasoning gets a turn of its own."""
+    closes_user: bool
+    """Whether the header is the end of the user's turn, so that a turn after any other has none."""
     opening: str
     """The token with which a rendering starts, if it starts with one."""
     keeps_parts: bool
@@ -56,9 +61,13 @@ def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
     short = marks.hide(template.render(Conversation(_turns(2))))
     if "Probe1x" not in short:
         raise Refused("unproven_turn", "it does not write the assistant's message as it is")
-    if not (closer := MARK.search(_after(short, 1))):
+    if not (closing := MARK.findall(_after(short, 1))):
         raise Refused("unclosed_turn", "it writes no special token after the assistant's last message")
     long = attempt(_turns(6))
+    between = _after(long, 1) if "Probe2x" in long else _after(short, 1)
+    # Some templates close the text with one token, and the turn with the next.
+    closer = next((mark for mark in closing if mark in known_stops and mark in between), closing[0])
+    stops = frozenset({closer, *known_stops})
     gaps = [_after(short, 0), *(_after(long, at) for at in (0, 2, 4) if f"Probe{at + 1}x" in long)]
     waiting, prompted = (_after(attempt(_turns(1), prompting), 0) for prompting in (False, True))
     thinking = [{"content": "Probe2x", "reasoning_content": "Probe1x", "thinking": "Probe1x"}]
@@ -74,7 +83,8 @@ def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
     call = {"id": "probe1234", "type": "function", "function": {"name": "probe", "arguments": {}}}
     used: list[dict[str, Any]] = [{"role": "assistant", "content": "", "tool_calls": [call]}]
     used += [{"role": "tool", "name": "probe", "tool_call_id": call["id"], "content": "Probe2x"}]
-    resumed = _after(attempt([*_turns(1), *used, _turns(4)[3]]), 2)
+    with_tool = attempt([*_turns(1), *used, _turns(4)[3]])
+    resumed = _after(with_tool, 2)
     if headers and header.strip() not in resumed and LEAD in resumed:
         headers.append(resumed[resumed.rindex(LEAD) :])
 
@@ -84,8 +94,11 @@ def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
         headers=tuple(headers),
         scaffolds=tuple(sorted({gap[len(common) :] for gap in gaps} - {""}, key=len, reverse=True)),
         regular=len(set(gaps[1:3])) <= 1,
-        closer=closer[0],
-        stops=frozenset({closer[0], *known_stops}),
+        closer=closer,
+        stops=stops,
+        closes_every_turn=any(stop in between for stop in stops),
+        thinks_apart=any(stop in _after(text, 1) for text in thought if "Probe1x" in text for stop in stops),
+        closes_user=not own.strip(),
         opening=short[:2] if short.startswith(LEAD) else "",
         keeps_parts="Probe0x" in with_parts and "Probe1x" in with_parts and not re.search("['\"]text", with_parts),
     )

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.batch import Flags, Offsets, offsets_of
-from shardsmith.chat.messages import ROLE, SHAREGPT_ROLES, Conversation, Refused, conversation_of
+from shardsmith.chat.messages import SHAREGPT_ROLES, Conversation, Refused, conversation_of, is_role
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
@@ -117,7 +117,7 @@ def _as_messages(columns: dict[str, pa.Array]) -> pa.Array | None:
 def _role(name: str, field: str) -> str:
     """Empty for one that only `conversation_of` can judge."""
     if field == "role":
-        return name if ROLE.fullmatch(name) else ""
+        return name if is_role(name) else ""
     return "" if name.lower() == "function_call" else SHAREGPT_ROLES.get(name.lower(), "")
 
 

@@ -13,7 +13,7 @@ from shardsmith.chat.template import Template
 # Letters and digits pass through every filter, `tojson` included.
 _ESCAPED = re.compile("shardsmithescape([0-9]+)x")
 _EVIDENCE = 40
-_SHORTEST_INTRUSION = 12
+_SHORTEST_INTRUSION = 4
 
 
 class Turn(NamedTuple):
@@ -73,15 +73,21 @@ class TurnFinder:
         for number, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
+            if number + 1 < len(messages) and not self._style.closes_every_turn:
+                raise Refused("unproven_turn", f"the template writes no stop token after message {number}")
+            thought, content = _tail(message.get("reasoning_content")), _tail(text_of(message))
             for start, stop in candidates:
                 said = squeezed(text[start:stop])
-                if shows(said, message):
+                # The reasoning may well hold the answer's words.
+                is_thought = bool(thought) and thought in said and self._style.thinks_apart
+                if _shows(said.partition(thought)[2] if is_thought else said, message):
                     _refuse_intrusion(said, messages, number)
                     yield number, self._start(text, start, stop, message), stop
                     break
-                # Some templates give the reasoning a turn of its own.
-                if (thought := _tail(message.get("reasoning_content"))) and thought in said:
+                # Some templates give the reasoning, or the words before a tool call, a turn of their own.
+                if is_thought or (content and content in said):
                     yield number, start, stop
+                thought = "" if is_thought else thought
             else:
                 what = "tool calls" if message.get("tool_calls") else "text"
                 raise Refused(
@@ -125,11 +131,18 @@ def _tail(text: Any) -> str:
     )
 
 
-def shows(said: str, message: Message) -> bool:
-    if calls := message.get("tool_calls"):
-        # Some templates write the calls in place of the content.
-        functions = (call.get("function", call) if isinstance(call, dict) else None for call in calls)
-        return all(isinstance(each, dict) and squeezed(str(each.get("name"))) in said for each in functions)
+def called(message: Message) -> list[str | None]:
+    functions = (
+        call.get("function", call) if isinstance(call, dict) else None for call in message.get("tool_calls") or ()
+    )
+    return [squeezed(str(each.get("name"))) if isinstance(each, dict) else None for each in functions]
+
+
+def _shows(said: str, message: Message) -> bool:
+    if names := called(message):
+        # Some templates write the calls in place of the content, which may name the function too.
+        rest = said.replace(squeezed(text_of(message)), "", 1)
+        return all(name is not None and name in rest for name in names)
     return _tail(text_of(message)) in said
 
 

@@ -85,7 +85,7 @@ class Judge:
             f"A pile-up at one length: {pile.rows:,} of the first {pile.of:,} rows of {seen.source} have exactly "
             f"{pile.length:,} tokens. If they were cut there, their EOS ends no document."
             for unit, seen in self.shards
-            if (pile := unit.habits.pile_up) and not pile.is_open
+            if unit.habits and (pile := unit.habits.pile_up) and not pile.is_open
         ]
 
     def _doubts(self, unit: Unit) -> list[ShardFault]:

@@ -1,26 +1,24 @@
 """`verify`: send anyone's shards through the rules of `repair`, write nothing, and report what it would do."""
 
-import shlex
 import time
 from collections.abc import Iterator
-from typing import Any, cast
 
 import msgspec
 
 from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.commands.findings import Judge, finding_of
 from shardsmith.commands.prospect import Prospect, as_asked
+from shardsmith.commands.remedies import FRAMING, flags, migrate_command, repair_command
 from shardsmith.commands.sources import list_sources, without_bystanders
 from shardsmith.errors import ConfigError, DataError, redact
 from shardsmith.execution.executors import Executors
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.inspection import Inspection, Seen
+from shardsmith.execution.token_flow import TokenFlow
 from shardsmith.formats.base import ShardFault
 from shardsmith.inputs.columns import ColumnError
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums
-from shardsmith.inputs.shard_files import is_token_file
-from shardsmith.inputs.shard_probe import format_of
 from shardsmith.options import Settings
 from shardsmith.output import card
 from shardsmith.output.finished import Finished, is_output, miscounted
@@ -35,8 +33,6 @@ from shardsmith.tokenizer.loading import load
 # Re-encoded by default: a twentieth of a second's work, but something of every unit.
 _SAMPLE_TOKENS = 1 << 19
 _SAMPLE_OF_UNIT = 1 << 12
-_FRAMING = ("bos", "eos", "pad", "chat_template")
-_REPEATED = (*_FRAMING, "allow_special", "text_column", *TokenRows.__struct_fields__)
 
 
 def verify(settings: Settings, show_progress: bool) -> Verification:
@@ -71,7 +67,9 @@ def _verify_foreign(settings: Settings, report: Verification, show_progress: boo
         )
     encoder = load(settings)
     recipe = Recipe.of(settings, {}, encoder.spec.special, "int32", of_tokens=True)
-    flow = Flow(encoder, recipe, settings["text_column"], turn_rules(encoder, usable_chat(encoder, settings)))
+    flow = TokenFlow(
+        encoder, recipe, settings["text_column"], turn_rules=turn_rules(encoder, usable_chat(encoder, settings))
+    )
     files, bystanders = without_bystanders(files, flow.wanted)
     report.ignored_files = ignored + bystanders
     _inspect(files, flow, settings, report, None, show_progress)
@@ -83,7 +81,7 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
     manifest = output.manifest
     report.findings += [finding_of(path, fault) for path, fault in output.faults()]
     encoder = output.frozen_tokenizer()
-    if settings["tokenizer"] or _flags(settings, _FRAMING):
+    if settings["tokenizer"] or flags(settings, FRAMING):
         _compare(output, encoder, settings, report)
     recipe = msgspec.structs.replace(
         manifest.recipe,
@@ -95,7 +93,12 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
     shards = output.whole_shards()
     rules = turn_rules(encoder, usable_chat(encoder, as_asked(manifest, settings)))
     seen = _inspect(
-        [file for _, file in shards], Flow(encoder, recipe, None, rules), settings, report, output, show_progress
+        [file for _, file in shards],
+        TokenFlow(encoder, recipe, turn_rules=rules),
+        settings,
+        report,
+        output,
+        show_progress,
     )
     faulty = {finding.shard for finding in report.findings}
     for shard, _ in shards:
@@ -112,17 +115,8 @@ def _compare(output: Finished, encoder: Encoder, settings: Settings, report: Ver
     comparison = Prospect(output, encoder, settings | {"tokenizer": name}).comparison()
     report.verdict, changes = comparison.verdict, "; ".join(comparison.changes)
     if not comparison.holds:
-        words = [
-            "shardsmith",
-            "migrate",
-            report.path,
-            "-o",
-            "NEW_OUTPUT",
-            *_tokenizer_flags(name),
-            *_flags(settings, _FRAMING),
-        ]
         cause = f"the shards do not hold for {comparison.tokenizer} (verdict: {comparison.verdict}): {changes}"
-        report.findings.append(Finding(kind="tokenizer_changed", cause=cause, remedy=shlex.join(words)))
+        report.findings.append(Finding(kind="tokenizer_changed", cause=cause, remedy=migrate_command(settings, name)))
     elif changes:
         report.notes.append(f"The shards hold for {comparison.tokenizer}, though it differs: {changes}.")
 
@@ -142,7 +136,7 @@ def _miscounts(shard: Shard, unit: Unit, seen: Seen, recipe: Recipe) -> Iterator
 
 def _inspect(
     files: list[InputFile],
-    flow: Flow,
+    flow: TokenFlow,
     settings: Settings,
     report: Verification,
     ours: Finished | None,
@@ -165,12 +159,11 @@ def _inspect(
         shards[seen.source][1].add(seen)
 
     report.formats = sorted({unit.layout.kind for unit, _ in shards.values()})
-    repair = _repair_command(settings, [file for file in files if file.stat.size], ours)
+    repair = repair_command(settings, [file for file in files if file.stat.size], ours)
     for file, outcome in zip(files, probed, strict=True):
         if isinstance(outcome, DataError):
             report.findings.append(finding_of(file.source, outcome, repair))
-    stated = flow.recipe.token_rows or TokenRows()
-    findings, notes = Judge(list(shards.values()), encoder, stated, repair, ours is not None).verdict()
+    findings, notes = Judge(list(shards.values()), encoder, flow.stated, repair, ours is not None).verdict()
     report.findings += findings
     report.notes += encoder.spec.notes + notes
 
@@ -208,30 +201,3 @@ def _check_model(expected: model.Model, encoder: Encoder, whole: Seen, report: V
     for symptom in symptoms + model.other_tokens(expected, encoder.backend, tokens.bos, tokens.eos, whole.pad):
         cause = f"{symptom.fact} {symptom.risk}".removesuffix(".")
         report.findings.append(Finding(kind=symptom.kind, cause=cause, remedy=symptom.fix))
-
-
-def _repair_command(settings: Settings, files: list[InputFile], ours: Finished | None) -> str:
-    given = settings["tokenizer"] or (str(ours.folder / TOKENIZER) if ours else "")
-    words = ["shardsmith", "repair", *map(redact, settings["inputs"]), "-o", "NEW_OUTPUT"]
-    words += _tokenizer_flags(given)
-    shards = (format_of(file.files) for file in files if is_token_file(file.location.path))
-    if (kind := next(shards, None)) and kind.writer:
-        words += ["--format", kind.name]
-    return shlex.join(words + _flags(settings, _REPEATED))
-
-
-def _tokenizer_flags(given: object) -> list[str]:
-    return ["-t", redact(given)] if isinstance(given, str) else ["--config", "CONFIG"]
-
-
-def _flags(settings: Settings, names: tuple[str, ...]) -> list[str]:
-    words = []
-    for name in names:
-        flag, value = name.replace("_", "-"), cast(dict[str, Any], settings)[name]
-        if value is False and name in ("bos", "windows"):
-            words.append(f"--no-{flag}")
-        elif value is True and name != "bos":
-            words.append(f"--{flag}")
-        elif value is not False and value not in (None, []):
-            words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
-    return words

@@ -17,6 +17,7 @@ from shardsmith.execution.estimate import estimate
 from shardsmith.execution.executors import Executors
 from shardsmith.execution.flow import Flow
 from shardsmith.execution.plan import Plan, make_plan
+from shardsmith.execution.token_flow import TokenFlow
 from shardsmith.execution.worker import Job, Unreadable, no_room_for_masks
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
@@ -130,8 +131,11 @@ def flow_for(settings: Settings, of_tokens: bool, may_widen: bool = False) -> Fl
     narrow = fits and (settings["dtype"] == "uint16" or (settings["dtype"] is None and kind.name != "parquet"))
     dtype: Dtype = "uint16" if narrow else kind.wide
     recipe = Recipe.of(settings, encoder.backend.identity(), encoder.spec.special, dtype, of_tokens)
-    rules = turn_rules(encoder, usable_chat(encoder, settings)) if of_tokens else None
-    flow = Flow(encoder, recipe, settings["text_column"], rules)
+    if not of_tokens:
+        return Flow(encoder, recipe, settings["text_column"])
+    flow = TokenFlow(
+        encoder, recipe, settings["text_column"], turn_rules=turn_rules(encoder, usable_chat(encoder, settings))
+    )
     return converting(flow, settings) if settings["from_tokenizer"] else flow
 
 
@@ -139,7 +143,7 @@ def _refuse_doubts(plan: Plan, flow: Flow) -> None:
     for unit in plan.units:
         for doubt in doubts(unit.habits, flow.reader.encoder, flow.recipe.token_rows or TokenRows()):
             raise ConfigError(f"Cannot repair {unit.file.location} without a guess: {doubt}")
-        if unit.habits.leaves_untrained and not FORMATS[flow.recipe.format].holds_mask:
+        if unit.habits and unit.habits.leaves_untrained and not FORMATS[flow.recipe.format].holds_mask:
             raise ConfigError(f"Cannot convert {unit.file.location}: {no_room_for_masks(flow.recipe.format)}")
 
 

@@ -6,11 +6,13 @@ from shardsmith.rules.survey import Habits
 from shardsmith.tokenizer.encoder import Encoder
 
 
-def doubts(habits: Habits, encoder: Encoder, stated: TokenRows, even_slight: bool = False) -> list[ShardFault]:
+def doubts(habits: Habits | None, encoder: Encoder, stated: TokenRows, even_slight: bool = False) -> list[ShardFault]:
     def named(id: int) -> str:
         text = encoder.backend.id_to_token(id)
         return f"id {id} ({text!r})" if text else f"id {id}"
 
+    if habits is None:
+        return []
     if filler := habits.filler:
         cause = (
             f"its rows have no mask, and many {'start' if filler.left else 'end'} "

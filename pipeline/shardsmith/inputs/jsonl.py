@@ -28,6 +28,8 @@ _PROBE_CHARS = 1 << 28
 _ESCAPED = 6
 _OTHER_FIELDS = 16 << 20
 _MISSING = object()
+# One file may hold both layouts.
+_PAIR = {"prompt": "prompt", "completion": "completion"}
 _SCHEMA = pa.schema({"text": pa.large_binary(), "id": pa.string(), "reason": pa.string(), "detail": pa.string()})
 
 
@@ -146,7 +148,9 @@ def _row(line: _Line, columns: Columns) -> _Row:
         return _fault(line, id, "missing_text", f"no string in the field {columns.text!r}")
     try:
         chat = (
-            msgspec.json.encode({part: row.get(name) for part, name in columns.chat.items()}) if columns.chat else None
+            msgspec.json.encode({part: row.get(name) for part, name in (_PAIR | columns.chat).items()})
+            if columns.chat
+            else None
         )
         tokens = _tokens(row, columns.ids) if columns.ids else None
         return _Row(None if text is None else text.encode(), id, None, None, tokens, chat)

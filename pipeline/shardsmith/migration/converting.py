@@ -12,6 +12,7 @@ from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order
 from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.errors import ConfigError
 from shardsmith.execution.flow import Flow, Unit
+from shardsmith.execution.token_flow import TokenFlow
 from shardsmith.inputs.layout import Wanted
 from shardsmith.inputs.listing import InputFile
 from shardsmith.ledger import Ledger
@@ -35,7 +36,7 @@ def converting(flow: Flow, settings: Settings) -> Flow:
     return ConvertingFlow(
         flow.encoder,
         msgspec.structs.replace(flow.recipe, converted_from=origin),
-        old=Flow(old, recipe, flow.text_column, turn_rules(old, usable_chat(old, own))),
+        old=TokenFlow(old, recipe, flow.text_column, turn_rules=turn_rules(old, usable_chat(old, own))),
         change=compare(old, flow.encoder),
         accept_decoded=settings["accept_decoded"],
     )
@@ -113,9 +114,7 @@ class ConvertingFlow(Flow):
         if not len(batch):
             return batch
         special = batch.positions(self._special)
-        cuts = [batch.offsets, special, special + 1]
-        cuts += [] if batch.mask is None else [np.flatnonzero(batch.mask[1:] != batch.mask[:-1]) + 1]
-        bounds = np.unique(np.concatenate(cuts))
+        bounds = batch.stretches(special)
         owner, is_token = batch.rows_of(bounds[:-1]), among(batch.ids[bounds[:-1]], self._special)
         columns = {"source": pa.repeat("", len(owner)), "row": np.arange(len(owner))}
         stretches = Batch(pa.record_batch(columns), batch.ids, bounds).filter(~is_token)

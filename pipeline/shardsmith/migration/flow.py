@@ -25,7 +25,6 @@ from shardsmith.migration.text import as_text_rows, bodies
 from shardsmith.migration.verdict import Judgement
 from shardsmith.output.schema import Record
 from shardsmith.rules import tokens
-from shardsmith.rules.survey import Habits
 
 # No tokenizer or template changes these.
 _FINAL_REASONS = ("invalid_utf8", "invalid_json", "missing_text", "invalid_messages", "unsupported_content")
@@ -106,7 +105,7 @@ class MigrationFlow(Flow):
             columns = Columns(record.text_column, None, chat={"messages": ""} if is_chat else {})
             layout = Layout(record.input_format, columns, record.tail, None, record.masked)
             part = Part(sum(shard.bytes for shard in record.shards), record.first_row, record.counts.rows)
-            made.append(EarlierUnit(file, layout, True, Habits(), part, record.part, record.parts, each, has_source))
+            made.append(EarlierUnit(file, layout, part, record.part, record.parts, each, has_source))
         return made
 
     def documents(self, unit: Unit, ledger: Ledger, each: Map = map) -> Iterator[tuple[Batch, Batch, float]]:

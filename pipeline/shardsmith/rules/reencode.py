@@ -49,10 +49,7 @@ def _stretches(batch: Batch, encoder: Encoder) -> tuple[Batch, Offsets, Offsets]
     Text on two sides of a special token, or of a change in the loss mask, was often encoded apart.
     """
     special = batch.positions(np.array([*encoder.backend.special.values(), *encoder.roles.special, *encoder.unknown]))
-    cuts = [batch.offsets, special, special + 1]
-    if batch.mask is not None:
-        cuts.append(np.flatnonzero(batch.mask[1:] != batch.mask[:-1]) + 1)
-    bounds = np.unique(np.concatenate(cuts))
+    bounds = batch.stretches(special)
     pieces = Batch(pa.record_batch({"start": bounds[:-1]}), batch.ids, bounds)
     pieces = pieces.filter(pieces.lengths > 2 * _EDGE)
     start = pieces.rows["start"].to_numpy()

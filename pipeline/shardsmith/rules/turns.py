@@ -24,6 +24,10 @@ class TurnRules:
     header_bytes: int = 0
     """At most, with what may stand between it and the content. 0 if that differs from turn to turn."""
     scaffolds: tuple[bytes, ...] = ()
+    header_ids: Ids | None = None
+    """A special token of the header, if it has one. Then no document quotes it by chance."""
+    closes_user: bool = False
+    """Whether the header is the end of the user's turn, so that a turn after any other has none."""
     writes_bos: bool = True
 
 
@@ -34,7 +38,11 @@ def recognize(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary) 
         found = masked & batch.holding(batch.positions(rules.stops[rules.stops != eos])) if masked.any() else masked
     else:
         found = batch.lasts != eos if batch.mask is None else np.ones(len(batch), bool)
-        if found.any() and (found := masked | (found & _is_closed(batch, rules, vocabulary))).any():
+        if found.any():
+            likely = _is_closed(batch, rules, vocabulary)
+            likely |= False if rules.header_ids is None else batch.holding(batch.positions(rules.header_ids))
+            found = masked | (found & likely)
+        if found.any():
             some = batch.filter(found)
             found[found] = np.array(pc.match_substring_regex(vocabulary.spell(some.ids, some.offsets), rules.header))
     return batch.with_column(CHAT, found) if found.any() else batch
@@ -82,6 +90,17 @@ def mend(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary, ledge
     return replace(batch, mask=mask)
 
 
+def check_closed(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: Ledger) -> Batch:
+    """Drop conversations that train every token and break off, as no stop token can be added without a guess."""
+    if not batch.has(CHAT):
+        return batch
+    cut = batch.flags(CHAT) & batch.flags(ENDS) & ~_is_closed(batch, rules, vocabulary)
+    cut &= True if batch.mask is None else ~_has_untrained(batch)
+    return ledger.drop(
+        batch, "unclosed_turn", dict.fromkeys(np.flatnonzero(cut).tolist(), "it does not end in a stop token")
+    )
+
+
 def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: Ledger) -> Batch:
     """Drop conversations in which a trained span is not one whole turn of the assistant."""
     if batch.mask is None or not batch.has(CHAT):
@@ -121,7 +140,9 @@ def _without_header(batch: Batch, openings: Offsets, rules: TurnRules, vocabular
     data = raw_bytes(vocabulary.spell(batch.ids, batch.offsets))[0].tobytes()
     header, reach = re.compile(rules.header.encode()), rules.header_bytes + _SLACK
 
-    def follows_header(byte: int) -> bool:
+    def follows_header(byte: int, turn_end: int) -> bool:
+        if turn_end and not header.search(data, byte, turn_end):
+            return True
         for found in header.finditer(data, max(byte - reach, 0), byte + reach):
             between = b"".join(data[min(byte, found.end()) : max(byte, found.start())].split())
             inside = found.start() <= byte <= found.end()
@@ -129,8 +150,17 @@ def _without_header(batch: Batch, openings: Offsets, rules: TurnRules, vocabular
                 return True
         return False
 
-    at = offsets_of(vocabulary.sizes.take(batch.ids))[openings]
-    return openings[[not follows_header(byte) for byte in at.tolist()]] if len(at) else openings
+    at = offsets_of(vocabulary.sizes.take(batch.ids))
+    # A turn with no user's turn before it starts the row or follows a stop token, and then holds no header.
+    turn_ends = np.zeros(len(openings), np.int64)
+    if rules.closes_user:
+        floor, stops = batch.offsets[batch.rows_of(openings)], np.append(batch.positions(rules.stops), len(batch.ids))
+        before = _before_spacing(batch, openings - 1, floor, vocabulary)
+        turn_ends = at[stops[stops.searchsorted(openings)]] * (
+            (before == floor) | among(batch.ids[before], rules.stops)
+        )
+    fits = np.fromiter(map(follows_header, at[openings].tolist(), turn_ends.tolist()), bool, len(openings))
+    return np.compress(~fits, openings)
 
 
 def close_for_scanning(batch: Batch, eos: int, ledger: Ledger) -> Batch:

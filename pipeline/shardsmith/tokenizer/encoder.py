@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardsmith.batch import Batch, Flags, Ids, flatten, raw_bytes
-from shardsmith.errors import ShardsmithError
+from shardsmith.errors import ConfigError, ShardsmithError
 from shardsmith.ledger import Ledger
 from shardsmith.result import SpecialTokens
 from shardsmith.tokenizer.backend import Backend, Files
@@ -113,7 +113,14 @@ class Encoder:
             for t in msgspec.structs.astuple(spec.special)
         ]
         files, allowed = self.backend.renamed(names), [*spec.allowed, *names.values()]
-        return Encoder(replace(spec, files=files, special=SpecialTokens(*tokens), allowed=allowed))
+        renamed = Encoder(replace(spec, files=files, special=SpecialTokens(*tokens), allowed=allowed))
+        expected = self.backend.added | {text: self.backend.token_to_id(text) for text in names}
+        if renamed.backend.added != {names.get(text, text): id for text, id in expected.items()}:
+            raise ConfigError(
+                f"The special tokens of {spec.name} do not keep their ids when they are hidden from messages. "
+                "Check with `shardsmith doctor` that its added tokens are numbered in sequence."
+            )
+        return renamed
 
     def spells_special(self, texts: pa.Array) -> Flags:
         return self._spotter.spot(texts)

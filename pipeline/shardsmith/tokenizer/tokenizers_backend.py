@@ -264,7 +264,8 @@ class TokenizersBackend:
     def _with_names(self, names: dict[str, str]) -> dict[str, Any]:
         added = [token | {"content": names.get(token["content"], token["content"])} for token in self._added]
         sections = {"added_tokens": added, "role_to_token": None}
-        if self._model_ids.keys().isdisjoint(names):
+        # By id, as the library respells a byte-level model's special tokens that are not ASCII.
+        if set(map(self.token_to_id, names)).isdisjoint(self._model_ids.values()):
             return sections
         model = msgspec.json.decode(self._spec["model"])
         if self._model.type == "Unigram":
