@@ -285,6 +285,39 @@ def test_a_changed_source_is_noticed_and_later_runs_continue(source, tmp_path, o
     assert (parent["path"], parent["verdict"], parent["tokenizer"]) == (str(out), "remap", str(GPT2))
 
 
+def test_inputs_with_equal_file_names_are_never_taken_for_each_other(tmp_path, out, new):
+    inputs = [write(tmp_path / name / "train.parquet", [f"{name} cafe\u0301"]).parent for name in ("en", "de")]
+    shardsmith.run(inputs, out, MATERIAL / "neox")
+    shardsmith.run(inputs, tmp_path / "fresh", GPT2)
+    english = inputs[0].rename(tmp_path / "en2")
+    result = shardsmith.migrate(out, tmp_path / "copy", MATERIAL / "neox")
+    assert (result.missing_sources, result.changed_sources) == (["train.parquet"], [])
+    assert rows(tmp_path / "copy") == rows(out)
+    german = inputs[1].rename(tmp_path / "de2")
+    with pytest.raises(shardsmith.ConfigError, match="The old run had 2 input"):
+        shardsmith.migrate(out, new, GPT2, source=german)
+    shardsmith.migrate(out, new, GPT2, source=[english, german])
+    assert rows(new) == rows(tmp_path / "fresh")
+    with pytest.raises(shardsmith.ConfigError, match="already holds another output"):
+        shardsmith.migrate(out, tmp_path / "fresh", GPT2)
+
+
+def test_a_special_token_of_one_character_that_becomes_ordinary(tmp_path, out, new):
+    source = write(tmp_path / "in.parquet", ["snow ☃ man", "rain"])
+    shardsmith.run(source, out, edited("gpt2", tmp_path / "a", edit=adding("☃", True)))
+    ordinary = edited("gpt2", tmp_path / "b", edit=adding("☃"))
+    assert shardsmith.migrate(out, new, ordinary).retokenized == 1
+    assert_equals_a_fresh_run(new, source, ordinary)
+
+
+@pytest.mark.parametrize("header", ["'<|' + m.role + '|>'", "'<|%s|>' % m.role", "'<|x|>' | replace('x', m.role)"])
+def test_a_template_that_puts_a_new_special_token_together(tmp_path, out, header):
+    template = "{% for m in messages %}{{ " + header + " }}{{ m.content }}{{ eos_token }}{% endfor %}"
+    shardsmith.run(write_chat(tmp_path / "in.jsonl", conversations(3)), out, GPT2, chat_template=template)
+    tokenizer = edited("gpt2", tmp_path / "t", edit=adding("<|user|>", True))
+    assert shardsmith.migrate(out, tokenizer=tokenizer).verdict == "retokenize"
+
+
 def test_a_source_that_only_looks_the_same_is_not_used(tmp_path, out, new):
     (source := tmp_path / "in.jsonl").write_text('{"text": "cafe\u0301 a"}\n')
     shardsmith.run(source, out, MATERIAL / "neox")
@@ -311,6 +344,7 @@ CHAT_CASES = {
     "a new pad": (adding("<|pad|>", True), {"pad_token": "<|pad|>"}, "metadata"),
     "renumbered": (swapping("a", "b"), {}, "remap"),
     "a word": (adding("café"), {}, "partial"),
+    "an end of turn that swallows": (lambda spec: spec["added_tokens"][2].update(rstrip=True), {}, "retokenize"),
     "a template": (None, {"chat_template": CHATML}, "retokenize"),
     "a special token that the template writes": (adding("assistant", True), {}, "retokenize"),
 }

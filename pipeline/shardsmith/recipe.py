@@ -103,5 +103,5 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
     def _flat(self) -> dict[str, Any]:
         values: dict[str, Any] = msgspec.structs.asdict(self)
-        rows = values.pop("token_rows")
+        rows, values["the digest of --from-tokenizer"] = values.pop("token_rows"), values.pop("converted_from")
         return {"the command": "repair" if rows else "run"} | values | msgspec.structs.asdict(rows or TokenRows())

@@ -18,7 +18,7 @@ from shardsmith.migration.flow import Earlier, NeedsSource
 from shardsmith.migration.job import migration_job
 from shardsmith.options import Settings
 from shardsmith.output.finished import Finished, is_output
-from shardsmith.output.schema import Input, Parent
+from shardsmith.output.schema import MANIFEST, Input, Manifest, Parent
 from shardsmith.output.store import Store
 from shardsmith.result import Comparison, Migration, Result
 from shardsmith.storage import Location, Stat
@@ -46,6 +46,10 @@ def migrate(settings: Settings, show_progress: bool) -> Comparison | Migration:
     inner, outer = sorted((f"{place.real_path()}/" for place in (folder, output)), key=len, reverse=True)
     if inner.startswith(outer):
         raise ConfigError(f"The new output must lie outside {folder}, which stays as it is. Choose another folder.")
+    if is_output(output) and (output / MANIFEST).files():
+        there = Finished(output).head.parent
+        if not (there and there.path == str(folder)):
+            raise ConfigError(f"{output} already holds another output. Choose a new folder.")
     parent = Parent(
         path=str(folder), manifest=old.checksum, tokenizer=old.manifest.tokenizer, verdict=comparison.verdict
     )
@@ -83,7 +87,7 @@ def _inputs(
     old: Finished, settings: Settings, was_named: bool, output: Location, holds: bool
 ) -> tuple[list[InputFile], dict[str, tuple[list[Earlier], bool]], list[str], list[str]]:
     """The old run's inputs; their old units; and the sources that have changed, and are missing."""
-    present = _present(settings, was_named, output)
+    present = _present(old.manifest, settings, was_named, output)
     records = defaultdict(list)
     for record in sorted(Store(old.folder, old.manifest.recipe).records(), key=lambda record: record.part):
         records[record.source, record.fingerprint].append(record)
@@ -91,7 +95,7 @@ def _inputs(
     for listed in old.manifest.inputs:
         own, file = records[listed.source, listed.fingerprint], present.get(listed.source)
         if file and file.fingerprint != listed.fingerprint:
-            changed.append(listed.source)
+            changed += [listed.source] * (file.fingerprint != listed.fingerprint.removesuffix(_WITHOUT_SOURCE))
             files.append(file)
             continue
         if not own or len(own) != own[0].parts:
@@ -105,32 +109,53 @@ def _inputs(
         if file is None:
             missing.append(listed.source)
             file = _absent(
-                listed, old.folder, not holds and any(r.counts.normalized or r.counts.rejected or r.chat for r in own)
+                listed,
+                old.folder,
+                len(settings["inputs"]),
+                not holds and any(r.counts.normalized or r.counts.rejected or r.chat for r in own),
             )
         files.append(file)
     return files, earlier, changed, missing
 
 
-def _present(settings: Settings, was_named: bool, output: Location) -> dict[str, InputFile]:
-    """One input that is gone must not hide the others."""
-    inputs = settings["inputs"]
-    if not was_named:
-        inputs = [url for url in inputs if _is_there(settings | {"inputs": [url]}, output)]
-    return {file.source: file for file in list_sources(settings | {"inputs": inputs}, output, of_tokens=False)[0]}
+def _present(old: Manifest, settings: Settings, was_named: bool, output: Location) -> dict[str, InputFile]:
+    """Each input is listed alone, since a file's name among all inputs depends on which others are there."""
+    places, earlier = settings["inputs"], old.asked.inputs
+    if len(places) != len(earlier) and (len(places) > 1 or any(listed.prefix for listed in old.inputs)):
+        raise ConfigError(
+            f"The old run had {len(earlier):,} input(s): {some_of(earlier, 5)}. "
+            "Give --source the place of each of them, in that order."
+        )
+    listings = []
+    for url in places:
+        try:
+            listings.append(
+                {file.source: file for file in list_sources(settings | {"inputs": [url]}, output, False)[0]}
+            )
+        except ConfigError:
+            if was_named and url not in earlier:
+                raise
+            listings.append({})
+    found = {}
+    for listed in old.inputs:
+        root = listed.root if len(places) > 1 else 0
+        if file := listings[root].get(listed.source.removeprefix(listed.prefix)):
+            found[listed.source] = replace(file, source=listed.source, root=root, prefix=listed.prefix)
+    return found
 
 
-def _is_there(settings: Settings, output: Location) -> bool:
-    try:
-        return bool(list_sources(settings, output, of_tokens=False))
-    except ConfigError:
-        return False
-
-
-def _absent(listed: Input, near: Location, may_differ: bool) -> InputFile:
+def _absent(listed: Input, near: Location, roots: int, may_differ: bool) -> InputFile:
     fingerprint = listed.fingerprint + _WITHOUT_SOURCE * (
         may_differ and not listed.fingerprint.endswith(_WITHOUT_SOURCE)
     )
-    return InputFile(listed.source, near / listed.source, Stat(0, fingerprint), former_place=listed.place)
+    return InputFile(
+        listed.source,
+        near / listed.source,
+        Stat(0, fingerprint),
+        root=listed.root if roots > 1 else 0,
+        prefix=listed.prefix,
+        former_place=listed.place,
+    )
 
 
 def _report(result: Result, comparison: Comparison, lost: int, changed: list[str], missing: list[str]) -> Migration:

@@ -62,7 +62,12 @@ class Prospect:
         frozen = old.spec.files.get(TEMPLATE_FILES["default"], b"").decode() if manifest.asked.own_template else None
         given["chat_template"] = settings["chat_template"] or frozen or None
         self.settings = cast(Settings, earlier | given)
-        fresh = flow_for(self.settings, of_tokens=False, may_widen=True)
+        try:
+            fresh = flow_for(self.settings, of_tokens=False, may_widen=True)
+        except ConfigError as error:
+            if carried := [name for name in ("bos", "eos", "pad") if f"(--{name})" in str(error) and name not in given]:
+                raise ConfigError(f"The old run was given --{carried[0]}, so give it anew. {error}") from None
+            raise
         # 16 bits were a wish about the old vocabulary.
         if manifest.asked.dtype == "uint16" and fresh.recipe.dtype != "uint16":
             self.settings["dtype"] = None

@@ -33,6 +33,10 @@ class InputFile:
     beside_shards: bool = False
     is_chat: bool = False
     """Whether it is a shard of ours that holds conversations."""
+    root: int = 0
+    """Which input it was found in."""
+    prefix: str = ""
+    """What its source has in front, to set it apart from the files of earlier inputs."""
     former_place: str | None = None
     """For a file that is no longer there."""
 
@@ -66,7 +70,7 @@ def list_inputs(
     seen: set[str] = set()
     endings: dict[str, str] = {}
     inside_output = (f"{output.real_path()}/",) if output else ()
-    for root in roots:
+    for number, root in enumerate(roots):
         if f"{root.real_path()}/".startswith(inside_output):
             raise ConfigError(f"The input {root} is the output or lies inside it. Choose another output folder.")
         folder, found = _expand(root, shards_of is not None)
@@ -94,7 +98,7 @@ def list_inputs(
         prefixes = _prefixes(_printable(redact(folder)), endings)
         prefix = next(p for p in prefixes if not any(p + name in files for name in names.values()))
         for path, name in names.items():
-            files[prefix + name] = replace(chosen[path], source=prefix + name)
+            files[prefix + name] = replace(chosen[path], source=prefix + name, root=number, prefix=prefix)
     return list(files.values()), ignored
 
 

@@ -33,6 +33,8 @@ class Change:
     """Text on which a new token or merge may act."""
     pairs: set[tuple[int, int]] = field(default_factory=set)
     """Old ids that a new merge joins."""
+    special: set[str] = field(default_factory=set)
+    """Special tokens that have come or gone, or take other whitespace with them."""
     inexact: bool = False
     """Whether a needle may have been in a text before its normalization."""
 
@@ -50,7 +52,9 @@ class Change:
 def compare(old: Encoder, new: Encoder) -> Change:
     was, now = old.backend.anatomy(), new.backend.anatomy()
     change = Change(_table(old, new, was, now))
-    change.words += [f"the {step} differs" for step in was.pipeline if was.pipeline[step] != now.pipeline[step]]
+    # A step that only one of them has is the reason for whatever else differs.
+    steps = sorted(was.pipeline.keys() ^ now.pipeline.keys()) or was.pipeline
+    change.words += [f"the {step} differs" for step in steps if was.pipeline.get(step) != now.pipeline.get(step)]
     if change.words:
         change.everything = True
         return change
@@ -147,21 +151,27 @@ def _compare_merges(
 
 def _compare_added(change: Change, old: Encoder, new: Encoder, was: Anatomy, now: Anatomy) -> None:
     def matched(anatomy: Anatomy, encoder: Encoder) -> dict[str, dict[str, object]]:
-        return {text: rule | {"id": None} for text, rule in anatomy.added.items() if text not in encoder.reserved}
+        rules = anatomy.added.items()
+        return {text: rule | {"id": None} for text, rule in rules if not (rule["special"] or text in encoder.reserved)}
 
     before, after = matched(was, old), matched(now, new)
+    skipped = [
+        {t: rule | {"id": None} for t, rule in a.added.items() if t not in m} for a, m in ((was, before), (now, after))
+    ]
+    change.special = {
+        text for text in skipped[0].keys() | skipped[1].keys() if skipped[0].get(text) != skipped[1].get(text)
+    }
     different = {text for text in before.keys() | after.keys() if before.get(text) != after.get(text)}
     change.tell(different - before.keys(), "added token(s) are now matched in text")
     change.tell(different - after.keys(), "added token(s) are no longer matched in text")
     change.tell(different & before.keys() & after.keys(), "added token(s) are matched by other rules")
     change.tell(new.reserved.keys() - old.reserved.keys(), "special token(s) are new")
     change.tell(old.reserved.keys() - new.reserved.keys(), "special token(s) are gone")
+    change.tell(change.special & skipped[0].keys() & skipped[1].keys(), "special token(s) are matched by other rules")
     change.tainted |= {was.added[text]["id"] for text in different & before.keys()}
     # The library finds special tokens before it passes over them, so one may hide a token that it overlaps.
     others = before.keys() | after.keys()
-    hiding = {
-        text for text in old.reserved.keys() ^ new.reserved.keys() if any(_overlap(text, each) for each in others)
-    }
+    hiding = {text for text in change.special if any(_overlap(text, each) for each in others)}
     if texts := sorted((different & after.keys()) | hiding):
         forms = [*(text.encode() for text in texts), *old.backend.normalize(texts)]
         for form in forms + [form.replace("▁".encode(), b" ") for form in forms]:

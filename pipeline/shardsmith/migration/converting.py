@@ -18,7 +18,7 @@ from shardsmith.inputs.listing import InputFile
 from shardsmith.ledger import Ledger
 from shardsmith.migration.affected import Finder
 from shardsmith.migration.change import Change, compare
-from shardsmith.migration.text import decoded
+from shardsmith.migration.text import decoded, without_unknown
 from shardsmith.options import Settings
 from shardsmith.recipe import digest
 from shardsmith.rules import tokens
@@ -126,7 +126,9 @@ class ConvertingFlow(Flow):
             texts = pc.if_else(pc.and_(pa.array(whole[owner[~is_token]]), given.is_valid()), given, texts)
 
         trial, encoder = Ledger(), self.encoder
-        done = encoder.encode(decode(Batch.of_rows(stretches.rows.append_column("text", texts)), trial), trial)
+        done = encoder.encode(
+            decode(without_unknown(Batch.of_rows(stretches.rows.append_column("text", texts)), trial), trial), trial
+        )
         done = check_roundtrip(done, encoder.backend, encoder.vocabulary, 1.0, trial)
         done = tokens.check_inside(done, encoder.forbidden, trial)
         lengths = is_token.astype(np.int64)

@@ -21,7 +21,7 @@ from shardsmith.ledger import REJECT_SCHEMA, Ledger
 from shardsmith.migration.affected import Finder
 from shardsmith.migration.source import SourceRows
 from shardsmith.migration.stored import stored_documents
-from shardsmith.migration.text import as_text_rows, bodies
+from shardsmith.migration.text import as_text_rows, bodies, without_unknown
 from shardsmith.migration.verdict import Judgement
 from shardsmith.output.schema import Record
 from shardsmith.rules import tokens
@@ -181,8 +181,9 @@ class MigrationFlow(Flow):
     def _finish(self, step: _Step, unit: EarlierUnit) -> tuple[Batch, Batch, float, Ledger]:
         ledger, is_chat = Ledger(), unit.layout.columns.needs_template
         inputs = [*step.from_source, *([as_text_rows(step.recovered, self.old.encoder)] if len(step.recovered) else [])]
-        made = [self.apply(rows, unit, ledger) for rows in inputs]
+        made = [self.apply(rows, unit, ledger) for rows in step.from_source]
         if len(step.recovered):
+            made.append(self.apply(without_unknown(inputs[-1], ledger), unit, ledger))
             # Text that came from ids is the original only if they had spelled it exactly.
             exact = step.recovered.rows["row"].filter(step.recovered.rows["exact"])
             made[-1] = made[-1].with_column(

@@ -3,9 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import ENDS, STARTS, Batch
+from shardsmith.batch import ENDS, STARTS, Batch, raw_bytes
+from shardsmith.ledger import Ledger
 from shardsmith.tokenizer.encoder import Encoder
-from shardsmith.tokenizer.vocabulary import without_first_space
+from shardsmith.tokenizer.vocabulary import UNKNOWN, without_first_space
 
 
 def bodies(documents: Batch, encoder: Encoder) -> Batch:
@@ -26,3 +27,10 @@ def decoded(batch: Batch, encoder: Encoder) -> pa.Array:
 def as_text_rows(documents: Batch, encoder: Encoder) -> Batch:
     rows = documents.rows.select([name for name in ("source", "row", "id") if documents.has(name)])
     return Batch.of_rows(rows.append_column("text", decoded(bodies(documents, encoder), encoder)))
+
+
+def without_unknown(rows: Batch, ledger: Ledger) -> Batch:
+    """Decoded text has a byte that no text has wherever the old tokenizer did not know a character."""
+    data, starts = raw_bytes(rows.rows["text"])
+    lost = np.unique(starts.searchsorted(np.flatnonzero(data == UNKNOWN[0]), "right") - 1).tolist()
+    return ledger.drop(rows, "needs_source", dict.fromkeys(lost, "its old ids hold the unknown token"))

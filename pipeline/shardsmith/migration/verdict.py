@@ -10,6 +10,8 @@ from shardsmith.recipe import Recipe
 from shardsmith.result import Token, Verdict
 from shardsmith.tokenizer.encoder import Encoder
 
+_REWRITES = re.compile(r"[|.]\s*(replace|translate|upper|lower|title|capitalize|swapcase|format)\b")
+
 
 @dataclass(frozen=True)
 class Side:
@@ -58,7 +60,7 @@ def judge(manifest: Head, old: Side, new: Side) -> Judgement:
 
     redo_chat = chat_renumbered = False
     if old.chat and new.chat:
-        chat_words, chat_renumbered = _of_chat(old.chat, new.chat)
+        chat_words, chat_renumbered = _of_chat(old.chat, new.chat, change.special)
         words += chat_words
         framed_by_us = old.recipe.format == "olmo" or old.chat.recipe.adds_bos
         # A turn that was too long may now fit, and a shard holds nothing of it.
@@ -77,21 +79,23 @@ def judge(manifest: Head, old: Side, new: Side) -> Judgement:
     return Judgement(verdict, words, change, redo_chat, redo_inexact)
 
 
-def _of_chat(old: Chat, new: Chat) -> tuple[list[str], bool]:
+def _of_chat(old: Chat, new: Chat, special: set[str]) -> tuple[list[str], bool]:
     """What may change a rendering or its mask; and whether a token that the template writes has another id."""
     words = ["the chat template or its settings differ"] * (old.recipe != new.recipe)
-    differing = (old.tokens.keys() ^ new.tokens.keys()) | (old.stops ^ new.stops)
+    differing = special | (old.tokens.keys() ^ new.tokens.keys()) | (old.stops ^ new.stops)
     if written := sorted(text for text in differing if _may_write(old, text)):
-        words.append(f"the chat template may write {written[0]!r}, which has another role")
+        words.append(f"the chat template may write {written[0]!r}, which has another role or rule")
     moved = (text for text in old.tokens.keys() & new.tokens.keys() if old.tokens[text] != new.tokens[text])
     return words, any(_may_write(old, text) for text in moved)
 
 
 def _may_write(chat: Chat, token: str) -> bool:
-    """Whole; or in parts, as in `'<|' + role + '|>'`, where a literal ends with the token's start."""
+    """Whole; or in parts, as in `'<|' + role + '|>'`; or by changing some other text."""
     source = "\n".join([*chat.source.templates.values(), *map(str, chat.source.variables.values())])
+    if token in source or re.search(r"\\[uUxN0-7]", source):
+        return True
     starts = "|".join(re.escape(token[:cut]) for cut in range(1, len(token)))
     ends = "|".join(re.escape(token[cut:]) for cut in range(1, len(token)))
-    if token in source or "\\u" in source or "\\x" in source:
+    if re.search(f"({starts})['\"{{%]", source) and re.search(f"(['\"}}]|%\\w)({ends})", source):
         return True
-    return bool(re.search(f"({starts})['\"{{]", source) and re.search(f"['\"}}]({ends})", source))
+    return bool(_REWRITES.search(source)) and token[:1] in chat.marks.spellings.sub("", source)

@@ -90,6 +90,8 @@ class Record(Versioned, kw_only=True):
 
 class Input(Struct, kw_only=True):
     source: str
+    root: int
+    prefix: str
     fingerprint: str
     place: str
     tail: str

@@ -82,6 +82,8 @@ def build_manifest(
         inputs=[
             Input(
                 source=file.source,
+                root=file.root,
+                prefix=file.prefix,
                 fingerprint=file.fingerprint,
                 place=file.place,
                 tail=tails[file.source],

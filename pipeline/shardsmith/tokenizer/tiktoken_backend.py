@@ -20,6 +20,7 @@ from shardsmith.tokenizer.vocabulary import Vocabulary
 
 # Characters from each end of one document per batch. tiktoken is slow enough that more would show.
 _SAMPLE = 1024
+_OWN_PATTERN = "pattern that tiktoken applies by itself (see `convert`)"
 
 
 class TiktokenBackend:
@@ -58,8 +59,8 @@ class TiktokenBackend:
         if self._converted:
             return self._converted.anatomy()
         # With no proven conversion, the pattern can only be compared with another of tiktoken's.
-        parts = TokenizersBackend(as_json(self._definition), []).anatomy()
-        return replace(parts, pipeline=parts.pipeline | {"split rule": ("tiktoken", self._definition.pattern)})
+        parts = TokenizersBackend(as_json(self._definition), sorted(self._allowed)).anatomy()
+        return replace(parts, pipeline=parts.pipeline | {"split rule": None, _OWN_PATTERN: self._definition.pattern})
 
     def build_vocabulary(self) -> Vocabulary:
         pieces = {rank: token for token, rank in self._definition.ranks.items()}

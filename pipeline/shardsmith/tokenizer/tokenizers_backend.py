@@ -165,7 +165,10 @@ class TokenizersBackend:
             "spelling of spaces": self._space,
             "split rule": plain_split(parsed["pre_tokenizer"], PORTABLE_PATTERNS),
         }
-        flags = "lstrip", "rstrip", "single_word", "normalized"
+        flags = ["lstrip", "rstrip", "single_word", "special"]
+        # It says whether a token is sought before or after normalizing, and so before or after other tokens.
+        if parsed["normalizer"] or parsed["piece_normalizer"] or not all(token["special"] for token in self._added):
+            flags.append("normalized")
         added = {t["content"]: {"id": self.added.get(t["content"])} | {f: t.get(f) for f in flags} for t in self._added}
         return Anatomy(
             pipeline=pipeline,
