@@ -264,3 +264,20 @@ def test_a_failed_incremental_run_leaves_the_last_output_valid(tmp_path, out):
         with pytest.raises(shardsmith.DataError, match="in this run: 150 of 181 rows"):
             shardsmith.run(tmp_path / "in", out, GPT2)
     assert ids(out) == list(load_dataset(out)["input_ids"]) == before
+
+
+def test_the_shards_of_a_missing_input_can_be_kept(tmp_path, out):
+    first, _ = (write(tmp_path / f"in/{name}.parquet", [name]) for name in "ab")
+    shardsmith.run(tmp_path / "in", out, GPT2)
+    first.unlink()
+    write(tmp_path / "in/c.parquet", ["c"])
+    with pytest.raises(shardsmith.ConfigError, match=r"--prune.*--keep-missing"):
+        shardsmith.run(tmp_path / "in", out, GPT2)
+    for written in 1, 0:
+        result = shardsmith.run(tmp_path / "in", out, GPT2, keep_missing=True)
+        assert (result.shards_written, result.notes) == (written, ["Missing inputs, whose shards are kept: a.parquet"])
+    assert [row["input_ids"][0] for row in rows(out)] == [65, 66, 64]
+    assert shardsmith.verify(out).documents == 3
+    next(out.glob("shards/a-*")).unlink()
+    with pytest.raises(shardsmith.DataError, match=r"a\.parquet: it is gone, and so are some of its shards"):
+        shardsmith.run(tmp_path / "in", out, GPT2, keep_missing=True)

@@ -152,6 +152,9 @@ def test_windows_of_indented_code_are_not_taken_for_padded(repair, oracle, out):
     given = [code[start : start + 64] for start in range(0, len(code) - 64, 64)]
     assert repair(given, windows=True).repairs == {}
     assert ids(out) == given
+    cuts = np.cumsum(np.random.default_rng(0).integers(18, 22, len(code) // 22))
+    source = write_rows(out.parent / "short.parquet", np.split(np.array(code), cuts)[:-1])
+    assert shardsmith.repair(source, out.parent / "short", GPT2, windows=False).rejected == 0
 
 
 def test_ids_out_of_range_are_rejected_before_any_cast(repair, out):

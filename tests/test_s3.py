@@ -2,12 +2,17 @@
 
 import gzip
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
 
 import shardsmith
 from migrate_support import adding
+from shardsmith.execution import flow
+from shardsmith.output import lease
+from shardsmith.storage import Location
 from support import GPT2, MATERIAL, ROOT, cli, cli_json, contents, documents, edited, shard_paths, write
 
 
@@ -132,7 +137,7 @@ def test_a_migration_on_s3_copies_on_the_server_and_reads_the_source_there(s3, c
     shardsmith.run(f"s3://{bucket}/in", f"s3://{bucket}/old", MATERIAL / "neox", **options)
     padded = edited("neox", tmp_path / "padded", edit=adding("<|new|>", special=True))
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(shardsmith.storage.Location, "open")
+        patch.delattr(Location, "open")
         patch.setattr(fsspec.filesystem("s3", use_listings_cache=False, **endpoint), "get_file", None)
         assert shardsmith.migrate(f"s3://{bucket}/old", f"s3://{bucket}/copy", padded, **options).verdict == "metadata"
     assert stored(s3, f"{bucket}/copy/shards") == stored(s3, f"{bucket}/old/shards")
@@ -140,3 +145,58 @@ def test_a_migration_on_s3_copies_on_the_server_and_reads_the_source_there(s3, c
     shardsmith.migrate(f"s3://{bucket}/copy", f"s3://{bucket}/new", worded, **options)
     fresh = shardsmith.run(corpus, tmp_path / "fresh", worded)
     assert shardsmith.verify(f"s3://{bucket}/new", input_storage_options=endpoint).tokens == fresh.tokens
+
+
+def test_a_rerun_with_nothing_new_makes_no_request_for_each_file(s3, tmp_path, monkeypatch):
+    for number in range(40):
+        write(tmp_path / f"in/{number}.parquet", [f"text {number}"])
+    bucket, endpoint = uploaded(s3, tmp_path / "in"), {"endpoint_url": s3.endpoint}
+    arguments = f"s3://{bucket}/in", f"s3://{bucket}/out", GPT2
+    options = {"input_storage_options": endpoint, "output_storage_options": endpoint}
+    shardsmith.run(*arguments, **options)
+    calls, call = [], type(s3.fs)._call_s3
+
+    def counted(self, method, *rest, **named):
+        calls.append(method)
+        return call(self, method, *rest, **named)
+
+    monkeypatch.setattr(type(s3.fs), "_call_s3", counted)
+    result = shardsmith.run(*arguments, **options)
+    assert (result.complete, result.shards_skipped) == (True, 40)
+    assert 0 < len(calls) < 15
+    assert "put_object" not in calls
+
+
+def test_a_run_that_another_overtakes_removes_nothing(s3, tmp_path, monkeypatch):
+    url, options = f"s3://{s3.bucket()}/out", {"output_storage_options": {"endpoint_url": s3.endpoint}}
+    first, second = (write(tmp_path / f"{name}.parquet", [name]) for name in "ab")
+    screen = flow.screen
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(flow, "screen", screen)
+        shardsmith.run([first, second], url, GPT2, **options)
+        return screen(*arguments)
+
+    monkeypatch.setattr(flow, "screen", overtaken)
+    with pytest.raises(shardsmith.StorageError, match="Another run has taken over"):
+        shardsmith.run(first, url, GPT2, **options)
+    assert shardsmith.verify(url, input_storage_options=options["output_storage_options"]).documents == 2
+
+
+def test_turns_exclude_each_other_and_a_dead_runs_turn_passes(s3, monkeypatch):
+    monkeypatch.setattr(lease, "DEAD_SECONDS", 4.0)
+    output = Location.of(f"s3://{s3.bucket()}/out", {"endpoint_url": s3.endpoint})
+    (output / lease.FOLDER / "7").write(b"of a run that was killed")
+    inside, most = [], []
+
+    def take_turns(_):
+        for _ in range(3):
+            with lease.turn(output):
+                inside.append(1)
+                time.sleep(0.02)
+                most.append(len(inside))
+                inside.pop()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(take_turns, range(4)))
+    assert (most, output.files()) == ([1] * 12, {})

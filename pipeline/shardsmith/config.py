@@ -122,6 +122,10 @@ def _refuse_conflicts(settings: Settings) -> None:
             f"The {settings['format']} format holds no attention mask, so its trainer would learn the padding. "
             "Drop --pad-to, or use --format parquet."
         )
+    if settings["prune"] and settings["keep_missing"]:
+        raise ConfigError(
+            "The shards of missing inputs are either removed (--prune) or kept (--keep-missing). Drop one."
+        )
     if settings["text_column"] and settings["chat_column"]:
         raise ConfigError("Rows are read either from --text-column or from --chat-column. Drop one.")
     if settings["windows"] and settings["truncated_at"]:

@@ -86,6 +86,7 @@ class _Writing(_Reading, _Committing, total=False):
     pad_to: Annotated[Length | None, _about("pad every row to N tokens, and split longer documents", None, "N")]
     shard_bytes: Annotated[Count, _about("bytes of input in a unit of work", 32 * MIB, "N")]
     prune: Annotated[bool, _about("remove the shards of inputs that are no longer listed", False)]
+    keep_missing: Annotated[bool, _about("keep the shards of inputs that are no longer listed", False)]
     dry_run: Annotated[bool, _about("print the plan with estimated tokens and size; write nothing", False)]
 
 

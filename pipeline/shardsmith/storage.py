@@ -24,6 +24,7 @@ _Item = TypeVar("_Item")
 _Answer = TypeVar("_Answer")
 
 _REMOTE_REQUESTS = 32
+_CREATE_TRIES = 3
 # What tells two versions of a file apart, by the names that file systems use. The first present wins.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
 # botocore's errors, by name, so that a local run need not import it.
@@ -86,7 +87,9 @@ class Location:
         with self._explained("list"):
             if not self.is_local:
                 found = self.fs.find(self.path, detail=True)
-                return {path: _stat(info) for path, info in found.items() if not path.endswith("/")}
+                # Some servers keep a folder once it is empty, and list it.
+                files = {path: info for path, info in found.items() if info["type"] != "directory"}
+                return {path: _stat(info) for path, info in files.items() if not path.endswith("/")}
             return dict(self._local_files(self.path, frozenset())) if os.path.lexists(self.path) else {}
 
     def _local_files(self, path: str, above: frozenset[str]) -> Iterator[tuple[str, Stat]]:
@@ -166,6 +169,20 @@ class Location:
                 scratch.replace(self.path)
             else:
                 self.fs.put_file(str(scratch), self.path)
+
+    def create(self, data: bytes) -> bool:
+        """Write a remote file unless it exists. Whether this call wrote it."""
+        with self._explained("write"):
+            for _ in range(_CREATE_TRIES):
+                try:
+                    self.fs.pipe_file(self.path, data, mode="create")
+                    return True
+                except OSError as error:
+                    # Servers word the refusal differently, and a retry may have met its own first try.
+                    if (found := self.read()) is not None or isinstance(error, FileExistsError):
+                        return found == data
+                    failure = error
+            raise failure
 
     def copy_from(self, source: "Location") -> None:
         """On the server, where both are on the same one."""

@@ -13,6 +13,7 @@ from shardsmith.commands.sources import list_sources
 from shardsmith.commands.write import Run, write
 from shardsmith.errors import ConfigError, DataError, some_of
 from shardsmith.execution.executors import Executors
+from shardsmith.execution.plan import absent
 from shardsmith.inputs.listing import InputFile
 from shardsmith.migration.flow import Earlier, NeedsSource
 from shardsmith.migration.job import migration_job
@@ -21,7 +22,7 @@ from shardsmith.output.finished import Finished, is_output
 from shardsmith.output.schema import MANIFEST, Input, Manifest, Parent
 from shardsmith.output.store import Store
 from shardsmith.result import Comparison, Migration, Result
-from shardsmith.storage import Location, Stat
+from shardsmith.storage import Location
 
 # Such an input counts as changed, so that a run does it again once the source is back.
 _WITHOUT_SOURCE = " migrated without it"
@@ -111,7 +112,6 @@ def _inputs(
             file = _absent(
                 listed,
                 old.folder,
-                len(settings["inputs"]),
                 not holds and any(r.counts.normalized or r.counts.rejected or r.chat for r in own),
             )
         files.append(file)
@@ -138,24 +138,19 @@ def _present(old: Manifest, settings: Settings, was_named: bool, output: Locatio
             listings.append({})
     found = {}
     for listed in old.inputs:
-        root = listed.root if len(places) > 1 else 0
+        if listed.root is None:
+            continue
+        root = min(listed.root, len(places) - 1)
         if file := listings[root].get(listed.source.removeprefix(listed.prefix)):
             found[listed.source] = replace(file, source=listed.source, root=root, prefix=listed.prefix)
     return found
 
 
-def _absent(listed: Input, near: Location, roots: int, may_differ: bool) -> InputFile:
-    fingerprint = listed.fingerprint + _WITHOUT_SOURCE * (
-        may_differ and not listed.fingerprint.endswith(_WITHOUT_SOURCE)
+def _absent(listed: Input, near: Location, may_differ: bool) -> InputFile:
+    fingerprint = (
+        listed.fingerprint.removesuffix(_WITHOUT_SOURCE) + _WITHOUT_SOURCE if may_differ else listed.fingerprint
     )
-    return InputFile(
-        listed.source,
-        near / listed.source,
-        Stat(0, fingerprint),
-        root=listed.root if roots > 1 else 0,
-        prefix=listed.prefix,
-        former_place=listed.place,
-    )
+    return absent(listed, near, fingerprint)
 
 
 def _report(result: Result, comparison: Comparison, lost: int, changed: list[str], missing: list[str]) -> Migration:

@@ -16,7 +16,7 @@ from shardsmith.execution.doubts import doubts
 from shardsmith.execution.estimate import estimate
 from shardsmith.execution.executors import Executors
 from shardsmith.execution.flow import Flow
-from shardsmith.execution.plan import Plan, make_plan
+from shardsmith.execution.plan import Plan, make_plan, missing_inputs
 from shardsmith.execution.token_flow import TokenFlow
 from shardsmith.execution.worker import Job, Unreadable, no_room_for_masks
 from shardsmith.formats import FORMATS
@@ -25,7 +25,7 @@ from shardsmith.inputs.listing import InputFile
 from shardsmith.migration.converting import converting
 from shardsmith.options import Dtype, Settings
 from shardsmith.output import card
-from shardsmith.output.schema import CLAIM, Asked, Parent, Record
+from shardsmith.output.schema import CLAIM, Asked, Manifest, Parent, Record
 from shardsmith.output.store import Store
 from shardsmith.output.verdict import build_manifest, refuse_rejects, refuse_unreadable
 from shardsmith.recipe import Recipe, TokenRows
@@ -74,36 +74,48 @@ class Run:
     def carry_out(self, flow: Flow, files: list[InputFile], ignored: list[str]) -> Result:
         settings, output, executors = self.settings, self.output, self.executors
         store = Store(output, flow.recipe)
+        missing = missing_inputs(files, store) if settings["keep_missing"] else []
+        files = files + missing
         plan = make_plan(files, store, flow, settings["prune"])
+        plan.kept = [file.source for file in missing]
         _refuse_doubts(plan, flow)
         flow, chat = with_chat(flow, plan, settings, output)
         spec = ShardSpec(flow.recipe, flow.encoder.spec.name, _is_masked(plan, flow.recipe, output))
         job = self.job(flow, output, spec)
 
+        frozen = flow.encoder.spec.files | (chat.files if chat else {})
+        order = {file.source: index for index, file in enumerate(files)}
+        parent = self.parent or (store.manifest.parent if store.manifest else None)
+
+        def manifest_with(written: list[Record]) -> Manifest:
+            return build_manifest(files, in_order(written), flow.recipe, flow.encoder, _asked(settings), parent)
+
+        def in_order(written: list[Record]) -> list[Record]:
+            return sorted(plan.finished + written, key=lambda record: (order[record.source], record.part))
+
+        is_idle = bool(plan.finished) and not (plan.units or plan.unreadable)
+        is_current = is_idle and store.is_committed(manifest_with([]), in_order([]), frozen)
         with ExitStack() as held:
             written: list[Record] = []
-            if not settings["dry_run"] and (plan.units or plan.finished):
+            if not (settings["dry_run"] or is_current) and (plan.units or plan.finished):
                 executors.check(plan.units)
-                held.enter_context(store.claimed(flow.encoder.spec.files | (chat.files if chat else {})))
+                held.enter_context(store.claimed(frozen))
                 outcomes = executors.run(self.doing, job, plan.units)
                 written = [outcome for outcome in outcomes if isinstance(outcome, Record)]
                 self.failures = [outcome for outcome in outcomes if isinstance(outcome, Unreadable)]
                 plan.unreadable |= {failure.source: str(failure.cause) for failure in self.failures}
 
             result = _result(job, plan, written, executors.choose(plan.units), len(files), ignored)
-            order = {file.source: index for index, file in enumerate(files)}
-            self.records = sorted(plan.finished + written, key=lambda record: (order[record.source], record.part))
+            self.records = in_order(written)
             try:
                 if settings["dry_run"]:
                     result.estimate = estimate(job, plan.units)
                 refuse_unreadable(plan.unreadable)
                 if not (settings["dry_run"] and plan.units):
                     refuse_rejects(self.records, store, settings)
-                if not settings["dry_run"]:
-                    parent = self.parent or (store.manifest.parent if store.manifest else None)
-                    manifest = build_manifest(files, self.records, flow.recipe, flow.encoder, _asked(settings), parent)
-                    store.commit(manifest, self.records)
-                    result.complete = True
+                if not (settings["dry_run"] or is_current):
+                    store.commit(manifest_with(written), self.records)
+                result.complete = not settings["dry_run"]
             except DataError as error:
                 error.result = result
                 raise
@@ -161,6 +173,7 @@ def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: i
     read |= {(unit.layout.kind, unit.layout.columns.text) for unit in plan.units}
     lists = {
         "Changed inputs, whose shards are replaced": plan.changed,
+        "Missing inputs, whose shards are kept": plan.kept,
         "Pruned inputs, whose shards are removed": plan.gone,
         "Columns that the output does not have": sorted({n for unit in plan.units for n in unit.layout.columns.unused}),
     }

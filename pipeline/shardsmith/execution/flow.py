@@ -7,6 +7,7 @@ from typing import Any
 
 from shardsmith.batch import Batch
 from shardsmith.chat.encoding import ChatEncoder, Limits
+from shardsmith.errors import DataError
 from shardsmith.formats import FORMATS
 from shardsmith.inputs.layout import Part, Wanted
 from shardsmith.inputs.listing import InputFile
@@ -72,6 +73,8 @@ class Flow:
 
     def units(self, file: InputFile) -> list[Unit]:
         """A `DataError` gives the cause, and leaves naming the file to the caller."""
+        if file.former_place:
+            raise DataError("it is gone, and so are some of its shards. Restore it, or drop it with --prune.")
         layout, parts = probe(file, self.wanted)
         return [Unit(file, layout, part, index, len(parts)) for index, part in enumerate(parts)]
 

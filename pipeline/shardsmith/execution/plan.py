@@ -1,7 +1,7 @@
 """Decide which units are finished and which are still to do."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardsmith.errors import ConfigError, DataError, some_of
 from shardsmith.execution.flow import Flow, Unit
@@ -10,7 +10,7 @@ from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import tail_digest
 from shardsmith.output.schema import Input, Record
 from shardsmith.output.store import Store
-from shardsmith.storage import for_each
+from shardsmith.storage import Location, Stat, for_each
 
 
 @dataclass
@@ -22,6 +22,22 @@ class Plan:
     """Sources whose shards in the manifest are to be replaced."""
     gone: list[str] = field(default_factory=list)
     """Sources whose shards are to be removed."""
+    kept: list[str] = field(default_factory=list)
+    """Sources that are gone, and whose shards stay."""
+
+
+def absent(listed: Input, near: Location, fingerprint: str) -> InputFile:
+    """Stands for an input of the manifest that is no longer there."""
+    file = InputFile(listed.source, near / listed.source, Stat(0, fingerprint), former_place=listed.place)
+    return replace(file, root=listed.root, prefix=listed.prefix)
+
+
+def missing_inputs(files: list[InputFile], store: Store) -> list[InputFile]:
+    present = {file.source for file in files}
+    committed = store.manifest.inputs if store.manifest else []
+    return [
+        replace(absent(old, store.folder, old.fingerprint), root=None) for old in committed if old.source not in present
+    ]
 
 
 def make_plan(files: list[InputFile], store: Store, flow: Flow, prune: bool) -> Plan:
@@ -93,5 +109,6 @@ def _refuse_losses(displaced: set[str], gone: list[str], store: Store) -> None:
     if gone:
         raise ConfigError(
             f"{store.folder} holds the shards of {len(gone):,} file(s) that are no longer among the inputs: "
-            f"{some_of(gone, 5)}. List those inputs again, or add --prune to remove their shards."
+            f"{some_of(gone, 5)}. List those inputs again; or add --prune to remove their shards, "
+            "or --keep-missing to keep them, which doubles whatever was only renamed."
         )

@@ -33,8 +33,8 @@ class InputFile:
     beside_shards: bool = False
     is_chat: bool = False
     """Whether it is a shard of ours that holds conversations."""
-    root: int = 0
-    """Which input it was found in."""
+    root: int | None = 0
+    """Which input it was found in. None if it is in none, and only its shards are kept."""
     prefix: str = ""
     """What its source has in front, to set it apart from the files of earlier inputs."""
     former_place: str | None = None

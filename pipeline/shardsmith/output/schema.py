@@ -16,6 +16,7 @@ from shardsmith.storage import Location
 FORMAT_VERSION = 1
 CLAIM = "shardsmith.json"
 MANIFEST = "manifest.json"
+RECORDS = "records.json"
 CARD = "README.md"
 TOKENIZER = "tokenizer"
 
@@ -88,9 +89,15 @@ class Record(Versioned, kw_only=True):
         ]
 
 
+class Bundle(Versioned, kw_only=True):
+    """A copy of the manifest's records. A record counts only while its own file is there."""
+
+    records: list[Record]
+
+
 class Input(Struct, kw_only=True):
     source: str
-    root: int
+    root: int | None
     prefix: str
     fingerprint: str
     place: str

@@ -9,12 +9,15 @@ import msgspec
 from shardsmith.errors import ConfigError, DataError, StorageError, some_of
 from shardsmith.formats.megatron import BLEND
 from shardsmith.output import card
+from shardsmith.output.lease import turn
 from shardsmith.output.schema import (
     CARD,
     CLAIM,
     FORMAT_VERSION,
     MANIFEST,
+    RECORDS,
     TOKENIZER,
+    Bundle,
     Claim,
     Manifest,
     Record,
@@ -27,7 +30,7 @@ from shardsmith.storage import Location, for_each, is_scratch
 from shardsmith.tokenizer.sources import FILE_NAMES, TEMPLATE_FILES
 
 _Kind = TypeVar("_Kind", bound=Versioned)
-_OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "repairs", "records", BLEND}
+_OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "repairs", "records", RECORDS, BLEND}
 
 
 def as_json(value: msgspec.Struct) -> bytes:
@@ -84,9 +87,14 @@ class Store:
     def records(self) -> list[Record]:
         """This recipe's records, whether or not their inputs and shards are still there."""
         paths = [path for path in self._sizes if path.startswith("records/") and is_ours(path)]
-        records = for_each(lambda path: self._read_if_sound(path, Record), paths, [self.folder])
+        # The last commit left them all in one file, so that a rerun makes no request for each.
+        bundle = self._read_if_sound(RECORDS, Bundle)
+        known = {record.path: record for record in bundle.records} if bundle else {}
+        known = {path: record for path, record in known.items() if self._sizes.get(path) == len(as_json(record))}
+        unknown = [path for path in paths if path not in known]
+        read = for_each(lambda path: self._read_if_sound(path, Record), unknown, [self.folder])
         recipe = self.recipe.digest()
-        return [record for record in records if record and record.recipe == recipe]
+        return [record for record in (*map(known.get, paths), *read) if record and record.recipe == recipe]
 
     def is_whole(self, record: Record) -> bool:
         return all(self._sizes.get(file.path) == file.bytes for file in record.files)
@@ -95,39 +103,75 @@ class Store:
     def claimed(self, tokenizer_files: dict[str, bytes]) -> Iterator[None]:
         """Bind the folder to this recipe, before any shard is written, and hold it for one run."""
         with self.folder.locked():
-            if self._list() != self._sizes:
-                raise StorageError(f"Another run has just changed {self.folder}. Run again when it has ended.")
-            new = self._claim is None or self._claim.recipe != self.recipe
-            if new and self._claim:
-                # An earlier recipe that never made a shard.
-                for name in FILE_NAMES:
-                    (self.folder / TOKENIZER / name).remove()
-            if new:
-                (self.folder / CLAIM).write(as_json(Claim(format_version=FORMAT_VERSION, recipe=self.recipe)))
-            for name, data in tokenizer_files.items():
-                file = self.folder / TOKENIZER / name
-                # A template is no part of the recipe, so it may have changed and kept its size.
-                is_stale = name in TEMPLATE_FILES.values() and file.read() != data
-                if new or is_stale or self._sizes.get(f"{TOKENIZER}/{name}") != len(data):
-                    file.write(data)
-            if CARD not in self._sizes:
-                (self.folder / CARD).write(card.UNFINISHED)
+            with turn(self.folder) as check:
+                if self._list() != self._sizes:
+                    raise StorageError(f"Another run has just changed {self.folder}. Run again when it has ended.")
+                check()
+                self._claim_with(tokenizer_files)
             yield
+
+    def _claim_with(self, tokenizer_files: dict[str, bytes]) -> None:
+        new = self._claim is None or self._claim.recipe != self.recipe
+        if new and self._claim:
+            # An earlier recipe that never made a shard.
+            for name in FILE_NAMES:
+                (self.folder / TOKENIZER / name).remove()
+        if new:
+            (self.folder / CLAIM).write(as_json(Claim(format_version=FORMAT_VERSION, recipe=self.recipe)))
+        for name in tokenizer_files if new else self._stale(tokenizer_files):
+            (self.folder / TOKENIZER / name).write(tokenizer_files[name])
+        if CARD not in self._sizes:
+            (self.folder / CARD).write(card.UNFINISHED)
+
+    def _stale(self, tokenizer_files: dict[str, bytes]) -> list[str]:
+        # A template is no part of the recipe, so it may have changed and kept its size.
+        return [
+            name
+            for name, data in tokenizer_files.items()
+            if self._sizes.get(f"{TOKENIZER}/{name}") != len(data)
+            or (name in TEMPLATE_FILES.values() and (self.folder / TOKENIZER / name).read() != data)
+        ]
+
+    def _guides(self, manifest: Manifest, records: list[Record]) -> dict[str, bytes]:
+        return card.guides(manifest, self.folder, has_id=any(record.has_id for record in records))
+
+    def _strays(self, records: list[Record]) -> list[str]:
+        live = {record.path for record in records} | {file.path for record in records for file in record.files}
+        return [path for path in self._sizes if path not in live and (is_ours(path) or is_scratch(path))]
+
+    def is_committed(self, manifest: Manifest, records: list[Record], tokenizer_files: dict[str, bytes]) -> bool:
+        """Whether a commit would change nothing, so that the folder need not be listed again."""
+        if (
+            manifest != self.manifest
+            or RECORDS not in self._sizes
+            or self._strays(records)
+            or self._stale(tokenizer_files)
+        ):
+            return False
+        return all((self.folder / path).read() == data for path, data in self._guides(manifest, records).items())
 
     def commit(self, manifest: Manifest, records: list[Record]) -> None:
         """Make the output complete, and only then remove what the new manifest no longer lists."""
-        self._sizes = self._list()
-        if (claim := self._read(CLAIM, Claim)) is None or claim.recipe != self.recipe:
-            raise StorageError(f"Another run has taken over {self.folder}. Run again when it has ended.")
-        if lost := sorted({record.source for record in records if not self.is_whole(record)}):
-            raise StorageError(
-                f"Shards of {some_of(lost)} are not in {self.folder}, though they were written. "
-                "Check that nothing else changes the output, then run again."
-            )
-        has_id = any(record.has_id for record in records)
-        for path, data in (card.guides(manifest, self.folder, has_id) | {MANIFEST: as_json(manifest)}).items():
-            if (self.folder / path).read() != data:
+        with turn(self.folder) as check:
+            self._sizes = self._list()
+            claim, last = self._read(CLAIM, Claim), self._read_if_sound(MANIFEST, Manifest)
+            # Another run's manifest may list inputs that this one has never seen.
+            if claim is None or claim.recipe != self.recipe or last not in (self.manifest, manifest):
+                raise StorageError(f"Another run has taken over {self.folder}. Run again when it has ended.")
+            if lost := sorted({record.source for record in records if not self.is_whole(record)}):
+                raise StorageError(
+                    f"Shards of {some_of(lost)} are not in {self.folder}, though they were written. "
+                    "Check that nothing else changes the output, then run again."
+                )
+            bundle = msgspec.json.encode(Bundle(format_version=FORMAT_VERSION, records=records))
+            files = self._guides(manifest, records) | {RECORDS: bundle}
+            files = {path: data for path, data in files.items() if (self.folder / path).read() != data}
+            for path, data in (files | ({} if last == manifest else {MANIFEST: as_json(manifest)})).items():
+                check()
                 (self.folder / path).write(data)
-        live = {record.path for record in records} | {file.path for record in records for file in record.files}
-        stale = [path for path in self._sizes if (is_ours(path) or is_scratch(path)) and path not in live]
-        for_each(lambda path: (self.folder / path).remove(), stale, [self.folder])
+
+            def remove(path: str) -> None:
+                check()
+                (self.folder / path).remove()
+
+            for_each(remove, self._strays(records), [self.folder])

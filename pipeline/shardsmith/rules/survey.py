@@ -15,6 +15,7 @@ from shardsmith.tokenizer.encoder import Roles
 _FEWEST_CUTS = 4
 _SHORTEST_PILE, _SHORTEST_CUT, _SHORTEST_WINDOW = 8, 16, 128
 _LONG_RUN = 16
+_BEYOND_CHANCE = 3
 _FEWEST_ENDINGS = 8
 _SHORTEST_CHUNK = 8
 
@@ -83,11 +84,14 @@ def _common_padder(batch: Batch, roles: Roles) -> Padder | None:
         runs = runs[in_run & (ids == id)]
         if rows < len(batch) / 10 and np.count_nonzero(runs >= _LONG_RUN) < _FEWEST_CUTS:
             continue
-        # Indented code has runs of spaces at its edges too, but also all through its middle.
+        # Indented code has runs of spaces at its edges too, but no more often than in its middle.
         is_id = batch.ids == id
-        runs_inside = np.count_nonzero(is_id[1:-1] & is_id[:-2] & ~is_id[2:]) - rows
+        repeats = np.append(is_id[1:] & is_id[:-1], False)
+        repeats[batch.offsets[1:] - 1] = False
+        by_chance = (np.count_nonzero(repeats) - (runs - 1).sum()) / (len(is_id) - runs.sum() + 1)
+        is_rare_inside = rows > _BEYOND_CHANCE * by_chance * np.count_nonzero(even | after_eos)
         # Rows made from one template start alike, whereas padding makes up for different lengths.
-        if runs_inside <= len(batch) and not (left and len(np.unique(runs)) == 1):
+        if is_rare_inside and not (left and len(np.unique(runs)) == 1):
             return Padder(id, left)
     return None
 
