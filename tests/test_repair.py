@@ -242,6 +242,15 @@ def test_a_pile_up_of_few_long_rows_is_seen_however_the_file_is_divided(tmp_path
         shardsmith.repair(source, out, GPT2, **options)
 
 
+def test_lengths_that_meet_by_chance_are_no_pile_up(tmp_path, out):
+    seeded = np.random.default_rng(0)
+    for number in range(60):
+        write_megatron(
+            tmp_path / f"in/{number}", [seeded.integers(300, 9000, n) for n in seeded.integers(20, 200, 150)]
+        )
+    assert shardsmith.repair(tmp_path / "in", out, GPT2, format="megatron").repairs == {"eos_appended": 9000}
+
+
 def test_padding_that_is_rare_or_starts_late_is_not_taken_for_text(tmp_path, out):
     whole = [[*row, E] for row in distinct_rows(200, 127)]
     padded = [row[: 9 + number] + [0] * (119 - number) for number, row in enumerate(whole[:8])]

@@ -13,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardsmith.chat.messages import Conversation, Message, Refused
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
 
 @dataclass(frozen=True)
 class Source:
@@ -54,6 +56,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals |= {"raise_exception": _raise_exception, "strftime_now": datetime.fromisoformat(date).strftime}
         # These would give other text on every run.
         del self.filters["random"], self.globals["lipsum"]
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is most of what a template does, and Jinja gets there by way of an exception.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
 
 class Template:

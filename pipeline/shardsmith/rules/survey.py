@@ -111,9 +111,15 @@ def _pile_up(batch: Batch, eos: int) -> PileUp | None:
     lengths = batch.lengths - np.maximum(closing - 1, 0)
     longest = int(lengths.max(initial=0))
     rows = np.flatnonzero((lengths == longest) & batch.flags(ENDS))
-    just_below = np.count_nonzero((lengths < longest) & (lengths >= longest - 4))
+    # How many rows one length has by chance, going by those just below.
+    reach = max(longest // 10, 4)
+    usual = np.count_nonzero((lengths < longest) & (lengths >= longest - reach)) / reach
     distinct = len({batch.sequence(row).tobytes() for row in rows[:100].tolist()})
-    if distinct < _FEWEST_CUTS or len(rows) <= 2 * just_below or longest < _SHORTEST_PILE:
+    if (
+        distinct < _FEWEST_CUTS
+        or len(rows) < _FEWEST_CUTS + int(8 * usual + 4 * usual**0.5)
+        or longest < _SHORTEST_PILE
+    ):
         return None
     telling = longest >= (_SHORTEST_CUT if len(rows) < len(batch) or eos in batch.ids else _SHORTEST_WINDOW)
     return PileUp(longest, len(rows), int(np.count_nonzero(closing[rows] == 0)), len(batch), telling)
