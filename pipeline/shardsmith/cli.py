@@ -1,6 +1,7 @@
 """The command line: flags in; a summary on stderr, JSON on stdout and an exit code out."""
 
 import argparse
+import gc
 import glob
 import json
 import re
@@ -179,4 +180,6 @@ def main() -> int:
     if "--json" in arguments:
         failure = {"error": message, "exit_code": code} if message else {}
         print(json.dumps((msgspec.to_builtins(result) or {}) | failure, indent=2))
+    # The interpreter would otherwise search every object for garbage on its way out.
+    gc.freeze()
     return code

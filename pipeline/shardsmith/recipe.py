@@ -1,6 +1,7 @@
 """The recipe: everything that decides an output's bytes, and nothing else."""
 
-from typing import Any, BinaryIO, Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import msgspec
 import xxhash
@@ -8,16 +9,14 @@ import xxhash
 from shardsmith.options import Count, Dtype, FormatName, Settings
 from shardsmith.result import SpecialTokens
 
-_CHECKSUM_STEP = 4 << 20
-
 
 def digest(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def checksum(file: BinaryIO) -> str:
+def checksum(pieces: Iterable[bytes]) -> str:
     state = xxhash.xxh3_128()
-    while data := file.read(_CHECKSUM_STEP):
+    for data in pieces:
         state.update(data)
     return f"xxh3-128:{state.hexdigest()}"
 

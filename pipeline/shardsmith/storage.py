@@ -135,6 +135,11 @@ class Location:
         with self._explained("read", DataError):
             return bytes(self.fs.cat_file(self.path, start=start, end=end))
 
+    def pieces(self, size: int) -> Iterator[bytes]:
+        """The whole file, in pieces that stay in the CPU's cache, or that are worth a request."""
+        step = 1 << 20 if self.is_local else 16 << 20
+        return (self.read_range(start, min(start + step, size)) for start in range(0, size, step))
+
     def open(self, size: int, buffer_bytes: int) -> io.BufferedReader:
         return io.BufferedReader(_Ranges(self, size), buffer_bytes)
 

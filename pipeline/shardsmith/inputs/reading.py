@@ -85,10 +85,9 @@ def probe(file: InputFile, wanted: Wanted) -> tuple[Layout, list[Part]]:
 def check_sums(file: InputFile) -> None:
     """A flipped bit in a shard of ours must not pass, or be given a new checksum."""
     for each in file.files.values():
-        if (expected := file.checksums.get(each.name)) is not None:
-            with each.location.open(each.size, 1) as stream:
-                if checksum(stream) != expected:
-                    raise damaged(f"{each.name} does not have the checksum that the manifest lists")
+        expected = file.checksums.get(each.name)
+        if expected is not None and checksum(each.location.pieces(each.size)) != expected:
+            raise damaged(f"{each.name} does not have the checksum that the manifest lists")
 
 
 def damaged(cause: str, kind: str = "checksum_mismatch") -> ShardFault:

@@ -1,6 +1,5 @@
 """The work on one unit of a migration. What holds as it is gets copied, and never read."""
 
-import io
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -47,7 +46,7 @@ class MigrationJob(Job):
             if side.path.endswith(datatrove.METADATA):
                 # It names the tokenizer.
                 (self.output / side.path).write(data := datatrove.metadata(self.spec, shard.tokens))
-                sides.append(Stored(path=side.path, bytes=len(data), checksum=checksum(io.BytesIO(data))))
+                sides.append(Stored(path=side.path, bytes=len(data), checksum=checksum([data])))
             else:
                 sides.append(self._copy(side))
         self._copy(shard)

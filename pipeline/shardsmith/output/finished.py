@@ -1,6 +1,5 @@
 """A finished output as its readers see it: the manifest, and whether the files are those that it lists."""
 
-import io
 import posixpath
 from collections.abc import Iterable
 from dataclasses import replace
@@ -52,7 +51,7 @@ class Finished:
     @cached_property
     def _whole(self) -> tuple[Manifest, str]:
         data = (self.folder / MANIFEST).read() or b""
-        return self._decode(data, Manifest), checksum(io.BytesIO(data))
+        return self._decode(data, Manifest), checksum([data])
 
     @property
     def manifest(self) -> Manifest:

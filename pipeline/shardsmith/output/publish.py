@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from shardsmith.storage import Location
 
 # llm.c and Megatron count tokens in 31 bits, and one more document may be as long as 2^30.
 _MOST_IDS = 1 << 29
+_CHECKSUM_STEP = 1 << 20
 
 
 @dataclass
@@ -124,7 +126,7 @@ class UnitWriter(ExitStack):
         sums = {}
         for suffix, path in file.scratch.items():
             with path.open("rb") as data:
-                sums[suffix] = checksum(data)
+                sums[suffix] = checksum(iter(partial(data.read, _CHECKSUM_STEP), b""))
         # A tokenizer's name, which only datatrove's metadata holds, is no part of a shard's content.
         content = [value.partition(":")[2] for suffix, value in sums.items() if suffix != datatrove.METADATA]
         name = content[0] if len(content) == 1 else digest("".join(content).encode())
