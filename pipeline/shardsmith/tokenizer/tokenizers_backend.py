@@ -169,7 +169,10 @@ class TokenizersBackend:
         # It says whether a token is sought before or after normalizing, and so before or after other tokens.
         if parsed["normalizer"] or parsed["piece_normalizer"] or not all(token["special"] for token in self._added):
             flags.append("normalized")
-        added = {t["content"]: {"id": self.added.get(t["content"])} | {f: t.get(f) for f in flags} for t in self._added}
+        added = {
+            t["content"]: {"id": self.added.get(t["content"]), "normalized": False} | {f: bool(t.get(f)) for f in flags}
+            for t in self._added
+        }
         return Anatomy(
             pipeline=pipeline,
             decoder=self.strips_space if self.joins_pieces else parsed["decoder"],
