@@ -1,9 +1,10 @@
 """Tokenize sharded text into token shards that are checked document by document."""
 
 from shardsmith._version import __version__
-from shardsmith.api import doctor, migrate, repair, run, verify
+from shardsmith.api import doctor, migrate, pack, repair, report, run, show, verify
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError
-from shardsmith.result import Comparison, Diagnosis, Migration, Result, Verification
+from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Verification
+from shardsmith.viewing.result import Report, Showing
 
 __all__ = [
     "Comparison",
@@ -11,14 +12,20 @@ __all__ = [
     "DataError",
     "Diagnosis",
     "Migration",
+    "Packing",
+    "Report",
     "Result",
     "ShardsmithError",
+    "Showing",
     "StorageError",
     "Verification",
     "__version__",
     "doctor",
     "migrate",
+    "pack",
     "repair",
+    "report",
     "run",
+    "show",
     "verify",
 ]

@@ -5,8 +5,19 @@ from collections.abc import Iterator, Sequence
 from typing import Unpack, overload
 
 from shardsmith.config import resolve
-from shardsmith.options import DoctorOptions, MigrateOptions, RepairOptions, RunOptions, TiktokenSettings, VerifyOptions
-from shardsmith.result import Comparison, Diagnosis, Migration, Result, Verification
+from shardsmith.options import (
+    DoctorOptions,
+    MigrateOptions,
+    PackOptions,
+    RepairOptions,
+    ReportOptions,
+    RunOptions,
+    ShowOptions,
+    TiktokenSettings,
+    VerifyOptions,
+)
+from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Verification
+from shardsmith.viewing.result import Report, Showing
 
 _Path = str | os.PathLike[str]
 _Paths = _Path | Sequence[_Path] | Iterator[_Path]
@@ -132,3 +143,48 @@ def migrate(
     from shardsmith.commands.migrate import migrate as command
 
     return command(settings, progress)
+
+
+def pack(
+    inputs: _Paths | None = None,
+    output: _Path | None = None,
+    *,
+    config: _Path | None = None,
+    progress: bool = False,
+    **options: Unpack[PackOptions],
+) -> Packing:
+    """Shuffle, split and pack outputs that share a tokenizer into a new one, for a trainer to read.
+
+        shardsmith.pack(["web/", "code/"], "packed/", seq_len=2048, val_fraction=0.001, seed=1)
+
+    The same inputs and seed give the same bytes at any worker count. The inputs are left as they are.
+    """
+    settings = resolve("pack", {"inputs": inputs, "output": output, **options}, config)
+    from shardsmith.commands.pack import pack as command
+
+    return command(settings, progress)
+
+
+def show(path: _Path | None = None, *, config: _Path | None = None, **options: Unpack[ShowOptions]) -> Showing:
+    """Find documents or rejects of an output. Nothing is printed.
+
+    shardsmith.show("tokens/", shard="3", offset=1_000_000)  # which source row is behind this loss spike?
+    """
+    settings = resolve("show", {"inputs": path, **options}, config)
+    from shardsmith.commands.show import show as command
+
+    return command(settings)
+
+
+def report(
+    path: _Path | None = None,
+    output: _Path | None = None,
+    *,
+    config: _Path | None = None,
+    **options: Unpack[ReportOptions],
+) -> Report:
+    """Write one self-contained HTML page about an output, from its records. No shard is read."""
+    settings = resolve("report", {"inputs": path, "output": output, **options}, config)
+    from shardsmith.commands.report import report as command
+
+    return command(settings)

@@ -20,6 +20,8 @@ from shardsmith.options import choices, describe_options
 from shardsmith.result import Comparison, Diagnosis, Result, Verification
 from shardsmith.summary import printable, summarize
 from shardsmith.tuning import forgo_pandas, tune_process
+from shardsmith.viewing.result import Report, Showing
+from shardsmith.viewing.terminal import present
 
 _EXIT_CODES = "exit codes: 0 done; 1 the data is at fault; 2 the call or config is; 3 storage or cluster trouble"
 _TOKENIZER = "a Hub id[@revision], a folder, a tokenizer.json or tiktoken:NAME"
@@ -50,6 +52,22 @@ _COMMANDS = {
         "after a tokenizer change: the verdict, or a new output",
         "Say whether an output still holds under a new tokenizer (exit 0) or not (exit 1). "
         "With -o, write what a fresh run would, and encode only what has changed.",
+    ),
+    "pack": (
+        "OUTPUT... -o PACKED [--seq-len N]",
+        "shuffle, split and pack for training",
+        "Shuffle the documents of outputs that share a tokenizer into shards of even size. "
+        "With --seq-len, pack them into rows of that length.",
+    ),
+    "show": (
+        "OUTPUT",
+        "look at documents and rejects",
+        "Print documents with their token boundaries, special tokens and loss mask, or list the rejects.",
+    ),
+    "report": (
+        "OUTPUT -o FILE.html",
+        "one HTML page about an output",
+        "Write a page that needs no network: the verdict, the recipe, sources, lengths, outliers, rejects and repairs.",
     ),
 }
 _OPPOSITES = {"bos": "documents have no BOS token", "windows": "rows are whole documents, even if many have one length"}
@@ -101,12 +119,13 @@ def _add_arguments(command: argparse.ArgumentParser, name: str) -> None:
         command.add_argument("tokenizer", nargs="?", metavar="TOKENIZER", help=_TOKENIZER)
     else:
         place = "a file, folder or glob, local or a URL such as s3://bucket/data"
-        command.add_argument(
-            "inputs", nargs="*", metavar={"verify": "PATH", "migrate": "OUTPUT"}.get(name, "INPUT"), help=place
-        )
-        if name != "verify":
-            command.add_argument("-o", "--output", help="the output folder, local or a URL")
-        command.add_argument("-t", "--tokenizer", help=_TOKENIZER)
+        usage = _COMMANDS[name][0]
+        command.add_argument("inputs", nargs="*", metavar=usage.split()[0].rstrip("."), help=place)
+        if "-o " in usage:
+            what = "page" if name == "report" else "output folder"
+            command.add_argument("-o", "--output", help=f"the {what}, local or a URL")
+        if "-t " in usage:
+            command.add_argument("-t", "--tokenizer", help=_TOKENIZER)
     command.add_argument("--config", metavar="FILE", help="a YAML file with any of these settings; flags win")
     command.add_argument("--json", action="store_true", help="print the result on stdout as one JSON object")
     for option, described in describe_options(name).items():
@@ -154,7 +173,7 @@ def main() -> int:
     tune_process()
     forgo_pandas()
     signal.signal(signal.SIGTERM, _interrupt)
-    result: Result | Verification | Diagnosis | Comparison | None = None
+    result: Result | Verification | Diagnosis | Comparison | Showing | Report | None = None
     message, code = None, 0
     try:
         given = _parse(arguments)
@@ -162,6 +181,8 @@ def main() -> int:
         if (command := given.pop("command")) == "doctor":
             result = api.doctor(**given)
             code = 0 if result.ok else 1
+        elif command in ("show", "report"):
+            result = getattr(api, command)(given.pop("inputs"), **given)
         else:
             result = getattr(api, command)(given.pop("inputs"), **given, progress=True)
             code = int(isinstance(result, Comparison) and not result.holds)
@@ -170,7 +191,10 @@ def main() -> int:
     except KeyboardInterrupt as stop:
         message = "Interrupted. Finished work is kept; run the same command to go on."
         code = 128 + (stop.args[0] if stop.args else signal.SIGINT)
-    if result:
+    if isinstance(result, Showing | Report):
+        if "--json" not in arguments:
+            present(result)
+    elif result:
         # A diagnosis is the command's whole product, so it can be piped to a pager.
         piped = isinstance(result, Diagnosis) and "--json" not in arguments
         print(printable(summarize(result)), file=sys.stdout if piped else sys.stderr)

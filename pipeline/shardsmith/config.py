@@ -29,21 +29,26 @@ _REQUIRED = {
     "verify": {"inputs": "PATH"},
     "doctor": {"tokenizer": "TOKENIZER"},
     "migrate": {"inputs": "OUTPUT", "tokenizer": "-t NEW"},
+    "pack": {"inputs": "OUTPUT", "output": "-o PACKED"},
+    "show": {"inputs": "OUTPUT"},
+    "report": {"inputs": "OUTPUT", "output": "-o FILE.html"},
+    "tokenize": {"tokenizer": "tokenizer="},
 }
+_OPTIONAL = {"verify": ["tokenizer"], "migrate": ["output"]}
 
 
 def resolve(command: str, given: Mapping[str, Any], config_file: str | os.PathLike[str] | None) -> Settings:
     """Lay what the caller gave over the config file and the defaults, and check the outcome."""
     values: dict[str, Any] = {"inputs": [], "output": "", "tokenizer": ""}
     values |= {name: extra["default"] for each in COMMANDS for name, (_, _, extra) in describe_options(each).items()}
-    known = [*_REQUIRED[command], "tokenizer", *["output"] * (command == "migrate"), *describe_options(command)]
+    known = [*_REQUIRED[command], *_OPTIONAL.get(command, []), *describe_options(command)]
     stored = _read_yaml(Path(config_file)) if config_file else {}
-    if "output" not in known:
+    if "output" not in known or command == "report":
         # A job's own config serves to check that job: `verify` looks at what it wrote.
         _refuse_unknown(stored, values, "setting")
         if stored.get("output") and not given.get("inputs"):
             stored |= {"inputs": stored["output"], "input_storage_options": stored.get("output_storage_options")}
-        stored = {name: value for name, value in stored.items() if name in known}
+        stored = {name: value for name, value in stored.items() if name in known and name != "output"}
     for layer in stored, given:
         _refuse_unknown(layer, known, f"`{command}` setting" if layer.keys() <= values.keys() else "setting")
         for name, value in layer.items():

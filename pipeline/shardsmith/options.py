@@ -31,7 +31,7 @@ class TiktokenSettings(TypedDict, total=False):
 
 
 class DoctorOptions(TypedDict, total=False):
-    """How a tokenizer is used. Every command takes these."""
+    """How a tokenizer is used. Every command that is given one takes these."""
 
     bos: Annotated[
         str | bool | None,
@@ -48,16 +48,23 @@ class DoctorOptions(TypedDict, total=False):
     model_config: Annotated[str | None, _about("a model's config.json, to check against", None, "FILE")]
 
 
-class _Executing(DoctorOptions, total=False):
-    executor: Annotated[Literal["auto", "local", "ray"], _about("run in threads or on Ray Data actors", "auto")]
-    ray_address: Annotated[str | None, _about("join this Ray cluster: HOST:PORT or auto", None, "ADDRESS")]
+class _Working(TypedDict, total=False):
     workers: Annotated[Count | None, _about("threads or actors (default: one for each core)", None, "N")]
+
+
+class _Opening(TypedDict, total=False):
     input_storage_options: Annotated[
         dict[str, Any], _about("an fsspec option for the inputs; repeat for more", {}, "KEY=VALUE")
     ]
 
 
-class _Reading(_Executing, total=False):
+class _Executing(_Working, _Opening, total=False):
+    executor: Annotated[Literal["auto", "local", "ray"], _about("run in threads or on Ray Data actors", "auto")]
+    ray_address: Annotated[str | None, _about("join this Ray cluster: HOST:PORT or auto", None, "ADDRESS")]
+    log_format: Annotated[Literal["text", "json"], _about("how progress and messages go to stderr", "text")]
+
+
+class _Reading(DoctorOptions, total=False):
     text_column: Annotated[str | None, _about("the column that holds the text (default: found by name)", None, "NAME")]
     allow_special: Annotated[list[str], _about("special tokens that belong inside documents", [], "TOKEN")]
     max_document_bytes: Annotated[
@@ -65,25 +72,34 @@ class _Reading(_Executing, total=False):
     ]
 
 
-class _Committing(TypedDict, total=False):
+class _Judging(TypedDict, total=False):
     max_reject_rows: Annotated[Whole, _about("fail when rejects exceed both this and --max-reject-share", 100, "N")]
     max_reject_share: Annotated[Share, _about("see --max-reject-rows", 0.05, "SHARE")]
+
+
+class _Storing(TypedDict, total=False):
     output_storage_options: Annotated[
         dict[str, Any], _about("an fsspec option for the output; repeat for more", {}, "KEY=VALUE")
     ]
 
 
-class _Writing(_Reading, _Committing, total=False):
+class _Formatting(TypedDict, total=False):
     format: Annotated[FormatName, _about("shard format", "parquet")]
     dtype: Annotated[
         Dtype | None,
         _about("the type of the stored ids (default: int32 in Parquet, else the narrowest that fits)"),
     ]
+
+
+class _Cutting(TypedDict, total=False):
     max_length: Annotated[
         Length | None,
         _about("split longer documents into rows of N tokens; cut conversations back to whole turns", None, "N"),
     ]
     pad_to: Annotated[Length | None, _about("pad every row to N tokens, and split longer documents", None, "N")]
+
+
+class _Writing(_Reading, _Executing, _Judging, _Storing, _Formatting, _Cutting, total=False):
     shard_bytes: Annotated[Count, _about("bytes of input in a unit of work", 32 * MIB, "N")]
     prune: Annotated[bool, _about("remove the shards of inputs that are no longer listed", False)]
     keep_missing: Annotated[bool, _about("keep the shards of inputs that are no longer listed", False)]
@@ -107,7 +123,7 @@ class TokenRowOptions(TypedDict, total=False):
     truncated_at: Annotated[Length | None, _about("rows of N tokens were cut there: add no EOS to them", None, "N")]
 
 
-class RunOptions(_Writing, total=False):
+class _Encoding(TypedDict, total=False):
     chat_column: Annotated[str | None, _about("the column of conversations (default: found by name)", None, "NAME")]
     train_on: Annotated[
         Literal["assistant", "last", "all"],
@@ -117,6 +133,14 @@ class RunOptions(_Writing, total=False):
     max_unknown_share: Annotated[
         Share, _about("reject a document that loses more of its characters to the unknown token", 0.25, "SHARE")
     ]
+
+
+class RunOptions(_Writing, _Encoding, total=False):
+    pass
+
+
+class TokenizeOptions(_Reading, _Encoding, _Cutting, _Judging, _Working, total=False):
+    pass
 
 
 class _Decoding(TypedDict, total=False):
@@ -130,16 +154,40 @@ class RepairOptions(_Writing, TokenRowOptions, _Decoding, total=False):
     from_tokenizer: Annotated[str | None, _about("the tokenizer that made the ids, if it is not -t", None, "OLD")]
 
 
-class MigrateOptions(_Executing, _Committing, _Decoding, total=False):
+class MigrateOptions(DoctorOptions, _Executing, _Judging, _Storing, _Decoding, total=False):
     source: Annotated[list[str], _about("where the old run's inputs are now (default: where they were)", [], "INPUT")]
 
 
-class VerifyOptions(_Reading, TokenRowOptions, total=False):
+class VerifyOptions(_Reading, _Executing, TokenRowOptions, total=False):
     deep: Annotated[bool, _about("decode and re-encode every document, not only a sample", False)]
     seed: Annotated[Whole, _about("chooses the sample", 0, "N")]
 
 
-class Settings(RunOptions, RepairOptions, VerifyOptions, MigrateOptions):
+class PackOptions(_Executing, _Storing, _Formatting, total=False):
+    seq_len: Annotated[Length | None, _about("pack documents into rows of N tokens", None, "N")]
+    seed: Annotated[Whole, _about("decides the order of the documents", 0, "N")]
+
+
+class ShowOptions(_Opening, total=False):
+    shard: Annotated[str | None, _about("a shard, by its path, its name or its place from 0", None, "SHARD")]
+    offset: Annotated[Whole | None, _about("the document at this token of --shard, or of all shards", None, "N")]
+    source: Annotated[list[str], _about("documents of these input files", [], "FILE")]
+    row: Annotated[Whole | None, _about("the document from this row of its input file, from 0", None, "N")]
+    id: Annotated[str | None, _about("the documents with this id", None, "ID")]
+    random: Annotated[bool, _about("documents at random, as when nothing else chooses", False)]
+    seed: Annotated[Whole, _about("chooses the random documents", 0, "N")]
+    count: Annotated[Count, _about("how many documents, or rejects of each reason", 3, "N")]
+    max_tokens: Annotated[Whole, _about("how much of a long document to show; 0 for all", 400, "N")]
+    rejects: Annotated[bool, _about("list the rejects by reason", False)]
+    reason: Annotated[str | None, _about("list only the rejects with this reason", None, "REASON")]
+    color: Annotated[Literal["auto", "always", "never"], _about("use colours", "auto")]
+
+
+class ReportOptions(_Opening, _Storing, total=False):
+    pass
+
+
+class Settings(RunOptions, RepairOptions, VerifyOptions, MigrateOptions, PackOptions, ShowOptions):
     """What a command is given. Every key is present, and those of other commands have their defaults."""
 
     inputs: list[Annotated[str, Meta(min_length=1)]]
@@ -153,6 +201,10 @@ COMMANDS: dict[str, type] = {
     "verify": VerifyOptions,
     "doctor": DoctorOptions,
     "migrate": MigrateOptions,
+    "pack": PackOptions,
+    "show": ShowOptions,
+    "report": ReportOptions,
+    "tokenize": TokenizeOptions,
 }
 
 

@@ -132,6 +132,10 @@ class Migration(Result, kw_only=True):
     missing_sources: list[str]
 
 
+class Packing(Result, kw_only=True):
+    pass
+
+
 class Finding(Struct, kw_only=True):
     """One kind of fault in one shard, or in the shards as a whole."""
 
