@@ -1,6 +1,7 @@
 """The one batch type that moves through the flow."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -42,6 +43,19 @@ def raw_bytes(values: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
     _, offsets, data = values.buffers()
     bounds = np.frombuffer(offsets, np.int64)[values.offset : values.offset + len(values) + 1]
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
+def portion_bounds(offsets: Offsets, tokens: int) -> Offsets:
+    """The rows at which to cut so that about this many tokens lie between cuts, with the first and the end."""
+    return np.unique(np.append(offsets.searchsorted(np.arange(0, offsets[-1], tokens)), [0, len(offsets) - 1]))
+
+
+def _runs(values: NDArray[Any], offsets: Offsets, rows: Offsets) -> NDArray[Any]:
+    """Arrow copies a string at a time, where NumPy would need an index for each value."""
+    buffers = [None, pa.py_buffer(offsets * values.itemsize), pa.py_buffer(np.ascontiguousarray(values).view(np.uint8))]
+    return raw_bytes(pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).take(rows))[0].view(
+        values.dtype
+    )
 
 
 def equal(ids: Ids, id: int | None) -> Flags:
@@ -143,6 +157,18 @@ class Batch:
     def slice(self, start: int, count: int) -> "Batch":
         offsets = self.offsets[start : start + count + 1]
         return self._with_tokens(self.rows.slice(start, count), slice(offsets[0], offsets[-1]), offsets - offsets[0])
+
+    def take(self, rows: Offsets) -> "Batch":
+        """These rows, in this order."""
+        offsets = offsets_of(self.lengths[rows])
+        mask, attention = (
+            None if flags is None else _runs(flags, self.offsets, rows) for flags in (self.mask, self.attention)
+        )
+        return Batch(self.rows.take(rows), _runs(self.ids, self.offsets, rows), offsets, mask, attention)
+
+    def portions(self, tokens: int) -> Iterator["Batch"]:
+        bounds = portion_bounds(self.offsets, tokens).tolist()
+        return (self.slice(start, stop - start) for start, stop in itertools.pairwise(bounds))
 
     def heads(self, rows: Offsets, most: int) -> "Batch":
         """The first `most` ids of each of these rows."""

@@ -17,6 +17,8 @@ Whole = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Length = Annotated[int, Meta(ge=2, le=1 << 26)]
 FormatName = Literal["parquet", "megatron", "datatrove", "olmo", "llmc"]
 Dtype = Literal["uint16", "int32", "uint32"]
+Strategy = Literal["best-fit", "concatenate"]
+Split = Literal["train", "val"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 

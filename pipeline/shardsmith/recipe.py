@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 import xxhash
 
-from shardsmith.options import Count, Dtype, FormatName, Settings
+from shardsmith.options import Count, Dtype, FormatName, Settings, Strategy
 from shardsmith.result import SpecialTokens
 
 
@@ -43,6 +43,18 @@ class ChatRecipe(msgspec.Struct, frozen=True, kw_only=True):
     adds_bos: bool
 
 
+class PackRecipe(msgspec.Struct, frozen=True, kw_only=True):
+    seq_len: int | None
+    strategy: Strategy | None
+    """None when documents are only shuffled."""
+    seed: int
+    val_fraction: float
+    shard_tokens: int
+    inputs: str
+    """A digest of the input shards. Every packed shard depends on all of them."""
+    shuffle_version: int
+
+
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: dict[str, str]
     """The library with its major version, and a digest of each part of the tokenizer."""
@@ -63,6 +75,12 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     """None when the input is text."""
     converted_from: str | None = None
     """A digest of the tokenizer that made the input's ids, if that is another."""
+    packing: PackRecipe | None = None
+
+    @property
+    def seq_len(self) -> int | None:
+        """The length of every row, if rows hold several documents."""
+        return self.packing.seq_len if self.packing else None
 
     @classmethod
     def of(
@@ -88,7 +106,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def digest(self) -> str:
-        return digest(msgspec.json.encode(self, order="sorted"))
+        # Records name their recipe by this, and those of unpacked outputs never had the key.
+        fields = {name: value for name, value in msgspec.structs.asdict(self).items() if name != "packing" or value}
+        return digest(msgspec.json.encode(fields, order="sorted"))
 
     def differences(self, stored: "Recipe") -> list[str]:
         """One phrase for each thing that this recipe does differently from a stored one."""
@@ -98,9 +118,14 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             found = [f"the tokenizer's library was {parts_was.get('library')} and is now {parts_now.get('library')}"]
         else:
             found = [f"the tokenizer's {part} differs" for part in parts_now if parts_now[part] != parts_was.get(part)]
-        return found + [f"{name} was {was[name]!r} and is now {now[name]!r}" for name in now if now[name] != was[name]]
+        changed = [name for name in now if name in was and now[name] != was[name]]
+        return found + [f"{name} was {was[name]!r} and is now {now[name]!r}" for name in changed]
 
     def _flat(self) -> dict[str, Any]:
         values: dict[str, Any] = msgspec.structs.asdict(self)
         rows, values["the digest of --from-tokenizer"] = values.pop("token_rows"), values.pop("converted_from")
-        return {"the command": "repair" if rows else "run"} | values | msgspec.structs.asdict(rows or TokenRows())
+        if packing := values.pop("packing"):
+            values |= msgspec.structs.asdict(packing)
+            values["the digest of the inputs"] = values.pop("inputs")
+        command = "pack" if packing else "repair" if rows else "run"
+        return {"the command": command} | values | msgspec.structs.asdict(rows or TokenRows())

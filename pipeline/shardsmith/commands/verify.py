@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import msgspec
 
-from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.commands.findings import Judge, finding_of
 from shardsmith.commands.prospect import Prospect, as_asked
 from shardsmith.commands.remedies import FRAMING, flags, migrate_command, repair_command
@@ -67,9 +66,7 @@ def _verify_foreign(settings: Settings, report: Verification, show_progress: boo
         )
     encoder = load(settings)
     recipe = Recipe.of(settings, {}, encoder.spec.special, "int32", of_tokens=True)
-    flow = TokenFlow(
-        encoder, recipe, settings["text_column"], turn_rules=turn_rules(encoder, usable_chat(encoder, settings))
-    )
+    flow = TokenFlow.of(encoder, recipe, settings, settings["text_column"])
     files, bystanders = without_bystanders(files, flow.wanted)
     report.ignored_files = ignored + bystanders
     _inspect(files, flow, settings, report, None, show_progress)
@@ -91,15 +88,8 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
         max_document_bytes=1 << 31,
     )
     shards = output.whole_shards()
-    rules = turn_rules(encoder, usable_chat(encoder, as_asked(manifest, settings)))
-    seen = _inspect(
-        [file for _, file in shards],
-        TokenFlow(encoder, recipe, turn_rules=rules),
-        settings,
-        report,
-        output,
-        show_progress,
-    )
+    flow = TokenFlow.of(encoder, recipe, as_asked(manifest, settings))
+    seen = _inspect([file for _, file in shards], flow, settings, report, output, show_progress)
     faulty = {finding.shard for finding in report.findings}
     for shard, _ in shards:
         if shard.path not in faulty:

@@ -2,24 +2,27 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from shardsmith.batch import CHAT, STARTS, Batch
-from shardsmith.chat.stored import check_messages
+from shardsmith.chat.stored import check_messages, turn_rules, usable_chat
 from shardsmith.execution.doubts import doubts
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.inputs.layout import Part, opening
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import Layout, read
 from shardsmith.ledger import Ledger
-from shardsmith.recipe import TokenRows
+from shardsmith.options import Settings
+from shardsmith.recipe import Recipe, TokenRows
 from shardsmith.rules import labels, padding, tokens, turns
 from shardsmith.rules.columns import unpack
 from shardsmith.rules.spelling import check_text
 from shardsmith.rules.survey import Habits, survey
 from shardsmith.rules.text import drop_unparsed
 from shardsmith.rules.turns import TurnRules
+from shardsmith.tokenizer.encoder import Encoder
 
 _SURVEY_TOKENS = 1 << 18
 _SURVEY_ROWS = 16
@@ -28,6 +31,11 @@ _SURVEY_ROWS = 16
 @dataclass(frozen=True, kw_only=True)
 class TokenFlow(Flow):
     turn_rules: TurnRules
+
+    @classmethod
+    def of(cls, encoder: Encoder, recipe: Recipe, settings: Settings, text_column: str | None = None) -> Self:
+        """The settings say which chat template the conversations follow."""
+        return cls(encoder, recipe, text_column, turn_rules=turn_rules(encoder, usable_chat(encoder, settings)))
 
     @property
     def stated(self) -> TokenRows:

@@ -3,23 +3,35 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardsmith.batch import ENDS, STARTS, Batch
+from shardsmith.batch import CHAT, ENDS, STARTS, Batch
 from shardsmith.formats.base import File, ShardFault, ShardSpec
 
 SUFFIX = ".provenance.parquet"
+SEQ_LENGTHS = "seq_lengths"
+"""In a packed row: the length of each piece, and then that of the padding if there is any."""
 _CARRIED = {"id": pa.string(), "piece": pa.int32(), STARTS: pa.bool_(), ENDS: pa.bool_(), "tokens": pa.int64()}
 
 
 def fields(spec: ShardSpec) -> dict[str, pa.DataType]:
-    may_be_cut = spec.recipe.max_length or spec.recipe.token_rows
+    if not spec.recipe.seq_len:
+        return of_piece(spec)
+    return {name: pa.list_(kind) for name, kind in ({SEQ_LENGTHS: pa.int32()} | of_piece(spec)).items()}
+
+
+def of_piece(spec: ShardSpec) -> dict[str, pa.DataType]:
+    recipe = spec.recipe
+    has_pieces = recipe.max_length or recipe.seq_len
+    may_be_cut = has_pieces or recipe.token_rows
     columns = {
+        "origin": pa.int32() if recipe.packing else None,
         "source": pa.string(),
         "row": pa.int64(),
         "id": pa.string() if spec.has_id else None,
-        "piece": pa.int32() if spec.recipe.max_length else None,
+        "piece": pa.int32() if has_pieces else None,
         STARTS: pa.bool_() if may_be_cut else None,
         ENDS: pa.bool_() if may_be_cut else None,
         "exact": pa.bool_(),
+        CHAT: pa.bool_() if recipe.packing else None,
     }
     return {name: kind for name, kind in columns.items() if kind is not None}
 
@@ -28,11 +40,16 @@ def table(batch: Batch, schema: pa.Schema, **own: pa.Array) -> pa.RecordBatch:
     def column(field: pa.Field) -> pa.Array:
         if field.name in own:
             return own[field.name]
-        if field.name in (STARTS, ENDS):
+        if field.name in (STARTS, ENDS) and field.type == pa.bool_():
             return pa.array(batch.flags(field.name))
         return batch.rows[field.name] if batch.has(field.name) else pa.nulls(len(batch), field.type)
 
     return pa.record_batch(list(map(column, schema)), schema=schema)
+
+
+def count(file: File) -> int:
+    with file.location.open(file.size, 1 << 16) as stream:
+        return int(pq.ParquetFile(stream).metadata.num_rows)
 
 
 def read(file: File) -> pa.Table:

@@ -172,7 +172,7 @@ def _check_size(files: Files, shard: Binary, payload: int, counted: int | None, 
     if "mask" in files and files["mask"].size != shard.tokens:
         cause = f"{files['mask'].name} has {files['mask'].size:,} bytes for {shard.tokens:,} ids, not one for each"
         raise ShardFault("bad_mask", cause, "Restore it.")
-    if rows is not None and "provenance" in files and len(provenance.read(files["provenance"])) != rows:
+    if rows is not None and "provenance" in files and provenance.count(files["provenance"]) != rows:
         raise bad_index(f"{files['provenance'].name} does not have the index's {rows:,} rows")
 
 

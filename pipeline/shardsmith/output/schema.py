@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from shardsmith.errors import ConfigError
 from shardsmith.inputs.listing import DATA_SUFFIX
-from shardsmith.options import Dtype
+from shardsmith.options import Dtype, Split
 from shardsmith.recipe import ChatRecipe, Recipe, digest
 from shardsmith.result import Counts, SpecialTokens, Verdict
 from shardsmith.storage import Location
@@ -20,7 +20,7 @@ RECORDS = "records.json"
 CARD = "README.md"
 TOKENIZER = "tokenizer"
 
-_OURS = re.compile(r"(shards|rejects|repairs|records)/[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}")
+_OURS = re.compile(r"(shards|shards/train|shards/val|rejects|repairs|records)/[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}")
 
 
 class Versioned(Struct, kw_only=True):
@@ -47,6 +47,7 @@ class Shard(Stored, kw_only=True):
     side_files: list[Stored]
     chat: bool = False
     """Whether it is known to hold only conversations."""
+    split: Split = "train"
 
 
 class Record(Versioned, kw_only=True):
@@ -73,6 +74,9 @@ class Record(Versioned, kw_only=True):
     shards: list[Shard]
     rejects: list[Stored]
     repairs: list[Stored]
+    cut_documents: int = 0
+    """Those that `pack` divided among several rows."""
+    cut_conversations: int = 0
 
     @property
     def path(self) -> str:
@@ -129,6 +133,16 @@ class Parent(Struct, kw_only=True):
     verdict: Verdict
 
 
+class Origin(Struct, kw_only=True):
+    """An output that was packed. The column `origin`, and an input's `root`, give its place in the list."""
+
+    path: str
+    manifest: str
+    """Its checksum."""
+    documents: int
+    tokens: int
+
+
 class Head(Claim, kw_only=True):
     """The start of the manifest, which does not grow with the output."""
 
@@ -145,6 +159,7 @@ class Head(Claim, kw_only=True):
     counts: Counts
     conversations: int
     """The documents in shards that hold conversations."""
+    origins: list[Origin] = []
 
 
 class Manifest(Head, kw_only=True):
