@@ -1,7 +1,9 @@
 PYTHON ?= python3
 PINNED = --quiet --constraint requirements/constraints.txt
+# `datasets` comes with the tests, and datatrove with the oracle that fetches the material.
+PEERS = .venv/installed-for-tests .cache/material/ready .cache/gigatoken/installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench race wide
 
 demo: .venv/installed .cache/sample
 	.venv/bin/shardsmith run --config configs/demo.yaml
@@ -14,8 +16,14 @@ lint: .venv/installed-for-tests
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-bench: .venv/installed .cache/material/ready
+bench: $(PEERS)
 	.venv/bin/python benchmarks/run.py "$(CORPUS)" $(ARGS)
+
+race: $(PEERS)
+	.venv/bin/python benchmarks/run.py "$(CORPUS)" --only race $(ARGS)
+
+wide: .venv/installed .cache/material/ready
+	.venv/bin/python benchmarks/wide.py "$(CORPUS)" $(ARGS)
 
 .cache/sample: examples/make_sample.py | .venv/installed
 	.venv/bin/python examples/make_sample.py $@
@@ -35,6 +43,11 @@ bench: .venv/installed .cache/material/ready
 	$(PYTHON) -m venv .venv-oracle
 	.venv-oracle/bin/pip install --quiet --constraint requirements/oracle.txt torch
 	.venv-oracle/bin/pip install --quiet --no-deps --requirement requirements/oracle.txt
+	touch $@
+
+.cache/gigatoken/installed: requirements/peers.txt
+	$(PYTHON) -m venv --clear .cache/gigatoken
+	.cache/gigatoken/bin/pip install --quiet --requirement requirements/peers.txt
 	touch $@
 
 .cache/material/ready: .venv-oracle/installed requirements/material.txt tests/oracle/material.py

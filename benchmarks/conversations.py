@@ -3,13 +3,12 @@
 import json
 import random
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from measuring import HERE, MATERIAL, ORACLE, OUTPUT, Command, measure, row, table
+from measuring import HERE, MATERIAL, ORACLE, OUTPUT, measure, row, shardsmith, table
 
 TOKENIZER = MATERIAL / "smollm-instruct"
 TEMPLATE = (
@@ -43,8 +42,7 @@ def main(corpus: Path, rounds: int) -> None:
             pq.write_table(pa.Table.from_pylist(rows), Path(name, "rows.parquet"), row_group_size=len(rows) // 20)
             Path(name, "rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
             for source in Path(name, "rows.parquet"), Path(name, "rows.jsonl"):
-                ours: Command = [sys.executable, "-m", "shardsmith", "run", source, "-o", OUTPUT, "-t", TOKENIZER]
-                ours += ["--chat-template", template, "--json"]
+                ours = shardsmith("run", source, "-o", OUTPUT, "-t", TOKENIZER, "--chat-template", template)
                 # The peer takes a minute or more, so it runs once, between ours.
                 runs = [measure(ours) for _ in range(rounds // 2)]
                 peer = measure([ORACLE, HERE / "with_datasets_map.py", source, OUTPUT, TOKENIZER, template]).seconds

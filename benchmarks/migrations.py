@@ -3,14 +3,13 @@
 import json
 import shutil
 import statistics
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
-from measuring import MATERIAL, OUTPUT, Command, measure, row, table
+from measuring import MATERIAL, OUTPUT, measure, row, shardsmith, table
 
 Spec = dict[str, Any]
 
@@ -36,8 +35,12 @@ EDITS: dict[str, Callable[[Spec], None]] = {
 WORD = "spin_lock_bh"
 
 
-def shardsmith(*words: str | Path) -> Command:
-    return [sys.executable, "-m", "shardsmith", *words, "--json"]
+def edited(tokenizer: Path, verdict: str, folder: Path) -> Path:
+    """A copy of a tokenizer, changed so that `migrate` comes to this verdict."""
+    shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
+    EDITS[verdict](spec := json.loads((folder / "tokenizer.json").read_text()))
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    return folder
 
 
 def main(corpus: Path, rounds: int) -> None:
@@ -57,10 +60,8 @@ def main(corpus: Path, rounds: int) -> None:
             for source, old in (corpus, work / "old"), (work / "tiny.parquet", work / "tiny"):
                 shutil.rmtree(old, ignore_errors=True)
                 measure(shardsmith("run", source, "-o", old, "-t", MATERIAL / model, "--format", kind))
-            for verdict, edit in EDITS.items():
-                new = shutil.copytree(MATERIAL / model, work / "new", dirs_exist_ok=True)
-                edit(spec := json.loads((new / "tokenizer.json").read_text()))
-                (new / "tokenizer.json").write_text(json.dumps(spec))
+            for verdict in EDITS:
+                new = edited(MATERIAL / model, verdict, work / "new")
                 # Start-up is what the same command takes on two documents.
                 commands = [shardsmith("migrate", work / old, "-o", OUTPUT, "-t", new) for old in ("old", "tiny")]
                 for source in corpus, work / "tiny.parquet":

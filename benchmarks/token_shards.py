@@ -3,20 +3,15 @@
 import json
 import shutil
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import HERE, MATERIAL, ORACLE, OUTPUT, Command, measure, row, table
+from measuring import HERE, MATERIAL, ORACLE, OUTPUT, Command, measure, row, shardsmith, table
 from numpy.typing import NDArray
 
 GPT2, EOS = MATERIAL / "gpt2", 50256
 FORMATS = ["megatron", "datatrove", "olmo", "llmc", "parquet"]
-
-
-def shardsmith(*words: str | Path) -> Command:
-    return [sys.executable, "-m", "shardsmith", *words, "--json"]
 
 
 def median_seconds(command: Command, rounds: int) -> tuple[float, int]:

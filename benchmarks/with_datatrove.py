@@ -10,7 +10,7 @@ from datatrove.pipeline.tokens import DocumentTokenizer
 if __name__ == "__main__":
     corpus, output, tokenizer = sys.argv[1:]
     steps = [
-        ParquetReader(corpus),
+        ParquetReader(corpus, read_metadata=False),
         DocumentTokenizer(
             output,
             tokenizer_name_or_path=tokenizer,
@@ -19,4 +19,4 @@ if __name__ == "__main__":
             batch_size=1000,
         ),
     ]
-    LocalPipelineExecutor(steps, tasks=os.cpu_count(), logging_dir=f"{output}/logs").run()
+    LocalPipelineExecutor(steps, tasks=len(os.sched_getaffinity(0)), logging_dir=f"{output}/logs").run()
