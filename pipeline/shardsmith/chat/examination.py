@@ -3,8 +3,7 @@
 import numpy as np
 
 from shardsmith.chat.encoding import ChatEncoder
-from shardsmith.chat.setup import Chat, find_chat
-from shardsmith.errors import ConfigError
+from shardsmith.chat.setup import Chat, Unusable, find_chat
 from shardsmith.options import Settings
 from shardsmith.result import Symptom
 from shardsmith.tokenizer.encoder import Encoder
@@ -18,11 +17,8 @@ def examine(
     try:
         if (chat := find_chat(encoder, settings)) is None:
             return None, [], []
-    except ConfigError as error:
-        fact, _, fix = str(error).partition(". It must")
-        if not fix:
-            raise
-        return None, [], [_unusable(f"{fact}.", f"It must{fix}")]
+    except Unusable as error:
+        return None, [], [_unusable(error.fact, error.fix)]
     batch, fault = ChatEncoder(chat, encoder).sample(turns=2)
     if fault or batch.mask is None:
         fact = f"The chat template ({chat.origin}) fails on a conversation of two turns: {fault}."

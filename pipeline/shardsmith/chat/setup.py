@@ -59,8 +59,21 @@ class Chat:
         return {TEMPLATE_FILES[name]: text.encode() for name, text in self.source.templates.items()}
 
 
+class Unusable(ConfigError):
+    """No loss mask can be proven with a template."""
+
+    fix = (
+        "It must render a user's and an assistant's message, and end the latter with a special token of this "
+        "tokenizer. Give another with --chat-template."
+    )
+
+    def __init__(self, fact: str) -> None:
+        super().__init__(f"{fact} {self.fix}")
+        self.fact = fact
+
+
 def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
-    """None if there is no template. Raises `ConfigError` for one that is of no use."""
+    """None if there is no template. Raises `Unusable` for one that is of no use."""
     config = json.loads(encoder.spec.files["tokenizer_config.json"])
     templates, origin = _templates(encoder.spec.files, config, settings["chat_template"])
     if "default" not in templates:
@@ -94,10 +107,7 @@ def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
             raise Refused("template_error", f"the tokenizer has {len(tokens):,} special tokens to write it with")
         return _tried(chat)
     except Refused as error:
-        raise ConfigError(
-            f"The chat template ({origin}) cannot be used: {error}. It must render a user's and an assistant's "
-            "message, and end the latter with a special token of this tokenizer. Give another with --chat-template."
-        ) from None
+        raise Unusable(f"The chat template ({origin}) cannot be used: {error}.") from None
 
 
 def _tried(chat: Chat) -> Chat:

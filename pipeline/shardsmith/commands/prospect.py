@@ -24,6 +24,7 @@ from shardsmith.recipe import TokenRows
 from shardsmith.result import Comparison, Example
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.sources import TEMPLATE_FILES
+from shardsmith.tokenizer.special import NoSuchToken, Unsettled
 
 _KEPT = (
     "allow_special",
@@ -64,9 +65,9 @@ class Prospect:
         self.settings = cast(Settings, earlier | given)
         try:
             fresh = flow_for(self.settings, of_tokens=False, may_widen=True)
-        except ConfigError as error:
-            if carried := [name for name in ("bos", "eos", "pad") if f"(--{name})" in str(error) and name not in given]:
-                raise ConfigError(f"The old run was given --{carried[0]}, so give it anew. {error}") from None
+        except (NoSuchToken, Unsettled) as error:
+            if error.option and error.option.removeprefix("--") not in given:
+                raise ConfigError(f"The old run was given {error.option}, so give it anew. {error}") from None
             raise
         # 16 bits were a wish about the old vocabulary.
         if manifest.asked.dtype == "uint16" and fresh.recipe.dtype != "uint16":
@@ -80,7 +81,8 @@ class Prospect:
                 f"{output.folder} holds conversations, but {fresh.encoder.spec.name} has no chat template. "
                 "Give one with --chat-template."
             )
-        judgement = judge(manifest, Side(old, manifest.recipe, chats[0]), Side(fresh.encoder, fresh.recipe, chats[1]))
+        sides = Side(old, manifest.recipe, chats[0]), Side(fresh.encoder, fresh.recipe, chats[1])
+        judgement = judge(manifest, *sides, will_write=bool(settings["output"]))
         reading = msgspec.structs.replace(manifest.recipe, token_rows=TokenRows(), max_document_bytes=1 << 31)
         self.flow = MigrationFlow(
             fresh.encoder,

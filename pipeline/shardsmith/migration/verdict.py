@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from shardsmith.chat.setup import Chat
+from shardsmith.formats import FORMATS
 from shardsmith.migration.change import Change, compare
 from shardsmith.output.schema import Head
 from shardsmith.recipe import Recipe
@@ -38,13 +39,17 @@ def _named(token: Token | None) -> str:
     return f"{token.text!r} = {token.id}" if token else "none"
 
 
-def judge(manifest: Head, old: Side, new: Side) -> Judgement:
+def judge(manifest: Head, old: Side, new: Side, will_write: bool) -> Judgement:
     change = compare(old.encoder, new.encoder)
     words = list(change.words)
     library = old.encoder.backend.identity()["library"]
     if manifest.recipe.tokenizer.get("library") != library:
-        change.everything = True
-        words.append(f"the shards were made with {manifest.recipe.tokenizer.get('library')}, and this is {library}")
+        # They differ only on rare characters, so the shards hold. But a new output names this library as its maker.
+        change.everything |= will_write
+        words.append(
+            f"the shards were made with {manifest.recipe.tokenizer.get('library')} and this is {library}, "
+            "so a new output would have every document encoded again"
+        )
 
     was, now = old.encoder.spec.special, new.encoder.spec.special
     roles = {"BOS": (was.bos, now.bos), "EOS": (was.eos, now.eos), "pad": (was.pad, now.pad)}
@@ -62,7 +67,7 @@ def judge(manifest: Head, old: Side, new: Side) -> Judgement:
     if old.chat and new.chat:
         chat_words, chat_renumbered = _of_chat(old.chat, new.chat, change.special)
         words += chat_words
-        framed_by_us = old.recipe.format == "olmo" or old.chat.recipe.adds_bos
+        framed_by_us = FORMATS[old.recipe.format].scans_for_eos or old.chat.recipe.adds_bos
         # A turn that was too long may now fit, and a shard holds nothing of it.
         redo_chat = (
             bool(chat_words) or (respelled and framed_by_us) or (change.is_partial and bool(old.recipe.max_length))

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from shardsmith.tokenizer.patterns import PORTABLE
+
 Merge = tuple[str, str]
 
 
@@ -36,13 +38,13 @@ class Anatomy:
         return dict(msgspec.json.decode(msgspec.json.decode(self.model, type=_Pieces).vocab))
 
 
-def plain_split(rule: Any, portable: frozenset[str]) -> Any:
-    """A split rule without its defaults. `portable` patterns mean the same in every regex dialect."""
+def plain_split(rule: Any) -> Any:
+    """A split rule without its defaults."""
     if isinstance(rule, dict) and rule.get("type") == "Sequence":
-        steps = [plain_split(step, portable) for step in rule["pretokenizers"]]
+        steps = [plain_split(step) for step in rule["pretokenizers"]]
         return steps[0] if len(steps) == 1 else steps
     if isinstance(rule, dict) and rule.get("type") == "Split":
         rule = {"behavior": "Isolated", "invert": False} | rule
-        if isinstance(regex := rule["pattern"].get("Regex"), dict) and regex["pattern"] in portable:
+        if isinstance(regex := rule["pattern"].get("Regex"), dict) and regex["pattern"] in PORTABLE:
             rule["pattern"] = regex["pattern"]
     return rule

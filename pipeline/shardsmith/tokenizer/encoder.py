@@ -1,8 +1,7 @@
 """A tokenizer with its special tokens decided: what workers are sent, and what they encode with."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,27 +12,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardsmith.batch import Batch, Flags, Ids, flatten, raw_bytes
-from shardsmith.errors import ConfigError, ShardsmithError
+from shardsmith.errors import ConfigError
 from shardsmith.ledger import Ledger
 from shardsmith.result import SpecialTokens
-from shardsmith.tokenizer.backend import Backend, Files
+from shardsmith.tokenizer.backend import Backend, Files, LibraryError, library_errors
 from shardsmith.tokenizer.ranks import SETTINGS_FILE, Definition
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
-
-class LibraryError(Exception):
-    """A tokenizer library refused its input, or panicked on it."""
-
-
-@contextmanager
-def library_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ShardsmithError, MemoryError, KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # A Rust panic is not an Exception.
-        raise LibraryError(str(error)[:300] or type(error).__name__) from None
+__all__ = ["Encoder", "LibraryError", "Roles", "Spec", "Spotter", "library_errors", "open_backend"]
 
 
 def open_backend(files: Files, allowed: Sequence[str]) -> Backend:

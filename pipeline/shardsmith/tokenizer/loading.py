@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from shardsmith.errors import ConfigError, redact
 from shardsmith.options import Settings, TiktokenSettings
 from shardsmith.result import SpecialTokens
-from shardsmith.tokenizer import conversion, ranks, sources, special
-from shardsmith.tokenizer.backend import MAX_ID, Backend, Files
-from shardsmith.tokenizer.encoder import Encoder, LibraryError, Spec, library_errors
-from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend, make_repeatable, with_template
+from shardsmith.tokenizer import conversion, library, ranks, sources, special
+from shardsmith.tokenizer.backend import MAX_ID, Backend, Files, LibraryError, library_errors
+from shardsmith.tokenizer.encoder import Encoder, Spec
+from shardsmith.tokenizer.file import make_repeatable, with_template
+from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 
 _CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
@@ -58,7 +59,7 @@ def open_tokenizer(given: str | TiktokenSettings, allowed: list[str], found: Fil
     except LibraryError as error:
         raise ConfigError(
             f"Cannot load the tokenizer {name}: {error}. It must be a complete tokenizer.json whose parts "
-            "tokenizers 1.x supports, or a tiktoken encoding with a valid pattern."
+            f"tokenizers {library.VERSION} supports, or a tiktoken encoding with a valid pattern."
         ) from None
     if backend.size - 1 > MAX_ID:
         raise ConfigError(f"The tokenizer's highest id is {backend.size - 1:,}. Ids up to {MAX_ID:,} are supported.")
@@ -91,6 +92,8 @@ def _tokenizers(data: bytes, allowed: list[str], claims: special.Claims, notes: 
         f"tokenizer.json lists {token!r} as id {declared}, but the library gives it id {actual}, which is used."
         for token, (declared, actual) in list(backend.renumbered().items())[:3]
     ]
+    if library.IS_OLD:
+        notes.append(_slower("encoding is about 20 times slower"))
     return backend, {"tokenizer.json": data}
 
 
@@ -110,10 +113,19 @@ def _tiktoken(
         with_converted = files | {"tokenizer.json": converted}
         backend = TiktokenBackend(definition, with_converted, allowed)
         if backend.agrees_on(conversion.probes(definition)):
+            if library.IS_OLD:
+                notes.append(_slower("tiktoken itself encodes, which is about 5 times slower"))
             return backend, with_converted
     if definition.convert:
         notes.append("No fast form of this encoding could be proven, so tiktoken itself encodes, which is slower.")
     return TiktokenBackend(definition, files, allowed), files
+
+
+def _slower(loss: str) -> str:
+    return (
+        f"tokenizers {library.VERSION} is installed, perhaps for transformers, so {loss} than with tokenizers 1.x. "
+        "For full speed, give shardsmith an environment of its own."
+    )
 
 
 def _frozen_config(claims: special.Claims, tokens: SpecialTokens) -> bytes:

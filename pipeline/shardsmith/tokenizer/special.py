@@ -31,9 +31,19 @@ class Claims:
 class Unsettled(ConfigError):
     """The tokenizer's files do not decide a token."""
 
-    def __init__(self, fact: str, fix: str) -> None:
+    def __init__(self, fact: str, fix: str, option: str | None = None) -> None:
         super().__init__(f"{fact} {fix}")
         self.fact, self.fix = fact, fix
+        self.option = option
+        """The option that named the token, if one did."""
+
+
+class NoSuchToken(ConfigError):
+    """An option names a token that the vocabulary does not have."""
+
+    def __init__(self, message: str, option: str) -> None:
+        super().__init__(message)
+        self.option = option
 
 
 def letters(token: str) -> str:
@@ -55,6 +65,7 @@ def resolve(backend: Backend, claims: Claims, options: Settings) -> SpecialToken
             raise Unsettled(
                 f"{token.text!r} ({token.origin}) is ordinary text, and cannot be {role}.",
                 f"Give --{role.lower()} the spelling of a special token: {_candidates(backend)}.",
+                token.origin if token.origin.startswith("--") else None,
             )
     for spelling in options["allow_special"]:
         if spelling not in backend.special:
@@ -86,9 +97,10 @@ def listed(tokens: list[Token]) -> str:
 
 def _chosen(backend: Backend, origin: str, text: str) -> Token:
     if (id := backend.token_to_id(text.encode(errors="replace").decode())) is None:
-        raise ConfigError(
+        raise NoSuchToken(
             f"The token {text!r} ({origin}) is not in the vocabulary.{did_you_mean(text, backend.special)} "
-            f"Name a token by its spelling; the special ones are {_candidates(backend)}."
+            f"Name a token by its spelling; the special ones are {_candidates(backend)}.",
+            origin,
         )
     return Token(text, id, origin)
 

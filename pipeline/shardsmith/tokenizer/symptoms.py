@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal
 
-import msgspec
-
 from shardsmith.batch import flatten
 from shardsmith.errors import some_of
 from shardsmith.result import SpecialTokens, Symptom, Token
-from shardsmith.tokenizer import special
+from shardsmith.tokenizer import library, special
 from shardsmith.tokenizer.backend import Backend
+from shardsmith.tokenizer.file import parsed, sections_of
 from shardsmith.tokenizer.loading import Opened
 from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
 
@@ -68,6 +67,10 @@ def of_files(opened: Opened, declared: dict[str, list[Token]]) -> Iterator[Sympt
         if "gives it id" in note:
             risk = "Library versions that obey the file give other ids."
             yield _symptom("renumbered", "warning", note, risk, "Number the added tokens in sequence.")
+    if library.IS_OLD:
+        risk = "Encoding is many times slower, and an output that was begun with 1.x cannot be added to."
+        fix = "Give shardsmith an environment without transformers, which requires the older library."
+        yield _symptom("old_library", "note", f"tokenizers {library.VERSION} is installed, not 1.x.", risk, fix)
 
 
 def _name(role: str) -> str:
@@ -76,9 +79,9 @@ def _name(role: str) -> str:
 
 def _without_vocabulary(opened: Opened) -> dict[str, Any]:
     data = opened.found.get("tokenizer.json", b"{}").removeprefix(b"\xef\xbb\xbf")
-    sections = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-    dropout = msgspec.json.decode(sections.pop("model", b"{}"), type=dict[str, msgspec.Raw]).get("dropout", b"null")
-    return {name: msgspec.json.decode(raw) for name, raw in (sections | {"dropout": dropout}).items()}
+    sections = sections_of(data)
+    dropout = parsed(sections_of(sections.pop("model", b"{}")), "dropout")
+    return {name: parsed(sections, name) for name in sections} | {"dropout": dropout}
 
 
 def _saved_settings(spec: dict[str, Any]) -> Iterator[Symptom]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import cast
 
 import msgspec
 import numpy as np
@@ -11,8 +13,9 @@ from numpy.typing import NDArray
 from shardsmith.batch import Ids
 from shardsmith.errors import ConfigError
 from shardsmith.recipe import digest
+from shardsmith.tokenizer import library
 from shardsmith.tokenizer.anatomy import Anatomy
-from shardsmith.tokenizer.backend import Files
+from shardsmith.tokenizer.backend import Files, LibraryError, library_errors
 from shardsmith.tokenizer.conversion import as_json
 from shardsmith.tokenizer.ranks import RANKS_FILE, Definition
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
@@ -40,11 +43,14 @@ class TiktokenBackend:
             mergeable_ranks=definition.ranks,
             special_tokens=definition.special,
         )
-        converted = files.get("tokenizer.json")
-        self._converted = TokenizersBackend(converted, allowed) if converted else None
         self.special = self.added = definition.special
         self.size = self._encoding.n_vocab
         self.base_size = len(definition.ranks)
+
+    @cached_property
+    def _converted(self) -> TokenizersBackend | None:
+        converted = self._files.get("tokenizer.json")
+        return TokenizersBackend(converted, sorted(self._allowed)) if converted else None
 
     def identity(self) -> dict[str, str]:
         return {
@@ -82,6 +88,8 @@ class TiktokenBackend:
         return all(map(np.array_equal, self._converted.encode(texts), map(self._own_ids, texts)))
 
     def encode(self, texts: list[str]) -> list[NDArray[np.integer]]:
+        if library.IS_OLD and "tokenizer.json" in self._files:
+            return list(map(self._own_ids_if_any, texts))
         if self._converted is None or not texts:
             return [self._own_ids(text) for text in texts]
         sample = texts[len(texts) // 2]
@@ -108,6 +116,14 @@ class TiktokenBackend:
 
     def _own_ids(self, text: str) -> NDArray[np.integer]:
         return self._encoding.encode_to_numpy(text, allowed_special=self._allowed, disallowed_special=())
+
+    def _own_ids_if_any(self, text: str) -> NDArray[np.integer]:
+        """tiktoken is faster than tokenizers 0.x, but its regex engine gives up on a million spaces."""
+        try:
+            with library_errors():
+                return self._own_ids(text)
+        except LibraryError:
+            return cast(TokenizersBackend, self._converted).encode([text])[0]
 
     def decode(self, ids: Ids) -> str:
         return self._encoding.decode(ids.tolist())

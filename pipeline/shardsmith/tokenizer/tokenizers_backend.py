@@ -1,24 +1,25 @@
-"""The backend for a `tokenizer.json`. This is the only module that imports `tokenizers`."""
+"""The backend for a `tokenizer.json`."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 
 from shardsmith.batch import Ids, flatten
 from shardsmith.errors import ConfigError
 from shardsmith.recipe import digest
-from shardsmith.result import Token
+from shardsmith.tokenizer import library
 from shardsmith.tokenizer.anatomy import Anatomy, plain_split
 from shardsmith.tokenizer.backend import Files
-from shardsmith.tokenizer.conversion import PORTABLE_PATTERNS
+from shardsmith.tokenizer.file import BYTE_PIECES, ModelSettings, parsed, sections_of
+from shardsmith.tokenizer.library import threads_per_call
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
+
+__all__ = ["TokenizersBackend", "threads_per_call"]
 
 _PARTS = {
     "model": "vocabulary",
@@ -31,64 +32,11 @@ _PARTS = {
 _REMOVES_WHITESPACE = re.compile(
     rb'"(BertPreTokenizer|Whitespace|WhitespaceSplit|CharDelimiterSplit|UnicodeScripts|Removed)"'
 )
-_BYTE_PIECES = {f"<0x{byte:02X}>": byte for byte in range(256)}
 # Characters outside the byte alphabet become one that Latin-1 cannot encode.
 _TO_LATIN1 = dict.fromkeys(range(256), 0xFFFF) | {ord(char): byte for byte, char in enumerate(BYTE_ALPHABET)}
 
 
-class _Model(msgspec.Struct):
-    """A model's settings, without its vocabulary."""
-
-    type: str
-    byte_level: bool = False
-    byte_fallback: bool = False
-    unk_id: int | None = None
-    unk_token: str | None = None
-    continuing_subword_prefix: str | None = None
-    end_of_word_suffix: str | None = None
-
-
-def _sections(json: bytes | str | msgspec.Raw) -> dict[str, Any]:
-    """An object's members, each left unparsed: a vocabulary takes 0.2 s to parse in full."""
-    return msgspec.json.decode(json, type=dict[str, msgspec.Raw])
-
-
-@contextmanager
-def threads_per_call(count: int) -> Iterator[None]:
-    """Limit the library's own thread pool, which belongs to the whole process."""
-    before = tokenizers.get_max_threads()
-    tokenizers.set_max_threads(count)
-    try:
-        yield
-    finally:
-        tokenizers.set_max_threads(before)
-
-
-def make_repeatable(json: bytes) -> bytes:
-    """A `tokenizer.json` with saved truncation, padding and BPE dropout turned off."""
-    spec = _sections(json)
-    model = _sections(spec.get("model", b"{}"))
-    if "dropout" in model:
-        model["dropout"] = None
-    return msgspec.json.encode(spec | {"truncation": None, "padding": None, "model": model})
-
-
-def with_template(json: bytes, before: list[Token], after: list[Token]) -> bytes:
-    """A `tokenizer.json` whose post-processor puts these tokens around a text."""
-    spec = _sections(json)
-    template: dict[str, Any] = {"type": "TemplateProcessing"}
-    if bytes(spec.get("version", b"")) == b'"2.0"':
-        single = [*({"ids": [t.id]} for t in before), {"seq": "A"}, *({"ids": [t.id]} for t in after)]
-        template |= {"single": single, "pair": [*single, {"seq": "B", "type_id": 1}]}
-    else:
-        opening, closing = ([{"SpecialToken": {"id": t.text, "type_id": 0}} for t in side] for side in (before, after))
-        items = [*opening, {"Sequence": {"id": "A", "type_id": 0}}, *closing]
-        template |= {"single": items, "pair": [*items, {"Sequence": {"id": "B", "type_id": 1}}]}
-        template["special_tokens"] = {t.text: {"id": t.text, "ids": [t.id], "tokens": [t.text]} for t in before + after}
-    return msgspec.json.encode(spec | {"post_processor": template})
-
-
-def _sentencepiece_decoder(decoder: dict[str, Any], model: _Model) -> bool | None:
+def _sentencepiece_decoder(decoder: dict[str, Any], model: ModelSettings) -> bool | None:
     """Whether a SentencePiece decoder removes the leading space. None for any other decoder."""
     if model.byte_level:
         return None
@@ -107,33 +55,32 @@ def _sentencepiece_decoder(decoder: dict[str, Any], model: _Model) -> bool | Non
 
 class TokenizersBackend:
     def __init__(self, json: bytes, allowed: Sequence[str]) -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_str(json.decode())
+        tokenizer = library.parse(json)
         # The library's own spelling of the file, which is the same however the file was laid out.
-        self._spec = _sections(self._tokenizer.to_str())
-        self._model = msgspec.json.decode(self._spec["model"], type=_Model)
+        self._spec = sections_of(tokenizer.to_str())
+        self._model = msgspec.json.decode(self._spec["model"], type=ModelSettings)
         self.kind = ("byte-level " if self._model.byte_level else "") + self._model.type
-        self._added: list[dict[str, Any]] = msgspec.json.decode(self._spec["added_tokens"]) or []
+        self._added: list[dict[str, Any]] = parsed(self._spec, "added_tokens") or []
         special = [token["content"] for token in self._added if token["special"]]
         if allowed:
             # An added token that is not special is matched in text, which is just what is asked.
             for token in self._added:
                 token["special"] &= token["content"] not in allowed
-            self._tokenizer = self._edited(added_tokens=self._added)
-        self._compiled = self._tokenizer.compile()
-        self._without: dict[frozenset[int], tokenizers.CompiledTokenizer] = {}
+        self._compiled = self._edited(added_tokens=self._added) if allowed else tokenizer.compile()
+        self._without: dict[frozenset[int], library.Compiled] = {}
         self.special = {token: id for token in special if (id := self.token_to_id(token)) is not None}
         self.added = {token.content: id for id, token in self._compiled.added_tokens.items()}
         unknown = self._model.unk_token
         self.unknown_id = self.token_to_id(unknown) if unknown else self._model.unk_id
-        strips = _sentencepiece_decoder(msgspec.json.decode(self._spec["decoder"]) or {}, self._model)
+        strips = _sentencepiece_decoder(parsed(self._spec, "decoder") or {}, self._model)
         self._space = b" " if strips is None else "▁".encode()
         plain = self._model.byte_level or strips is not None
         self.joins_pieces = plain and not (self._model.continuing_subword_prefix or self._model.end_of_word_suffix)
         self.strips_space = bool(strips)
         self.drops_whitespace = bool(_REMOVES_WHITESPACE.search(bytes(self._spec["pre_tokenizer"])))
 
-    def _edited(self, **sections: object) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(msgspec.json.encode(self._spec | sections).decode())
+    def _edited(self, **sections: object) -> library.Compiled:
+        return library.parse(msgspec.json.encode(self._spec | sections)).compile()
 
     @cached_property
     def _model_ids(self) -> dict[str, int]:
@@ -151,23 +98,23 @@ class TokenizersBackend:
 
     def identity(self) -> dict[str, str]:
         parts = {name: digest(bytes(self._spec[key])) for key, name in _PARTS.items()}
-        return {"library": f"tokenizers {tokenizers.__version__.split('.')[0]}", **parts}
+        return {"library": f"tokenizers {library.MAJOR}", **parts}
 
     def anatomy(self) -> Anatomy:
-        parsed = {key: msgspec.json.decode(self._spec[key]) for key in _PARTS if key != "model"}
-        parts = _sections(self._spec["model"])
+        steps = {key: parsed(self._spec, key) for key in _PARTS if key != "model"}
+        parts = sections_of(self._spec["model"])
         settings = {key: msgspec.json.decode(raw) for key, raw in parts.items() if key not in ("vocab", "merges")}
         # Files leave out a default or write it down, and name the unknown token by its id or its text.
         kind = {key: value for key, value in settings.items() if value and key not in ("ignore_merges", "unk_id")}
         pipeline = {
             "kind of model": kind | {"unknown": self.unknown_id is not None and self.id_to_token(self.unknown_id)},
-            **{_PARTS[key]: parsed[key] for key in ("normalizer", "piece_normalizer")},
+            **{_PARTS[key]: steps[key] for key in ("normalizer", "piece_normalizer")},
             "spelling of spaces": self._space,
-            "split rule": plain_split(parsed["pre_tokenizer"], PORTABLE_PATTERNS),
+            "split rule": plain_split(steps["pre_tokenizer"]),
         }
         flags = ["lstrip", "rstrip", "single_word", "special"]
         # It says whether a token is sought before or after normalizing, and so before or after other tokens.
-        if parsed["normalizer"] or parsed["piece_normalizer"] or not all(token["special"] for token in self._added):
+        if steps["normalizer"] or steps["piece_normalizer"] or not all(token["special"] for token in self._added):
             flags.append("normalized")
         added = {
             t["content"]: {"id": self.added.get(t["content"]), "normalized": False} | {f: bool(t.get(f)) for f in flags}
@@ -175,7 +122,7 @@ class TokenizersBackend:
         }
         return Anatomy(
             pipeline=pipeline,
-            decoder=self.strips_space if self.joins_pieces else parsed["decoder"],
+            decoder=self.strips_space if self.joins_pieces else steps["decoder"],
             settings=settings,
             vocabulary=self._model_ids,
             added={text: rule for text, rule in added.items() if rule["id"] is not None},
@@ -187,7 +134,7 @@ class TokenizersBackend:
         before: list[int] = []
         after: list[int] = []
         side = before
-        for item in (msgspec.json.decode(self._spec["post_processor"]) or {}).get("single", []):
+        for item in (parsed(self._spec, "post_processor") or {}).get("single", []):
             if "seq" in item:
                 side = after
             side.extend(item.get("ids", []))
@@ -195,7 +142,7 @@ class TokenizersBackend:
 
     def roles(self) -> dict[str, str]:
         """What the file itself declares, such as `{"eos_token": "</s>"}`."""
-        return msgspec.json.decode(self._spec["role_to_token"]) or {}
+        return parsed(self._spec, "role_to_token") or {}
 
     def renumbered(self) -> dict[str, tuple[int, int | None]]:
         """Added token -> the id that the file declares and the other one that the library gives it."""
@@ -224,8 +171,8 @@ class TokenizersBackend:
             except UnicodeEncodeError:
                 return token.encode()
         return (
-            bytes([_BYTE_PIECES[token]])
-            if model.byte_fallback and token in _BYTE_PIECES
+            bytes([BYTE_PIECES[token]])
+            if model.byte_fallback and token in BYTE_PIECES
             else self._spaced(token.encode())
         )
 
@@ -239,14 +186,14 @@ class TokenizersBackend:
         return self._compiled.id_to_token(id) if 0 <= id < self.size else None
 
     def encode(self, texts: list[str]) -> list[NDArray[np.integer]]:
-        return _encode(self._compiled, texts)
+        return library.encode(self._compiled, texts)
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         if hidden not in self._without:
-            self._without[hidden] = self._hide(hidden).compile()
-        return _encode(self._without[hidden], [text])[0]
+            self._without[hidden] = self._hide(hidden)
+        return library.encode(self._without[hidden], [text])[0]
 
-    def _hide(self, hidden: frozenset[int]) -> tokenizers.Tokenizer:
+    def _hide(self, hidden: frozenset[int]) -> library.Compiled:
         """Rename tokens to what no text spells. Removing them would shift other ids."""
         return self._edited(
             **self._with_names({self.id_to_token(id) or "": f"<{digest(str(id).encode())}>" for id in hidden})
@@ -273,7 +220,7 @@ class TokenizersBackend:
         # By id, as the library respells a byte-level model's special tokens that are not ASCII.
         if set(map(self.token_to_id, names)).isdisjoint(self._model_ids.values()):
             return sections
-        model = msgspec.json.decode(self._spec["model"])
+        model = parsed(self._spec, "model")
         if self._model.type == "Unigram":
             model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
         else:
@@ -292,21 +239,14 @@ class TokenizersBackend:
 
     def normalize(self, texts: list[str]) -> list[bytes]:
         normalizer, vocabulary = self._normalizer
-        return list(map(self._spaced, vocabulary.spell(*flatten(_encode(normalizer, texts))).to_pylist()))
+        return list(map(self._spaced, vocabulary.spell(*flatten(library.encode(normalizer, texts))).to_pylist()))
 
     @cached_property
-    def _normalizer(self) -> tuple[tokenizers.CompiledTokenizer, Vocabulary]:
+    def _normalizer(self) -> tuple[library.Compiled, Vocabulary]:
         # The library cannot run a normalizer alone. So this is the same tokenizer with a model that
         # has one id for each byte: its ids spell exactly the text that the real model is given.
-        model = {"type": "BPE", "vocab": _BYTE_PIECES, "merges": [], "byte_fallback": True, "byte_level": False}
+        model = {"type": "BPE", "vocab": BYTE_PIECES, "merges": [], "byte_fallback": True, "byte_level": False}
         unused = dict.fromkeys(("pre_tokenizer", "post_processor", "decoder", "role_to_token"))
-        compiled = self._edited(model=model, added_tokens=self._added, **unused).compile()
+        compiled = self._edited(model=model, added_tokens=self._added, **unused)
         pieces = {id: token.content.encode() for id, token in compiled.added_tokens.items()}
         return compiled, Vocabulary(pieces | {byte: bytes([byte]) for byte in range(256)})
-
-
-def _encode(compiled: tokenizers.CompiledTokenizer, texts: list[str]) -> list[NDArray[np.integer]]:
-    encodings = compiled.encode_batch(
-        texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
-    )
-    return cast(list[NDArray[np.integer]], [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])

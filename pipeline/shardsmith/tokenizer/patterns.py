@@ -1,0 +1,36 @@
+"""The well-known split patterns."""
+
+from typing import Any
+
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_R50K = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+CL100K = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
+    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+)
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3 = rf"{_ENDING}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_O200K = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+_QWEN2 = _LLAMA3.replace("{1,3}", "")
+_TEKKEN = _O200K.replace(f"{_ENDING}?", "").replace("{1,3}", "")
+
+# tokenizers has fast code for these exact spellings. Any other pattern would run no faster than
+# in tiktoken, and in a regex dialect where `{1,3}+` and `$` mean something else.
+FAST = {pattern: pattern for pattern in (GPT2, _LLAMA3, _QWEN2, _O200K, _TEKKEN)} | {
+    _R50K: GPT2,
+    CL100K: _LLAMA3,
+}
+PORTABLE = frozenset(FAST.values())
+"""These mean the same in every regex dialect."""
+
+
+def split_by(pattern: str) -> dict[str, Any]:
+    """The step of a split rule that makes a word of each match."""
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
