@@ -1,5 +1,159 @@
-from shardsmith.viewing.result import Report, Showing
+"""What `show` and `report` print. Every word of the data passes through `visible` on its way."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardsmith.viewing.result import Document, Reason, Report, Showing, Stretch
+from shardsmith.viewing.text import columns, counted, visible
+
+# Each gives both its colours, so that it reads on a dark terminal and on a light one. Neighbours take turns.
+_TRAINED = "38;5;16;48;5;153", "38;5;16;48;5;194"
+_UNTRAINED = "38;5;250;48;5;236", "38;5;250;48;5;239"
+_SPECIAL, _UNTRAINED_SPECIAL = "1;38;5;231;48;5;91", "1;38;5;177;48;5;234"
+_MARKED, _BOLD, _FAINT = "1;38;5;231;48;5;160", "1", "2"
+# The data's own are escaped, so that no text can pass for a boundary, a special token or a mask.
+_SIGNS = {ord(sign): ascii(sign)[1:-1] for sign in "│⟨⟩⟦⟧▶◀◌↵"}
+_INDENT = "    "
+_NARROWEST = 40
+
+
+class _Cell(NamedTuple):
+    text: str
+    style: str
+    ends_line: bool = False
 
 
 def present(result: Showing | Report) -> None:
-    raise NotImplementedError
+    if isinstance(result, Report):
+        lines = [f"{result.verdict.capitalize()}: {result.path}", f"  page       {result.page}"]
+        print(*map(visible, lines + [f"  note       {note}" for note in result.notes]), sep="\n", file=sys.stderr)
+        return
+    width = shutil.get_terminal_size((120, 0)).columns
+    printer = _Printer(result, _has_colour(result.color), max(width, _NARROWEST) - len(_INDENT))
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        for line in printer.lines():
+            print(line.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has seen enough. Python would try once more to flush on its way out, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _has_colour(setting: str) -> bool:
+    if setting != "auto":
+        return setting == "always"
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+@dataclass(frozen=True)
+class _Printer:
+    result: Showing
+    colour: bool
+    width: int
+
+    def lines(self) -> Iterator[str]:
+        yield from map(visible, self.result.notes)
+        if self.result.documents:
+            yield self._legend()
+        for document in self.result.documents:
+            yield ""
+            yield from self._document(document)
+        for number, reason in enumerate(self.result.rejects):
+            if number or self.result.notes:
+                yield ""
+            yield from self._reason(reason)
+
+    def _styled(self, text: str, style: str) -> str:
+        return f"\x1b[{style}m{text}\x1b[0m" if self.colour else text
+
+    def _legend(self) -> str:
+        stretches = [stretch for document in self.result.documents for stretch in document.stretches]
+        if self.colour:
+            keys = [self._styled("to", _TRAINED[0]) + self._styled("kens", _TRAINED[1])]
+            keys.append(self._styled("special", _SPECIAL))
+            keys += [self._styled("not trained", _UNTRAINED[1])] * self.result.masked
+        else:
+            keys = ["to│kens", "⟨special⟩", *["⟦trained⟧"] * self.result.masked]
+        keys += ["◌ part of the next character"] * any("" in stretch.tokens for stretch in stretches)
+        return "Key: " + "  ".join(keys)
+
+    def _document(self, document: Document) -> Iterator[str]:
+        yield self._styled(_origin(document.source, document.row, document.id), _BOLD)
+        if document.origin:
+            yield visible(f"  packed from {document.origin}")
+        size = counted(document.length, "token") + (f" in {document.pieces:,} pieces" if document.pieces > 1 else "")
+        size += ", exact only as normalized" if document.exact is False else ""
+        split = f" ({document.split})" if document.split else ""
+        yield visible(f"  {size}; shard {document.place}{split}, {document.shard}")
+        if (mark := document.mark) and mark.position is None:
+            yield f"  ▶ offset {mark.offset} of the shard is padding after this document, and is not trained"
+        elif mark:
+            token = f"id {mark.id}, '{visible(mark.token)}', {'trained' if mark.trained else 'not trained'}"
+            yield f"  ▶ offset {mark.offset} of the shard is token {mark.position} of the document: {token}"
+        shown = 0
+        for stretch in document.stretches:
+            yield from self._gap(stretch.position - shown)
+            piece = f"piece {stretch.piece}, " if document.pieces > 1 else ""
+            yield self._styled(f"  {piece}sequence {stretch.sequence}, offset {stretch.offset}:", _FAINT)
+            yield from self._wrapped(self._cells(stretch, mark.offset if mark else None))
+            shown = stretch.position + len(stretch.ids)
+        yield from self._gap(document.length - shown)
+
+    def _gap(self, tokens: int) -> Iterator[str]:
+        if tokens:
+            yield self._styled(f"  … {counted(tokens, 'token')} not shown", _FAINT)
+
+    def _cells(self, stretch: Stretch, marked: int | None) -> Iterator[_Cell]:
+        edged = [False, *stretch.trained, False]
+        for at, (token, special, trained) in enumerate(
+            zip(stretch.tokens, stretch.special, stretch.trained, strict=True)
+        ):
+            text = _inert(token) or "◌"
+            style = (_TRAINED if trained else _UNTRAINED)[at % 2]
+            if special:
+                text, style = text if self.colour else f"⟨{text}⟩", _SPECIAL if trained else _UNTRAINED_SPECIAL
+            if stretch.offset + at == marked:
+                text, style = f"▶{text}◀", _MARKED
+            if trained and self.result.masked and not self.colour:
+                text = "⟦" * (not edged[at]) + text + "⟧" * (not edged[at + 2])
+            yield _Cell(text, style, "\n" in token)
+        if stretch.padding:
+            text = f"⟨padding: {stretch.padding:,} × {_inert(self.result.pad or '')}⟩"
+            is_marked = marked is not None and 0 <= marked - stretch.offset - len(stretch.ids) < stretch.padding
+            yield _Cell(f"▶{text}◀", _MARKED) if is_marked else _Cell(text, _UNTRAINED_SPECIAL)
+
+    def _wrapped(self, cells: Iterator[_Cell]) -> Iterator[str]:
+        """Lines break between tokens. Each is indented, so that none can pass for a heading."""
+        boundary = "" if self.colour else "│"
+        line, used = "", 0
+        for cell in cells:
+            size = columns(cell.text) + len(boundary)
+            if line and used + size > self.width:
+                yield _INDENT + line
+                line, used = "", 0
+            line += self._styled(cell.text, cell.style) + boundary
+            used = self.width if cell.ends_line else used + size
+        yield _INDENT + line.removesuffix(boundary)
+
+    def _reason(self, reason: Reason) -> Iterator[str]:
+        yield self._styled(visible(f"{reason.name}: {counted(reason.count, 'row')}"), _BOLD)
+        for reject in reason.examples:
+            yield f"  {_origin(reject.source, reject.row, reject.id)}: {visible(reject.detail)}"
+            if reject.excerpt.strip():
+                yield _INDENT + self._styled(_inert(reject.excerpt), _FAINT)
+        if more := reason.count - len(reason.examples):
+            yield self._styled(f"  … {more:,} more; --count shows them", _FAINT)
+
+
+def _inert(text: str) -> str:
+    return visible(text.translate(_SIGNS).replace("\n", "↵"))
+
+
+def _origin(source: str, row: int, id: str | None) -> str:
+    """Numbers have no commas, so that they can be given back as options."""
+    return visible(f"{source}, row {row}" + ("" if id is None else f", id {id}"))

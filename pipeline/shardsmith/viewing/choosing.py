@@ -1,0 +1,160 @@
+"""From the options of `show` to the documents that they mean. The manifest narrows the search where it can."""
+
+import posixpath
+import random
+import re
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
+from functools import cache
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+from shardsmith.errors import ConfigError, did_you_mean, redact, some_of
+from shardsmith.options import Settings
+from shardsmith.output.finished import Finished
+from shardsmith.output.schema import Manifest
+from shardsmith.storage import for_each
+from shardsmith.viewing.shards import OpenShard, stored_ids
+from shardsmith.viewing.tables import Wanted
+from shardsmith.viewing.text import counted
+
+# Remote shards that are searched at a time.
+_WAVE = 32
+_FIRST_ROW = re.compile(r"-(\d{10,})-[0-9a-f]{16}\.")
+
+
+class Chosen(NamedTuple):
+    place: int
+    """Of the shard in the manifest."""
+    shard: OpenShard
+    piece: int
+    offset: int | None = None
+    """Of the token to mark, in the shard."""
+
+
+def sources_named(names: list[str], known: Collection[str]) -> list[str]:
+    """A source goes by its name, by a longer path that ends in it, or by an end of it that no other has."""
+    found = []
+    for name in names:
+        if name in known:
+            found.append(name)
+        elif longer := [source for source in known if name.endswith(f"/{source}")]:
+            found.append(max(longer, key=len))
+        elif len(ending := [source for source in known if source.endswith(f"/{name}")]) == 1:
+            found += ending
+        elif ending:
+            raise ConfigError(f"--source {name!r} could be {some_of(map(repr, ending), 5)}. Give one of these names.")
+        else:
+            hint = did_you_mean(name, known) or f" Its sources are {some_of(map(repr, known), 5)}."
+            raise ConfigError(f"The output has no source {redact(name)!r}.{hint}")
+    return list(dict.fromkeys(found))
+
+
+def wanted_by(settings: Settings, sources: list[str]) -> Wanted:
+    if re.search("[\ud800-\udfff]", settings["id"] or ""):
+        raise ConfigError(f"--id {settings['id']!r} is not UTF-8, and every stored id is. Check the spelling.")
+    values: Wanted = {"source": sources, "row": [settings["row"]], "id": [settings["id"]]}
+    return {name: value for name, value in values.items() if value and value != [None]}
+
+
+def choose(output: Finished, settings: Settings, sources: list[str]) -> list[Chosen]:
+    manifest, count = output.manifest, settings["count"]
+    places = _shards_named(manifest, settings["shard"])
+    if settings["offset"] is not None:
+        return [_at_offset(output, places, settings["offset"], settings["shard"])]
+    wanted = wanted_by(settings, sources)
+    is_random = settings["random"] or not (wanted or settings["shard"] is not None)
+    is_packed = manifest.recipe.packing is not None
+    if sources and not is_packed:
+        places = sorted(_shards_of(manifest, set(sources), settings["row"]).intersection(places))
+    if settings["row"] is not None and sources:
+        # Each input has the row once, so the search can end when all are found.
+        count = min(count, sum(each.source in sources and settings["row"] < each.rows for each in manifest.inputs))
+    seeded = random.Random(settings["seed"]) if is_random else None
+    if seeded and not (sources and is_packed):
+        return _at_random(output, places, count, seeded)
+    if seeded:
+        seeded.shuffle(places)
+    return list(islice(_search(output, places, wanted, count, seeded), count))
+
+
+def _shards_named(manifest: Manifest, name: str | None) -> list[int]:
+    shards = manifest.shards
+    if name is None:
+        return list(range(len(shards)))
+    if re.fullmatch("[0-9]{1,18}", name):
+        places = [int(name)] if int(name) < len(shards) else []
+    else:
+        # A trainer may know it by a full path, by a side file or, as Megatron does, without a suffix.
+        stem = posixpath.basename(name).partition(".")[0]
+        places = [
+            place
+            for place, shard in enumerate(shards)
+            if name == shard.split or stem == posixpath.basename(shard.path).partition(".")[0]
+        ]
+    if not places:
+        raise ConfigError(
+            f"The output has no shard {redact(name)!r}. Give a place from 0 to {len(shards) - 1}, "
+            f"or a name from its manifest, such as {posixpath.basename(shards[0].path)}."
+        )
+    return places
+
+
+def _shards_of(manifest: Manifest, sources: set[str], row: int | None) -> set[int]:
+    """Unless they are packed, shards follow the inputs' order, and each one's name holds its first row."""
+    starts = [0, *accumulate(shard.documents for shard in manifest.shards)]
+    found: set[int] = set()
+    for each, end in zip(manifest.inputs, accumulate(each.kept for each in manifest.inputs), strict=True):
+        if each.source in sources and each.kept:
+            places = range(bisect_right(starts, end - each.kept) - 1, bisect_right(starts, end - 1))
+            if row is not None:
+                firsts = [int(_FIRST_ROW.findall(manifest.shards[place].path)[-1]) for place in places]
+                places = places[: bisect_right(firsts, row)][-1:]
+            found.update(places)
+    return found
+
+
+def _open(output: Finished, place: int) -> OpenShard:
+    return OpenShard(output.folder, output.manifest.shards[place], output.manifest.recipe)
+
+
+def _at_offset(output: Finished, places: list[int], offset: int, name: str | None) -> Chosen:
+    manifest = output.manifest
+    starts = [0, *accumulate(stored_ids(manifest.shards[place], manifest.recipe) for place in places)]
+    if offset >= starts[-1]:
+        whose = "the output" if name is None else f"--shard {redact(name)}"
+        padded = ", counting padding" if starts[-1] > sum(manifest.shards[place].tokens for place in places) else ""
+        raise ConfigError(
+            f"--offset {offset} is past the end of {whose}, which has {counted(starts[-1], 'token')}{padded}. "
+            f"Give an offset from 0 to {starts[-1] - 1}."
+        )
+    at = bisect_right(starts, offset) - 1
+    shard, offset = _open(output, places[at]), offset - starts[at]
+    return Chosen(places[at], shard, shard.piece_at(offset), offset)
+
+
+def _at_random(output: Finished, places: list[int], count: int, seeded: random.Random) -> list[Chosen]:
+    """Every document is as likely, whatever the size of its shard."""
+    starts = [0, *accumulate(output.manifest.shards[place].documents for place in places)]
+    opened = cache(lambda place: (shard := _open(output, place), shard.first_pieces({})))
+    chosen = []
+    for number in sorted(seeded.sample(range(starts[-1]), min(count, starts[-1]))):
+        at = bisect_right(starts, number) - 1
+        shard, firsts = opened(places[at])
+        chosen.append(Chosen(places[at], shard, int(firsts[number - starts[at]])))
+    return chosen
+
+
+def _search(
+    output: Finished, places: list[int], wanted: Wanted, most: int, seeded: random.Random | None
+) -> Iterator[Chosen]:
+    def look(place: int) -> tuple[int, OpenShard, list[int]]:
+        return place, (shard := _open(output, place)), shard.first_pieces(wanted).tolist()
+
+    # The first shard often has all that is asked for.
+    start, step = 0, 1
+    while wave := places[start : start + step]:
+        for place, shard, pieces in for_each(look, wave, [output.folder]):
+            for piece in seeded.sample(pieces, min(most, len(pieces))) if seeded else pieces:
+                yield Chosen(place, shard, piece)
+        start, step = start + step, min(2 * step, _WAVE)

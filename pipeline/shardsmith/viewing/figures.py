@@ -1,0 +1,100 @@
+"""What a report says, worked out from the records."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardsmith.output.schema import Input, Record
+from shardsmith.viewing.result import Outlier
+
+# A shard stands out if it is this many times the median, or the margin beyond the middle 90% of the shards.
+# The first finds a large group that is far off. The second finds a few among shards that are much alike,
+# and spares a corpus that mixes kinds of text.
+_FACTOR, _MARGIN = 2, 1.25
+# Below this, a ratio says more about a few words than about a shard.
+_FEWEST_TOKENS = 200
+_FEWEST_SHARDS = 3
+
+
+class Share(NamedTuple):
+    """A source, or several together."""
+
+    name: str
+    files: int
+    rows: int
+    kept: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One value for each shard, in the manifest's order. It is NaN where the records do not give one."""
+
+    measure: str
+    values: NDArray[np.float64]
+    median: float
+    usual: tuple[float, float] | None
+    """None if too few shards are large enough to compare."""
+    outliers: list[Outlier]
+
+
+def largest_first(inputs: list[Input]) -> list[Share]:
+    shares = (Share(each.source, 1, each.rows, each.kept, each.tokens) for each in inputs)
+    return sorted(shares, key=lambda share: -share.tokens)
+
+
+def together(name: str, shares: list[Share]) -> Share:
+    _, *numbers = zip(*shares, strict=True)
+    return Share(name, *map(sum, numbers))
+
+
+def by_folder(shares: list[Share], most: int) -> list[Share]:
+    """Sources grouped by their folders, as deep as gives at most this many groups, but more than one if any does."""
+    groups: dict[str, list[Share]] = {}
+    paths = [share.name.split("/")[:-1] for share in shares]
+    for depth in range(1, max(map(len, paths)) + 1):
+        deeper = defaultdict(list)
+        for path, share in zip(paths, shares, strict=True):
+            deeper["/".join(path[:depth]) or "."].append(share)
+        if len(deeper) > most and len(groups) > 1:
+            break
+        groups = deeper
+    return sorted((together(f"{name}/", group) for name, group in groups.items()), key=lambda share: -share.tokens)
+
+
+def length_histogram(records: list[Record]) -> list[int]:
+    return list(map(sum, zip_longest(*(record.length_histogram for record in records), fillvalue=0)))
+
+
+def worst_sources(records: list[Record]) -> dict[str, tuple[str, int]]:
+    """Reason -> the source with the most rejects for it, and their number."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for record in records:
+        for reason, count in record.counts.rejects.items():
+            counts[reason][record.source] += count
+    return {reason: sources.most_common(1)[0] for reason, sources in counts.items()}
+
+
+def spread(records: list[Record]) -> Spread:
+    """Bytes are counted by unit, so the shards of one unit share a value. Token rows have no bytes of text."""
+    shards = [(record, shard) for record in records for shard in record.shards]
+    if any(record.counts.text_bytes for record in records):
+        measure, pairs = "bytes per token", [(record.counts.text_bytes, record.counts.tokens) for record, _ in shards]
+    else:
+        measure, pairs = "tokens per document", [(shard.tokens, shard.documents) for _, shard in shards]
+    values = np.array([above / below if above and below else np.nan for above, below in pairs])
+    known = ~np.isnan(values)
+    judged = known & np.array([shard.tokens >= _FEWEST_TOKENS for _, shard in shards])
+    if judged.sum() < _FEWEST_SHARDS:
+        return Spread(measure, values, float(np.median(values[known])), None, [])
+    ordered = np.sort(values[judged])
+    median, edge = float(np.median(ordered)), -(-len(ordered) // 20)
+    low, high = max(median / _FACTOR, ordered[edge] / _MARGIN), min(median * _FACTOR, ordered[-1 - edge] * _MARGIN)
+    odd = np.flatnonzero(judged & ((values < low) | (values > high)))
+    odd = odd[np.argsort(-np.abs(np.log(values[odd] / median)), kind="stable")]
+    outliers = [Outlier(shards[at][1].path, at, shards[at][0].source, float(values[at])) for at in odd.tolist()]
+    return Spread(measure, values, median, (float(low), float(high)), outliers)

@@ -1,0 +1,106 @@
+"""A report as one HTML page, with no script and nothing to fetch."""
+
+from importlib import resources
+from typing import Any
+
+import humanize
+import jinja2
+import msgspec
+from markupsafe import Markup
+
+from shardsmith._version import __version__
+from shardsmith.errors import some_of
+from shardsmith.output.schema import Manifest, Record
+from shardsmith.viewing import charts, figures
+from shardsmith.viewing.figures import Share, Spread
+from shardsmith.viewing.result import Reason, Report
+from shardsmith.viewing.shards import stored_ids
+from shardsmith.viewing.text import counted, percent, visible
+
+_BARS = 16
+_MANY_SOURCES = 64
+_OUTLIER_ROWS = 10
+_FOLDED_ROWS = 500
+# These have rows of their own, in words.
+_NOT_SETTINGS = {"tokenizer", "bos_id", "eos_id", "pad_id", "format", "dtype"}
+
+
+def render(report: Report, manifest: Manifest, records: list[Record], spread: Spread, rejects: list[Reason]) -> bytes:
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_finalize, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    sources = figures.largest_first(manifest.inputs)
+    stored = sum(file.bytes for shard in manifest.shards for file in (shard, *shard.side_files))
+    template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    page = environment.from_string(template).render(
+        report=report,
+        manifest=manifest,
+        counts=manifest.counts,
+        stored=humanize.naturalsize(stored),
+        stored_ids=sum(stored_ids(shard, manifest.recipe) for shard in manifest.shards),
+        recipe=_recipe(manifest),
+        sources=sources,
+        overview=_overview(sources),
+        source_chart=_bars(sources, "source"),
+        length_chart=charts.lengths(figures.length_histogram(records)),
+        spread=spread,
+        shard_chart=charts.shards(spread),
+        rejects=rejects,
+        worst=figures.worst_sources(records),
+        outlier_rows=_OUTLIER_ROWS,
+        folded_rows=_FOLDED_ROWS,
+        counted=counted,
+        percent=percent,
+        version=__version__,
+    )
+    return page.encode()
+
+
+def _finalize(value: Any) -> Any:
+    """Every value passes here before it is escaped, so no bidi character can reorder the page."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    return value if isinstance(value, Markup) else visible(str(value))
+
+
+def _overview(sources: list[Share]) -> Markup | None:
+    """What to show first, where the largest files would say little about the whole."""
+    if len(sources) > _BARS + 1 and len(folders := figures.by_folder(sources, _BARS)) > 1:
+        return _bars(folders, "folder")
+    return charts.all_sources(sources) if len(sources) > _MANY_SOURCES else None
+
+
+def _bars(shares: list[Share], noun: str) -> Markup:
+    shown, others = (shares, []) if len(shares) <= _BARS + 1 else (shares[:_BARS], shares[_BARS:])
+    rest = figures.together(counted(len(others), f"other {noun}"), others) if others else None
+    return charts.tokens_per_source(shown, rest, f"Tokens per {noun}")
+
+
+def _recipe(manifest: Manifest) -> dict[str, str]:
+    recipe, special = manifest.recipe, manifest.special_tokens
+    rows = {"tokenizer": f"{manifest.tokenizer}, {manifest.vocabulary_size:,} ids"}
+    for role, token in ("BOS", special.bos), ("EOS", special.eos), ("pad", special.pad):
+        rows[role] = f"{token.text} = {token.id}, from {token.origin}" if token else "none"
+    rows["format"] = f"{recipe.format}, {recipe.dtype}" + (", with a loss mask" if manifest.masked else "")
+    rows["inputs"] = some_of(manifest.asked.inputs, 3)
+    if manifest.origins:
+        rows["packed from"] = some_of((origin.path for origin in manifest.origins), 3)
+        del rows["inputs"]
+    if manifest.parent:
+        rows["migrated from"] = f"{manifest.parent.path} ({manifest.parent.tokenizer}): {manifest.parent.verdict}"
+    settings = {name: value for name, value in msgspec.to_builtins(recipe).items() if name not in _NOT_SETTINGS}
+    if manifest.chat:
+        rows["chat"] = _in_words(msgspec.to_builtins(manifest.chat))
+    rows["settings"] = _in_words(settings)
+    rows["libraries"] = ", ".join(f"{name} {version}" for name, version in manifest.libraries.items())
+    return rows
+
+
+def _in_words(settings: dict[str, Any]) -> str:
+    """The settings that are set, with those of a group beside the others."""
+    words = (
+        _in_words(value) if isinstance(value, dict) else f"{name}={value}"
+        for name, value in settings.items()
+        if value is not None and value != []
+    )
+    return ", ".join(filter(None, words))

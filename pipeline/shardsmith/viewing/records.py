@@ -1,0 +1,93 @@
+"""Open an output for looking at, and find the records that say what is in it."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+from shardsmith.errors import ConfigError, DataError
+from shardsmith.formats.base import ShardFault
+from shardsmith.options import Settings
+from shardsmith.output.finished import Finished, is_output
+from shardsmith.output.schema import CLAIM, MANIFEST, RECORDS, Bundle, Claim, Manifest, Record, decode
+from shardsmith.output.store import Store
+from shardsmith.storage import Location
+
+
+def output_folder(settings: Settings) -> Location:
+    if len(settings["inputs"]) > 1:
+        raise ConfigError(f"{len(settings['inputs']):,} outputs are named, and one is looked at at a time. Give one.")
+    folder = Location.of(settings["inputs"][0], settings["input_storage_options"])
+    if not is_output(folder):
+        raise ConfigError(
+            f"{folder} is not an output of shardsmith, as it has no {CLAIM}. Give the folder that -o named; "
+            "`shardsmith repair` makes one from other tools' shards."
+        )
+    return folder
+
+
+def finished(folder: Location) -> Finished | None:
+    """None if no run has completed the output."""
+    try:
+        return Finished(folder)
+    except ShardFault as fault:
+        if fault.kind != "incomplete":
+            raise
+    return None
+
+
+def complete_output(folder: Location) -> Finished:
+    if output := finished(folder):
+        return output
+    raise DataError(
+        f"{folder} is not complete: it has no {MANIFEST}. Run the command that made it again. "
+        "Until then, `shardsmith show --rejects` lists what it rejected."
+    )
+
+
+def committed_records(output: Finished) -> list[Record]:
+    """The manifest's records, in its order. They usually take one request, and no listing."""
+    manifest, bundle = output.manifest, output.folder / RECORDS
+    with suppress(ValueError):
+        if _make(records := decode(bundle.read() or b"", Bundle, bundle).records, manifest):
+            return records
+    # A run died between writing the copy and the manifest, or the copy was lost.
+    by_path = {file.path: record for record in Store(output.folder, manifest.recipe).records() for file in record.files}
+    listed = (by_path.get(file.path) for file in (*manifest.shards, *manifest.rejects))
+    if not _make(records := list({id(record): record for record in listed if record}.values()), manifest):
+        raise DataError(
+            f"The records in {output.folder} do not add up to its manifest. Run the command that made it again."
+        )
+    return records
+
+
+def _make(records: list[Record], manifest: Manifest) -> bool:
+    shards = [shard for record in records for shard in record.shards]
+    rejects = {file.path for record in records for file in record.rejects}
+    return shards == manifest.shards and rejects == {file.path for file in manifest.rejects}
+
+
+def latest_records(folder: Location, output: Finished | None) -> tuple[list[Record], bool]:
+    """Each source's records as it was last read, even by a run that failed; and whether the manifest has them all."""
+    committed = committed_records(output) if output else []
+    known = {record.path for record in committed}
+    if output and {path[len(folder.path) :].lstrip("/") for path in (folder / "records").files()} <= known:
+        return committed, True
+    try:
+        recipe = decode((folder / CLAIM).read() or b"", Claim, folder / CLAIM).recipe
+    except ValueError:
+        raise DataError(f"{folder / CLAIM} is missing or damaged. Restore it.") from None
+    pending = [record for record in Store(folder, recipe).records() if record.files and record.path not in known]
+    versions: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for record in committed + sorted(pending, key=lambda record: (record.source, record.part)):
+        versions[record.source][record.fingerprint].append(record)
+    records = []
+    for found in versions.values():
+        # A file that was mended and read again has records of each version until a run completes.
+        parts, *others = found.values()
+        records += max(parts, *others, key=lambda parts: _written(folder / parts[0].path)) if others else parts
+    return records, bool(output) and not pending
+
+
+def _written(file: Location) -> float:
+    with suppress(OSError, NotImplementedError):
+        return float(file.fs.modified(file.path).timestamp())
+    return 0.0

@@ -1,0 +1,50 @@
+"""Rejects by reason, with examples from as few files as will give them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+
+from shardsmith.output.schema import Record, Stored
+from shardsmith.storage import Location, for_each
+from shardsmith.viewing.result import Reason, Reject
+from shardsmith.viewing.tables import Wanted, matching, parquet_file
+
+_BATCH_ROWS = 1 << 13
+
+
+def by_reason(folder: Location, records: list[Record], most: int, only: str | None = None) -> list[Reason]:
+    """The commonest reason first. The records give the counts, and say which files hold a reason."""
+    counts: Counter[str] = Counter()
+    for record in records:
+        counts.update(record.counts.rejects)
+    return [
+        Reason(name, count, _examples(folder, records, name, most))
+        for name, count in counts.most_common()
+        if only in (None, name)
+    ]
+
+
+def _examples(folder: Location, records: list[Record], reason: str, most: int) -> list[Reject]:
+    files = (file for record in records if reason in record.counts.rejects for file in record.rejects)
+    return list(islice((row for file in files for row in _rows(folder, file, {"reason": [reason]})), most))
+
+
+def searched(folder: Location, records: list[Record], wanted: Wanted, most: int) -> list[Reason]:
+    """The rejects with these values, which only the files themselves can count."""
+    files = [file for record in records for file in record.rejects]
+    reasons: dict[str, Reason] = {}
+    for rows in for_each(lambda file: list(_rows(folder, file, wanted)), files, [folder]):
+        for row in rows:
+            reason = reasons.setdefault(row.reason, Reason(row.reason, 0, []))
+            reason.count += 1
+            reason.examples += [row][: most - len(reason.examples)]
+    return sorted(reasons.values(), key=lambda reason: -reason.count)
+
+
+def _rows(folder: Location, file: Stored, wanted: Wanted) -> Iterator[Reject]:
+    with parquet_file(folder, file) as parquet:
+        for rows in parquet.iter_batches(_BATCH_ROWS, use_threads=False):
+            for at in matching(rows, wanted).tolist():
+                yield msgspec.convert(rows.slice(at, 1).to_pylist()[0], Reject)

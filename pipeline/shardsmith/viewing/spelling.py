@@ -1,0 +1,65 @@
+"""Ids as text, one token at a time, by an output's frozen tokenizer."""
+
+import codecs
+
+import numpy as np
+
+from shardsmith.batch import Flags, Ids, among
+from shardsmith.errors import ConfigError
+from shardsmith.inputs.reading import damaged
+from shardsmith.output.finished import Finished
+from shardsmith.output.schema import TOKENIZER
+from shardsmith.tokenizer.encoder import LibraryError, library_errors, open_backend
+from shardsmith.tokenizer.ranks import SETTINGS_FILE
+from shardsmith.tokenizer.sources import read_folder
+
+
+class Speller:
+    def __init__(self, output: Finished) -> None:
+        folder, head = output.folder / TOKENIZER, output.head
+        files = read_folder(folder)
+        if SETTINGS_FILE in files:
+            # The fast form of a tiktoken encoding takes a second or two to load, and only helps to encode.
+            files.pop("tokenizer.json", None)
+        try:
+            with library_errors():
+                self._backend = backend = open_backend(files, [])
+        except (LibraryError, ConfigError):
+            raise damaged(f"{folder} holds no tokenizer that loads", "bad_tokenizer") from None
+        identity = backend.identity()
+        if identity != head.recipe.tokenizer and identity["library"] == head.recipe.tokenizer.get("library"):
+            raise damaged(f"{folder} is not the tokenizer of the recipe", "bad_tokenizer")
+        self._vocabulary = backend.build_vocabulary()
+        special = {*backend.special.values(), backend.unknown_id, head.recipe.bos_id, head.recipe.eos_id}
+        self._special = {id for id in special if id is not None}
+
+    def is_special(self, id: int) -> bool:
+        return id in self._special
+
+    def tokens(self, ids: Ids) -> list[str]:
+        """A character goes to the token that completes it. Bytes that complete none are spelled as escapes."""
+        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        texts = [""]
+        for id, piece in zip(ids.tolist(), self._pieces(ids), strict=True):
+            if piece is None:
+                texts[-1] += decoder.decode(b"", final=True)
+            texts.append(self._name(id) if piece is None else decoder.decode(piece))
+        texts[-1] += decoder.decode(b"", final=True)
+        return texts[1:]
+
+    def text(self, ids: Ids, tokens: list[str]) -> str:
+        if self._backend.joins_pieces or not self._known(ids).all():
+            return "".join(tokens)
+        return self._backend.decode(ids)
+
+    def _known(self, ids: Ids) -> Flags:
+        return (ids >= 0) & (ids < self._vocabulary.size) & ~among(ids, self._vocabulary.gaps)
+
+    def _pieces(self, ids: Ids) -> list[bytes | None]:
+        """None for a token that goes by its name. In WordPiece all do, as `##` is what says where words start."""
+        plain = self._known(ids) & ~among(ids, sorted(self._special)) & self._backend.joins_pieces
+        pieces = self._vocabulary.spell(np.where(plain, ids, 0), np.arange(len(ids) + 1)).to_pylist()
+        return [piece if is_plain else None for piece, is_plain in zip(pieces, plain.tolist(), strict=True)]
+
+    def _name(self, id: int) -> str:
+        return self._backend.id_to_token(id) or f"<no token has the id {id}>"

@@ -1,0 +1,36 @@
+"""The Parquet files of an output, read a few columns or rows at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from shardsmith.batch import Offsets
+from shardsmith.inputs.reading import damaged
+from shardsmith.output.schema import Stored
+from shardsmith.storage import Location
+
+Wanted = Mapping[str, Sequence[str | int | None]]
+"""Column -> the values of which it must have one."""
+
+_BUFFER_BYTES = 1 << 16
+
+
+@contextmanager
+def parquet_file(folder: Location, file: Stored) -> Iterator[pq.ParquetFile]:
+    location = folder / file.path
+    try:
+        with location.open(file.bytes, _BUFFER_BYTES) as stream:
+            yield pq.ParquetFile(stream)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise damaged(f"{location} is damaged ({' '.join(str(error).split())[:120]})") from None
+
+
+def matching(rows: pa.Table | pa.RecordBatch, wanted: Wanted) -> Offsets:
+    fits = np.full(len(rows), wanted.keys() <= set(rows.schema.names))
+    for name, values in wanted.items() if fits.any() else ():
+        fits &= np.asarray(pc.is_in(rows[name], pa.array(values)))
+    return np.flatnonzero(fits)
