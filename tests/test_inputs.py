@@ -1,6 +1,7 @@
 """Files as people really have them."""
 
 import gzip
+import io
 import json
 import subprocess
 import sys
@@ -9,8 +10,13 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import shardsmith
+from shardsmith.inputs import jsonl, jsonl_lines
+from shardsmith.inputs.columns import Columns
+from shardsmith.inputs.layout import Part
 from support import GPT2, GPT2_EOS, cli_json, contents, documents, ids, manifest, rejects, rows, write
 
 A, B = [64, GPT2_EOS], [65, GPT2_EOS]
@@ -229,6 +235,79 @@ def test_a_broken_line_is_one_reject_with_its_line(tmp_path, out):
     assert reject["detail"].startswith("line 3: ")
 
 
+def test_blank_lines_and_line_ends_move_no_shard_bound(tmp_path, out):
+    data = "".join(json.dumps({"text": text}) + "\n" for text in documents(30_000)).encode()
+    assert run_on_bytes(tmp_path, data, shard_bytes=1 << 20).shards_written > 1
+    clean = contents(out / "shards")
+    run_on_bytes(tmp_path, b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n \r\n"), shard_bytes=1 << 20)
+    assert contents(out / "shards") == clean
+
+
+@settings(deadline=None)
+@given(st.lists(st.sampled_from([b"{", b"a", b" ", b"\n", b"\r", b"\r\n", b"\xff", b"\x85"])), st.integers(1, 12))
+def test_lines_are_those_that_python_finds_at_any_batch_size(pieces, batch_bytes):
+    data = b"".join(pieces)
+    found = jsonl_lines.batches(io.BufferedReader(io.BytesIO(data)), 1000, batch_bytes)
+    expected = [(number, line + b"\n") for number, line in enumerate(data.splitlines(), 1) if line.strip()]
+    assert [line for batch in found for line in batch] == expected
+
+
+def read_lines(lines):
+    data = "\n".join(lines).encode()
+    found = jsonl.read(io.BufferedReader(io.BytesIO(data)), Columns("text", "id"), Part(len(data)), 1000)
+    return [row for batch, _ in found for row in batch.to_pylist()]
+
+
+@settings(deadline=None)
+@given(
+    st.lists(st.tuples(st.text(), st.none() | st.text() | st.integers()), min_size=1, max_size=3),
+    st.booleans(),
+)
+def test_any_text_and_id_come_back_from_json(given_rows, ascii_only):
+    found = read_lines(json.dumps({"id": id, "text": text}, ensure_ascii=ascii_only) for text, id in given_rows)
+    expected = [(text.encode(), None if id is None else str(id)) for text, id in given_rows]
+    assert [(row["text"], row.get("id")) for row in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "reasons"),
+    [
+        (['{"text": "a"} {"text": "b"}'], ["invalid_json"]),
+        (['{"text":', '"a"}', '{"text": "a"}{"text": "b"}'], ["invalid_json"] * 3),
+        (['{"x": {}', ', "text": "a"}', '{"text": "a"}{"text": "b"}'], ["invalid_json"] * 3),
+        (['{"text": "a"}', '{"x": {"text": "a"}}'], [None, "missing_text"]),
+    ],
+)
+def test_a_row_is_a_line_even_where_the_objects_would_add_up(lines, reasons):
+    assert [row["reason"] for row in read_lines(lines)] == reasons
+
+
+def test_one_odd_line_among_thousands_keeps_its_place(tmp_path, out):
+    lines = [json.dumps({"id": number, "text": "ab"[number % 2]}) for number in range(10_000)]
+    lines[5000] = '{"id": 5000, "text": }'
+    run_on_bytes(tmp_path, "\n\n".join(lines).encode())
+    expected = [(number, str(number), [A, B][number % 2]) for number in range(10_000) if number != 5000]
+    assert [(row["row"], row["id"], row["input_ids"]) for row in rows(out)] == expected
+    assert [(row["row"], row["detail"]) for row in rejects(out)] == [(5000, "line 10001: Expecting value at column 22")]
+
+
+def test_whole_numbers_with_a_point_are_ids_and_other_values_are_named(tmp_path, out):
+    lines = [
+        '{"input_ids": [64.0, 0.0], "attention_mask": [1.0, 0.0]}',
+        '{"input_ids": [64.0, 1.5]}',
+        '{"input_ids": ["64"]}',
+        '{"input_ids": [64], "attention_mask": [NaN]}',
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    shardsmith.repair(tmp_path / "in.jsonl", out, GPT2)
+    assert ids(out) == [A]
+    assert [reject["detail"] for reject in rejects(out)] == [
+        "line 2: the field 'input_ids' holds 1.5, which is not an integer",
+        "line 3: the field 'input_ids' holds \"64\", which is not an integer",
+        "line 4: the field 'attention_mask' holds NaN, which is not an integer",
+    ]
+
+
 def test_each_kind_of_bad_line_has_its_reason(tmp_path, out):
     lines = {
         b"[INFO] starting": "invalid_json",
@@ -255,6 +334,8 @@ def test_each_kind_of_bad_line_has_its_reason(tmp_path, out):
     [
         (LINES.decode().encode("utf-16"), "UTF-16"),
         (json.dumps([{"text": "a"}], indent=1).encode(), "not one object on each line"),
+        (LINES.replace(b"\n", b",\n"), r"not valid JSON \(line 1: Extra data at column 25\)"),
+        (b"\n{'text': 'a'}\n", r"not valid JSON \(line 2: Expecting property name enclosed in double quotes"),
         (b"id,text\n1,a\n", "not Parquet, Arrow or JSON Lines"),
         (gzip.compress(LINES * 10_000)[:-40], "damaged or cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),

@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,13 +17,20 @@ from shardsmith.batch import ENDS, STARTS, offsets_of
 from shardsmith.errors import DataError
 from shardsmith.inputs.columns import Columns, choose_columns
 from shardsmith.inputs.jsonl_chat import plain_conversations
-from shardsmith.inputs.layout import BATCH_BYTES, Part, Rows, Wanted
+from shardsmith.inputs.jsonl_lines import Lines, as_str, batches
+from shardsmith.inputs.jsonl_text import plain_documents
+from shardsmith.inputs.layout import Part, Rows, Wanted
 from shardsmith.rules.columns import PER_TOKEN
 
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
 _JSON_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
 _PROBE_ROWS = 100
-_PROBE_CHARS = 1 << 28
+# The driver probes one file after another, and a hundred large documents may be a whole file.
+_PROBE_BYTES = 4 << 20
+_PROBE_LINE_BYTES = 1 << 28
+_PROBE_STEP = 16 << 10
+# One odd line sends this many down the slow route. With fewer, each call to Arrow would cost more than its lines.
+_PLAIN_LINES = 4096
+_EXCERPT_CHARS = 200
 # JSON may spend six characters on one byte of text, and a line holds other fields too.
 _ESCAPED = 6
 _OTHER_FIELDS = 16 << 20
@@ -33,58 +40,45 @@ _PAIR = {"prompt": "prompt", "completion": "completion"}
 _SCHEMA = pa.schema({"text": pa.large_binary(), "id": pa.string(), "reason": pa.string(), "detail": pa.string()})
 
 
-class _Line(NamedTuple):
-    number: int
-    text: str
-    whole: bool
-
-
-def _lines(file: io.BufferedReader, limit: int) -> Iterator[_Line]:
-    head = file.peek(4)
-    codec = next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
-    stream = pa.CompressedInputStream(file, codec) if codec else file
-    text = io.TextIOWrapper(io.BufferedReader(stream, 1 << 16), encoding="utf-8-sig", errors="surrogateescape")
-    for number in itertools.count(1):
-        line = rest = text.readline(limit)
-        if not line:
-            return
-        whole = len(line) < limit or line.endswith("\n")
-        while not whole and rest and not rest.endswith("\n"):
-            rest = text.readline(BATCH_BYTES)
-        if not whole or not line.isspace():
-            yield _Line(number, line, whole)
-
-
-def _parse(line: str) -> Any:
+def _parse(line: bytes) -> Any:
     try:
         return msgspec.json.decode(line)
     except (ValueError, RecursionError):
         # The fast parser is strict. A NaN in another field, a raw tab, or the BOM of a file
         # that was appended to another is no reason to lose a document.
-        return json.loads(line.lstrip("\ufeff"), strict=False)
+        return json.loads(as_str(line), strict=False)
+
+
+def _syntax(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+    return "nested too deeply, or a number with too many digits"
 
 
 def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]:
     whole = Part(file.seek(0, io.SEEK_END))
     file.seek(0)
     names: dict[str, bool] = {}
-    first = None
-    for line in itertools.islice(_lines(file, _PROBE_CHARS), _PROBE_ROWS):
-        first = first or line.text
+    first, fault, size = "", "", 0
+    lines = itertools.chain.from_iterable(batches(file, _PROBE_LINE_BYTES, _PROBE_STEP))
+    for number, line in itertools.islice(lines, _PROBE_ROWS):
+        first = first or as_str(line[:_PROBE_STEP])
         if "\0" in first[:4] or _JSON_ARRAY.match(first):
             break
         try:
-            row = _parse(line.text)
-        except (ValueError, RecursionError):
+            row = _parse(line)
+        except (ValueError, RecursionError) as error:
+            fault = fault or f"line {number}: {_syntax(error)}"
             if first.strip() == "{":
                 break
         else:
             fields = row if isinstance(row, dict) else {}
             names |= {name: names.get(name) or isinstance(value, list) for name, value in fields.items()}
-        if wanted.text_column in names and "id" in names and not wanted.tokens:
+            size += len(line) if fields else 0
+        if size >= _PROBE_BYTES or (wanted.text_column in names and "id" in names and not wanted.tokens):
             break
     if first and not names:
-        raise DataError(_not_json_lines(first))
+        raise DataError(_not_json_lines(first, fault))
     if not first:
         return Columns(None, None, "input_ids") if wanted.tokens else Columns(wanted.text_column or "text", None), [
             whole
@@ -100,27 +94,22 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
     return replace(columns, id=columns.id or "id"), [whole]
 
 
-def _not_json_lines(first: str) -> str:
+def _not_json_lines(first: str, fault: str) -> str:
     if first.startswith(("\udcff\udcfe", "\udcfe\udcff", "{\0", "\0{")):
         return "it is UTF-16 or UTF-32, and JSON Lines must be UTF-8. Save it as UTF-8."
     if first.lstrip().startswith("[") or first.strip() == "{":
         return "it is JSON, but not one object on each line. Convert it to JSON Lines, or leave it out."
+    if first.lstrip().startswith("{") and fault:
+        return f"its lines are not valid JSON ({fault}). Write each row with a JSON library, and nothing after it."
     if first.startswith("version https://git-lfs"):
         return "it is a Git LFS pointer, not the data. Run `git lfs pull`."
     return "it is not Parquet, Arrow or JSON Lines (plain, gzip or zstd). Convert it, or leave it out."
 
 
 def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
-    lines = []
-    size = 0
-    for line in _lines(file, _ESCAPED * max_bytes + _OTHER_FIELDS):
-        lines.append(line)
-        size += len(line.text)
-        if size >= BATCH_BYTES:
-            yield _batch(lines, columns), file.tell() / part.size
-            lines, size = [], 0
-    if lines:
-        yield _batch(lines, columns), 1.0
+    limit = _ESCAPED * max_bytes + _OTHER_FIELDS
+    for lines in batches(file, limit):
+        yield _batch(lines, columns, limit), file.tell() / part.size
 
 
 class _Row(NamedTuple):
@@ -132,20 +121,18 @@ class _Row(NamedTuple):
     chat: bytes | None = None
 
 
-def _row(line: _Line, columns: Columns) -> _Row:
-    if not line.whole:
-        return _fault(line, None, "too_large", f"over {len(line.text):,} characters (--max-document-bytes)")
+def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
+    if len(line) > limit:
+        return _fault(number, line, None, "too_large", f"over {limit:,} bytes (--max-document-bytes)")
     try:
-        row = _parse(line.text)
-    except json.JSONDecodeError as error:
-        return _fault(line, None, "invalid_json", f"{error.msg.removesuffix(' at')} at column {error.pos + 1}")
-    except (ValueError, RecursionError):
-        return _fault(line, None, "invalid_json", "nested too deeply, or a number with too many digits")
+        row = _parse(line)
+    except (ValueError, RecursionError) as error:
+        return _fault(number, line, None, "invalid_json", _syntax(error))
     if not isinstance(row, dict):
-        return _fault(line, None, "invalid_json", "not a JSON object")
+        return _fault(number, line, None, "invalid_json", "not a JSON object")
     text, id = row.get(columns.text, None if columns.ids or columns.chat else _MISSING), _as_text(row.get(columns.id))
     if text is not None and not isinstance(text, str):
-        return _fault(line, id, "missing_text", f"no string in the field {columns.text!r}")
+        return _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
     try:
         chat = (
             msgspec.json.encode({part: row.get(name) for part, name in (_PAIR | columns.chat).items()})
@@ -155,11 +142,11 @@ def _row(line: _Line, columns: Columns) -> _Row:
         tokens = _tokens(row, columns.ids) if columns.ids else None
         return _Row(None if text is None else text.encode(), id, None, None, tokens, chat)
     except UnicodeEncodeError as error:
-        return _fault(line, id, "invalid_utf8", f"a stray byte or lone surrogate at character {error.start:,}")
+        return _fault(number, line, id, "invalid_utf8", f"a stray byte or lone surrogate at character {error.start:,}")
     except OverflowError:
-        return _fault(line, id, "id_out_of_range", "a number that does not fit in 64 bits")
+        return _fault(number, line, id, "id_out_of_range", "a number that does not fit in 64 bits")
     except TypeError as error:
-        return _fault(line, id, "invalid_ids", f"no list of integers in the field {error}")
+        return _fault(number, line, id, "invalid_ids", str(error))
 
 
 def _tokens(row: dict[str, Any], ids: str) -> dict[str, Any]:
@@ -167,21 +154,27 @@ def _tokens(row: dict[str, Any], ids: str) -> dict[str, Any]:
     fields = {"input_ids": ids} | {name: name for name in PER_TOKEN if isinstance(row.get(name), list)}
     values: dict[str, Any] = {name: row[name] for name in (STARTS, ENDS) if isinstance(row.get(name), bool)}
     for name, field in fields.items():
-        try:
-            if (items := row.get(field, _MISSING)) is not None:
-                # Unlike NumPy, this refuses 1.5 and "1".
-                values[name] = array.array("q", items if _is_numbers(items, name) else [None])
-        except TypeError:
-            raise TypeError(repr(field)) from None
+        if (items := row.get(field, _MISSING)) is not None:
+            values[name] = _integers(items, field, is_mask=name != "input_ids")
     return values
 
 
-def _is_numbers(items: Any, name: str) -> bool:
-    return isinstance(items, list) and not (name == "input_ids" and items and isinstance(items[0], bool))
+def _integers(items: Any, field: str, is_mask: bool) -> "array.array[int]":
+    if not isinstance(items, list) or (items and isinstance(items[0], bool) and not is_mask):
+        raise TypeError(f"no list of integers in the field {field!r}")
+    # Unlike NumPy, this refuses 1.5 and "1".
+    with suppress(TypeError):
+        return array.array("q", items)
+    # A list that has passed through a float array is written as 1.0, 0.0.
+    for item in items:
+        if not isinstance(item, int) and not (isinstance(item, float) and item.is_integer()):
+            raise TypeError(f"the field {field!r} holds {json.dumps(item)[:40]}, which is not an integer")
+    return array.array("q", map(int, items))
 
 
-def _fault(line: _Line, id: str | None, reason: str, detail: str) -> _Row:
-    return _Row(line.text[:200].rstrip().encode(errors="replace"), id, reason, f"line {line.number}: {detail}")
+def _fault(number: int, line: bytes, id: str | None, reason: str, detail: str) -> _Row:
+    excerpt = as_str(line[: 4 * _EXCERPT_CHARS])[:_EXCERPT_CHARS].rstrip()
+    return _Row(excerpt.encode(errors="replace"), id, reason, f"line {number}: {detail}")
 
 
 def _as_text(id: Any) -> str | None:
@@ -190,13 +183,28 @@ def _as_text(id: Any) -> str | None:
     return (id if isinstance(id, str) else json.dumps(id)).encode(errors="backslashreplace").decode()
 
 
-def _batch(lines: list[_Line], columns: Columns) -> pa.RecordBatch:
-    if columns.needs_template and (
-        plain := plain_conversations([line.text for line in lines], columns.chat, columns.id or "id")
-    ):
-        ids = list(map(_as_text, plain[1])) if any(id is not None for id in plain[1]) else None
-        return pa.record_batch({"chat": plain[0]} | ({"id": pa.array(ids, pa.string())} if ids else {}))
-    *fields, tokens, chats = zip(*(_row(line, columns) for line in lines), strict=True)
+def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
+    id = columns.id or "id"
+    # Only its last line can be longer than a batch, and so be over the limit.
+    if len(lines.values[-1].as_buffer()) > limit or columns.ids:
+        batch = _one_by_one(lines, columns, limit)
+    elif not columns.chat:
+        pieces = (lines.slice(start, _PLAIN_LINES) for start in range(0, len(lines), _PLAIN_LINES))
+        tables = [
+            plain_documents(piece.values, columns.main[0], id) or pa.table(_one_by_one(piece, columns, limit))
+            for piece in pieces
+        ]
+        [batch] = pa.concat_tables(tables, promote_options="default").combine_chunks().to_batches()
+    elif plain := plain_conversations(lines.values.to_pylist(), columns.chat, id):
+        batch = pa.record_batch({"chat": plain[0], "id": pa.array(map(_as_text, plain[1]), pa.string())})
+    else:
+        batch = _one_by_one(lines, columns, limit)
+    return batch.drop_columns(["id"]) if batch["id"].null_count == len(batch) else batch
+
+
+def _one_by_one(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
+    """The route that takes any line, and that says what is wrong with a bad one."""
+    *fields, tokens, chats = zip(*(_row(number, line, columns, limit) for number, line in lines), strict=True)
     batch = pa.record_batch(fields, schema=_SCHEMA)
     if columns.chat:
         batch = batch.append_column("chat", pa.array(chats, pa.large_binary()))
@@ -204,7 +212,7 @@ def _batch(lines: list[_Line], columns: Columns) -> pa.RecordBatch:
         for name in sorted({"input_ids", *(name for values in tokens for name in values or ())}):
             column = [values and values.get(name) for values in tokens]
             batch = batch.append_column(name, _flags(column) if name in (STARTS, ENDS) else _lists(column))
-    return batch.drop_columns(["id"]) if batch["id"].null_count == len(batch) else batch
+    return batch
 
 
 def _flags(values: list[Any]) -> pa.Array:

@@ -28,7 +28,7 @@ def _decoder(parts: tuple[tuple[str, str], ...], id: str, speaker: str, said: st
     )
 
 
-def plain_conversations(lines: list[str], parts: dict[str, str], id: str) -> tuple[pa.Array, list[Any]] | None:
+def plain_conversations(lines: list[bytes], parts: dict[str, str], id: str) -> tuple[pa.Array, list[Any]] | None:
     """The `chat` column and the ids; or None, unless every line is one."""
     for names in ("role", "content"), ("from", "value"):
         try:

@@ -1,0 +1,99 @@
+"""The lines of a file, plain or compressed, in batches. No Python object is made for a line that opens with `{`."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.batch import Offsets, raw_bytes
+from shardsmith.inputs.layout import BATCH_BYTES
+
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_BUFFER_BYTES = 1 << 16
+# The text layer copies what it reads several times, which costs little while that stays in the CPU's cache.
+_STEP_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Lines that are not blank. Each ends in one line feed, however it was saved."""
+
+    values: pa.LargeBinaryArray
+    numbers: Offsets
+    """From 1, as an editor counts them."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        return zip(self.numbers.tolist(), self.values.to_pylist(), strict=True)
+
+    def slice(self, start: int, count: int) -> "Lines":
+        return Lines(self.values.slice(start, count), self.numbers[start : start + count])
+
+
+def as_str(line: bytes) -> str:
+    """A stray byte is kept, because it costs a row only if it stands in a field that is used."""
+    return line.decode("utf-8-sig", "surrogateescape")
+
+
+def batches(file: io.BufferedReader, limit: int, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+    """A line of more than `limit` bytes is cut, but stays longer than that.
+
+    A batch ends with the line that fills it. Blank lines fill nothing, so they move no batch's bounds,
+    and so no shard's.
+    """
+    head = file.peek(4)
+    codec = next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
+    stream = pa.CompressedInputStream(file, codec) if codec else file
+    # Latin-1 leaves bytes as they are, so all that this does is make line ends alike.
+    text = io.TextIOWrapper(io.BufferedReader(stream, _BUFFER_BYTES), encoding="latin-1")
+    held: list[Lines] = []
+    size, number = 0, 1
+    while block := _whole_lines(text, min(batch_bytes - size, _STEP_BYTES), limit):
+        lines = _split(block.removeprefix(codecs.BOM_UTF8) if number == 1 else block, number)
+        number += len(lines)
+        if len(lines := _without_blanks(lines, limit)):
+            held.append(lines)
+            size += len(raw_bytes(lines.values)[0])
+        if size >= batch_bytes:
+            yield _joined(held)
+            held, size = [], 0
+    if held:
+        yield _joined(held)
+
+
+def _whole_lines(text: io.TextIOWrapper, size: int, limit: int) -> bytes:
+    """This many bytes, and the rest of the line that the last one is in."""
+    start, end = text.read(size - 1), text.readline(limit)
+    rest = end
+    while rest and not rest.endswith("\n"):
+        rest = text.readline(BATCH_BYTES)
+    last = end or start
+    return "".join([start, end, "\n" if last and not last.endswith("\n") else ""]).encode("latin-1")
+
+
+def _split(block: bytes, first_number: int) -> Lines:
+    offsets = np.append(0, np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + 1)
+    count = len(offsets) - 1
+    values = pa.Array.from_buffers(pa.large_binary(), count, [None, pa.py_buffer(offsets), pa.py_buffer(block)])
+    return Lines(values, np.arange(first_number, first_number + count))
+
+
+def _without_blanks(lines: Lines, limit: int) -> Lines:
+    data, offsets = raw_bytes(lines.values)
+    keep = data[offsets[:-1]] == ord("{")
+    if keep.all():
+        return lines
+    others = lines.values.filter(~keep).to_pylist()
+    keep[~keep] = [len(line) > limit or not as_str(line).isspace() for line in others]
+    return Lines(lines.values.filter(keep), lines.numbers[keep])
+
+
+def _joined(parts: list[Lines]) -> Lines:
+    if len(parts) == 1:
+        return parts[0]
+    return Lines(pa.concat_arrays([part.values for part in parts]), np.concatenate([part.numbers for part in parts]))
