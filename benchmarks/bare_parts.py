@@ -1,0 +1,192 @@
+"""What the parts of a command cost with the bare libraries: start-up, read, encode, decode and write.
+
+bare_parts.py JSON, with the fields of `Job`. It judges nothing and keeps no records. One thread runs on each core,
+and each input file gets one output file.
+"""
+
+import gc
+import io
+import itertools
+import math
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from shardsmith.tuning import forgo_pandas, tune_process
+
+# The libraries get the settings that the command gives them, and those are read on import.
+# ruff: noqa: E402
+tune_process()
+forgo_pandas()
+
+import fsspec
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+_BATCH_BYTES = 4 << 20
+_BATCH_TOKENS = 1 << 20
+_STREAMED_BYTES = 64 << 20
+
+
+@dataclass
+class Job:
+    steps: list[str]
+    """What follows the read: `encode` and decode texts; decode and `re-encode` ids, or `look up` new ones; `write`."""
+    tokenizers: list[str]
+    """All are loaded, and the last is used."""
+    files: str | None = None
+    """A glob, local or a URL."""
+    output: str = ""
+    format: str = "parquet"
+
+
+@dataclass
+class Library:
+    encode: Callable[[list[str]], list[Any]]
+    as_array: Callable[[Any], Any]
+    decode: Callable[[Any], str]
+    """Of what `encode` gave for one text, or of a list of ids."""
+    size: int
+
+
+def load(name: str) -> Library:
+    if name.startswith("tiktoken:"):
+        import tiktoken
+
+        encoding = tiktoken.get_encoding(name.removeprefix("tiktoken:"))
+        return Library(
+            lambda texts: list(map(encoding.encode_ordinary, texts)), np.array, encoding.decode, encoding.n_vocab
+        )
+    import tokenizers
+
+    tokenizers.set_max_threads(1)
+    compiled = tokenizers.Tokenizer.from_file(f"{name}/tokenizer.json").compile()
+    return Library(
+        partial(compiled.encode_batch, encode_special_tokens=True),
+        lambda encoding: np.from_dlpack(encoding.ids_dlpack),
+        partial(compiled.decode, skip_special_tokens=False),
+        compiled.get_vocab_size(),
+    )
+
+
+def read(fs: Any, path: str, size: int) -> Iterator[list[str] | pa.ListArray]:
+    """Batches of texts, or of ids."""
+    with fs.open(path, "rb", size=size) if "s3" in fs.protocol else pa.OSFile(path) as file:
+        if path.endswith(".parquet"):
+            parquet = pq.ParquetFile(file, pre_buffer=size < _STREAMED_BYTES, buffer_size=_BATCH_BYTES)
+            name = "text" if "text" in parquet.schema_arrow.names else "input_ids"
+            group = parquet.metadata.row_group(0)
+            rows = max(group.num_rows * _BATCH_BYTES // group.total_byte_size, 1)
+            for batch in parquet.iter_batches(rows, columns=[name], use_threads=False):
+                yield _texts(batch[name]) if name == "text" else batch[name]
+        elif path.endswith(".arrow"):
+            yield from (_texts(batch["text"]) for batch in pa.ipc.open_stream(file))
+        elif ".jsonl" in path:
+            stream = io.BufferedReader(
+                pa.CompressedInputStream(file, "gzip") if path.endswith(".gz") else file, 1 << 20
+            )
+            while lines := stream.readlines(_BATCH_BYTES):
+                objects = list(map(msgspec.json.decode, lines))
+                if "text" in objects[0]:
+                    yield [each["text"] for each in objects]
+                else:
+                    yield pa.array([each["input_ids"] for each in objects], pa.list_(pa.int32()))
+        else:
+            # Binary shards are read only with GPT-2, whose ids take 16 bits.
+            while len(ids := np.frombuffer(file.read(2 * _BATCH_TOKENS), np.uint16)):
+                yield pa.ListArray.from_arrays([0, len(ids)], ids)
+
+
+def _texts(column: pa.Array) -> list[str]:
+    with suppress(UnicodeDecodeError):
+        return list(column.to_pylist())
+    texts = []
+    for data in column.view(pa.large_binary()).to_pylist():
+        with suppress(UnicodeDecodeError):
+            texts.append(data.decode())
+    return texts
+
+
+@contextmanager
+def writing(url: str, kind: str, dtype: str) -> Iterator[Callable[[pa.ListArray], object]]:
+    """A local file is flushed to the disk. A remote one is finished here and then uploaded."""
+    remote = "://" in url
+    with tempfile.NamedTemporaryFile() if remote else Path(url).open("wb") as file:
+        if kind == "parquet":
+            encoding = {"input_ids.list.element": "BYTE_STREAM_SPLIT"}
+            options = {"compression_level": 1, "use_dictionary": False, "write_statistics": False}
+            schema = pa.schema({"input_ids": pa.list_(pa.int32())})
+            with pq.ParquetWriter(file.name, schema, compression="zstd", column_encoding=encoding, **options) as writer:
+                yield lambda ids: writer.write_table(pa.table([ids], schema=schema))
+        else:
+            yield lambda ids: file.write(ids.values.to_numpy().astype(dtype, copy=False).data)
+        file.flush()
+        if remote:
+            fsspec.filesystem("s3").put_file(file.name, url)
+        else:
+            os.fsync(file.fileno())
+
+
+class Worker:
+    def __init__(self, job: Job, library: Library) -> None:
+        self._job, self._library = job, library
+        self._new_ids = np.arange(library.size - 1, -1, -1, dtype=np.int32)
+
+    def drain(self, number: int, batches: Iterator[Any], turn: threading.Lock) -> None:
+        """Threads that share a file take turns at its batches."""
+        dtype = "uint16" if self._library.size <= 1 << 16 else "int32"
+        target = f"{self._job.output}/{number}"
+        with writing(target, self._job.format, dtype) if "write" in self._job.steps else nullcontext(len) as write:
+            while True:
+                with turn:
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                write(self._process(batch))
+
+    def _process(self, batch: Any) -> pa.ListArray:
+        steps, library = self._job.steps, self._library
+        if "encode" in steps:
+            encodings = library.encode(batch)
+            for encoding in encodings:
+                library.decode(encoding)
+            arrays = list(map(library.as_array, encodings))
+            return pa.ListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), np.concatenate(arrays, dtype=np.int32))
+        if "re-encode" in steps:
+            library.encode([library.decode(batch.values.to_numpy().tolist())])
+        if "look up" in steps:
+            return pa.ListArray.from_arrays(batch.offsets, self._new_ids.take(batch.values.to_numpy()))
+        return batch
+
+
+def main(job: Job) -> None:
+    libraries = list(map(load, job.tokenizers))
+    if not job.files:
+        return
+    fs, pattern = fsspec.core.url_to_fs(job.files)
+    files = fs.glob(pattern, detail=True)
+    if not files:
+        sys.exit(f"Nothing matches {job.files}")
+    if job.output and "://" not in job.output:
+        Path(job.output).mkdir()
+    cores = len(os.sched_getaffinity(0))
+    sources = [(read(fs, path, info["size"]), threading.Lock()) for path, info in files.items()]
+    shares = sources * math.ceil(cores / len(sources))
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(Worker(job, libraries[-1]).drain, itertools.count(), *zip(*shares, strict=True)))
+
+
+if __name__ == "__main__":
+    main(msgspec.json.decode(sys.argv[1], type=Job))
+    # The interpreter would otherwise search every object for garbage on its way out.
+    gc.freeze()
