@@ -131,6 +131,11 @@ class Batch:
     def lasts(self) -> Ids:
         return self.ids_at(self.offsets[1:] - 1)
 
+    @property
+    def trained(self) -> Flags | None:
+        """The loss mask, or without one, whatever is no padding."""
+        return self.attention if self.mask is None else self.mask
+
     def sequence(self, index: int) -> Ids:
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
 

@@ -49,6 +49,7 @@ def resolve(command: str, given: Mapping[str, Any], config_file: str | os.PathLi
         if stored.get("output") and not given.get("inputs"):
             stored |= {"inputs": stored["output"], "input_storage_options": stored.get("output_storage_options")}
         stored = {name: value for name, value in stored.items() if name in known and name != "output"}
+    stated = []
     for layer in stored, given:
         _refuse_unknown(layer, known, f"`{command}` setting" if layer.keys() <= values.keys() else "setting")
         for name, value in layer.items():
@@ -56,6 +57,8 @@ def resolve(command: str, given: Mapping[str, Any], config_file: str | os.PathLi
                 values[name] = values[name] | value
             elif value is not None:
                 values[name] = _plain(value)
+                stated.append(name)
+    values["stated"] = stated
     for name, flag in _REQUIRED[command].items():
         if not values[name]:
             raise ConfigError(f"The setting {name!r} is missing. Give {flag}, or put it in the config file.")
@@ -70,7 +73,7 @@ def resolve(command: str, given: Mapping[str, Any], config_file: str | os.PathLi
         values["input_pad_id"] = int(pad_id)
     hints = get_type_hints(Settings, include_extras=True)
     settings = cast(Settings, {name: _convert(name, value, hints[name]) for name, value in values.items()})
-    _refuse_conflicts(settings)
+    _refuse_conflicts(command, settings)
     return settings
 
 
@@ -115,7 +118,7 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
         raise ConfigError(f"The setting {name!r} is not valid: {error}.{quote}") from None
 
 
-def _refuse_conflicts(settings: Settings) -> None:
+def _refuse_conflicts(command: str, settings: Settings) -> None:
     pad_to, max_length = settings["pad_to"], settings["max_length"]
     if pad_to and max_length and max_length > pad_to:
         raise ConfigError(
@@ -127,6 +130,9 @@ def _refuse_conflicts(settings: Settings) -> None:
             f"The {settings['format']} format holds no attention mask, so its trainer would learn the padding. "
             "Drop --pad-to, or use --format parquet."
         )
+    for name in "strategy", "pad":
+        if command == "pack" and name in settings["stated"] and not settings["seq_len"]:
+            raise ConfigError(f"Without --seq-len, documents are only shuffled. Add it, or drop --{name}.")
     if settings["prune"] and settings["keep_missing"]:
         raise ConfigError(
             "The shards of missing inputs are either removed (--prune) or kept (--keep-missing). Drop one."

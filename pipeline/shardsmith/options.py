@@ -32,7 +32,11 @@ class TiktokenSettings(TypedDict, total=False):
     convert: bool
 
 
-class DoctorOptions(TypedDict, total=False):
+class _Padding(TypedDict, total=False):
+    pad: Annotated[str | None, _about("the padding token (default: the tokenizer's, else EOS)", None, "TOKEN")]
+
+
+class DoctorOptions(_Padding, total=False):
     """How a tokenizer is used. Every command that is given one takes these."""
 
     bos: Annotated[
@@ -40,7 +44,6 @@ class DoctorOptions(TypedDict, total=False):
         _about("the token that opens a document (default: the one that the tokenizer adds)", None, "TOKEN"),
     ]
     eos: Annotated[str | None, _about("the token that closes a document (default: the tokenizer's)", None, "TOKEN")]
-    pad: Annotated[str | None, _about("the padding token (default: the tokenizer's, else EOS)", None, "TOKEN")]
     chat_template: Annotated[
         str | None, _about("a Jinja file or text, or `none` (default: the tokenizer's own)", None, "TEMPLATE")
     ]
@@ -86,7 +89,7 @@ class _Storing(TypedDict, total=False):
 
 
 class _Formatting(TypedDict, total=False):
-    format: Annotated[FormatName, _about("shard format", "parquet")]
+    format: Annotated[FormatName, _about("shard format; `pack` keeps one that its inputs share", "parquet")]
     dtype: Annotated[
         Dtype | None,
         _about("the type of the stored ids (default: int32 in Parquet, else the narrowest that fits)"),
@@ -165,8 +168,19 @@ class VerifyOptions(_Reading, _Executing, TokenRowOptions, total=False):
     seed: Annotated[Whole, _about("chooses the sample", 0, "N")]
 
 
-class PackOptions(_Executing, _Storing, _Formatting, total=False):
+class PackOptions(_Executing, _Storing, _Formatting, _Padding, total=False):
     seq_len: Annotated[Length | None, _about("pack documents into rows of N tokens", None, "N")]
+    strategy: Annotated[
+        Strategy | None, _about("keep whole each document that fits, or cut wherever a row ends (default: best-fit)")
+    ]
+    val_fraction: Annotated[
+        Annotated[float, Meta(ge=0, lt=1)],
+        _about("hold out this share of the documents, by their content", 0.0, "SHARE"),
+    ]
+    shard_tokens: Annotated[
+        # llm.c and Megatron count a shard's tokens in 31 bits.
+        Annotated[int, Meta(ge=1, le=1 << 30)], _about("make even shards of up to about N tokens", 1 << 25, "N")
+    ]
     seed: Annotated[Whole, _about("decides the order of the documents", 0, "N")]
 
 
@@ -195,6 +209,8 @@ class Settings(RunOptions, RepairOptions, VerifyOptions, MigrateOptions, PackOpt
     inputs: list[Annotated[str, Meta(min_length=1)]]
     output: str
     tokenizer: str | TiktokenSettings
+    stated: list[str]
+    """The settings that the caller or the config file gave."""
 
 
 COMMANDS: dict[str, type] = {

@@ -132,8 +132,28 @@ class Migration(Result, kw_only=True):
     missing_sources: list[str]
 
 
+class SplitCounts(Struct):
+    shards: int
+    documents: int
+    sequences: int
+    """Stored rows."""
+    tokens: int
+
+
 class Packing(Result, kw_only=True):
-    pass
+    """Its `rows` are the documents of the inputs, and all of them are kept."""
+
+    origins: list[str]
+    seed: int
+    seq_len: int | None
+    strategy: str | None
+    splits: dict[str, SplitCounts]
+    """`train`, and `val` if one was asked for."""
+    padding_tokens: int
+    padding_share: float
+    """Of the stored ids."""
+    cut_documents: int
+    """Those that lie in more than one row."""
 
 
 class Finding(Struct, kw_only=True):

@@ -4,7 +4,7 @@ import textwrap
 from collections import Counter
 
 from shardsmith.errors import some_of, tally
-from shardsmith.result import Comparison, Diagnosis, Migration, Result, SpecialTokens, Token, Verification
+from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, SpecialTokens, Token, Verification
 
 _MOST_FINDINGS = 20
 _WIDTH = 118
@@ -25,7 +25,9 @@ def printable(text: str) -> str:
 
 
 def summarize(result: Result | Verification | Diagnosis | Comparison) -> str:
-    if isinstance(result, Result):
+    if isinstance(result, Packing):
+        heading, lines = _packed(result)
+    elif isinstance(result, Result):
         heading, lines = _written(result)
     elif isinstance(result, Comparison):
         heading, lines = _compared(result)
@@ -82,6 +84,10 @@ def _work(result: Result) -> _Lines:
         kept += f"; {result.retokenized:,} were encoded again"
     if result.eos_inside:
         kept += f"; {result.eos_inside:,} hold an EOS before their end"
+    return [("kept", kept), ("rejected", tally(result.rejects)), ("repairs", tally(result.repairs)), *_shards(result)]
+
+
+def _shards(result: Result) -> _Lines:
     tokens = f"{result.tokens:,}" + (f", of which {result.unknown_tokens:,} unknown" if result.unknown_tokens else "")
     if result.trained_tokens < result.tokens:
         tokens += f"; {result.trained_tokens:,} are trained"
@@ -89,9 +95,6 @@ def _work(result: Result) -> _Lines:
     if result.tokens_written:
         time += f" on {result.executor}, {result.tokens_written / result.seconds:,.0f} tokens/s"
     return [
-        ("kept", kept),
-        ("rejected", tally(result.rejects)),
-        ("repairs", tally(result.repairs)),
         ("tokens", tokens),
         (
             "shards",
@@ -99,6 +102,19 @@ def _work(result: Result) -> _Lines:
         ),
         ("time", time),
     ]
+
+
+def _packed(result: Packing) -> tuple[str, _Lines]:
+    lines = _tokenizer(result.tokenizer, result.special_tokens)
+    lines.append(("input", f"{result.files:,} shard(s), {some_of(result.input_formats)}; {some_of(result.origins, 3)}"))
+    lines.append(("shuffled", f"{result.kept:,} documents, with seed {result.seed}"))
+    if result.seq_len:
+        how = f"rows of {result.seq_len:,} tokens, by {result.strategy}; {result.cut_documents:,} documents are cut"
+        lines += [("packed", how), ("padding", f"{result.padding_tokens:,} ids, {result.padding_share:.2%}")]
+    for name, split in result.splits.items():
+        rows = f"{split.sequences:,} rows, " if result.seq_len else ""
+        lines.append((name, f"{split.documents:,} documents, {split.tokens:,} tokens, {rows}{split.shards:,} shard(s)"))
+    return f"Complete: {result.output}", [*lines, *_shards(result), *(("note", note) for note in result.notes)]
 
 
 def _verified(report: Verification) -> tuple[str, _Lines]:

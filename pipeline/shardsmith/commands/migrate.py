@@ -18,7 +18,7 @@ from shardsmith.inputs.listing import InputFile
 from shardsmith.migration.flow import Earlier, NeedsSource
 from shardsmith.migration.job import migration_job
 from shardsmith.options import Settings
-from shardsmith.output.finished import Finished, is_output
+from shardsmith.output.finished import Finished, is_output, overlap
 from shardsmith.output.schema import MANIFEST, Input, Manifest, Parent
 from shardsmith.output.store import Store
 from shardsmith.result import Comparison, Migration, Result
@@ -37,15 +37,16 @@ def migrate(settings: Settings, show_progress: bool) -> Comparison | Migration:
             "`shardsmith repair INPUT -o OUTPUT -t NEW --from-tokenizer OLD`."
         )
     old = Finished(folder)
+    if settings["output"]:
+        old.refuse_packed("migrate -o")
     prospect = Prospect(old, old.frozen_tokenizer(), settings)
-    comparison = prospect.comparison(with_estimate=not settings["output"])
+    comparison = prospect.comparison(with_estimate=not (settings["output"] or old.head.recipe.packing))
     if not settings["output"]:
         comparison.seconds = round(time.monotonic() - started, 3)
         return comparison
 
     output = Location.of(settings["output"], settings["output_storage_options"])
-    inner, outer = sorted((f"{place.real_path()}/" for place in (folder, output)), key=len, reverse=True)
-    if inner.startswith(outer):
+    if overlap(folder, output):
         raise ConfigError(f"The new output must lie outside {folder}, which stays as it is. Choose another folder.")
     if is_output(output) and (output / MANIFEST).files():
         there = Finished(output).head.parent

@@ -18,10 +18,12 @@ from shardsmith.formats.base import ShardFault
 from shardsmith.inputs.columns import ColumnError
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums
+from shardsmith.inputs.shard_contents import REPACK
 from shardsmith.options import Settings
 from shardsmith.output import card
 from shardsmith.output.finished import Finished, is_output, miscounted
 from shardsmith.output.schema import MANIFEST, TOKENIZER, Shard
+from shardsmith.packing.checking import PackedFlow
 from shardsmith.recipe import Recipe, TokenRows
 from shardsmith.result import Finding, Verification
 from shardsmith.storage import Location, for_each
@@ -89,6 +91,10 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
     )
     shards = output.whole_shards()
     flow = TokenFlow.of(encoder, recipe, as_asked(manifest, settings))
+    if recipe.packing:
+        held_out = frozenset(shard.path for shard in manifest.shards if shard.split == "val")
+        from_text = manifest.recipe.token_rows is None
+        flow = PackedFlow(encoder, recipe, turn_rules=flow.turn_rules, held_out=held_out, made_from_text=from_text)
     seen = _inspect([file for _, file in shards], flow, settings, report, output, show_progress)
     faulty = {finding.shard for finding in report.findings}
     for shard, _ in shards:
@@ -106,14 +112,17 @@ def _compare(output: Finished, encoder: Encoder, settings: Settings, report: Ver
     report.verdict, changes = comparison.verdict, "; ".join(comparison.changes)
     if not comparison.holds:
         cause = f"the shards do not hold for {comparison.tokenizer} (verdict: {comparison.verdict}): {changes}"
-        report.findings.append(Finding(kind="tokenizer_changed", cause=cause, remedy=migrate_command(settings, name)))
+        remedy = migrate_command(settings, name)
+        if output.head.recipe.packing:
+            remedy = "Migrate the outputs that it was packed from, then pack those."
+        report.findings.append(Finding(kind="tokenizer_changed", cause=cause, remedy=remedy))
     elif changes:
         report.notes.append(f"The shards hold for {comparison.tokenizer}, though it differs: {changes}.")
 
 
 def _miscounts(shard: Shard, unit: Unit, seen: Seen, recipe: Recipe) -> Iterator[ShardFault]:
     stored = {
-        "sequences": seen.counts["rows"],
+        "sequences": (unit.part.rows or 0) if recipe.packing else seen.counts["rows"],
         "documents": seen.counts["rows"] - seen.counts["later_pieces"],
         "tokens": seen.counts["tokens"],
     }
@@ -149,7 +158,7 @@ def _inspect(
         shards[seen.source][1].add(seen)
 
     report.formats = sorted({unit.layout.kind for unit, _ in shards.values()})
-    repair = repair_command(settings, [file for file in files if file.stat.size], ours)
+    repair = REPACK if flow.recipe.packing else repair_command(settings, [f for f in files if f.stat.size], ours)
     for file, outcome in zip(files, probed, strict=True):
         if isinstance(outcome, DataError):
             report.findings.append(finding_of(file.source, outcome, repair))

@@ -70,7 +70,7 @@ class Inspection:
         try:
             for rows, batch, share in reporting(self.flow.documents(unit, ledger, each), unit, advance):
                 self._count(seen, rows, batch, ledger)
-                if self.made_from_text and not unit.file.is_chat:
+                if self.made_from_text and not (unit.file.is_chat or rows.has(CHAT)):
                     framing = encoder.roles.bos, encoder.roles.eos
                     batch = tokens.check_inside(batch, encoder.forbidden, ledger, framing)
                 _enter(seen, ledger.settle())

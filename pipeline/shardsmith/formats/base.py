@@ -10,10 +10,11 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from shardsmith.batch import Batch
-from shardsmith.errors import DataError
+from shardsmith.errors import ConfigError, DataError
 from shardsmith.options import Dtype
 from shardsmith.recipe import Recipe
 from shardsmith.storage import Location, Stat
+from shardsmith.tokenizer.backend import id_bits
 
 INDEX_ROWS = 1 << 16
 """Index entries read at a time, whatever a header claims."""
@@ -112,6 +113,8 @@ class Format:
     wide: Dtype
     """The type of its 32-bit ids."""
     holds_mask: bool = False
+    holds_rows: bool = False
+    """Whether its trainer can take packed rows as they are, and leave out their padding."""
     scans_for_eos: bool = False
     """Whether its trainer finds documents by their EOS."""
     writer: Callable[[Scratch, ShardSpec], Writer] | None = None
@@ -121,4 +124,13 @@ class Format:
     index: Callable[[Files, Stream, int, int], Index] | None = None
     """Reads the index from a document on, which starts at the given token."""
     usage: str = ""
-    """How a trainer is pointed at the shards, for the output's card."""
+    """How a trainer is pointed at the shards, for the output's card. `{shards}` stands for their folder."""
+
+    def dtype_for(self, vocabulary_size: int, asked: Dtype | None) -> Dtype:
+        fits = id_bits(vocabulary_size) == 16
+        if asked == "uint16" and not fits:
+            raise ConfigError(
+                f"The tokenizer's highest id, {vocabulary_size - 1:,}, does not fit in uint16. Use --dtype {self.wide}."
+            )
+        # Parquet compresses the unused bytes away, and few of its readers expect unsigned ids.
+        return "uint16" if fits and (asked == "uint16" or (asked is None and self.name != "parquet")) else self.wide

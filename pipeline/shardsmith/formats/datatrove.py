@@ -73,5 +73,5 @@ FORMAT = Format(
     sides=lambda name: {f"{name}.index": "index", f"{name}.loss": "mask", f"{name}.metadata": "metadata"},
     describe=_describe,
     index=_index,
-    usage="Give nanotron, or datatrove's `DatatroveFolderDataset`, the folder `shards`.",
+    usage="Give nanotron, or datatrove's `DatatroveFolderDataset`, the folder `{shards}`.",
 )

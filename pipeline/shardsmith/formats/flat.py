@@ -31,7 +31,7 @@ class FlatWriter(ExitStack):
     def write(self, batch: Batch) -> None:
         self.data.write(batch.ids.astype(self.spec.recipe.dtype, casting="same_value", copy=False).data)
         if self._mask:
-            self._mask.write((np.ones(len(batch.ids), bool) if batch.mask is None else batch.mask).data)
+            self._mask.write((np.ones(len(batch.ids), bool) if batch.trained is None else batch.trained).data)
         self._rows.append(provenance.table(batch, self._schema, tokens=pa.array(batch.lengths)))
 
     def finish(self, rows: pa.Table, lengths: Offsets) -> None:

@@ -49,5 +49,5 @@ FORMAT = Format(
     "uint32",
     writer=_Writer,
     describe=_describe,
-    usage="Give llm.c the pattern `shards/*.bin`.",
+    usage="Give llm.c the pattern `{shards}/*.bin`.",
 )

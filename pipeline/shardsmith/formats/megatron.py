@@ -1,5 +1,6 @@
 """Megatron-LM: ids in `.bin`, and in `.idx` a header, then lengths, byte pointers and document bounds."""
 
+import json
 import struct
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from shardsmith.formats.base import (
 from shardsmith.formats.flat import FlatWriter
 
 BLEND = "blend.txt"
+SPLIT_BLEND = "blend-per-split.json"
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
@@ -46,6 +48,14 @@ class _Writer(FlatWriter):
 def blend(prefixes: dict[str, int]) -> bytes:
     """A file for `--data-args-path`. Weights are tokens, so that every token is as likely to be seen."""
     return "".join(f"{tokens} {prefix}\n" for prefix, tokens in prefixes.items()).encode(errors="surrogateescape")
+
+
+def split_blend(train: dict[str, int], val: dict[str, int]) -> bytes:
+    """A file for `--per-split-data-args-path`."""
+    train_words, val_words = (
+        [str(word) for prefix, tokens in side.items() for word in (tokens, prefix)] for side in (train, val)
+    )
+    return json.dumps({"train": train_words, "valid": val_words or None, "test": None}, indent=1).encode()
 
 
 class _Header(NamedTuple):

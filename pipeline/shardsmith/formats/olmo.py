@@ -25,6 +25,9 @@ class _Writer(FlatWriter):
 
     def finish(self, rows: pa.Table, lengths: Offsets) -> None:
         offsets = offsets_of(lengths)
+        if self.spec.recipe.seq_len:
+            # A line stands for a packed row, and names its first piece.
+            rows = pa.table({name: pc.list_element(rows[name], 0) for name in rows.schema.names if name != "tokens"})
         ids = rows["id"] if self.spec.has_id else pa.nulls(len(rows), pa.string())
         columns = [offsets[:-1], offsets[1:], _inert(ids), _inert(rows["source"]), pc.add(rows["row"], 1)]
         # With no name and no time in its header, the file is repeatable.
@@ -103,10 +106,11 @@ FORMAT = Format(
     ".npy",
     "uint32",
     holds_mask=True,
+    holds_rows=True,
     scans_for_eos=True,
     writer=_Writer,
     sides=_sides,
     describe=_describe,
     index=_index,
-    usage=f"Give OLMo-core the paths `shards/*.npy` with this dtype; a `{_MASK}` beside one is its label mask.",
+    usage=f"Give OLMo-core the paths `{{shards}}/*.npy` with this dtype; a `{_MASK}` beside one is its label mask.",
 )

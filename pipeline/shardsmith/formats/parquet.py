@@ -15,7 +15,7 @@ GROUP_TOKENS = 1 << 20
 
 def schema_of(spec: ShardSpec) -> pa.Schema:
     columns = {"input_ids": pa.list_(pa.type_for_alias(spec.recipe.dtype))}
-    if spec.recipe.pad_to:
+    if spec.recipe.pad_to or spec.recipe.seq_len:
         columns["attention_mask"] = pa.list_(pa.int8())
     if spec.masked:
         columns["labels"] = pa.list_(pa.int32())
@@ -34,7 +34,7 @@ class _Writer:
             self._schema,
             compression="zstd",
             compression_level=1,
-            use_dictionary=["source", "attention_mask.list.element"],
+            use_dictionary=["source", "source.list.element", "attention_mask.list.element"],
             column_encoding={f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("input_ids", "labels")},
             write_statistics=["source", "row"],
             write_batch_size=1 << 16,
@@ -47,9 +47,8 @@ class _Writer:
         if batch.attention is not None:
             values["attention_mask"] = batch.attention.view(np.int8)
         if self._spec.masked:
-            trained = batch.attention if batch.mask is None else batch.mask
             ids = values["input_ids"].cast(pa.int32()).to_numpy()
-            values["labels"] = ids if trained is None else np.where(trained, ids, IGNORED_LABEL)
+            values["labels"] = ids if batch.trained is None else np.where(batch.trained, ids, IGNORED_LABEL)
         lists = {name: pa.ListArray.from_arrays(offsets, flat) for name, flat in values.items()}
         self._held.append(provenance.table(batch, self._schema, **lists))
         self._held_tokens += len(batch.ids)
@@ -68,4 +67,4 @@ class _Writer:
             self._writer.close()
 
 
-FORMAT = Format("parquet", ".parquet", "int32", holds_mask=True, writer=_Writer)
+FORMAT = Format("parquet", ".parquet", "int32", holds_mask=True, holds_rows=True, writer=_Writer)

@@ -6,7 +6,8 @@ import pyarrow as pa
 
 from shardsmith.formats import FORMATS, megatron, parquet
 from shardsmith.formats.base import ShardSpec
-from shardsmith.output.schema import CARD, Manifest
+from shardsmith.options import Split
+from shardsmith.output.schema import CARD, Manifest, Shard
 from shardsmith.storage import Location
 
 UNFINISHED = b"""---
@@ -24,9 +25,22 @@ No run has completed this output. Run the same `shardsmith` command again to fin
 def guides(manifest: Manifest, folder: Location, has_id: bool) -> dict[str, bytes]:
     files = {CARD: _card(manifest, has_id)}
     if manifest.recipe.format == "megatron":
-        prefixes = {blend_root(folder) + shard.path.removesuffix(".bin"): shard.tokens for shard in manifest.shards}
-        files[megatron.BLEND] = megatron.blend(prefixes)
+        train, val = (
+            {blend_root(folder) + shard.path.removesuffix(".bin"): shard.tokens for shard in _of(manifest, split)}
+            for split in ("train", "val")
+        )
+        files[megatron.BLEND] = megatron.blend(train)
+        if _is_split(manifest):
+            files[megatron.SPLIT_BLEND] = megatron.split_blend(train, val)
     return files
+
+
+def _of(manifest: Manifest, split: Split) -> list[Shard]:
+    return [shard for shard in manifest.shards if shard.split == split]
+
+
+def _is_split(manifest: Manifest) -> bool:
+    return bool(manifest.recipe.packing and manifest.recipe.packing.val_fraction)
 
 
 def blend_root(folder: Location) -> str:
@@ -36,19 +50,39 @@ def blend_root(folder: Location) -> str:
 
 def _card(manifest: Manifest, has_id: bool) -> bytes:
     counts, recipe = manifest.counts, manifest.recipe
-    binary = [f"They are in the {recipe.format} format, as {recipe.dtype}. {FORMATS[recipe.format].usage}"]
+    usage = FORMATS[recipe.format].usage.format(shards="shards/train" if _is_split(manifest) else "shards")
+    if recipe.format == "megatron" and _is_split(manifest):
+        usage = f"Give Megatron-LM `--per-split-data-args-path {megatron.SPLIT_BLEND}`."
+    binary = [f"They are in the {recipe.format} format, as {recipe.dtype}. {usage}"]
+    rejects = f"Of {counts.rows:,} input rows, {counts.rejected:,} were rejected; `rejects/` says why."
     lines = [
         *(_front_matter(manifest, has_id) if recipe.format == "parquet" else []),
         "# Token shards",
         "",
         f"{counts.kept:,} documents in {counts.tokens:,} tokens, written and checked by shardsmith.",
         *(binary if recipe.format != "parquet" else []),
-        f"Of {counts.rows:,} input rows, {counts.rejected:,} were rejected; `rejects/` says why.",
+        *(_packing(manifest) if recipe.packing else [rejects]),
         "`manifest.json` holds the recipe and the checksums, and `tokenizer/` the tokenizer.",
         "Each run writes this file anew.",
         "",
     ]
     return "\n".join(lines).encode()
+
+
+def _packing(manifest: Manifest) -> list[str]:
+    lines = ["The documents are shuffled."]
+    if held_out := sum(shard.documents for shard in _of(manifest, "val")):
+        lines.append(f"{held_out:,} of them are held out for validation, in `shards/val`.")
+    if length := manifest.recipe.seq_len:
+        lines.append(
+            f"They are packed into rows of {length:,} tokens. "
+            + (
+                "For TRL's `SFTTrainer`, set `max_length=None` and leave `packing` off."
+                if manifest.recipe.format == "parquet"
+                else "Use that as the sequence length. Only the label masks hide the padding."
+            )
+        )
+    return lines
 
 
 def _front_matter(manifest: Manifest, has_id: bool) -> list[str]:
@@ -60,14 +94,16 @@ def _front_matter(manifest: Manifest, has_id: bool) -> list[str]:
         else {"name": field.name, "dtype": str(field.type)}
         for field in parquet.schema_of(ShardSpec(manifest.recipe, manifest.tokenizer, manifest.masked, has_id))
     ]
+    files = []
+    for name, shards in ("train", _of(manifest, "train")), ("validation", _of(manifest, "val")):
+        if shards:
+            files += [f"  - split: {name}", "    path:", *(f"    - {shard.path}" for shard in shards)]
     return [
         "---",
         "configs:",
         "- config_name: default",
         "  data_files:",
-        "  - split: train",
-        "    path:",
-        *(f"    - {shard.path}" for shard in manifest.shards),
+        *files,
         "dataset_info:",
         f"  features: {json.dumps(features)}",
         "---",

@@ -9,14 +9,16 @@ from typing import TypeVar
 import msgspec
 import pyarrow.parquet as pq
 
-from shardsmith.errors import ConfigError
+from shardsmith.errors import ConfigError, some_of
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums, damaged
 from shardsmith.inputs.shard_files import side_names
+from shardsmith.options import Settings
 from shardsmith.output.schema import CLAIM, MANIFEST, TOKENIZER, Claim, Head, Manifest, Shard, Stored, decode
 from shardsmith.recipe import checksum
 from shardsmith.storage import Location, Stat, for_each
+from shardsmith.tokenizer import special
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.loading import encoder_for, open_tokenizer
 from shardsmith.tokenizer.sources import read_folder
@@ -29,6 +31,12 @@ _RERUN = "Run the command that made it again."
 def is_output(folder: Location) -> bool:
     """Either file is enough: an output must not pass for foreign shards because it lost the other."""
     return (folder / CLAIM).read() is not None or b'"shardsmith":' in ((folder / MANIFEST).read() or b"")
+
+
+def overlap(one: Location, other: Location) -> bool:
+    """Whether they are the same folder, or one lies inside the other."""
+    inner, outer = sorted((f"{place.real_path()}/" for place in (one, other)), key=len, reverse=True)
+    return inner.startswith(outer)
 
 
 class Finished:
@@ -65,7 +73,16 @@ class Finished:
     def _found(self) -> dict[str, Stat]:
         return {path[len(self.folder.path) :].lstrip("/"): stat for path, stat in self.folder.files().items()}
 
-    def frozen_tokenizer(self) -> Encoder:
+    def refuse_packed(self, command: str) -> None:
+        """For a command that would undo the shuffle, mix the splits or lose the way back to the source rows."""
+        if self.head.recipe.packing:
+            raise ConfigError(
+                f"{self.folder} is packed, so `{command}` cannot take it as an input. Use what it was packed from: "
+                f"{some_of(self.head.asked.inputs, 5)}. To `verify` it, name it alone."
+            )
+
+    def frozen_tokenizer(self, padding: Settings | None = None) -> Encoder:
+        """With the `pad` of these settings in place of its own, if they are given."""
         manifest, allowed = self.head, self.head.recipe.allow_special
         try:
             opened = open_tokenizer(manifest.tokenizer, allowed, read_folder(self.folder / TOKENIZER))
@@ -78,7 +95,11 @@ class Finished:
         tokens = msgspec.structs.astuple(manifest.special_tokens)
         if any(token and opened.backend.token_to_id(token.text) != token.id for token in tokens):
             raise damaged(f"the special tokens of {MANIFEST} are not the tokenizer's", "bad_manifest")
-        return encoder_for(opened, manifest.special_tokens, allowed)
+        chosen = manifest.special_tokens
+        if padding:
+            pad = special.resolve(opened.backend, opened.claims, padding | {"bos": False, "eos": chosen.eos.text}).pad
+            chosen = msgspec.structs.replace(chosen, pad=pad)
+        return encoder_for(opened, chosen, allowed)
 
     def _check_recipe(self) -> None:
         """Everything else relies on it, so it must be the one that the first run wrote down."""
@@ -87,8 +108,8 @@ class Finished:
             claim = decode((folder / CLAIM).read() or b"", Claim, folder / CLAIM)
         except ValueError:
             raise ShardFault("bad_manifest", f"{folder / CLAIM} is missing or damaged", "Restore it.") from None
-        recipe, special = manifest.recipe, manifest.special_tokens
-        ids = [token.id if token else None for token in (special.bos, special.eos, special.pad)]
+        recipe, tokens = manifest.recipe, manifest.special_tokens
+        ids = [token.id if token else None for token in (tokens.bos, tokens.eos, tokens.pad)]
         if claim.recipe != recipe or ids != [recipe.bos_id, recipe.eos_id, recipe.pad_id]:
             raise ShardFault("bad_manifest", f"{folder / MANIFEST} does not have the recipe of {CLAIM}", _RERUN)
 
@@ -131,11 +152,12 @@ class Finished:
         listed = {file.path for file in shard_files}
         for path in sorted(self._found.keys() - listed):
             # Megatron keeps its cache in folders below this one.
-            if posixpath.dirname(path) == "shards" and not path.startswith("shards/."):
+            folder, name = posixpath.split(path)
+            if folder in ("shards", "shards/train", "shards/val") and not name.startswith("."):
                 cause = "the manifest does not list it, but a trainer that globs would read it"
                 remedy = "Move it away, or finish the run that wrote it."
                 found.append((path, ShardFault("stray_shard", cause, remedy)))
-        return found + self._log_faults() + [(MANIFEST, fault) for fault in self._manifest_faults()]
+        return found + self._log_faults() + [(MANIFEST, fault) for fault in self.manifest_faults()]
 
     def _log_faults(self) -> list[tuple[str, ShardFault]]:
         def rows_in(file: Stored) -> int | ShardFault:
@@ -158,7 +180,7 @@ class Finished:
                 found.append((MANIFEST, miscounted(f"it counts {counted:,} {name}, but lists {sum(numbers):,}")))
         return found
 
-    def _manifest_faults(self) -> list[ShardFault]:
+    def manifest_faults(self) -> list[ShardFault]:
         manifest, counts = self.manifest, self.manifest.counts
         sums = {
             "rows, but its kept and rejected ones are": (counts.rows, counts.kept + counts.rejected),
@@ -168,6 +190,9 @@ class Finished:
             "tokens, but its shards have": (counts.tokens, sum(shard.tokens for shard in manifest.shards)),
             "shards, but different ones are": (len(manifest.shards), len({shard.path for shard in manifest.shards})),
         }
+        if manifest.recipe.packing:
+            for name, count in ("documents", counts.kept), ("tokens", counts.tokens):
+                sums[f"{name}, but its origins have"] = count, sum(getattr(each, name) for each in manifest.origins)
         return [miscounted(f"it counts {a:,} {words} {b:,}") for words, (a, b) in sums.items() if a != b]
 
 
@@ -178,5 +203,6 @@ def miscounted(cause: str) -> ShardFault:
 def shards_of(folder: Location) -> list[InputFile]:
     """An output's shards as the input of another command."""
     output = Finished(folder)
+    output.refuse_packed("repair")
     output.require(file for shard in output.manifest.shards for file in (shard, *shard.side_files))
     return list(map(output.shard, output.manifest.shards))

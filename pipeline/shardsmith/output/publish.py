@@ -28,7 +28,7 @@ _CHECKSUM_STEP = 1 << 20
 
 
 @dataclass
-class _Open:
+class OpenFile:
     scratch: dict[str, Path]
     """By suffix, with the main file first."""
     writer: Any
@@ -39,14 +39,63 @@ class _Open:
     stored_ids: int = 0
 
 
-class UnitWriter(ExitStack):
-    """Leaving the `with` block discards whatever `finish` has not published."""
+class Publisher(ExitStack):
+    """Leaving the `with` block discards whatever has not been published."""
+
+    def __init__(self, folder: Location, source: str) -> None:
+        super().__init__()
+        self._folder, self._source = folder, source
+
+    def open_shard(self, spec: ShardSpec, first_row: int) -> OpenFile:
+        writer = FORMATS[spec.recipe.format].writer
+        assert writer
+        return self._open(first_row, lambda scratch: writer(scratch, spec))
+
+    def publish_shard(self, shard: OpenFile, folder: str) -> Shard:
+        main, *sides = self._publish(shard, folder)
+        fields: dict[str, Any] = msgspec.structs.asdict(main) | {"side_files": sides}
+        return Shard(**fields, documents=shard.documents, sequences=shard.sequences, tokens=shard.tokens)
+
+    def _open(self, first_row: int, writer_for: Callable[[Scratch], Any]) -> OpenFile:
+        paths: dict[str, Path] = {}
+        files = self.enter_context(ExitStack())
+
+        def scratch(suffix: str) -> Path:
+            return paths.setdefault(suffix, files.enter_context(self._folder.spool()))
+
+        writer = writer_for(scratch)
+        self.callback(_close_quietly, writer)
+        return OpenFile(paths, writer, first_row)
+
+    def _publish(self, file: OpenFile, folder: str) -> list[Stored]:
+        file.writer.close()
+        sums = {}
+        for suffix, path in file.scratch.items():
+            with path.open("rb") as data:
+                sums[suffix] = checksum(iter(partial(data.read, _CHECKSUM_STEP), b""))
+        # A tokenizer's name, which only datatrove's metadata holds, is no part of a shard's content.
+        content = [value.partition(":")[2] for suffix, value in sums.items() if suffix != datatrove.METADATA]
+        name = content[0] if len(content) == 1 else digest("".join(content).encode())
+        stem = file_name(folder, self._source, file.first_row, name, "")
+        stored = [
+            Stored(path=stem + suffix, bytes=path.stat().st_size, checksum=sums[suffix])
+            for suffix, path in file.scratch.items()
+        ]
+        # The token file last, so that whoever globs for it finds its side files.
+        for suffix, path in reversed(file.scratch.items()):
+            (self._folder / (stem + suffix)).publish(path)
+            path.unlink(missing_ok=True)
+        return stored
+
+
+class UnitWriter(Publisher):
+    """Call `finish` to publish what is still open."""
 
     def __init__(self, folder: Location, source: str, spec: ShardSpec, ledger: Ledger) -> None:
-        super().__init__()
-        self._folder, self._source, self._ledger = folder, source, ledger
-        self._shard: _Open | None = None
-        self._logs: dict[str, _Open] = {}
+        super().__init__(folder, source)
+        self._ledger = ledger
+        self._shard: OpenFile | None = None
+        self._logs: dict[str, OpenFile] = {}
         self.spec = spec
         self.shards: list[Shard] = []
         self.logs: dict[str, list[Stored]] = {"rejects": [], "repairs": []}
@@ -72,7 +121,8 @@ class UnitWriter(ExitStack):
     def _log(self, folder: str, rows: pa.Table) -> None:
         if folder not in self._logs:
             self._logs[folder] = self._open(
-                rows, lambda scratch: pq.ParquetWriter(scratch(".parquet"), rows.schema, compression="zstd")
+                rows["row"][0].as_py(),
+                lambda scratch: pq.ParquetWriter(scratch(".parquet"), rows.schema, compression="zstd"),
             )
         self._logs[folder].writer.write_table(rows)
 
@@ -84,9 +134,7 @@ class UnitWriter(ExitStack):
             self._close_shard()
         if self._shard is None:
             self.spec = replace(self.spec, has_id=self.spec.has_id or gains_id)
-            writer = FORMATS[recipe.format].writer
-            assert writer
-            self._shard = self._open(documents.rows, lambda scratch: writer(scratch, self.spec))
+            self._shard = self.open_shard(self.spec, documents.rows["row"][0].as_py())
         shard = self._shard
         rows = split(documents, recipe.max_length, self._ledger) if recipe.max_length else documents
         if recipe.pad_to:
@@ -101,45 +149,10 @@ class UnitWriter(ExitStack):
         shard.tokens += len(rows.ids)
         shard.stored_ids += len(rows) * recipe.pad_to if recipe.pad_to else len(rows.ids)
 
-    def _open(self, rows: pa.RecordBatch | pa.Table, writer_for: Callable[[Scratch], Any]) -> _Open:
-        paths: dict[str, Path] = {}
-        files = self.enter_context(ExitStack())
-
-        def scratch(suffix: str) -> Path:
-            return paths.setdefault(suffix, files.enter_context(self._folder.spool()))
-
-        writer = writer_for(scratch)
-        self.callback(_close_quietly, writer)
-        return _Open(paths, writer, rows["row"][0].as_py())
-
     def _close_shard(self) -> None:
-        if shard := self._shard:
-            main, *sides = self._publish(shard, "shards")
-            fields: dict[str, Any] = msgspec.structs.asdict(main) | {"side_files": sides}
-            self.shards.append(
-                Shard(**fields, documents=shard.documents, sequences=shard.sequences, tokens=shard.tokens)
-            )
+        if self._shard:
+            self.shards.append(self.publish_shard(self._shard, "shards"))
             self._shard = None
-
-    def _publish(self, file: _Open, folder: str) -> list[Stored]:
-        file.writer.close()
-        sums = {}
-        for suffix, path in file.scratch.items():
-            with path.open("rb") as data:
-                sums[suffix] = checksum(iter(partial(data.read, _CHECKSUM_STEP), b""))
-        # A tokenizer's name, which only datatrove's metadata holds, is no part of a shard's content.
-        content = [value.partition(":")[2] for suffix, value in sums.items() if suffix != datatrove.METADATA]
-        name = content[0] if len(content) == 1 else digest("".join(content).encode())
-        stem = file_name(folder, self._source, file.first_row, name, "")
-        stored = [
-            Stored(path=stem + suffix, bytes=path.stat().st_size, checksum=sums[suffix])
-            for suffix, path in file.scratch.items()
-        ]
-        # The token file last, so that whoever globs for it finds its side files.
-        for suffix, path in reversed(file.scratch.items()):
-            (self._folder / (stem + suffix)).publish(path)
-            path.unlink(missing_ok=True)
-        return stored
 
 
 def _repairs_table(source: str, repairs: dict[str, Offsets]) -> pa.Table:

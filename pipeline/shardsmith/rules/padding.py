@@ -132,11 +132,16 @@ def _heads(batch: Batch, most: Offsets, roles: Roles, padder: Padder | None, win
 
 
 def pad(batch: Batch, length: int, pad_id: int, ledger: Ledger) -> Batch:
-    """Pad on the right. Masks come from positions, never from ids, so a real EOS counts when pad = EOS."""
     ledger.repaired(batch, "padded", (batch.lengths < length) & ~batch.flags(_AS_WANTED, False))
-    real = (np.arange(length) < batch.lengths[:, None]).ravel()
+    return padded(batch, length, pad_id)
+
+
+def padded(batch: Batch, length: int, pad_id: int) -> Batch:
+    """Pad on the right. Masks come from positions, never from ids, so a real EOS counts when pad = EOS."""
+    spans = np.column_stack([batch.lengths, length - batch.lengths]).ravel()
+    real = np.repeat(np.tile([True, False], len(batch)), spans)
     ids = np.full(len(real), pad_id, np.int32)
-    ids[real] = batch.ids
+    ids[real] = batch.ids.astype(np.int32, copy=False)
     mask = None
     if batch.mask is not None:
         mask = real.copy()

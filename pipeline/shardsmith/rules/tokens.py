@@ -138,11 +138,17 @@ def as_chunked(batch: Batch, chunk: int, eos: int) -> Batch:
 
 def split(batch: Batch, max_length: int, ledger: Ledger) -> Batch:
     """Cut long rows into consecutive pieces. No token is lost and none is invented: only the bounds move."""
-    counts = -(-batch.lengths // max_length)
-    ledger.repaired(batch, "split", counts > 1)
+    ledger.repaired(batch, "split", batch.lengths > max_length)
+    return cut(batch, max_length)
+
+
+def cut(batch: Batch, length: int, taken: Offsets | int = 0) -> Batch:
+    """Pieces of `length` ids, but for the last of each row. Its first has room for `taken` fewer."""
+    counts = -(-(batch.lengths + taken) // length)
     owner = np.repeat(np.arange(len(batch)), counts)
     piece = np.arange(len(owner)) - offsets_of(counts)[owner]
-    offsets = np.append(batch.offsets[owner] + piece * max_length, batch.offsets[-1])
+    starts = np.maximum((batch.offsets[:-1] - taken)[owner] + piece * length, batch.offsets[owner])
+    offsets = np.append(starts, batch.offsets[-1])
     pieces = replace(batch, rows=batch.rows.take(owner), offsets=offsets)
     pieces = pieces.with_column(STARTS, pieces.flags(STARTS) & (piece == 0))
     pieces = pieces.with_column(ENDS, pieces.flags(ENDS) & (piece == counts[owner] - 1))

@@ -1,0 +1,141 @@
+"""The outputs that `pack` is given: whether they go together, and what they make."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from shardsmith.errors import ConfigError, DataError, some_of
+from shardsmith.execution.worker import no_room_for_masks
+from shardsmith.formats import FORMATS
+from shardsmith.formats.base import ShardSpec
+from shardsmith.options import FormatName, Settings
+from shardsmith.output.finished import Finished, is_output, overlap
+from shardsmith.packing.plan import SHUFFLE_VERSION, Source
+from shardsmith.recipe import PackRecipe, TokenRows, digest
+from shardsmith.storage import Location
+from shardsmith.tokenizer.encoder import Spec
+
+
+@dataclass(frozen=True)
+class Packable:
+    outputs: list[Finished]
+    lead: Finished
+    """The one whose tokenizer files and chat settings are passed on."""
+    sources: list[Source]
+    tokenizer: Spec
+    packing: PackRecipe
+    spec: ShardSpec
+
+
+def examine(settings: Settings, target: Location) -> Packable:
+    """It reads no shard, and writes nothing."""
+    outputs = [_open(Location.of(url, settings["input_storage_options"]), target) for url in settings["inputs"]]
+    lead = next((output for output in outputs if output.head.chat), outputs[0])
+    _refuse_mixing(outputs, lead, settings)
+    name = _format(outputs, settings)
+    kind, heads = FORMATS[name], [output.head for output in outputs]
+    tokenizer = lead.frozen_tokenizer(settings if settings["pad"] is not None else None).spec
+    sources = [
+        Source(output.shard(shard), output.head.recipe, origin, shard.tokens)
+        for origin, output in enumerate(outputs)
+        for shard in output.manifest.shards
+    ]
+    packing = PackRecipe(
+        seq_len=settings["seq_len"],
+        strategy=(settings["strategy"] or "best-fit") if settings["seq_len"] else None,
+        seed=settings["seed"],
+        val_fraction=settings["val_fraction"],
+        shard_tokens=settings["shard_tokens"],
+        # A shard's name holds a digest of its files.
+        inputs=digest(msgspec.json.encode([(each.origin, each.file.source) for each in sources]))[:16],
+        shuffle_version=SHUFFLE_VERSION,
+    )
+    same_format = all(head.recipe.format == name and head.recipe.dtype == lead.head.recipe.dtype for head in heads)
+    dtype = settings["dtype"] or (lead.head.recipe.dtype if same_format else None)
+    recipe = msgspec.structs.replace(
+        lead.head.recipe,
+        pad_id=tokenizer.special.pad.id,
+        allow_special=sorted({token for head in heads for token in head.recipe.allow_special}),
+        max_length=None,
+        pad_to=None,
+        format=name,
+        dtype=kind.dtype_for(lead.head.vocabulary_size, dtype),
+        token_rows=TokenRows() if any(head.recipe.token_rows for head in heads) else None,
+        packing=packing,
+    )
+    masked = kind.holds_mask and (bool(packing.seq_len) or any(head.masked for head in heads))
+    return Packable(outputs, lead, sources, tokenizer, packing, ShardSpec(recipe, tokenizer.name, masked))
+
+
+def _open(folder: Location, target: Location) -> Finished:
+    if not is_output(folder):
+        raise ConfigError(
+            f"{folder} is not an output of shardsmith. Give the folder that holds manifest.json. "
+            "Text goes through `shardsmith run` first, and other tools' shards through `shardsmith repair`."
+        )
+    if overlap(folder, target):
+        raise ConfigError(f"The packed output must lie outside {folder}, which stays as it is. Choose another folder.")
+    output = Finished(folder)
+    output.refuse_packed("pack")
+    output.require(file for shard in output.manifest.shards for file in (shard, *shard.side_files))
+    for fault in output.manifest_faults():
+        raise DataError(f"Cannot pack {folder}, whose manifest is damaged: {fault}")
+    return output
+
+
+def _refuse_mixing(outputs: list[Finished], lead: Finished, settings: Settings) -> None:
+    seen = set()
+    for output in outputs:
+        if (place := output.folder.real_path()) in seen:
+            raise ConfigError(f"{output.folder} is given twice, which would repeat its documents. Give it once.")
+        seen.add(place)
+        own, other, both = output.head, lead.head, f"{lead.folder} and {output.folder}"
+        identity = other.recipe.tokenizer
+        parts = [
+            part for part in identity | own.recipe.tokenizer if identity.get(part) != own.recipe.tokenizer.get(part)
+        ]
+        if parts:
+            raise ConfigError(
+                f"{both} were made with different tokenizers, {other.tokenizer} and {own.tokenizer}, which differ in "
+                f"their {some_of(parts)}. Bring them to one with `shardsmith migrate`, or pack them apart."
+            )
+        roles = ["bos", "eos"] + ["pad"] * (bool(settings["seq_len"]) and settings["pad"] is None)
+        for role in roles:
+            ids = [getattr(head.recipe, f"{role}_id") for head in (other, own)]
+            if ids[0] != ids[1]:
+                remedy = (
+                    "Choose one with --pad." if role == "pad" else f"Give them one with `shardsmith migrate --{role}`."
+                )
+                raise ConfigError(f"{both} have different {role.upper()} ids, {ids[0]} and {ids[1]}. {remedy}")
+        if (
+            own.chat
+            and other.chat
+            and (own.chat.template, own.chat.adds_bos) != (other.chat.template, other.chat.adds_bos)
+        ):
+            raise ConfigError(
+                f"The conversations of {both} follow different chat templates. "
+                "Give them one with `shardsmith migrate --chat-template`, or pack them apart."
+            )
+
+
+def _format(outputs: list[Finished], settings: Settings) -> FormatName:
+    name, own = settings["format"], {output.head.recipe.format for output in outputs}
+    if "format" not in settings["stated"] and len(own) == 1:
+        [name] = own
+    kind = FORMATS[name]
+    if settings["seq_len"] and not kind.holds_rows:
+        able = " or ".join(each.name for each in FORMATS.values() if each.holds_rows)
+        raise ConfigError(
+            f"The trainer of the {name} format cuts its own windows and reads no mask, so it would learn the padding. "
+            f"Drop --seq-len to only shuffle and split, or choose --format {able}."
+        )
+    for output in outputs:
+        head = output.head
+        if not kind.holds_mask and head.counts.trained_tokens < head.counts.tokens:
+            raise ConfigError(f"Cannot pack {output.folder}: {no_room_for_masks(name)}")
+        if kind.scans_for_eos and head.recipe.format != name and (head.conversations or head.masked):
+            raise ConfigError(
+                f"The trainer of the {name} format finds documents by EOS, with which the conversations of "
+                f"{output.folder} may not end. Convert them first with `shardsmith repair --format {name}`."
+            )
+    return name
