@@ -179,7 +179,7 @@ class PackOptions(_Executing, _Storing, _Formatting, _Padding, total=False):
     ]
     shard_tokens: Annotated[
         # llm.c and Megatron count a shard's tokens in 31 bits.
-        Annotated[int, Meta(ge=1, le=1 << 30)], _about("make even shards of up to about N tokens", 1 << 25, "N")
+        Annotated[int, Meta(ge=1, le=1 << 30)], _about("make even shards of up to about N tokens", 1 << 24, "N")
     ]
     seed: Annotated[Whole, _about("decides the order of the documents", 0, "N")]
 

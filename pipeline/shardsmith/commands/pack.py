@@ -73,7 +73,7 @@ class _Shuffle:
         packable, spills, has_id = self._packable, self._spills, False
         try:
             while hands:
-                dealt = self._run("Shuffling", Dealing(spills, packable.packing, plan.WINDOW_TOKENS), hands)
+                dealt = self._run("Shuffling", Dealing(spills, packable.packing, plan.WINDOW_TOKENS * 3 // 2), hands)
                 has_id |= any(each.has_id for each in dealt)
                 if hands := self._plan.next_hands(hands, [each.segments for each in dealt]):
                     spills.clear(but=self._plan.spills(hands))

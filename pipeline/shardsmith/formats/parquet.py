@@ -34,7 +34,7 @@ class _Writer:
             self._schema,
             compression="zstd",
             compression_level=1,
-            use_dictionary=["source", "source.list.element", "attention_mask.list.element"],
+            use_dictionary=["source", "source.list.element"],
             column_encoding={f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("input_ids", "labels")},
             write_statistics=["source", "row"],
             write_batch_size=1 << 16,
