@@ -229,6 +229,48 @@ def collate_with_trl(folder, pad):
     return DataCollatorForLanguageModeling(pad)(list(load_dataset(folder, split="train", cache_dir=SCRATCH / "cache")))
 
 
+def train_with_trl(folder, steps):
+    """The loss of each step, that of the validation split, and the ids, labels and positions that the model got."""
+    import torch
+    from datasets import load_dataset
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+    from trl import SFTConfig, SFTTrainer
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    data = load_dataset(folder, cache_dir=SCRATCH / "cache")
+    tokenizer = AutoTokenizer.from_pretrained(f"{folder}/tokenizer")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    rows = []
+
+    def watch(module, _, inputs):
+        if module.training:
+            rows.extend(zip(*(inputs[name].tolist() for name in ("input_ids", "labels", "position_ids")), strict=True))
+
+    model.register_forward_pre_hook(watch, with_kwargs=True)
+    config = SFTConfig(
+        SCRATCH / "trained",
+        max_length=None,
+        max_steps=steps,
+        per_device_train_batch_size=2,
+        learning_rate=0.02,
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = SFTTrainer(
+        model, config, train_dataset=data["train"], eval_dataset=data["validation"], processing_class=tokenizer
+    )
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return {"losses": losses, "val_loss": trainer.evaluate()["eval_loss"], "rows": rows}
+
+
 def main():
     # The libraries print, from compiled code too, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")
@@ -236,6 +278,7 @@ def main():
     # Importing dolma downloads punkt unless nltk finds a folder of that name.
     (SCRATCH / "tokenizers/punkt").mkdir(parents=True)
     os.environ.update(NLTK_DATA=str(SCRATCH), HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     for line in sys.stdin:
         name, arguments = json.loads(line)
         try:

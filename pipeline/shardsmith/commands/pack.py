@@ -1,6 +1,7 @@
 """`pack`: deal the documents of finished outputs into piles, make a shard of each, and commit."""
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,15 +37,14 @@ def pack(settings: Settings, show_progress: bool) -> Packing:
     written = []
     if not (is_done and store.is_committed(_manifest(packable, finished), finished, frozen)):
         hands = [] if is_done else shuffle.first_hands()
-        was_there = (output / CLAIM).read() is not None
+        is_new, had_folder = (output / CLAIM).read() is None, output.is_folder()
         with store.claimed(frozen):
             try:
                 written = shuffle.carry_out(hands, finished) if hands else []
             except DataError:
                 # Bad input shows only when it is read, and is to leave nothing behind.
-                for name in [] if was_there else [*(f"{TOKENIZER}/{name}" for name in frozen), CARD, CLAIM]:
-                    (output / name).remove()
-                _remove_empty([output / TOKENIZER, output])
+                if is_new:
+                    _withdraw(output, frozen, had_folder)
                 raise
             records = _in_order(finished + written)
             if not _is_all(records, packable):
@@ -94,11 +94,14 @@ class _Shuffle:
         return executors.run(doing, task, units)
 
 
-def _remove_empty(folders: list[Location]) -> None:
-    for folder in folders:
-        if folder.is_local:
-            with suppress(OSError):
-                Path(folder.path).rmdir()
+def _withdraw(output: Location, tokenizer_files: Iterable[str], had_folder: bool) -> None:
+    for name in *(f"{TOKENIZER}/{name}" for name in tokenizer_files), CARD, CLAIM:
+        (output / name).remove()
+    if output.is_local:
+        with suppress(OSError):
+            Path(output.path, TOKENIZER).rmdir()
+            if not had_folder:
+                Path(output.path).rmdir()
 
 
 def _in_order(records: list[Record]) -> list[Record]:

@@ -36,7 +36,7 @@ def examine(settings: Settings, target: Location) -> Packable:
     kind, heads = FORMATS[name], [output.head for output in outputs]
     tokenizer = lead.frozen_tokenizer(settings if settings["pad"] is not None else None).spec
     sources = [
-        Source(output.shard(shard), output.head.recipe, origin, shard.tokens)
+        Source(output.shard(shard), output.head.recipe, origin, shard.documents, shard.tokens)
         for origin, output in enumerate(outputs)
         for shard in output.manifest.shards
     ]

@@ -33,6 +33,7 @@ class Source:
     file: InputFile
     recipe: Recipe
     origin: int
+    documents: int
     tokens: int
 
 
@@ -77,11 +78,13 @@ class _Side:
 
 class Plan:
     def __init__(self, sources: list[Source], recipe: PackRecipe) -> None:
-        self._sources, self._shard_tokens = sources, recipe.shard_tokens
         tokens = sum(source.tokens for source in sources)
+        # There is no use in more shards than documents.
+        self._shard_tokens = max(recipe.shard_tokens, tokens // sum(source.documents for source in sources))
+        self._sources = sources
         shares: dict[Split, float] = {"train": 1 - recipe.val_fraction, "val": recipe.val_fraction}
         self._sides = {
-            split: _Side.holding(tokens * share, recipe.shard_tokens) for split, share in shares.items() if share
+            split: _Side.holding(tokens * share, self._shard_tokens) for split, share in shares.items() if share
         }
         self._numbers = itertools.count()
 
