@@ -14,6 +14,7 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -268,6 +269,24 @@ def test_repaired_token_rows_have_no_bytes_and_are_compared_by_length(tmp_path, 
     with opened(html) as page:
         assert texts(page, "#shards h2") == ["Tokens per document"]
         assert table(page, "#repairs") == [["eos_appended", "120", "96.8%"], ["double_eos_collapsed", "4", "3.2%"]]
+
+
+def test_a_packed_output_shows_its_splits_its_padding_and_the_original_sources(mixed, copy, tmp_path, html, opened):
+    shardsmith.run(write(tmp_path / "hex.parquet", ["other text"]), tmp_path / "more", GPT2)
+    shardsmith.pack([copy, tmp_path / "more"], packed := tmp_path / "packed", seq_len=512, val_fraction=0.2)
+    (packed / "shards/val/stray.parquet").touch()
+    assert "(shards/val/stray.parquet)" in shardsmith.report(packed, html).notes[0]
+    held_out = [pq.read_table(path) for path in packed.glob("shards/val/val*")]
+    documents = sum(pieces.count(0) for part in held_out for pieces in part["piece"].to_pylist())
+    tokens, stored = sum(map(len, ids(mixed))) + 3, sum(map(len, ids(packed)))
+    with opened(html) as page:
+        assert f"val: {documents} documents" in page.inner_text("#verdict")
+        assert f"train: {401 - documents} documents" in page.inner_text("#verdict")
+        [share] = [tile.removesuffix("%padding") for tile in texts(page, ".tiles div") if "padding" in tile]
+        assert float(share) == pytest.approx(100 * (1 - tokens / stored), abs=0.05)
+        assert {"out/hex.parquet", "more/hex.parquet"} <= set(texts(page, "#sources svg text"))
+        assert "seq_len=512" in page.inner_text("#recipe")
+        assert sum(dots(page)) == len(shard_paths(packed))
 
 
 def test_unknown_tokens_and_a_source_that_lost_its_rows_are_noted(tmp_path, out, html):

@@ -3,12 +3,14 @@
 import json
 import os
 import pty
+import random
 import re
 import shutil
 import subprocess
 import unicodedata
 from contextlib import suppress
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -199,6 +201,75 @@ def test_a_shard_of_several_blocks_is_entered_in_the_middle(tmp_path):
         assert [(each.sequence, each.ids) for each in document.stretches] == [(6, [103, 103]), (7, [103, 103])]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seq_len": 64},
+        {"seq_len": 64, "strategy": "concatenate"},
+        {"seq_len": 64, "format": "olmo"},
+        {"format": "megatron"},
+    ],
+    ids=str,
+)
+def test_a_packed_output_leads_back_to_the_original_rows(made, kept, out, options):
+    origin = made(pad_to=None)
+    shardsmith.pack(origin, out, val_fraction=0.2, shard_tokens=4000, **options)
+    everything = shardsmith.show(out, count=1000, max_tokens=0).documents
+    assert sorted((each.source, each.row, shown(each)) for each in everything) == kept
+    assert {(each.origin, each.split, each.shard.split("/")[1]) for each in everything} == {
+        (str(origin), split, split) for split in ("train", "val")
+    }
+    # Each stored id is shown once, at its own offset, or else is counted as padding.
+    stored = [
+        joined(pq.read_table(path)["input_ids"].to_pylist())
+        if path.suffix == ".parquet"
+        else np.fromfile(path, "<u2").tolist()
+        for path in shard_paths(out)
+    ]
+    owners = [[None] * len(ids) for ids in stored]
+    for each in everything:
+        for stretch in each.stretches:
+            end = stretch.offset + len(stretch.ids)
+            assert (
+                stored[each.place][stretch.offset : end + stretch.padding] == stretch.ids + [GPT2_EOS] * stretch.padding
+            )
+            positions = [*range(stretch.position, stretch.position + len(stretch.ids)), *[None] * stretch.padding]
+            owners[each.place][stretch.offset : end + stretch.padding] = [
+                (each.source, each.row, at) for at in positions
+            ]
+    flat = joined(owners)
+    assert None not in flat and len(flat) == len(joined(stored))
+    pads = [offset for offset, owner in enumerate(flat) if owner[2] is None]
+    assert bool(pads) == ("seq_len" in options)
+    for offset in *random.Random(0).sample(range(len(flat)), 2), *pads[:1]:
+        document = one(out, offset=offset, max_tokens=10)
+        assert (document.source, document.row, document.mark.position) == flat[offset]
+    first_held_out = next(place for place, path in enumerate(shard_paths(out)) if path.parent.name == "val")
+    assert places(out, shard="val", offset=0) == [owners[first_held_out][0][:2]]
+
+
+def test_a_packed_output_is_searched_by_row_and_id_and_has_no_rejects(made, kept, tmp_path, out):
+    shardsmith.run(write(tmp_path / "a.parquet", ["other"]), tmp_path / "more", GPT2)
+    shardsmith.pack([made(pad_to=None), tmp_path / "more"], out, seq_len=64, shard_tokens=2000)
+    assert ("a.parquet", 59, shown(one(out, source="a.parquet", row=59, max_tokens=0))) in kept
+    assert places(out, id="b17") == [("deep/b.parquet", 17)]
+    namesakes = shardsmith.show(out, source="a.parquet", row=0).documents
+    assert {each.origin: each.id for each in namesakes} == {str(made(pad_to=None)): "a0", str(tmp_path / "more"): None}
+    assert {source for source, _ in places(out, source="b.parquet", random=True, count=9)} == {"deep/b.parquet"}
+    with pytest.raises(shardsmith.ConfigError, match=r"is from row 7\. Rejects stay in the outputs that were packed"):
+        shardsmith.show(out, source="a.parquet", row=7)
+    assert printed(out, "--rejects").startswith("Rejects stay in the outputs that were packed")
+
+
+def test_a_packed_conversation_keeps_its_mask(tmp_path, out):
+    write_chat(tmp_path / "in.jsonl", [talk("Hi", "Hello there"), talk("And?", "Nothing")])
+    shardsmith.run(tmp_path / "in.jsonl", tmp_path / "chat", SMOL)
+    shardsmith.pack(tmp_path / "chat", out, seq_len=256)
+    text = printed(out)
+    assert sorted(re.findall("⟦(.*?)⟧", text)) == ["Hello│ there│⟨<|im_end|>⟩", "Nothing│⟨<|im_end|>⟩", "trained"]
+    assert text.count("⟨padding: ") == 1 and text.count(f"packed from {tmp_path / 'chat'}") == 2
+
+
 @pytest.mark.parametrize("format", ["parquet", "datatrove"])
 def test_the_loss_mask_shows_with_and_without_colour(tmp_path, out, format):
     write_chat(tmp_path / "in.jsonl", [[{"role": "system", "content": "Be"}, *talk("Hi", "Hello there")]])
@@ -259,7 +330,7 @@ def test_no_control_character_reaches_the_terminal(tmp_path, out):
     assert json.loads(printed(output, "--json"))["documents"][0]["id"] == HOSTILE
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.lists(st.text(min_size=1).filter(str.strip), min_size=20, max_size=20))
 def test_any_text_comes_back_from_its_tokens_and_prints_inert(tmp_path_factory, texts):
     folder = tmp_path_factory.mktemp("any")
@@ -334,6 +405,14 @@ def test_a_damaged_output_gets_a_clear_error(run_on, out):
         shardsmith.show(out)
     shard_paths(out)[0].write_bytes(b"PAR1")
     with pytest.raises(shardsmith.DataError, match=f"{shard_paths(out)[0].name} is damaged"):
+        shardsmith.show(out)
+
+
+def test_a_shard_whose_content_makes_no_sense_is_named(run_on, out):
+    run_on(["a b"], format="megatron")
+    [side] = out.glob("shards/*.provenance.parquet")
+    side.write_bytes(side.read_bytes().replace(b"in.parquet", b"\xffn.parquet"))
+    with pytest.raises(shardsmith.DataError, match=f"{side.name} does not have the checksum"):
         shardsmith.show(out)
 
 

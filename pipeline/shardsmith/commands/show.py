@@ -59,7 +59,9 @@ def _add_documents(result: Showing, output: Finished, settings: Settings) -> Non
         sources = list(known)
     if chosen := choose(output, settings, sources):
         speller = Speller(output)
-        result.documents = [excerpt(each, manifest, speller, settings["max_tokens"]) for each in chosen]
+        for each in chosen:
+            with each.shard.suspected():
+                result.documents.append(excerpt(each, manifest, speller, settings["max_tokens"]))
         result.masked, result.pad = manifest.masked, manifest.special_tokens.pad.text
         return
     if manifest.rejects and settings["shard"] is None:
@@ -72,7 +74,8 @@ def _add_documents(result: Showing, output: Finished, settings: Settings) -> Non
 def _refuse_unmatched(manifest: Manifest, settings: Settings, sources: list[str]) -> NoReturn:
     row, whose = settings["row"], some_of(map(repr, sources), 3)
     rows = max((each.rows for each in manifest.inputs if each.source in sources), default=None)
-    if rows is not None and rows <= (row or 0):
+    # A packed output does not know how many rows its sources had.
+    if rows is not None and rows <= (row or 0) and not manifest.origins:
         remedy = f"Give a --row from 0 to {rows - 1}." if rows else "Choose another --source."
         raise ConfigError(f"There is no row {row or 0} in {whose}, which has {counted(rows, 'row')}. {remedy}")
     asked = {f"is from {whose}": sources, f"is from row {row}": row is not None}

@@ -143,7 +143,7 @@ def _axes(height: float, left: float, bottom: float) -> Iterator[Axes]:
         # It only measures text with its font. The browser draws it.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         figure = Figure((_WIDTH, height), facecolor="none")
-        yield figure.add_axes((left / _WIDTH, bottom / height, 0.99 - left / _WIDTH, 1 - (bottom + 0.05) / height))
+        yield figure.add_axes((left / _WIDTH, bottom / height, 0.975 - left / _WIDTH, 1 - (bottom + 0.05) / height))
 
 
 def _count_upwards(axes: Axes) -> None:

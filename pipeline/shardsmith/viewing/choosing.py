@@ -67,9 +67,10 @@ def choose(output: Finished, settings: Settings, sources: list[str]) -> list[Cho
     is_packed = manifest.recipe.packing is not None
     if sources and not is_packed:
         places = sorted(_shards_of(manifest, set(sources), settings["row"]).intersection(places))
-    if settings["row"] is not None and sources:
-        # Each input has the row once, so the search can end when all are found.
-        count = min(count, sum(each.source in sources and settings["row"] < each.rows for each in manifest.inputs))
+    if named := set(sources):
+        # The search can end when all are found, and an input has each row once.
+        kept = [each.kept for each in manifest.inputs if each.source in named]
+        count = min(count, sum(kept) if settings["row"] is None else len(kept))
     seeded = random.Random(settings["seed"]) if is_random else None
     if seeded and not (sources and is_packed):
         return _at_random(output, places, count, seeded)
@@ -130,7 +131,8 @@ def _at_offset(output: Finished, places: list[int], offset: int, name: str | Non
         )
     at = bisect_right(starts, offset) - 1
     shard, offset = _open(output, places[at]), offset - starts[at]
-    return Chosen(places[at], shard, shard.piece_at(offset), offset)
+    with shard.suspected():
+        return Chosen(places[at], shard, shard.piece_at(offset), offset)
 
 
 def _at_random(output: Finished, places: list[int], count: int, seeded: random.Random) -> list[Chosen]:
@@ -141,7 +143,8 @@ def _at_random(output: Finished, places: list[int], count: int, seeded: random.R
     for number in sorted(seeded.sample(range(starts[-1]), min(count, starts[-1]))):
         at = bisect_right(starts, number) - 1
         shard, firsts = opened(places[at])
-        chosen.append(Chosen(places[at], shard, int(firsts[number - starts[at]])))
+        with shard.suspected():
+            chosen.append(Chosen(places[at], shard, int(firsts[number - starts[at]])))
     return chosen
 
 

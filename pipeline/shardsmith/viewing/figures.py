@@ -8,13 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsmith.output.schema import Input, Record
+from shardsmith.output.schema import Manifest, Record
 from shardsmith.viewing.result import Outlier
+from shardsmith.viewing.shards import stored_ids
 
 # A shard stands out if it is this many times the median, or the margin beyond the middle 90% of the shards.
 # The first finds a large group that is far off. The second finds a few among shards that are much alike,
 # and spares a corpus that mixes kinds of text.
 _FACTOR, _MARGIN = 2, 1.25
+# Books and posts differ this much for good reasons.
+_LENGTH_FACTOR = 20
 # Below this, a ratio says more about a few words than about a shard.
 _FEWEST_TOKENS = 200
 _FEWEST_SHARDS = 3
@@ -24,7 +27,6 @@ class Share(NamedTuple):
     """A source, or several together."""
 
     name: str
-    files: int
     rows: int
     kept: int
     tokens: int
@@ -42,9 +44,29 @@ class Spread:
     outliers: list[Outlier]
 
 
-def largest_first(inputs: list[Input]) -> list[Share]:
-    shares = (Share(each.source, 1, each.rows, each.kept, each.tokens) for each in inputs)
+def sources(manifest: Manifest) -> list[Share]:
+    """The largest first. Those of several packed outputs may share names, so each is put under its output's."""
+    paths = [origin.path.split("/") for origin in manifest.origins]
+    shared = next((depth for depth, names in enumerate(zip(*paths, strict=False)) if len(set(names)) > 1), 0)
+    folders = {root: "/".join([*path[shared:], ""]) for root, path in enumerate(paths) if len(paths) > 1}
+    shares = (
+        Share(folders.get(each.root or 0, "") + each.source, each.rows, each.kept, each.tokens)
+        for each in manifest.inputs
+    )
     return sorted(shares, key=lambda share: -share.tokens)
+
+
+def splits(manifest: Manifest) -> dict[str, tuple[int, int]]:
+    """Split -> its documents and tokens."""
+    sums: dict[str, tuple[int, int]] = {}
+    for shard in manifest.shards:
+        documents, tokens = sums.get(shard.split, (0, 0))
+        sums[shard.split] = documents + shard.documents, tokens + shard.tokens
+    return sums
+
+
+def padding(manifest: Manifest) -> int:
+    return sum(stored_ids(shard, manifest.recipe) - shard.tokens for shard in manifest.shards)
 
 
 def together(name: str, shares: list[Share]) -> Share:
@@ -80,11 +102,13 @@ def worst_sources(records: list[Record]) -> dict[str, tuple[str, int]]:
 
 
 def spread(records: list[Record]) -> Spread:
-    """Bytes are counted by unit, so the shards of one unit share a value. Token rows have no bytes of text."""
+    """Bytes are counted by unit, so the shards of one unit share a value. Packed or repaired ones may have none."""
     shards = [(record, shard) for record in records for shard in record.shards]
     if any(record.counts.text_bytes for record in records):
         measure, pairs = "bytes per token", [(record.counts.text_bytes, record.counts.tokens) for record, _ in shards]
+        factor, margin = _FACTOR, _MARGIN
     else:
+        factor = margin = _LENGTH_FACTOR
         measure, pairs = "tokens per document", [(shard.tokens, shard.documents) for _, shard in shards]
     values = np.array([above / below if above and below else np.nan for above, below in pairs])
     known = ~np.isnan(values)
@@ -93,7 +117,7 @@ def spread(records: list[Record]) -> Spread:
         return Spread(measure, values, float(np.median(values[known])), None, [])
     ordered = np.sort(values[judged])
     median, edge = float(np.median(ordered)), -(-len(ordered) // 20)
-    low, high = max(median / _FACTOR, ordered[edge] / _MARGIN), min(median * _FACTOR, ordered[-1 - edge] * _MARGIN)
+    low, high = max(median / factor, ordered[edge] / margin), min(median * factor, ordered[-1 - edge] * margin)
     odd = np.flatnonzero(judged & ((values < low) | (values > high)))
     odd = odd[np.argsort(-np.abs(np.log(values[odd] / median)), kind="stable")]
     outliers = [Outlier(shards[at][1].path, at, shards[at][0].source, float(values[at])) for at in odd.tolist()]

@@ -14,7 +14,6 @@ from shardsmith.output.schema import Manifest, Record
 from shardsmith.viewing import charts, figures
 from shardsmith.viewing.figures import Share, Spread
 from shardsmith.viewing.result import Reason, Report
-from shardsmith.viewing.shards import stored_ids
 from shardsmith.viewing.text import counted, percent, visible
 
 _BARS = 16
@@ -22,14 +21,14 @@ _MANY_SOURCES = 64
 _OUTLIER_ROWS = 10
 _FOLDED_ROWS = 500
 # These have rows of their own, in words.
-_NOT_SETTINGS = {"tokenizer", "bos_id", "eos_id", "pad_id", "format", "dtype"}
+_NOT_SETTINGS = {"tokenizer", "bos_id", "eos_id", "pad_id", "format", "dtype", "packing"}
 
 
 def render(report: Report, manifest: Manifest, records: list[Record], spread: Spread, rejects: list[Reason]) -> bytes:
     environment = jinja2.Environment(
         autoescape=True, finalize=_finalize, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    sources = figures.largest_first(manifest.inputs)
+    sources = figures.sources(manifest)
     stored = sum(file.bytes for shard in manifest.shards for file in (shard, *shard.side_files))
     template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     page = environment.from_string(template).render(
@@ -37,7 +36,8 @@ def render(report: Report, manifest: Manifest, records: list[Record], spread: Sp
         manifest=manifest,
         counts=manifest.counts,
         stored=humanize.naturalsize(stored),
-        stored_ids=sum(stored_ids(shard, manifest.recipe) for shard in manifest.shards),
+        padding=figures.padding(manifest),
+        splits=figures.splits(manifest),
         recipe=_recipe(manifest),
         sources=sources,
         overview=_overview(sources),
@@ -82,15 +82,13 @@ def _recipe(manifest: Manifest) -> dict[str, str]:
     for role, token in ("BOS", special.bos), ("EOS", special.eos), ("pad", special.pad):
         rows[role] = f"{token.text} = {token.id}, from {token.origin}" if token else "none"
     rows["format"] = f"{recipe.format}, {recipe.dtype}" + (", with a loss mask" if manifest.masked else "")
-    rows["inputs"] = some_of(manifest.asked.inputs, 3)
-    if manifest.origins:
-        rows["packed from"] = some_of((origin.path for origin in manifest.origins), 3)
-        del rows["inputs"]
+    rows["packed from" if recipe.packing else "inputs"] = some_of(manifest.asked.inputs, 3)
     if manifest.parent:
         rows["migrated from"] = f"{manifest.parent.path} ({manifest.parent.tokenizer}): {manifest.parent.verdict}"
     settings = {name: value for name, value in msgspec.to_builtins(recipe).items() if name not in _NOT_SETTINGS}
-    if manifest.chat:
-        rows["chat"] = _in_words(msgspec.to_builtins(manifest.chat))
+    for name, group in ("chat", manifest.chat), ("packing", recipe.packing):
+        if group:
+            rows[name] = _in_words(msgspec.to_builtins(group))
     rows["settings"] = _in_words(settings)
     rows["libraries"] = ", ".join(f"{name} {version}" for name, version in manifest.libraries.items())
     return rows

@@ -1,5 +1,8 @@
 """One shard of an output, searched and read as little as will do."""
 
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +12,7 @@ from shardsmith.batch import Batch, Offsets
 from shardsmith.formats.base import File
 from shardsmith.formats.provenance import SEQ_LENGTHS
 from shardsmith.inputs.listing import InputFile
+from shardsmith.inputs.reading import check_sums
 from shardsmith.inputs.shard_contents import ShardContents
 from shardsmith.inputs.shard_files import side_names
 from shardsmith.output.schema import Shard
@@ -34,18 +38,29 @@ class OpenShard(ShardContents):
         # The manifest's sizes spare a listing, which takes seconds on a large output.
         roles = side_names(shard.path)
         sides = {roles.get(each.path, ""): File(folder / each.path, Stat(each.bytes, "")) for each in shard.side_files}
-        super().__init__(InputFile(shard.path, folder / shard.path, Stat(shard.bytes, ""), sides), recipe)
+        sums = {posixpath.basename(each.path): each.checksum for each in (shard, *shard.side_files)}
+        self._input = InputFile(shard.path, folder / shard.path, Stat(shard.bytes, ""), sides, sums)
+        super().__init__(self._input, recipe)
         self._last: tuple[int, Batch] | None = None
+
+    @contextmanager
+    def suspected(self) -> Iterator[None]:
+        """Checksums take the whole shard, so they are checked only once its content has made no sense."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, MemoryError):
+            check_sums(self._input)
+            raise
 
     def first_pieces(self, wanted: Wanted) -> Offsets:
         """Of the documents with these values. Only their columns are read, as a search may visit every shard."""
-        with self._parquet() as parquet:
+        with self.suspected(), self._parquet() as parquet:
             names = parquet.schema_arrow.names
             wanted = {**wanted, "piece": [0]} if "piece" in names else wanted
             rows = parquet.read([name for name in wanted if name in names], use_threads=False)
-        if self._recipe.seq_len:
-            rows = pa.table({name: rows[name].combine_chunks().flatten() for name in rows.schema.names})
-        return matching(rows, wanted)
+            if self._recipe.seq_len:
+                rows = pa.table({name: rows[name].combine_chunks().flatten() for name in rows.schema.names})
+            return matching(rows, wanted)
 
     def pieces_of(self, place: int) -> Offsets:
         """All pieces of this one's document, in their order."""

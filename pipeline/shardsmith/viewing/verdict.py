@@ -1,13 +1,16 @@
 """What a report says first: which files are not as the manifest lists them, and what is worth a look."""
 
+import posixpath
+
 from shardsmith.errors import some_of, tally
 from shardsmith.output.schema import Manifest
 from shardsmith.storage import Location
-from shardsmith.viewing.figures import Spread
+from shardsmith.viewing.figures import Spread, padding
 from shardsmith.viewing.text import counted, percent
 
 # As for a run's own limit on rejects.
 _LOST_SHARE = 0.05
+_MUCH_PADDING = 0.05
 
 
 def damage_and_strays(folder: Location, manifest: Manifest) -> tuple[list[str], list[str]]:
@@ -20,7 +23,9 @@ def damage_and_strays(folder: Location, manifest: Manifest) -> tuple[list[str], 
         for path, stat in (folder / name).files().items()
     }
     broken = [file.path for file in files if sizes.pop(file.path, None) != file.bytes]
-    return broken, sorted(path for path in sizes if path.startswith("shards/") and path.count("/") == 1)
+    # Megatron keeps its cache in folders below the shards'.
+    globbed = {posixpath.dirname(shard.path) for shard in manifest.shards}
+    return broken, sorted(path for path in sizes if posixpath.dirname(path) in globbed and "/." not in path)
 
 
 def notes(manifest: Manifest, spread: Spread, broken: list[str], strays: list[str]) -> list[str]:
@@ -30,7 +35,7 @@ def notes(manifest: Manifest, spread: Spread, broken: list[str], strays: list[st
             f"Missing, or of another size than the manifest lists: {counted(len(broken), 'file')} "
             f"({some_of(broken, 2)}). Run the command that made the output again."
         )
-    if strays := [path for path in strays if not path.startswith("shards/.")]:
+    if strays:
         found.append(
             f"Not in the manifest, but read by a trainer that globs: {counted(len(strays), 'file')} "
             f"({some_of(strays, 2)}). A later run may be under way, or have failed."
@@ -42,7 +47,7 @@ def notes(manifest: Manifest, spread: Spread, broken: list[str], strays: list[st
             f"({tally(faulty)})."
         )
     lossy = [each for each in manifest.inputs if each.kept < (1 - _LOST_SHARE) * each.rows or not each.rows]
-    if lossy and len(manifest.inputs) > 1:
+    if lossy and len(manifest.inputs) > 1 and not manifest.origins:
         lossy.sort(key=lambda each: each.kept / max(each.rows, 1))
         names = [f"{each.source} kept {each.kept:,} of {each.rows:,}" for each in lossy]
         found.append(
@@ -55,6 +60,8 @@ def notes(manifest: Manifest, spread: Spread, broken: list[str], strays: list[st
             f"Unusual in {spread.measure}: {counted(len(spread.outliers), 'shard')}. The furthest is shard "
             f"{worst.place}, from {worst.source}, with {worst.value:,.2f} where the median is {spread.median:,.2f}."
         )
+    if (pads := padding(manifest)) > _MUCH_PADDING * (pads + counts.tokens):
+        found.append(f"Padding, on which a trainer spends time: {percent(pads, pads + counts.tokens)} of the ids.")
     if counts.unknown_tokens:
         found.append(
             f"Text lost to the unknown token: {counted(counts.unknown_tokens, 'token')}, "
