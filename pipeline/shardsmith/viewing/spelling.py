@@ -9,7 +9,8 @@ from shardsmith.errors import ConfigError
 from shardsmith.inputs.reading import damaged
 from shardsmith.output.finished import Finished
 from shardsmith.output.schema import TOKENIZER
-from shardsmith.tokenizer.encoder import LibraryError, library_errors, open_backend
+from shardsmith.tokenizer.backend import LibraryError, library_errors
+from shardsmith.tokenizer.encoder import open_backend
 from shardsmith.tokenizer.ranks import SETTINGS_FILE
 from shardsmith.tokenizer.sources import read_folder
 
