@@ -1,0 +1,12 @@
+# The run that rayjob.yaml and nightly.yaml make. Any setting of docs/running.md may go here.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: shardsmith-settings
+data:
+  job.yaml: |
+    inputs: s3://raw-text/web/
+    output: s3://tokens/smollm2
+    tokenizer: HuggingFaceTB/SmolLM2-135M
+    # The cores of all worker pods. Without it, a run takes only those that are up when it starts.
+    workers: 32
