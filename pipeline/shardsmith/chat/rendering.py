@@ -14,7 +14,7 @@ from shardsmith.chat.style import Style
 from shardsmith.chat.table import Table, table_of
 from shardsmith.chat.template import Template
 from shardsmith.chat.turns import TurnFinder
-from shardsmith.tokenizer.encoder import Spotter
+from shardsmith.tokenizer.spotting import Spotter
 
 
 class Renderer:

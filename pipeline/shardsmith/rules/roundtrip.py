@@ -16,6 +16,7 @@ _UNKNOWN = UNKNOWN.decode(errors="surrogateescape")
 _CONTEXT = 20
 # Python counts four control characters as whitespace that Unicode, and so the tokenizer, does not.
 _WHITESPACE = re.compile(r"[^\S\x1c-\x1f]+")
+_ASCII_WHITESPACE = b" \t\n\v\f\r"
 
 
 def check_roundtrip(
@@ -26,10 +27,13 @@ def check_roundtrip(
     spelled = vocabulary.spell(batch.ids, batch.offsets)
     exact = _decodes_exactly(batch, spelled, backend)
     batch = batch.with_column("exact", exact)
-    if exact.all():
+    others = np.flatnonzero(~exact)
+    # Some tokenizers put no space before a text that has one, so their decoder takes the text's own.
+    if len(others) and backend.strips_space and backend.normalize([" a"]) == [b" a"]:
+        others = others[~_equal(spelled, text)[others]]
+    if not len(others):
         return batch
 
-    others = np.flatnonzero(~exact)
     normalized = backend.normalize(text.take(others).to_pylist())
     mismatches: dict[int, str] = {}
     unknown: dict[int, str] = {}
@@ -47,12 +51,14 @@ def check_roundtrip(
     return ledger.drop_all(batch, {"roundtrip_mismatch": mismatches, "unknown_tokens": unknown})
 
 
+def _equal(spelled: pa.Array, text: pa.Array) -> Flags:
+    return np.array(pc.equal(spelled, text.cast(pa.large_binary())), bool)
+
+
 def _decodes_exactly(batch: Batch, spelled: pa.Array, backend: Backend) -> Flags:
     text = batch.rows["text"]
     if backend.joins_pieces:
-        if backend.strips_space:
-            spelled = without_first_space(spelled)
-        return np.array(pc.equal(spelled, text.cast(pa.large_binary())), bool)
+        return _equal(without_first_space(spelled) if backend.strips_space else spelled, text)
     # The library's decoder is slow, and cannot bring back a line break that the split rule removed.
     return np.array(
         [
@@ -64,8 +70,10 @@ def _decodes_exactly(batch: Batch, spelled: pa.Array, backend: Backend) -> Flags
 
 
 def _comparable(data: bytes, drop_whitespace: bool) -> str:
-    text = data.decode(errors="surrogateescape")
-    return _WHITESPACE.sub("", text) if drop_whitespace else text
+    if not drop_whitespace:
+        return data.decode(errors="surrogateescape")
+    text = data.translate(None, _ASCII_WHITESPACE).decode(errors="surrogateescape")
+    return text if text.isascii() else _WHITESPACE.sub("", text)
 
 
 def _matches(got: str, expected: str) -> bool:

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardsmith.batch import Ids
+from shardsmith.batch import Ids, Offsets
 from shardsmith.errors import ShardsmithError
 from shardsmith.tokenizer.anatomy import Anatomy
 from shardsmith.tokenizer.vocabulary import Vocabulary
@@ -73,6 +74,9 @@ class Backend(Protocol):
 
     def encode(self, texts: list[str]) -> Sequence[NDArray[np.integer]]:
         """The library's ids for each text, unframed. Only allowed special tokens are matched."""
+
+    def encode_column(self, texts: pa.Array) -> tuple[Ids, Offsets]:
+        """The same ids by the fastest way, for large strings with no nulls."""
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         """The ids for a text if the vocabulary did not have these tokens."""

@@ -1,19 +1,19 @@
 """Rewrite a tiktoken encoding as a `tokenizer.json`, which encodes about ten times faster."""
 
+import codecs
 import random
 import re
 
 import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardsmith.tokenizer import patterns
+from shardsmith.tokenizer.file import added_token
 from shardsmith.tokenizer.ranks import Definition
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET
-
-_FRAGMENTS = (
-    *" \t\n\r\x0b\x0c\x1c\x85\xa0\u2028\u3000\x00\x04\x7f\u200b\ufeff\u0301'’.,/_-=<|ſKİǅʰ²٣Ⅷ😀",
-    *("  ", "    ", "\r\n", "\n\n", "'s", "'S", "'ll", "'RE", "'d", "1", "12", "1234567", "//", "...", "a", "A"),
-    *("word", "Word", "WORD", "wordWord", "naïve", "Привет", "日本語", "한국어", "مرحبا", "नमस्ते", "ไทย", "👩‍💻"),
-)
 
 
 def convert(definition: Definition) -> bytes | None:
@@ -33,17 +33,13 @@ def convert(definition: Definition) -> bytes | None:
 
 
 def as_json(definition: Definition, pattern: str = patterns.GPT2) -> bytes:
-    alphabet = dict(enumerate(BYTE_ALPHABET))
-    vocab = {token.decode("latin-1").translate(alphabet): rank for token, rank in definition.ranks.items()}
-    # tiktoken joins any two neighbours that spell a token, lowest rank first.
-    merges = [
-        (left, right)
-        for token in sorted(vocab, key=vocab.__getitem__)
-        for cut in range(1, len(token))
-        if (left := token[:cut]) in vocab and (right := token[cut:]) in vocab
-    ]
+    ranks = definition.ranks
+    vocab = {codecs.charmap_decode(token, "strict", BYTE_ALPHABET)[0]: rank for token, rank in ranks.items()}
+    order = np.fromiter(ranks.values(), np.int64).argsort()
+    spellings = np.array(list(vocab), object)[order]
+    lefts, rights = _merges(pa.array(list(ranks), pa.binary()).take(order))
+    merges = list(zip(spellings[lefts].tolist(), spellings[rights].tolist(), strict=True))
     special = {id: token for token, id in definition.special.items()}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     # The older file format, which transformers reads too. An added token keeps its id across a gap
     # only if the model's vocabulary lists it.
@@ -51,7 +47,7 @@ def as_json(definition: Definition, pattern: str = patterns.GPT2) -> bytes:
     return msgspec.json.encode(
         {
             "version": "1.0",
-            "added_tokens": [{"id": id, "content": special[id], "special": True, **flags} for id in sorted(special)],
+            "added_tokens": [added_token(special[id], id, special=True) for id in sorted(special)],
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [patterns.split_by(pattern), byte_level]},
             "decoder": byte_level,
             "model": {"type": "BPE", "ignore_merges": True, "vocab": vocab, "merges": merges},
@@ -59,11 +55,30 @@ def as_json(definition: Definition, pattern: str = patterns.GPT2) -> bytes:
     )
 
 
+def _merges(tokens: pa.Array) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+    """tiktoken joins any two neighbours that spell a token, lowest rank first. These are all such pairs, in order."""
+    sizes = pc.binary_length(tokens).to_numpy()
+    owners, lefts, rights = [], [], []
+    longer = np.arange(len(tokens))
+    for cut in range(1, max(sizes.max(), 2)):
+        longer = longer[sizes[longer] > cut]
+        whole = tokens.take(longer)
+        owners.append(longer)
+        lefts.append(pc.binary_slice(whole, 0, cut))
+        rights.append(pc.binary_replace_slice(whole, 0, cut, ""))
+    left = pc.index_in(pa.concat_arrays(lefts), tokens)
+    known = left.is_valid()
+    right = pc.index_in(pa.concat_arrays(rights).filter(known), tokens)
+    both = np.array(right.is_valid())
+    order = np.concatenate(owners)[np.array(known)][both].argsort(kind="stable")
+    return left.drop_null().to_numpy()[both][order], right.drop_null().to_numpy()[order]
+
+
 def probes(definition: Definition) -> list[str]:
     """Texts on which a conversion must give tiktoken's ids: hard seams, its own tokens, its special ones."""
     seeded = random.Random(0)
     tokens = [token.decode(errors="ignore") for token in seeded.choices(list(definition.ranks), k=6000)]
-    pairs = [first + second for first in _FRAGMENTS for second in _FRAGMENTS]
-    mixed = ["".join(seeded.choices(_FRAGMENTS, k=12)) for _ in range(500)]
+    pairs = [first + second for first in patterns.FRAGMENTS for second in patterns.FRAGMENTS]
+    mixed = ["".join(seeded.choices(patterns.FRAGMENTS, k=12)) for _ in range(500)]
     joined = ["".join(tokens[start : start + 6]) for start in range(0, len(tokens), 6)]
     return [*pairs, *mixed, *joined, *definition.special, *(f"a {token} b" for token in definition.special)]

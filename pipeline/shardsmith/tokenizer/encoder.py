@@ -1,6 +1,5 @@
 """A tokenizer with its special tokens decided: what workers are sent, and what they encode with."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,18 +8,18 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from shardsmith.batch import Batch, Flags, Ids, flatten, raw_bytes
+from shardsmith.batch import Batch, Flags, Ids, Offsets, flatten
 from shardsmith.errors import ConfigError
 from shardsmith.ledger import Ledger
 from shardsmith.result import SpecialTokens
 from shardsmith.tokenizer.backend import Backend, Files, LibraryError, library_errors
 from shardsmith.tokenizer.ranks import SETTINGS_FILE, Definition
+from shardsmith.tokenizer.spotting import Spotter
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
-__all__ = ["Encoder", "LibraryError", "Roles", "Spec", "Spotter", "library_errors", "open_backend"]
+__all__ = ["Encoder", "LibraryError", "Roles", "Spec", "library_errors", "open_backend"]
 
 
 def open_backend(files: Files, allowed: Sequence[str]) -> Backend:
@@ -78,7 +77,8 @@ class Encoder:
         bos, eos = spec.special.bos.id if spec.special.bos else None, spec.special.eos.id
         opener = spec.declared_bos if bos is None and spec.declared_bos != eos else bos
         special = np.array(sorted(self._reserved), np.int32)
-        spacing = [int(id) for ids in self._encode_apart(["\n", " "], 0, {}) for id in ids[-1:]]
+        blanks = (self._encode_apart(pa.array([text], pa.large_string()), 0, {})[0] for text in "\n ")
+        spacing = [int(id) for ids in blanks for id in ids[-1:]]
         self.roles = Roles(bos, eos, spec.special.pad.id, opener, self.backend.unknown_id, special, spacing)
         self.reserved = reserved
         """The tokens that no text may turn into."""
@@ -139,19 +139,19 @@ class Encoder:
 
     def encode(self, batch: Batch, ledger: Ledger) -> Batch:
         """Give each row the ids of its text, unframed. Text that spells a special token stays text."""
-        texts: list[str] = batch.rows["text"].to_pylist()
+        texts = batch.rows["text"]
         failures: dict[int, str] = {}
-        sequences = self._encode_apart(texts, 0, failures)
-        batch = Batch(batch.rows, *flatten(sequences))
-        spelled = self.spells_special(batch.rows["text"])
+        batch = Batch(batch.rows, *self._encode_apart(texts, 0, failures))
+        spelled = self.spells_special(texts)
         # Some models have special tokens among their ordinary pieces, and match them regardless.
         matched = {*batch.first_in_row(batch.positions(self.forbidden))}
         if spelled.any():
             matched |= {row for row in batch.first_in_row(batch.positions(self.unknown)) if spelled[row]}
+        sequences = list(map(batch.sequence, range(len(batch)))) if matched else []
         for row in matched:
             try:
                 with library_errors():
-                    sequences[row] = self.backend.encode_without(texts[row], self._reserved)
+                    sequences[row] = self.backend.encode_without(texts[row].as_py(), self._reserved)
             except LibraryError as error:
                 failures[row] = str(error)
             spelled[row] = True
@@ -159,39 +159,16 @@ class Encoder:
             batch = Batch(batch.rows, *flatten(sequences))
         return ledger.drop(batch.with_column("spells_special", spelled), "encode_failed", failures)
 
-    def _encode_apart(self, texts: list[str], first: int, failures: dict[int, str]) -> list[NDArray[np.integer]]:
+    def _encode_apart(self, texts: pa.Array, first: int, failures: dict[int, str]) -> tuple[Ids, Offsets]:
         """Halve a batch that fails, so that the failure costs only the row that causes it."""
         try:
             with library_errors():
-                return list(self.backend.encode(texts))
+                return self.backend.encode_column(texts)
         except LibraryError as error:
             if len(texts) <= 1:
                 failures[first] = str(error)
-                return [np.empty(0, np.int32)]
+                return flatten([np.empty(0, np.int32)])
         half = len(texts) // 2
-        return self._encode_apart(texts[:half], first, failures) + self._encode_apart(
-            texts[half:], first + half, failures
-        )
-
-
-class Spotter:
-    """Finds the texts that spell any of some tokens."""
-
-    def __init__(self, tokens: list[str]) -> None:
-        self._spelling = re.compile(b"|".join(re.escape(text.encode()) for text in tokens))
-        self._openings: dict[int, Flags] = {}
-        for text in tokens:
-            first, *rest = text.encode()
-            self._openings.setdefault(first, np.zeros(256, bool))[rest[0] if rest else slice(None)] = True
-
-    def spot(self, texts: pa.Array) -> Flags:
-        # A search of every text would cost as much as the round trip. The first two bytes of the
-        # spellings, sought in the whole buffer at once, leave few texts to search.
-        data, starts = raw_bytes(texts)
-        spelled = np.zeros(len(texts), bool)
-        for first, follows in self._openings.items():
-            at = np.flatnonzero(data == first)
-            at = at[follows[data.take(at + 1, mode="clip")]]
-            for row in np.unique(starts.searchsorted(at, "right") - 1).tolist():
-                spelled[row] = self._spelling.search(data.data, starts[row], starts[row + 1]) is not None
-        return spelled
+        ids, offsets = self._encode_apart(texts[:half], first, failures)
+        more, later = self._encode_apart(texts[half:], first + half, failures)
+        return np.concatenate([ids, more]), np.concatenate([offsets, later[1:] + len(ids)])

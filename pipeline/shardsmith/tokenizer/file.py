@@ -40,6 +40,12 @@ def is_version_2(sections: Sections) -> bool:
     return bool(parsed(sections, "version") == "2.0")
 
 
+def added_token(content: str, id: int | None, special: bool) -> dict[str, Any]:
+    """One that is matched just as it is written."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": id, "content": content, "special": special, **flags}
+
+
 def make_repeatable(json: bytes) -> bytes:
     """A `tokenizer.json` with saved truncation, padding and BPE dropout turned off."""
     spec = sections_of(json)

@@ -3,6 +3,7 @@
 transformers requires 0.x, so that may be what is installed. `older_library` then makes it look like 1.x.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeAlias, cast
@@ -10,7 +11,7 @@ from typing import TypeAlias, cast
 import numpy as np
 import tokenizers
 
-from shardsmith.batch import Ids
+from shardsmith.batch import Ids, Offsets, flatten, offsets_of
 from shardsmith.tokenizer import older_library
 
 VERSION = tokenizers.__version__
@@ -26,14 +27,19 @@ def parse(json: bytes) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(json.decode())
 
 
-def encode(compiled: Compiled, texts: list[str]) -> list[Ids]:
-    """Each text's ids, with no frame and no special token matched. Other threads run meanwhile."""
+def encode(compiled: Compiled, texts: list[str]) -> tuple[Ids, Offsets]:
+    """The texts' ids, with no frame and no special token matched. Other threads run meanwhile."""
     if IS_OLD:
-        return cast(older_library.Compiled, compiled).encode(texts)
+        return flatten(cast(older_library.Compiled, compiled).encode(texts))
     encodings = compiled.encode_batch(
         texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
     )
-    return cast(list[Ids], [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+    offsets = offsets_of(list(map(len, encodings)))
+    ids = np.empty(offsets[-1], np.int32)
+    # The library hands over a copy in 64 bits. One at a time, these stay in the processor's cache.
+    for encoding, (start, end) in zip(encodings, itertools.pairwise(offsets.tolist()), strict=True):
+        ids[start:end] = np.from_dlpack(encoding.ids_dlpack)
+    return ids, offsets
 
 
 @contextmanager

@@ -7,10 +7,11 @@ from typing import cast
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import tiktoken
 from numpy.typing import NDArray
 
-from shardsmith.batch import Ids
+from shardsmith.batch import Ids, Offsets, flatten
 from shardsmith.errors import ConfigError
 from shardsmith.recipe import digest
 from shardsmith.tokenizer import library
@@ -92,14 +93,22 @@ class TiktokenBackend:
             return list(map(self._own_ids_if_any, texts))
         if self._converted is None or not texts:
             return [self._own_ids(text) for text in texts]
-        sample = texts[len(texts) // 2]
+        self._cross_check(texts[len(texts) // 2])
+        return self._converted.encode(texts)
+
+    def encode_column(self, texts: pa.Array) -> tuple[Ids, Offsets]:
+        if library.IS_OLD or self._converted is None or not len(texts):
+            return flatten(self.encode(texts.to_pylist()))
+        self._cross_check(texts[len(texts) // 2].as_py())
+        return self._converted.encode_column(texts)
+
+    def _cross_check(self, sample: str) -> None:
         if not self.agrees_on([sample[:_SAMPLE] + sample[_SAMPLE:][-_SAMPLE:]]):
             # Documents outside the sample may be wrong too, so nothing written so far is proven.
             raise ConfigError(
                 f"The fast form of this encoding disagrees with tiktoken on the text {sample[:80]!r}. "
                 "Set `convert: false` under `tokenizer` in the config, and use a new output."
             )
-        return self._converted.encode(texts)
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         # tiktoken matches no special token unasked, and a rank cannot be hidden.

@@ -1,21 +1,25 @@
 """The backend for a `tokenizer.json`."""
 
+import codecs
 import re
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardsmith.batch import Ids, flatten
+from shardsmith.batch import Ids, Offsets, raw_bytes
 from shardsmith.errors import ConfigError
 from shardsmith.recipe import digest
-from shardsmith.tokenizer import library
+from shardsmith.tokenizer import library, sentencepiece
 from shardsmith.tokenizer.anatomy import Anatomy, plain_split
-from shardsmith.tokenizer.backend import Files
-from shardsmith.tokenizer.file import BYTE_PIECES, ModelSettings, parsed, sections_of
+from shardsmith.tokenizer.backend import Files, LibraryError, library_errors
+from shardsmith.tokenizer.engine import Encode, Engine, as_texts, compiled_from
+from shardsmith.tokenizer.file import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
 from shardsmith.tokenizer.library import threads_per_call
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
 
@@ -32,8 +36,9 @@ _PARTS = {
 _REMOVES_WHITESPACE = re.compile(
     rb'"(BertPreTokenizer|Whitespace|WhitespaceSplit|CharDelimiterSplit|UnicodeScripts|Removed)"'
 )
-# Characters outside the byte alphabet become one that Latin-1 cannot encode.
-_TO_LATIN1 = dict.fromkeys(range(256), 0xFFFF) | {ord(char): byte for byte, char in enumerate(BYTE_ALPHABET)}
+_FROM_ALPHABET = codecs.charmap_build(BYTE_ALPHABET)
+# By then the plain way has cost about as much as preparing a shortcut does.
+_BYTES_BEFORE_SHORTCUT = 2 << 20
 
 
 def _sentencepiece_decoder(decoder: dict[str, Any], model: ModelSettings) -> bool | None:
@@ -56,17 +61,24 @@ def _sentencepiece_decoder(decoder: dict[str, Any], model: ModelSettings) -> boo
 class TokenizersBackend:
     def __init__(self, json: bytes, allowed: Sequence[str]) -> None:
         tokenizer = library.parse(json)
-        # The library's own spelling of the file, which is the same however the file was laid out.
-        self._spec = sections_of(tokenizer.to_str())
+        with ThreadPoolExecutor(1) as pool:
+            # Compiling takes most of the time, and needs no GIL.
+            compiling = None if allowed else pool.submit(tokenizer.compile)
+            # The library's own spelling of the file, which is the same however the file was laid out.
+            self._spec = sections_of(tokenizer.to_str())
+            vocab = parsed(sections_of(self._spec["model"]), "vocab") or {}
         self._model = msgspec.json.decode(self._spec["model"], type=ModelSettings)
         self.kind = ("byte-level " if self._model.byte_level else "") + self._model.type
         self._added: list[dict[str, Any]] = parsed(self._spec, "added_tokens") or []
         special = [token["content"] for token in self._added if token["special"]]
-        if allowed:
-            # An added token that is not special is matched in text, which is just what is asked.
-            for token in self._added:
-                token["special"] &= token["content"] not in allowed
-        self._compiled = self._edited(added_tokens=self._added) if allowed else tokenizer.compile()
+        # An added token that is not special is matched in text, which is just what is asked.
+        for token in self._added:
+            token["special"] &= token["content"] not in allowed
+        self._as_run = self._spec | {"added_tokens": self._added}
+        self._compiled = compiling.result() if compiling else compiled_from(self._as_run)
+        self._model_ids: dict[str, int] = vocab if isinstance(vocab, dict) else self._compiled.get_vocab(False)
+        self._engine = Engine(self._as_run, self._compiled)
+        self._bytes_seen = 0
         self._without: dict[frozenset[int], library.Compiled] = {}
         self.special = {token: id for token in special if (id := self.token_to_id(token)) is not None}
         self.added = {token.content: id for id, token in self._compiled.added_tokens.items()}
@@ -80,11 +92,7 @@ class TokenizersBackend:
         self.drops_whitespace = bool(_REMOVES_WHITESPACE.search(bytes(self._spec["pre_tokenizer"])))
 
     def _edited(self, **sections: object) -> library.Compiled:
-        return library.parse(msgspec.json.encode(self._spec | sections)).compile()
-
-    @cached_property
-    def _model_ids(self) -> dict[str, int]:
-        return self._compiled.get_vocab(with_added_tokens=False)
+        return compiled_from(self._spec | sections)
 
     @cached_property
     def size(self) -> int:
@@ -167,7 +175,7 @@ class TokenizersBackend:
             token = token.removesuffix(model.end_of_word_suffix)
         if model.byte_level:
             try:
-                return token.translate(_TO_LATIN1).encode("latin-1")
+                return codecs.charmap_encode(token, "strict", _FROM_ALPHABET)[0]
             except UnicodeEncodeError:
                 return token.encode()
         return (
@@ -177,7 +185,7 @@ class TokenizersBackend:
         )
 
     def _spaced(self, data: bytes) -> bytes:
-        return data.replace(self._space, b" ")
+        return data if self._space == b" " else data.replace(self._space, b" ")
 
     def token_to_id(self, token: str) -> int | None:
         return self._compiled.token_to_id(token)
@@ -186,7 +194,24 @@ class TokenizersBackend:
         return self._compiled.id_to_token(id) if 0 <= id < self.size else None
 
     def encode(self, texts: list[str]) -> list[NDArray[np.integer]]:
-        return library.encode(self._compiled, texts)
+        ids, offsets = library.encode(self._compiled, texts)
+        return np.split(ids, offsets[1:])[:-1]
+
+    def encode_column(self, texts: pa.Array) -> tuple[Ids, Offsets]:
+        self._bytes_seen += len(raw_bytes(texts)[0])
+        shortcut = self._shortcut if self._bytes_seen > _BYTES_BEFORE_SHORTCUT else None
+        return (shortcut or self._engine.encode)(texts)
+
+    @cached_property
+    def _shortcut(self) -> Encode | None:
+        if library.IS_OLD:
+            # Every pattern runs in a regex engine there, so nothing would be gained.
+            return None
+        try:
+            with library_errors():
+                return sentencepiece.shortcut(self._as_run, self._model, self._engine.encode)
+        except LibraryError:
+            return None
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         if hidden not in self._without:
@@ -206,10 +231,7 @@ class TokenizersBackend:
     def renamed(self, names: dict[str, str]) -> Files:
         sections = self._with_names(names)
         # transformers adds a token that only its config calls special.
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        missing = [
-            {"id": self.token_to_id(old), "content": names[old], **flags} for old in names.keys() - self.added.keys()
-        ]
+        missing = [added_token(names[old], self.token_to_id(old), True) for old in names.keys() - self.added.keys()]
         special = {*names.values(), *self.special}
         added = [token | {"special": token["content"] in special} for token in sections["added_tokens"] + missing]
         return {"tokenizer.json": msgspec.json.encode(self._spec | sections | {"added_tokens": added})}
@@ -239,7 +261,12 @@ class TokenizersBackend:
 
     def normalize(self, texts: list[str]) -> list[bytes]:
         normalizer, vocabulary = self._normalizer
-        return list(map(self._spaced, vocabulary.spell(*flatten(library.encode(normalizer, texts))).to_pylist()))
+        ids, offsets = library.encode(normalizer, texts)
+        if ids.max(initial=0) < 256:
+            spelled = as_texts(ids.astype(np.uint8), offsets).cast(pa.large_binary())
+        else:
+            spelled = vocabulary.spell(ids, offsets)
+        return list(map(self._spaced, spelled.to_pylist()))
 
     @cached_property
     def _normalizer(self) -> tuple[library.Compiled, Vocabulary]:
