@@ -46,6 +46,8 @@ class Job:
     """All are loaded, and the last is used."""
     files: str | None = None
     """A glob, local or a URL."""
+    descriptions: tuple[str, ...] = ()
+    """Globs for the JSON files that describe an output, which are read first."""
     output: str = ""
     format: str = "parquet"
 
@@ -171,6 +173,10 @@ class Worker:
 
 def main(job: Job) -> None:
     libraries = list(map(load, job.tokenizers))
+    for url in job.descriptions:
+        fs, pattern = fsspec.core.url_to_fs(url)
+        for data in fs.cat(fs.glob(pattern)).values():
+            msgspec.json.decode(data)
     if not job.files:
         return
     fs, pattern = fsspec.core.url_to_fs(job.files)

@@ -84,7 +84,7 @@ class Shapes:
             "long": lambda to: _write_parquet(_cut(self._some(200), 20_000_000), to),
             "cjk": lambda to: _write_parquet(self._cjk(100), to),
             "one-group": lambda to: _write_parquet(self._some(2000), to, files=1, group_bytes=np.inf),
-            "tiny-files": lambda to: _write_parquet(self._some(10, longest=4000), to, files=self._count(3000)),
+            "tiny-files": lambda to: _write_parquet(self._some(6, longest=4000), to, files=self._count(2000)),
             "fewer-tiny-files": lambda to: _write_parquet(self._some(1, longest=4000), to, files=self._count(300)),
             "rejected": lambda to: _write_parquet(_half_rejected(_cut(self._some(200), 1000)), to),
             "arrow": lambda to: _write_arrow(self._some(200), to),

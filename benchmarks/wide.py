@@ -61,7 +61,7 @@ class Case:
 USUAL = Data("200 MB of Parquet")
 SHORT = Data("50-byte rows, 50 MB", "short")
 LONG = Data("20 MB documents", "long")
-TINY = Data("3,000 tiny files, 10 MB", "tiny-files")
+TINY = Data("2,000 tiny files, 6 MB", "tiny-files")
 HALF = Data("half the rows rejected", "rejected")
 GZIP = Data("gzipped JSON Lines", "gzip")
 ID_LINES = Data("JSON Lines of ids, 50 MB of text", "id-lines")
@@ -103,7 +103,8 @@ def cases() -> Iterator[Case]:
     yield from (Case("migrate", data, ("look up", "write"), edit="remap") for data in (*everywhere, MEGATRON))
     yield Case("migrate", USUAL, ("write",), edit="partial")
     yield from (Case("doctor", replace(data, title=data.tokenizer)) for data in (USUAL, *BACKENDS) if data.converted)
-    yield from (Case("pack", data, ("write",), {"seq_len": 2048}) for data in (*everywhere, MEGATRON))
+    yield from (Case("pack", data, ("write",), {"seq_len": 2048}) for data in everywhere)
+    yield Case("pack", MEGATRON, ("write",))
     for command in "show", "report":
         yield from (Case(command, data) for data in (USUAL, TINY, S3))
 
@@ -189,6 +190,9 @@ class Bench(ExitStack):
 
     def _bare(self, case: Case, output: str) -> Command:
         job: dict[str, Any] = {"steps": case.steps or (), "tokenizers": self._tokenizers(case)}
+        if case.command not in ("run", "doctor") and case.data != ID_LINES:
+            names = ["manifest.json", "records/*.json"] if case.command == "report" else ["manifest.json"]
+            job["descriptions"] = [f"{self._source(case)[0]}/{name}" for name in names]
         if case.steps is not None:
             job |= {"files": self._source(case)[1], "output": output, "format": case.data.format}
         return [sys.executable, HERE / "bare_parts.py", json.dumps(job)]
