@@ -137,6 +137,8 @@ def test_inputs_that_do_not_go_together_are_refused(source, tokens, chat, tmp_pa
     refused(ConfigError, "different PAD ids, 2 and 0. Choose one", [chat, tmp_path / "pad"], out, seq_len=8)
     shardsmith.run(chat.parent / "in.jsonl", tmp_path / "template", SMOL, chat_template=CHATML)
     refused(ConfigError, "different chat templates", [chat, tmp_path / "template"], out)
+    shardsmith.run(source, tmp_path / "allowing", SMOL, allow_special=["<file_sep>"])
+    refused(ConfigError, "takes '<file_sep>' in a text for a special token", [chat, tmp_path / "allowing"], out)
     refused(ConfigError, "is given twice", [tokens, tokens / "../tokens"], out)
     refused(ConfigError, "must lie outside", tokens, tokens / "packed")
     refused(ConfigError, "is not an output of shardsmith", source, out)

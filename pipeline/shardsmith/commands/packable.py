@@ -55,7 +55,6 @@ def examine(settings: Settings, target: Location) -> Packable:
     recipe = msgspec.structs.replace(
         lead.head.recipe,
         pad_id=tokenizer.special.pad.id,
-        allow_special=sorted({token for head in heads for token in head.recipe.allow_special}),
         max_length=None,
         pad_to=None,
         format=name,
@@ -98,6 +97,11 @@ def _refuse_mixing(outputs: list[Finished], lead: Finished, settings: Settings) 
             raise ConfigError(
                 f"{both} were made with different tokenizers, {other.tokenizer} and {own.tokenizer}, which differ in "
                 f"their {some_of(parts)}. Bring them to one with `shardsmith migrate`, or pack them apart."
+            )
+        if differing := sorted(set(own.recipe.allow_special) ^ set(other.recipe.allow_special)):
+            raise ConfigError(
+                f"Only one of {both} takes {some_of(map(repr, differing))} in a text for a special token. "
+                "Make them with the same --allow-special, or pack them apart."
             )
         roles = ["bos", "eos"] + ["pad"] * (bool(settings["seq_len"]) and settings["pad"] is None)
         for role in roles:

@@ -40,6 +40,7 @@ class ShardContents:
 
     def __init__(self, file: InputFile, recipe: Recipe) -> None:
         self._files, self._recipe = file.files, recipe
+        self._footer: pq.FileMetaData | None = None
 
     @cached_property
     def origins(self) -> pa.RecordBatch:
@@ -112,7 +113,9 @@ class ShardContents:
         file = self._files.get("provenance", self._files["data"])
         try:
             with file.location.open(file.size, _BUFFER_BYTES) as stream:
-                yield pq.ParquetFile(stream)
+                parquet = pq.ParquetFile(stream, metadata=self._footer)
+                self._footer = parquet.metadata
+                yield parquet
         except (pa.ArrowException, OSError):
             raise damaged(f"{file.name} is damaged", "unreadable") from None
 
