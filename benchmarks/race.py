@@ -45,21 +45,18 @@ def contenders(corpus: Path, work: Path) -> dict[str, Contender]:
     def script(python: str | Path, name: str, *words: object, tokenizer: Path = LLAMA3) -> Command:
         return [python, HERE / name, corpus, OUTPUT, tokenizer, *map(str, words)]
 
-    def gigatoken(title: str, style: str) -> Contender:
-        return Contender(title, script(GIGATOKEN, "with_gigatoken.py", LLAMA3_BOS, LLAMA3_EOS, style), job, "*.bin")
-
     def ray_script(title: str, style: str, once: bool) -> Contender:
         return Contender(title, script(sys.executable, "plain_ray.py", LLAMA3_EOS, style), job, "*.parquet", once)
 
     job, few, small = "Llama 3", work / "few.parquet", work / "small.parquet"
     on_ray, in_threads = ("parquet", "--executor", "ray"), ("parquet", "--executor", "local")
+    gigatoken = script(GIGATOKEN, "with_gigatoken.py", LLAMA3_BOS, LLAMA3_EOS)
     datatrove = script(ORACLE, "with_datatrove.py")
     datasets = script(sys.executable, "with_datasets_text.py", LLAMA3_EOS)
     library = script(sys.executable, "with_tokenizers.py", tokenizer=MISTRAL)
     return {
         "megatron": ours("shardsmith, default executor, Megatron", job, corpus, LLAMA3, "megatron"),
-        "gigatoken": gigatoken("gigatoken script", "awkward"),
-        "gigatoken-tuned": gigatoken("gigatoken script, tuned", "slices"),
+        "gigatoken": Contender("gigatoken script", gigatoken, job, "*.bin"),
         "threads": ours("shardsmith in threads, Parquet", job, corpus, LLAMA3, *in_threads),
         "ray": ours("shardsmith on Ray, Parquet", job, corpus, LLAMA3, *on_ray),
         "ray-script": ray_script("Ray Data script, plain", "lists", once=False),
@@ -167,16 +164,11 @@ def _print_targets(results: Results) -> None:
     def at_least(title: str, ratio: float, target: float | None) -> None:
         row(title, f"{ratio:.2f}x", *((f"{target}x", _met(ratio >= target)) if target else ("", "")))
 
-    def leaner(title: str, theirs: str, target: float | None = None) -> None:
-        if ran("megatron", theirs):
-            share = results.peak("megatron") / results.peak(theirs)
-            row(title, f"{share:.0%}", *((f"{target:.0%}", _met(share <= target)) if target else ("", "")))
-
     table("measure", "result", "target", "met")
     faster("default executor, Megatron, against the gigatoken script", "megatron", "gigatoken", 1.2)
-    leaner("its share of that script's memory", "gigatoken", 0.25)
-    faster("default executor, Megatron, against the tuned gigatoken script", "megatron", "gigatoken-tuned")
-    leaner("its share of that script's memory", "gigatoken-tuned")
+    if ran("megatron", "gigatoken"):
+        share = results.peak("megatron") / results.peak("gigatoken")
+        row("its share of that script's memory", f"{share:.0%}", "25%", _met(share <= 0.25))
     faster("Ray, Parquet, against the plain Ray Data script", "ray", "ray-script", 2.5)
     faster("Ray, Parquet, against the tuned Ray Data script", "ray", "ray-script-tuned")
     faster("default executor against datatrove", "megatron", "datatrove", 25)
