@@ -39,6 +39,7 @@ def as_json(definition: Definition, pattern: str = patterns.GPT2) -> bytes:
     spellings = np.array(list(vocab), object)[order]
     lefts, rights = _merges(pa.array(list(ranks), pa.binary()).take(order))
     merges = list(zip(spellings[lefts].tolist(), spellings[rights].tolist(), strict=True))
+    pa.default_memory_pool().release_unused()
     special = {id: token for token, id in definition.special.items()}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     # The older file format, which transformers reads too. An added token keeps its id across a gap

@@ -19,8 +19,6 @@ from shardsmith.tokenizer.spotting import Spotter
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
-__all__ = ["Encoder", "LibraryError", "Roles", "Spec", "library_errors", "open_backend"]
-
 
 def open_backend(files: Files, allowed: Sequence[str]) -> Backend:
     if SETTINGS_FILE not in files:

@@ -1,14 +1,17 @@
 """From a column of texts to flat ids, with as little work for each row as the library allows."""
 
 import random
+import threading
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardsmith.batch import Ids, Offsets, offsets_of, raw_bytes
 from shardsmith.tokenizer import library
@@ -40,47 +43,60 @@ def agree(first: Encode, second: Encode, texts: list[str]) -> bool:
     return all(map(np.array_equal, first(column), second(column)))
 
 
+class Shortcut:
+    """A faster way to encode that is dear to prepare. So that is done once, when enough work has come to repay it."""
+
+    def __init__(self, prepare: Callable[[], Encode | None], worth: int) -> None:
+        self._prepare: Callable[[], Encode | None] | None = prepare
+        self._worth = worth
+        self._encode: Encode | None = None
+        self._lock = threading.Lock()
+
+    def given(self, work: int) -> Encode | None:
+        """None while it is too early, or if this tokenizer has no such way."""
+        with self._lock:
+            self._worth -= work
+            # With 0.x nearly all the time goes to what no shortcut avoids.
+            if self._worth < 0 and self._prepare and not library.IS_OLD:
+                prepare, self._prepare = self._prepare, None
+                with suppress(LibraryError), library_errors():
+                    self._encode = prepare()
+            return self._encode
+
+
 class Engine:
     def __init__(self, spec: Sections, compiled: library.Compiled) -> None:
-        self._spec, self._compiled = spec, compiled
-        self._short_rows = 0
+        # No bound method, as a cycle would keep hundreds of megabytes until the next full collection.
+        self._plain: Encode = lambda texts: library.encode(compiled, texts.to_pylist())
+        prepare = partial(_joining, spec, compiled, self._plain)
+        self._joining = Shortcut(prepare, _ROWS_BEFORE_JOINING)
 
     def encode(self, texts: pa.Array) -> tuple[Ids, Offsets]:
         data, _ = raw_bytes(texts)
-        if len(data) < _SHORT_ROW * len(texts) and not library.IS_OLD:
-            self._short_rows += len(texts)
-            if self._short_rows > _ROWS_BEFORE_JOINING and self._joining and not (data == ord(SEPARATOR)).any():
-                return self._joining(texts)
-        return self._encode_each(texts)
+        joining = self._joining.given(len(texts)) if len(data) < _SHORT_ROW * len(texts) else None
+        return joining(texts) if joining and not (data == ord(SEPARATOR)).any() else self._plain(texts)
 
-    def _encode_each(self, texts: pa.Array) -> tuple[Ids, Offsets]:
-        return library.encode(self._compiled, texts.to_pylist())
 
-    @cached_property
-    def _joining(self) -> Encode | None:
-        """The library encodes the text between two added tokens as it would a whole text. So one can part rows."""
-        added: list[dict[str, Any]] = parsed(self._spec, "added_tokens") or []
-        spaces = parsed(self._spec, "piece_normalizer")
-        if any(SEPARATOR in token["content"] for token in added):
+def _joining(spec: Sections, original: library.Compiled, plain: Encode) -> Encode | None:
+    """The library encodes the text between two added tokens as it would a whole text. So one can part rows."""
+    added: list[dict[str, Any]] = parsed(spec, "added_tokens") or []
+    spaces = parsed(spec, "piece_normalizer")
+    if any(SEPARATOR in token["content"] for token in added):
+        return None
+    if spaces and spaces.get("prepend") == "first":
+        # Every row is a first, and only rows may then start after an added token.
+        if parsed(spec, "normalizer") or not all(token["special"] for token in added):
             return None
-        if spaces and spaces.get("prepend") == "first":
-            # Every row is a first, and only rows may then start after an added token.
-            if parsed(self._spec, "normalizer") or not all(token["special"] for token in added):
-                return None
-            spaces = spaces | {"prepend": "always"}
-        parting = added_token(SEPARATOR, self._compiled.get_vocab_size(), special=False)
-        try:
-            with library_errors():
-                compiled = compiled_from(self._spec | {"added_tokens": [*added, parting], "piece_normalizer": spaces})
-                separator = compiled.token_to_id(SEPARATOR)
+        spaces = spaces | {"prepend": "always"}
+    parting = added_token(SEPARATOR, original.get_vocab_size(), special=False)
+    compiled = compiled_from(spec | {"added_tokens": [*added, parting], "piece_normalizer": spaces})
+    separator = compiled.token_to_id(SEPARATOR)
 
-                def encode(texts: pa.Array) -> tuple[Ids, Offsets]:
-                    return _encode_joined(compiled, separator, texts) or self._encode_each(texts)
+    def encode(texts: pa.Array) -> tuple[Ids, Offsets]:
+        return _encode_joined(compiled, separator, texts) or plain(texts)
 
-                probes = [edge + token["content"] + edge for token in added for edge in ("", " ", "a")]
-                return encode if agree(encode, self._encode_each, probes) else None
-        except LibraryError:
-            return None
+    probes = [edge + token["content"] + edge for token in added for edge in ("", " ", "a")]
+    return encode if agree(encode, plain, probes) else None
 
 
 def _encode_joined(compiled: library.Compiled, separator: int | None, texts: pa.Array) -> tuple[Ids, Offsets] | None:
@@ -96,6 +112,6 @@ def _encode_joined(compiled: library.Compiled, separator: int | None, texts: pa.
     return ids[is_text], offsets_of(np.diff(ends, prepend=-1) - 1)
 
 
-def as_texts(data: np.ndarray, starts: Offsets) -> pa.Array:
+def as_texts(data: NDArray[np.uint8], starts: Offsets) -> pa.Array:
     """The inverse of `raw_bytes`."""
     return pa.Array.from_buffers(pa.large_string(), len(starts) - 1, [None, pa.py_buffer(starts), pa.py_buffer(data)])

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -17,8 +17,8 @@ from shardsmith.errors import ConfigError
 from shardsmith.recipe import digest
 from shardsmith.tokenizer import library, sentencepiece
 from shardsmith.tokenizer.anatomy import Anatomy, plain_split
-from shardsmith.tokenizer.backend import Files, LibraryError, library_errors
-from shardsmith.tokenizer.engine import Encode, Engine, as_texts, compiled_from
+from shardsmith.tokenizer.backend import Files
+from shardsmith.tokenizer.engine import Engine, Shortcut, as_texts, compiled_from
 from shardsmith.tokenizer.file import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
 from shardsmith.tokenizer.library import threads_per_call
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
@@ -74,11 +74,12 @@ class TokenizersBackend:
         # An added token that is not special is matched in text, which is just what is asked.
         for token in self._added:
             token["special"] &= token["content"] not in allowed
-        self._as_run = self._spec | {"added_tokens": self._added}
-        self._compiled = compiling.result() if compiling else compiled_from(self._as_run)
+        as_run = self._spec | {"added_tokens": self._added}
+        self._compiled = compiling.result() if compiling else compiled_from(as_run)
         self._model_ids: dict[str, int] = vocab if isinstance(vocab, dict) else self._compiled.get_vocab(False)
-        self._engine = Engine(self._as_run, self._compiled)
-        self._bytes_seen = 0
+        self._engine = Engine(as_run, self._compiled)
+        prepare = partial(sentencepiece.shortcut, as_run, self._model, self._engine.encode)
+        self._shortcut = Shortcut(prepare, _BYTES_BEFORE_SHORTCUT)
         self._without: dict[frozenset[int], library.Compiled] = {}
         self.special = {token: id for token in special if (id := self.token_to_id(token)) is not None}
         self.added = {token.content: id for id, token in self._compiled.added_tokens.items()}
@@ -198,20 +199,7 @@ class TokenizersBackend:
         return np.split(ids, offsets[1:])[:-1]
 
     def encode_column(self, texts: pa.Array) -> tuple[Ids, Offsets]:
-        self._bytes_seen += len(raw_bytes(texts)[0])
-        shortcut = self._shortcut if self._bytes_seen > _BYTES_BEFORE_SHORTCUT else None
-        return (shortcut or self._engine.encode)(texts)
-
-    @cached_property
-    def _shortcut(self) -> Encode | None:
-        if library.IS_OLD:
-            # Every pattern runs in a regex engine there, so nothing would be gained.
-            return None
-        try:
-            with library_errors():
-                return sentencepiece.shortcut(self._as_run, self._model, self._engine.encode)
-        except LibraryError:
-            return None
+        return (self._shortcut.given(len(raw_bytes(texts)[0])) or self._engine.encode)(texts)
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         if hidden not in self._without:
