@@ -1,9 +1,10 @@
-"""The Python API. The heavy libraries load when a command is called, not when the package is imported."""
+"""The Python API."""
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Unpack, overload
+from typing import Unpack, cast, overload
 
+from shardsmith.commands import perform
 from shardsmith.config import resolve
 from shardsmith.options import (
     DoctorOptions,
@@ -43,9 +44,7 @@ def run(
     Raises `DataError`, `ConfigError` or `StorageError`. Finished work is kept for the next call.
     """
     settings = resolve("run", {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}, config)
-    from shardsmith.commands.write import write
-
-    return write(settings, of_tokens=False, show_progress=progress)
+    return cast(Result, perform("run", settings, progress))
 
 
 def repair(
@@ -66,9 +65,7 @@ def repair(
     that settles the doubt, before anything is written.
     """
     settings = resolve("repair", {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}, config)
-    from shardsmith.commands.write import write
-
-    return write(settings, of_tokens=True, show_progress=progress)
+    return cast(Result, perform("repair", settings, progress))
 
 
 def verify(
@@ -85,9 +82,7 @@ def verify(
     Otherwise it raises a `DataError` whose `result.findings` lists the faults.
     """
     settings = resolve("verify", {"inputs": path, "tokenizer": tokenizer, **options}, config)
-    from shardsmith.commands.verify import verify as command
-
-    return command(settings, progress)
+    return cast(Verification, perform("verify", settings, progress))
 
 
 def doctor(
@@ -98,9 +93,7 @@ def doctor(
 ) -> Diagnosis:
     """Explain a tokenizer, and what in it can go wrong in training. It raises only if that cannot be loaded."""
     settings = resolve("doctor", {"tokenizer": tokenizer, **options}, config)
-    from shardsmith.commands.doctor import doctor as command
-
-    return command(settings)
+    return cast(Diagnosis, perform("doctor", settings))
 
 
 @overload
@@ -140,9 +133,7 @@ def migrate(
     A verdict never raises: look at its `holds`. The old output is left as it is.
     """
     settings = resolve("migrate", {"inputs": path, "output": output, "tokenizer": tokenizer, **options}, config)
-    from shardsmith.commands.migrate import migrate as command
-
-    return command(settings, progress)
+    return cast(Comparison | Migration, perform("migrate", settings, progress))
 
 
 def pack(
@@ -160,9 +151,7 @@ def pack(
     The same inputs and seed give the same bytes at any worker count. The inputs are left as they are.
     """
     settings = resolve("pack", {"inputs": inputs, "output": output, **options}, config)
-    from shardsmith.commands.pack import pack as command
-
-    return command(settings, progress)
+    return cast(Packing, perform("pack", settings, progress))
 
 
 def show(path: _Path | None = None, *, config: _Path | None = None, **options: Unpack[ShowOptions]) -> Showing:
@@ -171,9 +160,7 @@ def show(path: _Path | None = None, *, config: _Path | None = None, **options: U
     shardsmith.show("tokens/", shard="3", offset=1_000_000)  # which source row is behind this loss spike?
     """
     settings = resolve("show", {"inputs": path, **options}, config)
-    from shardsmith.commands.show import show as command
-
-    return command(settings)
+    return cast(Showing, perform("show", settings))
 
 
 def report(
@@ -185,6 +172,4 @@ def report(
 ) -> Report:
     """Write one self-contained HTML page about an output, from its records. No shard is read."""
     settings = resolve("report", {"inputs": path, "output": output, **options}, config)
-    from shardsmith.commands.report import report as command
-
-    return command(settings)
+    return cast(Report, perform("report", settings))

@@ -13,9 +13,11 @@ from typing import Any, NoReturn, get_args, get_origin
 
 import msgspec
 
-from shardsmith import api
 from shardsmith._version import __version__
+from shardsmith.commands import perform
+from shardsmith.config import resolve
 from shardsmith.errors import ConfigError, ShardsmithError, did_you_mean, redact
+from shardsmith.log import log_event
 from shardsmith.options import choices, describe_options
 from shardsmith.result import Comparison, Diagnosis, Result, Verification
 from shardsmith.summary import printable, summarize
@@ -23,6 +25,7 @@ from shardsmith.tuning import forgo_pandas, tune_process
 from shardsmith.viewing.result import Report, Showing
 from shardsmith.viewing.terminal import present
 
+_Result = Result | Verification | Diagnosis | Comparison | Showing | Report
 _EXIT_CODES = "exit codes: 0 done; 1 the data is at fault; 2 the call or config is; 3 storage or cluster trouble"
 _TOKENIZER = "a Hub id[@revision], a folder, a tokenizer.json or tiktoken:NAME"
 # Name -> its arguments, its line in the list, and its description.
@@ -168,39 +171,52 @@ def _interrupt(number: int, _: object) -> NoReturn:
     raise KeyboardInterrupt(number)
 
 
+def _log_ending(command: str | None, result: _Result | None, message: str | None, code: int) -> None:
+    if result:
+        log_event("result", command=command, **msgspec.to_builtins(result))
+    if message:
+        log_event("error", "error", command=command, message=message, exit_code=code)
+
+
+def _print_ending(result: _Result | None, message: str | None, as_json: bool) -> None:
+    if isinstance(result, Showing | Report):
+        if not as_json:
+            present(result)
+    elif result:
+        # A diagnosis is the command's whole product, so it can be piped to a pager.
+        piped = isinstance(result, Diagnosis) and not as_json
+        print(printable(summarize(result)), file=sys.stdout if piped else sys.stderr)
+    # A failed verification has said it all.
+    if message and not isinstance(result, Verification):
+        print(printable(f"shardsmith: error: {message}"), file=sys.stderr)
+
+
 def main() -> int:
     arguments = sys.argv[1:]
     tune_process()
     forgo_pandas()
     signal.signal(signal.SIGTERM, _interrupt)
-    result: Result | Verification | Diagnosis | Comparison | Showing | Report | None = None
-    message, code = None, 0
+    result: _Result | None = None
+    command, message, code = None, None, 0
+    # Until the settings are known, so that an error in them is logged like any other.
+    json_log = "--log-format json" in " ".join(arguments).replace("=", " ")
     try:
         given = _parse(arguments)
-        del given["json"]
-        if (command := given.pop("command")) == "doctor":
-            result = api.doctor(**given)
-            code = 0 if result.ok else 1
-        elif command in ("show", "report"):
-            result = getattr(api, command)(given.pop("inputs"), **given)
-        else:
-            result = getattr(api, command)(given.pop("inputs"), **given, progress=True)
-            code = int(isinstance(result, Comparison) and not result.holds)
+        command, config, _ = given.pop("command"), given.pop("config"), given.pop("json")
+        settings = resolve(command, given, config)
+        json_log = settings["log_format"] == "json"
+        result = perform(command, settings, show_progress=True)
+        if (isinstance(result, Diagnosis) and not result.ok) or (isinstance(result, Comparison) and not result.holds):
+            code = 1
     except ShardsmithError as error:
         result, message, code = error.result, str(error), error.exit_code
     except KeyboardInterrupt as stop:
         message = "Interrupted. Finished work is kept; run the same command to go on."
         code = 128 + (stop.args[0] if stop.args else signal.SIGINT)
-    if isinstance(result, Showing | Report):
-        if "--json" not in arguments:
-            present(result)
-    elif result:
-        # A diagnosis is the command's whole product, so it can be piped to a pager.
-        piped = isinstance(result, Diagnosis) and "--json" not in arguments
-        print(printable(summarize(result)), file=sys.stdout if piped else sys.stderr)
-    # A failed verification has said it all.
-    if message and not isinstance(result, Verification):
-        print(printable(f"shardsmith: error: {message}"), file=sys.stderr)
+    if json_log:
+        _log_ending(command, result, message, code)
+    else:
+        _print_ending(result, message, "--json" in arguments)
     if "--json" in arguments:
         failure = {"error": message, "exit_code": code} if message else {}
         print(json.dumps((msgspec.to_builtins(result) or {}) | failure, indent=2))

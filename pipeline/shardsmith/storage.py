@@ -4,15 +4,19 @@ import errno
 import fcntl
 import glob
 import io
+import itertools
 import os
 import re
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Any, NamedTuple, TypeVar
 
 import fsspec
@@ -25,6 +29,7 @@ _Answer = TypeVar("_Answer")
 
 _REMOTE_REQUESTS = 32
 _CREATE_TRIES = 3
+_ABANDONED_SECONDS = 7 * 24 * 3600
 # What tells two versions of a file apart, by the names that file systems use. The first present wins.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
 # botocore's errors, by name, so that a local run need not import it.
@@ -44,7 +49,7 @@ def _stat(info: Mapping[str, Any]) -> Stat:
     return Stat(info["size"] or 0, f"{info['size']}:{version}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Location:
     """A path on a file system. It pickles with its options, which is how workers get them."""
 
@@ -84,24 +89,39 @@ class Location:
 
     def files(self) -> dict[str, Stat]:
         """This file, or every file below this folder, by full path. Empty when nothing is there."""
-        with self._explained("list"):
-            if not self.is_local:
-                found = self.fs.find(self.path, detail=True)
-                # Some servers keep a folder once it is empty, and list it.
-                files = {path: info for path, info in found.items() if info["type"] != "directory"}
-                return {path: _stat(info) for path, info in files.items() if not path.endswith("/")}
-            return dict(self._local_files(self.path, frozenset())) if os.path.lexists(self.path) else {}
+        return dict(self.walk())
 
-    def _local_files(self, path: str, above: frozenset[str]) -> Iterator[tuple[str, Stat]]:
-        # fsspec's own walk passes over linked folders and folders that it may not read.
-        if not Path(path).is_dir():
-            try:
-                yield path, _stat(self.fs.info(path))
-            except FileNotFoundError:
-                yield path, Stat(0, "a broken link")
-        elif (real := os.path.realpath(path)) not in above:
-            for child in Path(path).iterdir():
-                yield from self._local_files(str(child), above | {real})
+    def walk(self) -> Iterator[tuple[str, Stat]]:
+        """The items of `files`, without holding them all."""
+        with self._explained("list"):
+            if self.is_local:
+                yield from _local_files(self.path, frozenset()) if os.path.lexists(self.path) else ()
+                return
+            for path, info in self._s3_files() if self._is_s3 else self.fs.find(self.path, detail=True).items():
+                # Some servers keep a folder once it is empty, and list it.
+                if info["type"] != "directory" and not path.endswith("/"):
+                    yield path, _stat(info)
+
+    @property
+    def _is_s3(self) -> bool:
+        return "s3" in self.fs.protocol and not getattr(self.fs, "version_aware", True)
+
+    def _s3_files(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        # s3fs gathers the whole listing first, at a kilobyte for each key.
+        bucket, key, _ = self.fs.split_path(self.path)
+        request, empty = {"Bucket": bucket, "Prefix": key and f"{key}/", **self.fs.req_kw}, True
+        while True:
+            page = self.fs.call_s3("list_objects_v2", **request)
+            for item in page.get("Contents", []):
+                empty = False
+                yield f"{bucket}/{item['Key']}", {"type": "file", "size": item["Size"], "ETag": item.get("ETag")}
+            if not page.get("IsTruncated"):
+                break
+            request["ContinuationToken"] = page["NextContinuationToken"]
+        if empty and key:
+            with suppress(FileNotFoundError):
+                head = self.fs.call_s3("head_object", Bucket=bucket, Key=key, **self.fs.req_kw)
+                yield self.path, {"type": "file", "size": head["ContentLength"], "ETag": head.get("ETag")}
 
     def is_folder(self) -> bool:
         with self._explained("list"):
@@ -128,7 +148,8 @@ class Location:
     def read(self) -> bytes | None:
         """The whole file, or None when there is none."""
         with self._explained("read"), suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            return bytes(self.fs.cat_file(self.path))
+            # Otherwise s3fs asks for the size first.
+            return bytes(self.fs.cat_file(self.path, **({"max_concurrency": 1} if self._is_s3 else {})))
         return None
 
     def read_range(self, start: int, end: int) -> bytes:
@@ -147,7 +168,9 @@ class Location:
     def spool(self) -> Iterator[Path]:
         """A scratch file in which to finish bytes for this folder, before `publish` shows them."""
         folder = Path(self.path if self.is_local else tempfile.gettempdir())
-        scratch = folder / f".shardsmith-{uuid.uuid4().hex}.tmp"
+        scratch = folder / scratch_name()
+        if not self.is_local:
+            _sweep(folder)
         try:
             with self.at(str(folder)).spooling():
                 folder.mkdir(parents=True, exist_ok=True)
@@ -200,10 +223,12 @@ class Location:
                 source.fs.get_file(source.path, str(scratch))
             self.publish(scratch)
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | Iterable[bytes], check: Callable[[], None] = lambda: None) -> None:
+        """`check` is called just before the file appears, and may raise."""
         with self.at(self.path.rpartition("/")[0]).spool() as scratch:
-            with self.spooling():
-                scratch.write_bytes(data)
+            with self.spooling(), scratch.open("wb") as file:
+                file.writelines([data] if isinstance(data, bytes) else data)
+            check()
             self.publish(scratch)
 
     @contextmanager
@@ -259,8 +284,54 @@ class Location:
 
 def for_each(request: Callable[[_Item], _Answer], items: Iterable[_Item], places: Iterable[Location]) -> list[_Answer]:
     """Make one small request for each item, in order: many at once if any of the places is remote."""
-    with ThreadPoolExecutor(1 if all(place.is_local for place in places) else _REMOTE_REQUESTS) as pool:
-        return list(pool.map(request, items))
+    if all(place.is_local for place in places):
+        return list(map(request, items))
+    answers: list[_Answer] = []
+    waiting = iter(items)
+    with ThreadPoolExecutor(_REMOTE_REQUESTS) as pool:
+        # A future takes more than a kilobyte.
+        while some := list(itertools.islice(waiting, 256 * _REMOTE_REQUESTS)):
+            answers += pool.map(request, some)
+    return answers
+
+
+def together(place: Location, *requests: Callable[[], Any]) -> list[Any]:
+    """The answers to a few requests that need not wait for each other."""
+    return for_each(lambda request: request(), requests, [place])
+
+
+def is_remote(url: str) -> bool:
+    return fsspec.utils.get_protocol(url) not in LocalFileSystem.protocol
+
+
+def scratch_name() -> str:
+    return f".shardsmith-{uuid.uuid4().hex}.tmp"
+
+
+@cache
+def _sweep(folder: Path) -> None:
+    """Killed workers leave their scratch files behind, and a machine that runs every night would fill up."""
+    for path in folder.glob(".shardsmith-*"):
+        with suppress(OSError):
+            if is_scratch(path.name) and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+
+
+def _local_files(path: str, above: frozenset[str]) -> Iterator[tuple[str, Stat]]:
+    # fsspec's own walk passes over linked folders and folders that it may not read.
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
+    except FileNotFoundError:
+        # Or a scratch file that has just been renamed.
+        yield from [(path, Stat(0, "a broken link"))] if os.path.lexists(path) else []
+        return
+    if not S_ISDIR(status.st_mode):
+        yield path, _stat({"size": status.st_size, "mtime": status.st_mtime, "created": status.st_ctime})
+    elif (real := os.path.realpath(path)) not in above:
+        above |= {real}
+        with os.scandir(path) as children:
+            for child in children:
+                yield from _local_files(child.path, above)
 
 
 def is_scratch(name: str) -> bool:

@@ -1,1 +1,15 @@
-"""One module for each command."""
+"""One module for each command. The heavy libraries load when one is called, not when the package is imported."""
+
+from importlib import import_module
+from typing import Any
+
+from shardsmith.options import Settings
+
+
+def perform(command: str, settings: Settings, show_progress: bool = False) -> Any:
+    if command in ("run", "repair"):
+        from shardsmith.commands.write import write
+
+        return write(settings, command == "repair", show_progress)
+    function = getattr(import_module(f"{__name__}.{command}"), command)
+    return function(settings) if command in ("doctor", "show", "report") else function(settings, show_progress)

@@ -17,15 +17,13 @@ from shardsmith.storage import Location
 
 def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> tuple[Flow, Chat | None]:
     """Also gives the template that the output is to keep, if that is not simply the tokenizer's."""
-    earlier = {record.chat for record in plan.finished if record.chat}
+    earlier = plan.finished.chats
     first = next((unit for unit in plan.units if unit.layout.columns.needs_template), None)
     if not (first or earlier):
         return flow, find_chat(flow.encoder, settings) if settings["chat_template"] else None
-    if (chat := find_chat(flow.encoder, settings)) is None:
-        raise ConfigError(
-            f"{first.file.location if first else output} holds conversations, but {flow.encoder.spec.name} has no chat "
-            "template. Give one with --chat-template; `none` joins prompt and completion as they are, and adds EOS."
-        )
+    chat = find_chat(flow.encoder, settings)
+    flow = for_conversations(flow, chat, str(first.file.location if first else output))
+    assert chat
     for old in earlier - {chat.recipe}:
         was, now = msgspec.structs.asdict(old), msgspec.structs.asdict(chat.recipe)
         names = {"template": "the template or its variables", "date": "--chat-date", "train_on": "--train-on"}
@@ -33,6 +31,15 @@ def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> t
         raise ConfigError(
             f"The conversations in {output} were made with another recipe: {' and '.join(changed)} changed. "
             "Shards of two recipes never mix. Use the earlier settings, or a new output folder."
+        )
+    return flow, chat
+
+
+def for_conversations(flow: Flow, chat: Chat | None, where: str) -> Flow:
+    if chat is None:
+        raise ConfigError(
+            f"{where} holds conversations, but {flow.encoder.spec.name} has no chat template. "
+            "Give one with --chat-template; `none` joins prompt and completion as they are, and adds EOS."
         )
     kind = FORMATS[flow.recipe.format]
     if not kind.holds_mask and chat.recipe.train_on != "all":
@@ -50,4 +57,4 @@ def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> t
         )
     if kind.scans_for_eos and flow.recipe.eos_id in sample.ids[:-1]:
         raise ConfigError(f"With this template, every row is {SPLIT_BY_EOS}")
-    return replace(flow, chat=encoder), chat
+    return replace(flow, chat=encoder)

@@ -2,9 +2,10 @@
 
 import re
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
@@ -25,7 +26,8 @@ from shardsmith.inputs.listing import InputFile
 from shardsmith.migration.converting import converting
 from shardsmith.options import Dtype, Settings
 from shardsmith.output import card
-from shardsmith.output.schema import CLAIM, Asked, Manifest, Parent, Record
+from shardsmith.output.catalog import scratch_explained
+from shardsmith.output.schema import CLAIM, Asked, Parent, Record
 from shardsmith.output.store import Store
 from shardsmith.output.verdict import build_manifest, refuse_rejects, refuse_unreadable
 from shardsmith.recipe import Recipe, TokenRows
@@ -67,10 +69,11 @@ class Run:
     doing: str
     parent: Parent | None = None
     job: Callable[[Flow, Location, ShardSpec], Job] = Job
-    records: list[Record] = field(default_factory=list)
+    records: Iterable[Record] = ()
     """Once it has ended: those of the whole output."""
     failures: list[Unreadable] = field(default_factory=list)
 
+    @scratch_explained()
     def carry_out(self, flow: Flow, files: list[InputFile], ignored: list[str]) -> Result:
         settings, output, executors = self.settings, self.output, self.executors
         store = Store(output, flow.recipe)
@@ -83,45 +86,47 @@ class Run:
         spec = ShardSpec(flow.recipe, flow.encoder.spec.name, _is_masked(plan, flow.recipe, output))
         job = self.job(flow, output, spec)
 
+        self.records = records = plan.finished
         frozen = flow.encoder.spec.files | (chat.files if chat else {})
-        order = {file.source: index for index, file in enumerate(files)}
         parent = self.parent or (store.manifest.parent if store.manifest else None)
-
-        def manifest_with(written: list[Record]) -> Manifest:
-            return build_manifest(files, in_order(written), flow.recipe, flow.encoder, _asked(settings), parent)
-
-        def in_order(written: list[Record]) -> list[Record]:
-            return sorted(plan.finished + written, key=lambda record: (order[record.source], record.part))
-
-        is_idle = bool(plan.finished) and not (plan.units or plan.unreadable)
-        is_current = is_idle and store.is_committed(manifest_with([]), in_order([]), frozen)
+        manifest = partial(build_manifest, files, records, flow.recipe, flow.encoder, _asked(settings), parent)
+        result = _planned(job, plan, executors.choose(plan.units), len(files), ignored)
+        has_work, is_dry = bool(plan.units), settings["dry_run"]
+        is_current = (
+            bool(records) and not (has_work or plan.unreadable) and store.is_committed(manifest(), records, frozen)
+        )
         with ExitStack() as held:
-            written: list[Record] = []
-            if not (settings["dry_run"] or is_current) and (plan.units or plan.finished):
+            if is_dry:
+                result.estimate = estimate(job, plan.units)
+            elif not is_current and (has_work or records):
                 executors.check(plan.units)
                 held.enter_context(store.claimed(frozen))
-                outcomes = executors.run(self.doing, job, plan.units)
-                written = [outcome for outcome in outcomes if isinstance(outcome, Record)]
-                self.failures = [outcome for outcome in outcomes if isinstance(outcome, Unreadable)]
-                plan.unreadable |= {failure.source: str(failure.cause) for failure in self.failures}
-
-            result = _result(job, plan, written, executors.choose(plan.units), len(files), ignored)
-            self.records = in_order(written)
+                self._work(job, plan, store.was_cut_short)
+            _count(result, plan)
             try:
-                if settings["dry_run"]:
-                    result.estimate = estimate(job, plan.units)
                 refuse_unreadable(plan.unreadable)
-                if not (settings["dry_run"] and plan.units):
-                    refuse_rejects(self.records, store, settings)
-                if not (settings["dry_run"] or is_current):
-                    store.commit(manifest_with(written), self.records)
-                result.complete = not settings["dry_run"]
+                if not (is_dry and has_work):
+                    refuse_rejects(records, store, settings)
+                if not (is_dry or is_current):
+                    store.commit(manifest(), records)
+                result.complete = not is_dry
             except DataError as error:
                 error.result = result
                 raise
             finally:
                 result.seconds = round(time.monotonic() - self.started, 3)
         return result
+
+    def _work(self, job: Job, plan: Plan, wary: bool) -> None:
+        with closing(self.executors.stream(self.doing, job, plan.units, wary)) as outcomes:
+            for outcome in outcomes:
+                if isinstance(outcome, Record):
+                    plan.finished.add(outcome)
+                else:
+                    self.failures.append(outcome)
+                    plan.unreadable[outcome.source] = str(outcome.cause)
+        # The manifest needs their memory.
+        plan.units.clear()
 
 
 def _asked(settings: Settings) -> Asked:
@@ -162,15 +167,16 @@ def _refuse_doubts(plan: Plan, flow: Flow) -> None:
 def _is_masked(plan: Plan, recipe: Recipe, output: Location) -> bool:
     """Trainers pair masks with shards by position, so every shard has one or none has."""
     needed = FORMATS[recipe.format].holds_mask and any(unit.layout.has_mask for unit in plan.units)
-    if needed and not all(record.masked for record in plan.finished):
+    masked = needed or any(plan.finished.masked)
+    if masked and not all(plan.finished.masked):
         raise ConfigError(f"New inputs have loss masks, and the shards in {output} have none. Use a new output.")
-    return needed or any(record.masked for record in plan.finished)
+    return masked
 
 
-def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: int, ignored: list[str]) -> Result:
+def _planned(job: Job, plan: Plan, executor: str, files: int, ignored: list[str]) -> Result:
+    """What is known before the work."""
     spec, recipe = job.flow.encoder.spec, job.flow.recipe
-    read = {(record.input_format, record.text_column) for record in plan.finished}
-    read |= {(unit.layout.kind, unit.layout.columns.text) for unit in plan.units}
+    read = plan.finished.read | {(unit.layout.kind, unit.layout.columns.text) for unit in plan.units}
     lists = {
         "Changed inputs, whose shards are replaced": plan.changed,
         "Missing inputs, whose shards are kept": plan.kept,
@@ -184,7 +190,7 @@ def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: i
     if recipe.format == "megatron" and not card.blend_root(job.output):
         notes.append("Megatron splits its blend file on spaces, so that lists paths from the output folder.")
     return Result(
-        **msgspec.structs.asdict(total(record.counts for record in plan.finished + written)),
+        tokens=plan.finished.tokens,
         output=str(job.output),
         format=recipe.format,
         dtype=recipe.dtype,
@@ -196,11 +202,21 @@ def _result(job: Job, plan: Plan, written: list[Record], executor: str, files: i
         text_columns=sorted({column for _, column in read if column}),
         chat_template=job.flow.chat.chat.origin if job.flow.chat else None,
         ignored_files=ignored,
-        unreadable_files=dict(sorted(plan.unreadable.items())),
-        shards_written=sum(len(record.shards) for record in written),
-        shards_skipped=sum(len(record.shards) for record in plan.finished),
-        tokens_written=sum(record.counts.tokens for record in written),
-        retokenized=sum(record.retokenized for record in plan.finished + written),
+        unreadable_files={},
+        shards_written=0,
+        shards_skipped=plan.finished.shards,
+        tokens_written=0,
         seconds=0.0,
         notes=spec.notes + notes,
     )
+
+
+def _count(result: Result, plan: Plan) -> None:
+    records = plan.finished
+    result.shards_written, result.tokens_written = (
+        records.shards - result.shards_skipped,
+        records.tokens - result.tokens,
+    )
+    result.retokenized, result.unreadable_files = records.retokenized, dict(sorted(plan.unreadable.items()))
+    for name, value in msgspec.structs.asdict(total(records.by_source.values())).items():
+        setattr(result, name, value)

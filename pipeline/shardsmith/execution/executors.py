@@ -1,18 +1,23 @@
 """Choose between threads and Ray, and run a task's units there."""
 
 import os
-from contextlib import closing
+from collections.abc import Generator
+from contextlib import ExitStack, closing
 
+from shardsmith.execution.attempts import Attempts
 from shardsmith.execution.flow import Unit
 from shardsmith.execution.local import run_in_threads
 from shardsmith.execution.on_ray import RayExecutor, is_attached
 from shardsmith.execution.task import Outcome, Task
 from shardsmith.options import Settings
 from shardsmith.progress import Progress
+from shardsmith.storage import is_remote
 
 # Threads share the GIL for about a tenth of the work, and Ray takes seconds to start.
 _CORES_THAT_THREADS_FEED = 8
 _LARGE_JOB_BYTES = 2 << 30
+# A unit waits for six or more requests, one after another. Meanwhile its core works on another unit.
+_REMOTE_LANES = 3
 
 
 def _cores() -> int:
@@ -23,9 +28,10 @@ class Executors:
     """`ray` is a context manager that ends whatever was started."""
 
     def __init__(self, settings: Settings, show_progress: bool) -> None:
-        self.ray = RayExecutor(settings["ray_address"], settings["workers"], _cores())
+        self._lanes = _REMOTE_LANES if any(map(is_remote, [*settings["inputs"], settings["output"]])) else 1
+        self.ray = RayExecutor(settings["ray_address"], settings["workers"], _cores(), self._lanes)
         self._asked, self._workers = settings["executor"], settings["workers"] or _cores()
-        self._show_progress = show_progress
+        self._log_format = settings["log_format"] if show_progress else None
 
     def choose(self, units: list[Unit]) -> str:
         if self._asked != "auto":
@@ -39,16 +45,22 @@ class Executors:
             self.ray.check_address()
 
     def run(self, doing: str, task: Task[Outcome], units: list[Unit]) -> list[Outcome]:
-        """The outcomes, in any order. No worker is still running when this returns."""
+        return list(self.stream(doing, task, units))
+
+    def stream(self, doing: str, task: Task[Outcome], units: list[Unit], wary: bool = False) -> Generator[Outcome]:
+        """The outcomes, in any order. No worker is still running once this is exhausted or closed.
+
+        A crash in a thread ends the whole process, so a run that is `wary` of one works in child processes.
+        """
         # Largest first, so that no worker is left alone with a large unit at the end.
         units = sorted(units, key=lambda unit: -unit.part.size)
-        with self.ray:
+        with self.ray, ExitStack() as held:
             if not units:
-                return []
-            with Progress(doing, sum(unit.part.size for unit in units), self._show_progress) as progress:
-                if self.choose(units) == "ray":
-                    outcomes = self.ray.run(task, units, progress.advance)
-                else:
-                    outcomes = run_in_threads(self._workers, task, units, progress.advance)
-                with closing(outcomes):
-                    return list(outcomes)
+                return
+            progress = held.enter_context(Progress(doing, sum(unit.part.size for unit in units), self._log_format))
+            if self.choose(units) == "ray":
+                outcomes = self.ray.run(task, units, progress.advance)
+            else:
+                attempts = held.enter_context(closing(Attempts(task, wary)))
+                outcomes = run_in_threads(self._workers, self._lanes, attempts, units, progress.advance)
+            yield from held.enter_context(closing(outcomes))

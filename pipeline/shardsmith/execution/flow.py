@@ -1,9 +1,10 @@
 """From an input file to proven, framed documents: the order of the rules for text, and what all flows share."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardsmith.batch import Batch
 from shardsmith.chat.encoding import ChatEncoder, Limits
@@ -24,7 +25,7 @@ Map = Callable[[Callable[[Any], Any], Iterator[Any]], Iterator[Any]]
 """Like `map`, but it may work on several items at once."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Unit:
     """One part of one file. Its bounds depend on the file and the recipe, never on the workers."""
 
@@ -35,6 +36,19 @@ class Unit:
     of: int
     habits: Habits | None = field(default=None, kw_only=True)
     """Of token rows that another tool wrote. Our own say where they are padded and cut."""
+    crashers: tuple[tuple[int, str], ...] = field(default=(), kw_only=True)
+    """Rows that are proven to crash a process, each with a sentence that says so."""
+
+
+class Read(NamedTuple):
+    rows: Batch
+    share: float
+    """Of the unit, once these rows are done."""
+
+    @property
+    def span(self) -> range:
+        first = self.rows.rows["row"][0].as_py() if len(self.rows) else 0
+        return range(first, first + len(self.rows))
 
 
 @dataclass(frozen=True)
@@ -81,13 +95,15 @@ class Flow:
     def documents(self, unit: Unit, ledger: Ledger, each: Map = map) -> Iterator[tuple[Batch, Batch, float]]:
         """For each batch: the rows as read, the documents that are kept, and the share of the unit done."""
 
-        def apply_rules(item: tuple[Batch, float]) -> tuple[Batch, Batch, float, Ledger]:
-            (rows, share), own = item, Ledger()
-            return rows, self.apply(rows, unit, own), share, own
+        def apply_rules(item: Read) -> tuple[Batch, Batch, float, Ledger]:
+            own = Ledger()
+            crashers = {row - item.span.start: cause for row, cause in unit.crashers if row in item.span}
+            return item.rows, self.apply(own.drop(item.rows, "worker_crash", crashers), unit, own), item.share, own
 
         if not unit.index:
             check_sums(unit.file)
-        for rows, batch, share, own in each(apply_rules, read(unit.file, unit.layout, unit.part, self.wanted)):
+        batches = itertools.starmap(Read, read(unit.file, unit.layout, unit.part, self.wanted))
+        for rows, batch, share, own in each(apply_rules, batches):
             ledger.take_over(own)
             yield rows, batch, share
 

@@ -1,9 +1,11 @@
 """The local executor: the same worker in threads. Encoding, Arrow and NumPy all release the GIL."""
 
+import itertools
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 from shardsmith.execution.flow import Unit
@@ -11,33 +13,51 @@ from shardsmith.execution.task import Advance, Outcome, Task
 from shardsmith.tokenizer.tokenizers_backend import threads_per_call
 
 
-def run_in_threads(workers: int, task: Task[Outcome], units: list[Unit], advance: Advance) -> Generator[Outcome]:
+def run_in_threads(
+    workers: int, lanes: int, task: Task[Outcome], units: list[Unit], advance: Advance
+) -> Generator[Outcome]:
+    """Each worker has `lanes` units under way, and computes on one of them at a time."""
     stopped = threading.Event()
     unfinished = len(units)
+    finished: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
+    cores = threading.Semaphore(workers)
 
     def advance_or_stop(size: int, tokens: int) -> None:
         if stopped.is_set():
             raise CancelledError
         advance(size, tokens)
 
+    def compute(function: Callable[[Any], Any], batch: Any) -> Any:
+        with cores:
+            advance_or_stop(0, 0)
+            return function(batch)
+
     def each(function: Callable[[Any], Any], batches: Iterator[Any]) -> Iterator[Any]:
         """Once there are fewer units than workers, the spare ones take batches of the units that are left."""
         ahead: deque[Future[Any]] = deque()
         for batch in batches:
             if not ahead and unfinished >= workers:
-                yield function(batch)
+                yield compute(function, batch)
                 continue
-            ahead.append(spare.submit(function, batch))
+            ahead.append(spare.submit(compute, function, batch))
             while len(ahead) > -(-workers // max(unfinished, 1)):
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
 
-    with threads_per_call(1), ThreadPoolExecutor(workers) as spare, ThreadPoolExecutor(workers) as pool:
+    def submit(count: int) -> None:
+        for unit in itertools.islice(waiting, count):
+            pool.submit(task.process, unit, advance_or_stop, each).add_done_callback(finished.put)
+
+    waiting = iter(units)
+    with threads_per_call(1), ThreadPoolExecutor(workers) as spare, ThreadPoolExecutor(workers * lanes) as pool:
         try:
-            for future in as_completed([pool.submit(task.process, unit, advance_or_stop, each) for unit in units]):
+            submit(8 * workers * lanes)
+            while unfinished:
+                outcome = finished.get().result()
                 unfinished -= 1
-                yield future.result()
+                submit(1)
+                yield outcome
         finally:
             stopped.set()
             pool.shutdown(cancel_futures=True)

@@ -1,6 +1,5 @@
 """Decide which units are finished and which are still to do."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from shardsmith.errors import ConfigError, DataError, some_of
@@ -8,14 +7,15 @@ from shardsmith.execution.flow import Flow, Unit
 from shardsmith.inputs.columns import ColumnError
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import tail_digest
-from shardsmith.output.schema import Input, Record
+from shardsmith.output.catalog import Records
+from shardsmith.output.schema import Input
 from shardsmith.output.store import Store
 from shardsmith.storage import Location, Stat, for_each
 
 
 @dataclass
 class Plan:
-    finished: list[Record] = field(default_factory=list)
+    finished: Records
     units: list[Unit] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
@@ -41,36 +41,38 @@ def missing_inputs(files: list[InputFile], store: Store) -> list[InputFile]:
 
 
 def make_plan(files: list[InputFile], store: Store, flow: Flow, prune: bool) -> Plan:
-    records = store.records()
     committed = store.manifest.inputs if store.manifest else []
-    versions = {file.source: file.fingerprint for file in files}
-    with_shards = {record.source for record in records if record.shards} | {old.source for old in committed if old.kept}
+    order = {file.source: index for index, file in enumerate(files)}
     displaced = _displaced(files, committed)
-    plan = Plan(
-        changed=[
-            old.source
-            for old in committed
-            if old.source in displaced or versions.get(old.source) not in (None, old.fingerprint)
-        ],
-        gone=sorted(with_shards - versions.keys()),
-    )
+    plan = Plan(Records(order))
+    plan.changed = [
+        old.source
+        for old in committed
+        if old.source in displaced or (old.source in order and files[order[old.source]].fingerprint != old.fingerprint)
+    ]
+    gone = {old.source for old in committed if old.kept and old.source not in order}
+    # For each file, a bit for each finished part; and the number of its parts, once a record has told.
+    done, parts = [0] * len(files), [-1] * len(files)
+    for record in store.each_record():
+        if (index := order.get(record.source)) is None:
+            gone.update([record.source] if record.shards else [])
+        elif (
+            record.fingerprint == files[index].fingerprint
+            and record.source not in displaced
+            and not done[index] >> record.part & 1
+            and store.is_whole(record)
+        ):
+            plan.finished.add(record)
+            done[index] |= 1 << record.part
+            parts[index] = record.parts
+    plan.gone = sorted(gone)
     if not prune:
-        _refuse_losses(displaced, plan.gone, store)
-    done: dict[tuple[str, str], dict[int, Record]] = defaultdict(dict)
-    for record in records:
-        if store.is_whole(record) and record.source not in displaced:
-            done[record.source, record.fingerprint][record.part] = record
-
-    pending = []
-    for file in files:
-        parts = done[file.source, file.fingerprint]
-        plan.finished += parts.values()
-        if not any(record.parts == len(parts) for record in parts.values()):
-            pending.append(file)
+        refuse_losses(displaced, plan.gone, store)
+    pending = [file for file, bits, count in zip(files, done, parts, strict=True) if bits.bit_count() != count]
 
     def units_of(file: InputFile) -> list[Unit] | DataError:
         try:
-            return [unit for unit in flow.units(file) if unit.index not in done[file.source, file.fingerprint]]
+            return [unit for unit in flow.units(file) if not done[order[file.source]] >> unit.index & 1]
         except DataError as error:
             return error
 
@@ -99,7 +101,7 @@ def _displaced(files: list[InputFile], committed: list[Input]) -> set[str]:
     return {old.source for (_, old), tail in zip(moved, tails, strict=True) if tail != old.tail}
 
 
-def _refuse_losses(displaced: set[str], gone: list[str], store: Store) -> None:
+def refuse_losses(displaced: set[str], gone: list[str], store: Store) -> None:
     """A wrong glob or folder must not cost finished shards."""
     if displaced:
         raise ConfigError(

@@ -4,14 +4,28 @@ Tasks and their outcomes are pickled here and stay opaque to Ray, which logs the
 """
 
 import pickle
-from collections.abc import Generator
+import threading
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from shardsmith.errors import ConfigError, ShardsmithError, StorageError
+from shardsmith.execution.metrics import Metrics, counts_of
+from shardsmith.result import Counts
 
 # Without a limit, Ray would retry a unit that kills its actor for ever.
-_RETRIES = 3
+RETRIES = 3
+
+
+def packed(value: object) -> bytes:
+    # A driver holds every task at once, and units are much alike.
+    return zlib.compress(pickle.dumps(value), 1)
+
+
+def unpacked(data: bytes) -> Any:
+    return pickle.loads(zlib.decompress(data))
 
 
 @dataclass(frozen=True)
@@ -20,74 +34,140 @@ class Work:
     tasks: list[bytes] = field(repr=False)
     """Each is a list of units."""
     workers: int | None
+    lanes: int
+
+
+class Done(NamedTuple):
+    units: int
+    size: int
+    tokens: int
+    counts: Counts
+    outcomes: bytes
+
+
+class Hired:
+    """A job as an actor holds it. Threads may share it, and take turns at computing."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+        self._attempts: Any = None
+        self._held = ExitStack()
+        self._core = threading.Lock()
+
+    def process(self, unit: Any, advance: Callable[[int, int], None]) -> Any:
+        with self._core:
+            # Here and not in a constructor, where Ray would bury an error under restarts.
+            self._attempts = self._attempts or self._prepare()
+        return self._attempts.process(unit, advance, self._each)
+
+    def _each(self, function: Callable[[Any], Any], batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            with self._core:
+                done = function(batch)
+            yield done
+
+    def _prepare(self) -> Any:
+        import ray
+
+        from shardsmith.execution.attempts import Attempts
+        from shardsmith.execution.task import libraries
+        from shardsmith.tokenizer.tokenizers_backend import threads_per_call
+
+        versions, job = pickle.loads(self._pickled)
+        if libraries() != versions:
+            raise ConfigError(
+                f"A Ray worker has {libraries()}, but the driver has {versions}, so their shards could differ. "
+                "Install the same versions on every node."
+            )
+        # Ray does not limit Rust thread pools, and each actor has one core.
+        self._held.enter_context(threads_per_call(1))
+        # Ray gives a restarted actor the tasks that it died on, and one of them may be why.
+        attempts = Attempts(pickle.loads(job), isolate=ray.get_runtime_context().was_current_actor_reconstructed)
+        attempts.check_node()
+        return attempts
+
+
+def for_hire(job: object) -> bytes:
+    from shardsmith.execution.task import libraries
+
+    return pickle.dumps((libraries(), pickle.dumps(job)))
 
 
 class _Actor:
     def __init__(self, work: Work) -> None:
-        self._pickled = work.job
-        self._job: Any = None
+        self._job = Hired(work.job)
 
     def __call__(self, batch: Any) -> Any:
         import pyarrow as pa
 
         return pa.table({"done": [pickle.dumps(self._run(task)) for task in batch["task"].to_pylist()]})
 
-    def _run(self, task: bytes) -> object:
-        from shardsmith.tokenizer.tokenizers_backend import threads_per_call
-
+    def _run(self, task: bytes) -> Done | ShardsmithError:
+        steps: list[tuple[int, int]] = []
         try:
-            # Here and not in the constructor, where Ray would bury an error under restarts.
-            self._job = self._job or _checked(*pickle.loads(self._pickled))
-            # Ray does not limit Rust thread pools, and each actor has one core.
-            steps: list[tuple[int, int]] = []
-            with threads_per_call(1):
-                outcomes = [self._job.process(unit, lambda *step: steps.append(step)) for unit in pickle.loads(task)]
-            return sum(size for size, _ in steps), sum(tokens for _, tokens in steps), outcomes
+            outcomes = [self._job.process(unit, lambda *step: steps.append(step)) for unit in unpacked(task)]
         except ShardsmithError as error:
             return error
+        size, tokens = sum(size for size, _ in steps), sum(tokens for _, tokens in steps)
+        return Done(len(outcomes), size, tokens, counts_of(outcomes), packed(outcomes))
 
 
-def _checked(job: Any, versions: dict[str, str]) -> Any:
-    from shardsmith.execution.task import libraries
-
-    if libraries() != versions:
-        raise ConfigError(
-            f"A Ray worker has {libraries()}, but the driver has {versions}, so their shards could differ. "
-            "Install the same versions on every node."
-        )
-    job.check_node()
-    return job
-
-
-def map_on_actors(work: Work) -> Generator[bytes]:
-    """Yield each task's pickled outcome. Tasks finish in any order."""
+def map_on_actors(work: Work) -> Generator[Done]:
+    """Tasks finish in any order."""
     import ray.data
-    from ray.exceptions import RayError
 
     tasks = ray.data.from_items([{"task": task} for task in work.tasks], override_num_blocks=len(work.tasks))
+    work.tasks.clear()
     cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
-    most = min(work.workers or cpus, len(work.tasks))
+    # A cluster that scales itself grows only for actors that wait for a core.
+    most = min(work.workers or cpus, tasks.count())
+    pool = ray.data.ActorPoolStrategy(
+        # A busy cluster may not have every core free at once, and the job should start regardless.
+        min_size=1,
+        max_size=most,
+        initial_size=min(most, cpus),
+        max_tasks_in_flight_per_actor=max(work.lanes, 2),
+        max_concurrent_calls_per_actor=work.lanes,
+        enable_true_multi_threading=work.lanes > 1,
+    )
     dataset = tasks.map_batches(
         _Actor,
-        fn_constructor_args=[Work(work.job, [], None)],
+        fn_constructor_args=[work],
         batch_size=1,
         batch_format="pyarrow",
-        # A busy cluster may not have every core free at once, and the job should start regardless.
-        compute=ray.data.ActorPoolStrategy(
-            min_size=1, max_size=most, initial_size=min(most, cpus), max_tasks_in_flight_per_actor=2
-        ),
+        compute=pool,
         num_cpus=1,
-        max_task_retries=_RETRIES,
+        max_task_retries=RETRIES,
     )
     # The dataset's own copy of the context: the caller's stays as it is.
     dataset.context.enable_progress_bars = False
     # A unit gives no output until it is done, and a huge gzip file can take hours.
     dataset.context.execution_no_progress_timeout_s = -1
     dataset.context.print_on_execution_start = False
-    try:
+    yield from drain(dataset)
+
+
+def drain(dataset: Any) -> Generator[Done]:
+    """Run a dataset whose one column holds a pickled `Done` or error in each row."""
+    metrics = Metrics()
+    with explained():
         for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
-            yield from cast(Any, batch)["done"].to_pylist()
+            for done in map(pickle.loads, cast(Any, batch)["done"].to_pylist()):
+                if isinstance(done, ShardsmithError):
+                    raise done
+                metrics.add(done.units, done.size, done.counts)
+                yield done
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    from ray.exceptions import RayError, RayTaskError, UserCodeException
+
+    try:
+        yield
     except RayError as error:
+        if isinstance(error, RayTaskError) and isinstance(error, UserCodeException):
+            raise
         cause = str(getattr(error, "cause", None) or error).strip().splitlines()
         raise StorageError(
             f"Ray could not finish the job: {type(error).__name__}: {' '.join(cause)[:300]} "

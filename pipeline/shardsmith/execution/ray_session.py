@@ -71,3 +71,10 @@ def join(address: str) -> None:
             f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:300]} "
             "Check that it runs this version of Ray and Python, and RAY_AUTH_TOKEN if it needs one."
         ) from None
+
+
+def leave() -> None:
+    """Send the last counts to the cluster's metrics."""
+    import ray
+
+    ray.shutdown()

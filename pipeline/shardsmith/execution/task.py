@@ -16,7 +16,10 @@ Advance = Callable[[int, int], None]
 
 
 class Task(Protocol[Outcome]):
-    """It is pickled once for each Ray actor."""
+    """It is pickled once for each Ray actor.
+
+    If it sets `rejects_crashers`, a row of its flow that crashes the process comes back in `Unit.crashers`.
+    """
 
     def check_node(self) -> None:
         """Raise if this machine cannot do the work."""

@@ -1,6 +1,7 @@
 """The work on one unit that ends in published files."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class Job:
     flow: Flow
     output: Location
     spec: ShardSpec
+    rejects_crashers: ClassVar[bool] = True
 
     def check_node(self) -> None:
         if (self.output / CLAIM).read() is None:

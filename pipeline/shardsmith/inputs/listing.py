@@ -21,7 +21,7 @@ _HUB_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 _MARKER_FOLDERS = {"_temporary", "_delta_log", "_spark_metadata", "__MACOSX", "__pycache__"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class InputFile:
     source: str
     """The path from its input's root, so that a moved corpus is the same corpus."""

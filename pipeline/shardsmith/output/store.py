@@ -1,14 +1,16 @@
 """An output folder as the driver sees it: claim it, find what is finished, commit."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-import msgspec
-
-from shardsmith.errors import ConfigError, DataError, StorageError, some_of
+from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, some_of
 from shardsmith.formats.megatron import BLEND
 from shardsmith.output import card
+from shardsmith.output.catalog import Listing
+from shardsmith.output.encoding import as_json, bundle_pieces, bundled, manifest_pieces
 from shardsmith.output.lease import turn
 from shardsmith.output.schema import (
     CARD,
@@ -17,24 +19,31 @@ from shardsmith.output.schema import (
     MANIFEST,
     RECORDS,
     TOKENIZER,
-    Bundle,
     Claim,
+    Head,
+    Input,
     Manifest,
     Record,
     Versioned,
     decode,
     is_ours,
 )
-from shardsmith.recipe import Recipe
-from shardsmith.storage import Location, for_each, is_scratch
+from shardsmith.recipe import Recipe, checksum
+from shardsmith.storage import Location, for_each, is_scratch, scratch_name, together
 from shardsmith.tokenizer.sources import FILE_NAMES, TEMPLATE_FILES
+
+__all__ = ["Store", "as_json"]
 
 _Kind = TypeVar("_Kind", bound=Versioned)
 _OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "repairs", "records", RECORDS, BLEND}
+_REQUESTS_AT_A_TIME = 4096
+_BUNDLE_BUFFER = 16 << 20
 
 
-def as_json(value: msgspec.Struct) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
+class Committed(Head, kw_only=True):
+    """The last manifest, without its lists of files."""
+
+    inputs: list[Input]
 
 
 class Store:
@@ -43,135 +52,196 @@ class Store:
     def __init__(self, folder: Location, recipe: Recipe) -> None:
         self.folder = folder
         self.recipe = recipe
-        self._sizes = self._list()
-        self._claim = self._read(CLAIM, Claim)
+        self._files = self._list()
+        self._claim_json, manifest = together(folder, self._reader(CLAIM), self._reader(MANIFEST))
+        self._claim = self._decode(CLAIM, self._claim_json, Claim)
         if self._claim is None:
             self._refuse_foreign_files()
-        elif self._claim.recipe != recipe and any(path.startswith(("shards/", MANIFEST)) for path in self._sizes):
+        elif self._claim.recipe != recipe and self._is_bound():
             raise ConfigError(
                 f"{folder} was made with another recipe: {'; '.join(recipe.differences(self._claim.recipe))}. "
                 "Shards of two recipes never mix. Use the earlier settings, or a new output folder."
             )
-        self.manifest = self._read_if_sound(MANIFEST, Manifest)
+        self.manifest = self._decode_if_sound(MANIFEST, manifest, Committed)
+        self._manifest_sum = None if manifest is None else checksum([manifest])
+        self.was_cut_short = self._files.holds(".shardsmith-")
+        """Whether a run has died here since the last commit, or is still at work."""
 
-    def _list(self) -> dict[str, int]:
-        files = self.folder.files()
-        if self.folder.path in files:
-            raise ConfigError(f"The output {self.folder} is a file. Give a folder.")
-        sizes = {path[len(self.folder.path) :].lstrip("/"): stat.size for path, stat in files.items()}
-        # Other files, such as a log, may share the folder.
-        return {path: size for path, size in sizes.items() if path.partition("/")[0] in _OWN_NAMES or is_scratch(path)}
+    def _list(self) -> Listing:
+        def sizes() -> Iterator[tuple[str, int]]:
+            for path, stat in self.folder.walk():
+                if path == self.folder.path:
+                    raise ConfigError(f"The output {self.folder} is a file. Give a folder.")
+                path = path[len(self.folder.path) :].lstrip("/")
+                # Other files, such as a log, may share the folder.
+                if (path.partition("/")[0] in _OWN_NAMES or is_scratch(path)) and not re.search(
+                    "[\ud800-\udfff]", path
+                ):
+                    yield path, stat.size
+
+        return Listing(sizes())
+
+    def _has(self, path: str) -> bool:
+        return self._files.size(path) is not None
+
+    def _is_bound(self) -> bool:
+        return self._has(MANIFEST) or self._files.holds("shards/")
 
     def _refuse_foreign_files(self) -> None:
-        if taken := sorted(_OWN_NAMES.intersection(path.partition("/")[0] for path in self._sizes)):
+        if taken := sorted(name for name in _OWN_NAMES if self._has(name) or self._files.holds(f"{name}/")):
             raise ConfigError(
                 f"{self.folder} already holds {some_of(taken)}, but no {CLAIM}, so it is not an output of "
                 "shardsmith. Choose a new or empty folder."
             )
 
-    def _read(self, path: str, kind: type[_Kind]) -> _Kind | None:
-        if path not in self._sizes or (data := (self.folder / path).read()) is None:
-            return None
+    def _reader(self, path: str) -> Callable[[], bytes | None]:
+        """It makes no request for a file that the listing lacks."""
+        return (self.folder / path).read if self._has(path) else lambda: None
+
+    def _decode(self, path: str, data: bytes | None, kind: type[_Kind]) -> _Kind | None:
         try:
-            return decode(data, kind, self.folder / path)
+            return None if data is None else decode(data, kind, self.folder / path)
         except ValueError as error:
             raise DataError(f"{self.folder / path} is damaged ({error}). Restore it, or use a new output.") from None
 
-    def _read_if_sound(self, path: str, kind: type[_Kind]) -> _Kind | None:
+    def _decode_if_sound(self, path: str, data: bytes | None, kind: type[_Kind]) -> _Kind | None:
         """For files that a run can make again."""
         try:
-            return self._read(path, kind)
+            return self._decode(path, data, kind)
         except DataError:
             return None
 
+    def _sum(self, path: str) -> Callable[[], str | None]:
+        size = self._files.size(path)
+
+        def read() -> str | None:
+            # Another run may have removed it since.
+            with suppress(DataError):
+                return None if size is None else checksum((self.folder / path).pieces(size))
+            return None
+
+        return read
+
     def records(self) -> list[Record]:
+        return list(self.each_record())
+
+    def each_record(self) -> Iterator[Record]:
         """This recipe's records, whether or not their inputs and shards are still there."""
-        paths = [path for path in self._sizes if path.startswith("records/") and is_ours(path)]
-        # The last commit left them all in one file, so that a rerun makes no request for each.
-        bundle = self._read_if_sound(RECORDS, Bundle)
-        known = {record.path: record for record in bundle.records} if bundle else {}
-        known = {path: record for path, record in known.items() if self._sizes.get(path) == len(as_json(record))}
-        unknown = [path for path in paths if path not in known]
-        read = for_each(lambda path: self._read_if_sound(path, Record), unknown, [self.folder])
         recipe = self.recipe.digest()
-        return [record for record in (*map(known.get, paths), *read) if record and record.recipe == recipe]
+        return (record for record in self._stored_records() if record and record.recipe == recipe)
+
+    def _stored_records(self) -> Iterator[Record | None]:
+        self._files.forget_wants()
+        # The last commit left them all in one file, so that a rerun makes no request for each.
+        if size := self._files.size(RECORDS):
+            with suppress(DataError), (self.folder / RECORDS).open(size, min(size, _BUNDLE_BUFFER)) as lines:
+                for record in bundled(lines):
+                    if self._files.size(path := record.path) == len(as_json(record)):
+                        self._files.want(path)
+                        yield record
+        others = filter(is_ours, self._files.unwanted("records/"))
+        while paths := list(itertools.islice(others, _REQUESTS_AT_A_TIME)):
+            read = for_each(lambda path: (self.folder / path).read(), paths, [self.folder])
+            yield from (self._decode_if_sound(path, data, Record) for path, data in zip(paths, read, strict=True))
 
     def is_whole(self, record: Record) -> bool:
-        return all(self._sizes.get(file.path) == file.bytes for file in record.files)
+        return all(self._files.size(file.path) == file.bytes for file in record.files)
 
     @contextmanager
     def claimed(self, tokenizer_files: dict[str, bytes]) -> Iterator[None]:
         """Bind the folder to this recipe, before any shard is written, and hold it for one run."""
+        # Only a run that dies leaves this behind.
+        sign_of_life = self.folder / scratch_name()
         with self.folder.locked():
             with turn(self.folder) as check:
-                if self._list() != self._sizes:
+                replaces = self._claim is not None and self._claim.recipe != self.recipe
+                if replaces:
+                    self._files = self._list()
+                if (self.folder / CLAIM).read() != self._claim_json or (replaces and self._is_bound()):
                     raise StorageError(f"Another run has just changed {self.folder}. Run again when it has ended.")
                 check()
-                self._claim_with(tokenizer_files)
-            yield
+                self._claim_with(tokenizer_files, sign_of_life)
+            try:
+                yield
+            finally:
+                with suppress(ShardsmithError):
+                    sign_of_life.remove()
 
-    def _claim_with(self, tokenizer_files: dict[str, bytes]) -> None:
+    def _claim_with(self, tokenizer_files: dict[str, bytes], sign_of_life: Location) -> None:
         new = self._claim is None or self._claim.recipe != self.recipe
         if new and self._claim:
             # An earlier recipe that never made a shard.
-            for name in FILE_NAMES:
-                (self.folder / TOKENIZER / name).remove()
+            for_each(Location.remove, [self.folder / TOKENIZER / name for name in FILE_NAMES], [self.folder])
         if new:
             (self.folder / CLAIM).write(as_json(Claim(format_version=FORMAT_VERSION, recipe=self.recipe)))
-        for name in tokenizer_files if new else self._stale(tokenizer_files):
-            (self.folder / TOKENIZER / name).write(tokenizer_files[name])
-        if CARD not in self._sizes:
-            (self.folder / CARD).write(card.UNFINISHED)
+        names = tokenizer_files if new else self._stale(tokenizer_files)
+        files = [(self.folder / TOKENIZER / name, tokenizer_files[name]) for name in names] + [(sign_of_life, b"")]
+        files += [] if self._has(CARD) else [(self.folder / CARD, card.UNFINISHED)]
+        for_each(lambda file: file[0].write(file[1]), files, [self.folder])
 
     def _stale(self, tokenizer_files: dict[str, bytes]) -> list[str]:
         # A template is no part of the recipe, so it may have changed and kept its size.
         return [
             name
             for name, data in tokenizer_files.items()
-            if self._sizes.get(f"{TOKENIZER}/{name}") != len(data)
+            if self._files.size(f"{TOKENIZER}/{name}") != len(data)
             or (name in TEMPLATE_FILES.values() and (self.folder / TOKENIZER / name).read() != data)
         ]
 
-    def _guides(self, manifest: Manifest, records: list[Record]) -> dict[str, bytes]:
-        return card.guides(manifest, self.folder, has_id=any(record.has_id for record in records))
+    def _match(self, manifest: Manifest, records: Iterable[Record]) -> tuple[list[str], list[str], dict[str, bytes]]:
+        """The sources that lack a file, the files that no record lists, and the guides that are out of date."""
+        self._files.forget_wants()
+        lost, has_id = set(), False
+        for record in records:
+            self._files.want(record.path)
+            has_id |= record.has_id
+            for file in record.files:
+                if self._files.want(file.path) != file.bytes:
+                    lost.add(record.source)
+        strays = [path for path in self._files.unwanted() if is_ours(path) or is_scratch(path)]
+        guides = card.guides(manifest, self.folder, has_id=has_id)
+        alike = [path for path, data in guides.items() if self._files.size(path) == len(data)]
+        for path, stored in zip(alike, together(self.folder, *map(self._sum, alike)), strict=True):
+            if stored == checksum([guides[path]]):
+                del guides[path]
+        return sorted(lost), strays, guides
 
-    def _strays(self, records: list[Record]) -> list[str]:
-        live = {record.path for record in records} | {file.path for record in records for file in record.files}
-        return [path for path in self._sizes if path not in live and (is_ours(path) or is_scratch(path))]
-
-    def is_committed(self, manifest: Manifest, records: list[Record], tokenizer_files: dict[str, bytes]) -> bool:
+    def is_committed(self, manifest: Manifest, records: Iterable[Record], tokenizer_files: dict[str, bytes]) -> bool:
         """Whether a commit would change nothing, so that the folder need not be listed again."""
-        if (
-            manifest != self.manifest
-            or RECORDS not in self._sizes
-            or self._strays(records)
-            or self._stale(tokenizer_files)
-        ):
+        if checksum(manifest_pieces(manifest)) != self._manifest_sum or not self._has(RECORDS):
             return False
-        return all((self.folder / path).read() == data for path, data in self._guides(manifest, records).items())
+        return not (self._stale(tokenizer_files) or any(self._match(manifest, records)))
 
-    def commit(self, manifest: Manifest, records: list[Record]) -> None:
-        """Make the output complete, and only then remove what the new manifest no longer lists."""
+    def commit(self, manifest: Manifest, records: Iterable[Record]) -> None:
+        """Make the output complete, and only then remove what the new manifest no longer lists.
+
+        The records are gone through more than once.
+        """
         with turn(self.folder) as check:
-            self._sizes = self._list()
-            claim, last = self._read(CLAIM, Claim), self._read_if_sound(MANIFEST, Manifest)
+            self._files, claim_json = together(self.folder, self._list, (self.folder / CLAIM).read)
+            claim, last = self._decode(CLAIM, claim_json, Claim), self._sum(MANIFEST)()
+            ours = checksum(manifest_pieces(manifest))
             # Another run's manifest may list inputs that this one has never seen.
-            if claim is None or claim.recipe != self.recipe or last not in (self.manifest, manifest):
+            if claim is None or claim.recipe != self.recipe or last not in (self._manifest_sum, ours):
                 raise StorageError(f"Another run has taken over {self.folder}. Run again when it has ended.")
-            if lost := sorted({record.source for record in records if not self.is_whole(record)}):
+            lost, strays, guides = self._match(manifest, records)
+            if lost:
                 raise StorageError(
                     f"Shards of {some_of(lost)} are not in {self.folder}, though they were written. "
                     "Check that nothing else changes the output, then run again."
                 )
-            bundle = msgspec.json.encode(Bundle(format_version=FORMAT_VERSION, records=records))
-            files = self._guides(manifest, records) | {RECORDS: bundle}
-            files = {path: data for path, data in files.items() if (self.folder / path).read() != data}
-            for path, data in (files | ({} if last == manifest else {MANIFEST: as_json(manifest)})).items():
-                check()
-                (self.folder / path).write(data)
+
+            def write(file: tuple[str, bytes | Iterable[bytes]]) -> None:
+                (self.folder / file[0]).write(file[1], check)
 
             def remove(path: str) -> None:
                 check()
                 (self.folder / path).remove()
 
-            for_each(remove, self._strays(records), [self.folder])
+            files: dict[str, bytes | Iterable[bytes]] = dict(guides)
+            if not self._has(RECORDS) or self._sum(RECORDS)() != checksum(bundle_pieces(records)):
+                files[RECORDS] = bundle_pieces(records)
+            for_each(write, files.items(), [self.folder])
+            if last != ours:
+                write((MANIFEST, manifest_pieces(manifest)))
+            for_each(remove, strays, [self.folder])
