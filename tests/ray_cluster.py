@@ -1,33 +1,98 @@
-"""Run a two-node Ray cluster on loopback, for as long as stdin is open.
+"""A Ray cluster on loopback: a head, and two nodes of one core each. Its session lives in a process of its own."""
 
-It prints its address and the variables that a client needs. Each line on stdin is a JSON list of
-arguments for a `shardsmith.run()` inside this session, and is answered with a line.
-"""
-
-import json
+import ctypes
 import os
+import pickle
+import subprocess
 import sys
 import tempfile
+import traceback
+from pathlib import Path
 
-import shardsmith
-from shardsmith.execution.ray_session import loopback_only
+import psutil
 
-answers = os.fdopen(os.dup(1), "w", buffering=1)
-os.dup2(2, 1)
-with loopback_only() as safe, tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
-    os.environ["RAY_TMPDIR"] = folder
-    import ray.data
-    from ray.cluster_utils import Cluster
+HERE = Path(__file__).parent
+_session = {}
 
-    node = {"num_cpus": 1, "object_store_memory": 200 << 20, "node_ip_address": "127.0.0.1", **safe}
-    cluster = Cluster(initialize_head=True, head_node_args=node)
-    cluster.add_node(**node)
-    ray.init(address=cluster.address)
-    variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-    print(json.dumps([cluster.address, variables]), file=answers)
-    for line in sys.stdin:
-        result = shardsmith.run(*json.loads(line), shard_bytes=50_000)
-        session = ray.data.range(3).count() == 3 and ray.data.DataContext.get_current().enable_progress_bars
-        print(json.dumps({"executor": result.executor, "session_intact": session}), file=answers)
-    ray.shutdown()
-    cluster.shutdown()
+
+def poisoned(env):
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(HERE / "poison"), str(HERE), env.get("PYTHONPATH")]))}
+
+
+class Cluster:
+    """`env` is for a client of `address`."""
+
+    def __init__(self, env=None):
+        command, env = [sys.executable, "-c", "import ray_cluster; ray_cluster.serve()"], poisoned(env or os.environ)
+        self.process = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+        self.address, variables = pickle.load(self.process.stdout)
+        self.env = env | variables
+
+    def call(self, function, *arguments):
+        """Call a module's function inside the session."""
+        pickle.dump((function, arguments), self.process.stdin)
+        self.process.stdin.flush()
+        answer, failure = pickle.load(self.process.stdout)
+        assert not failure, failure
+        return answer
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.communicate()
+
+
+def replace_node(index):
+    """Kill one of the two nodes, with all its processes, and add another."""
+    cluster, nodes = _session["cluster"], _session["nodes"]
+    cluster.remove_node(nodes[index], allow_graceful=False)
+    nodes[index] = cluster.add_node(**_session["options"], num_cpus=1, wait=False)
+
+
+def hide_from_one_node(folder):
+    """The last node gets an empty disk of its own at this path."""
+    new_mount_namespace = 0x20000
+    if ctypes.CDLL(None).unshare(new_mount_namespace):
+        return False
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "none", folder], check=True)
+    replace_node(1)
+    _session["cluster"].wait_for_nodes()
+    return True
+
+
+def serve():
+    from shardsmith.execution.ray_session import loopback_only
+
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)
+    with loopback_only() as safe, tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
+        os.environ["RAY_TMPDIR"] = folder
+        import ray.cluster_utils
+        import ray.data
+
+        options = {"object_store_memory": 200 << 20, "node_ip_address": "127.0.0.1", **safe}
+        # So that a lost node is given up in seconds.
+        checks = {
+            "health_check_period_ms": 500,
+            "health_check_initial_delay_ms": 0,
+            "health_check_failure_threshold": 4,
+        }
+        head = options | {"num_cpus": 0, "_system_config": checks}
+        cluster = ray.cluster_utils.Cluster(initialize_head=True, head_node_args=head)
+        try:
+            _session.update(cluster=cluster, options=options)
+            _session["nodes"] = [cluster.add_node(**options, num_cpus=1) for _ in range(2)]
+            ray.init(address=cluster.address)
+            variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+            answers.write(pickle.dumps((cluster.address, variables)))
+            while sys.stdin.buffer.peek(1):
+                function, arguments = pickle.load(sys.stdin.buffer)
+                try:
+                    answers.write(pickle.dumps((function(*arguments), None)))
+                except BaseException:
+                    answers.write(pickle.dumps((None, traceback.format_exc())))
+        finally:
+            ray.shutdown()
+            cluster.shutdown()

@@ -1,6 +1,5 @@
 """The Ray executor: a private instance, a named cluster, and the caller's own session."""
 
-import json
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ import psutil
 import pytest
 
 import shardsmith
-from support import COMMAND, GPT2, MATERIAL, ROOT, cli, cli_json, contents, documents, write
+from support import COMMAND, GPT2, MATERIAL, cli, cli_json, contents, documents, write
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +134,8 @@ def test_a_unit_whose_actor_always_dies_is_not_retried_for_ever(slow, out):
     while process.poll() is None and len(killed) < 10:
         with suppress(psutil.Error):
             for actor in actors(process):
-                if any(str(out) in file.path for file in actor.open_files()):
+                # A restarted actor works through a child.
+                if any(str(out) in file.path for each in (actor, *actor.children()) for file in each.open_files()):
                     actor.kill()
                     killed.add(actor.pid)
     assert "Ray could not finish the job" in process.communicate()[1]
@@ -159,15 +159,6 @@ def test_a_cluster_that_does_not_answer_is_cluster_trouble(corpus, out):
     )
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    command = [sys.executable, ROOT / "tests/ray_cluster.py"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        process.address, variables = json.loads(process.stdout.readline())
-        process.env = os.environ | variables
-        yield process
-
-
 def test_a_named_cluster_is_joined_and_left_running(cluster, corpus, tmp_path):
     expected = in_threads(corpus, tmp_path)
     ways = {"flag": (["--ray-address", cluster.address], {}), "variable": ([], {"RAY_ADDRESS": "auto"})}
@@ -179,7 +170,13 @@ def test_a_named_cluster_is_joined_and_left_running(cluster, corpus, tmp_path):
         assert contents(tmp_path / name) == expected
 
 
+def run_in_session(corpus, out):
+    import ray.data
+
+    result = shardsmith.run(corpus, out, GPT2, shard_bytes=50_000)
+    return result.executor, ray.data.range(3).count(), ray.data.DataContext.get_current().enable_progress_bars
+
+
 def test_the_callers_session_is_used_and_left_as_it_was(cluster, corpus, out, tmp_path):
-    print(json.dumps([str(corpus), str(out), str(GPT2)]), file=cluster.stdin, flush=True)
-    assert json.loads(cluster.stdout.readline()) == {"executor": "ray", "session_intact": True}
+    assert cluster.call(run_in_session, corpus, out) == ("ray", 3, True)
     assert contents(out) == in_threads(corpus, tmp_path)

@@ -137,7 +137,8 @@ def test_a_migration_on_s3_copies_on_the_server_and_reads_the_source_there(s3, c
     shardsmith.run(f"s3://{bucket}/in", f"s3://{bucket}/old", MATERIAL / "neox", **options)
     padded = edited("neox", tmp_path / "padded", edit=adding("<|new|>", special=True))
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(Location, "open")
+        opened = Location.open
+        patch.setattr(Location, "open", lambda at, *how: opened(at, *how) if at.path.endswith("records.json") else None)
         patch.setattr(fsspec.filesystem("s3", use_listings_cache=False, **endpoint), "get_file", None)
         assert shardsmith.migrate(f"s3://{bucket}/old", f"s3://{bucket}/copy", padded, **options).verdict == "metadata"
     assert stored(s3, f"{bucket}/copy/shards") == stored(s3, f"{bucket}/old/shards")

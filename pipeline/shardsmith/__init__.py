@@ -1,9 +1,10 @@
 """Tokenize sharded text into token shards that are checked document by document."""
 
 from shardsmith._version import __version__
-from shardsmith.api import doctor, migrate, pack, repair, report, run, show, verify
+from shardsmith.api import doctor, migrate, pack, repair, report, run, show, tokenize, verify
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError
 from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Verification
+from shardsmith.stage.result import Tokenized
 from shardsmith.viewing.result import Report, Showing
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "ShardsmithError",
     "Showing",
     "StorageError",
+    "Tokenized",
     "Verification",
     "__version__",
     "doctor",
@@ -27,5 +29,6 @@ __all__ = [
     "report",
     "run",
     "show",
+    "tokenize",
     "verify",
 ]

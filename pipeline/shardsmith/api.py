@@ -1,11 +1,13 @@
 """The Python API."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from typing import Unpack, cast, overload
+from typing import TYPE_CHECKING, TypeGuard, Unpack, cast, overload
 
 from shardsmith.commands import perform
 from shardsmith.config import resolve
+from shardsmith.errors import ConfigError
 from shardsmith.options import (
     DoctorOptions,
     MigrateOptions,
@@ -15,17 +17,22 @@ from shardsmith.options import (
     RunOptions,
     ShowOptions,
     TiktokenSettings,
+    TokenizeOptions,
     VerifyOptions,
 )
 from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Verification
+from shardsmith.stage.result import Tokenized
 from shardsmith.viewing.result import Report, Showing
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 _Path = str | os.PathLike[str]
 _Paths = _Path | Sequence[_Path] | Iterator[_Path]
 
 
 def run(
-    inputs: _Paths | None = None,
+    inputs: "_Paths | Dataset | None" = None,
     output: _Path | None = None,
     tokenizer: _Path | TiktokenSettings | None = None,
     *,
@@ -38,13 +45,49 @@ def run(
         result = shardsmith.run("corpus/", "tokens/", "openai-community/gpt2", max_length=2048)
         assert result.rows == result.kept + result.rejected
 
+    `inputs` may also be a `ray.data.Dataset`, which is then computed once, as a stream.
+
     The options are those of `shardsmith run`, with underscores. They win over the YAML file `config`,
     except that None means "not given". Nothing is printed unless `progress` is true.
 
     Raises `DataError`, `ConfigError` or `StorageError`. Finished work is kept for the next call.
     """
-    settings = resolve("run", {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}, config)
+    given = {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}
+    if _is_dataset(inputs):
+        settings = resolve("run", given | {"inputs": "dataset"}, config)
+        from shardsmith.stage.writing import write
+
+        return write(inputs, settings | {"inputs": []})
+    settings = resolve("run", given, config)
     return cast(Result, perform("run", settings, progress))
+
+
+def tokenize(
+    dataset: "Dataset",
+    tokenizer: _Path | TiktokenSettings | None = None,
+    *,
+    config: _Path | None = None,
+    **options: Unpack[TokenizeOptions],
+) -> Tokenized:
+    """Tokenize a `ray.data.Dataset` by the rules of `run`, into token rows and rejects.
+
+        tokenized = shardsmith.tokenize(dataset, tokenizer="openai-community/gpt2")
+        tokenized.rows.write_parquet("tokens/")
+        tokenized.rejects.show()
+
+    The dataset is computed once, now, and the outcome is held in Ray's object store. To stream one that is too
+    large for that into shards, give it to `run`. Too many rejects raise a `DataError`, whose `result` has them.
+    """
+    if not _is_dataset(dataset):
+        raise ConfigError(f"tokenize takes a ray.data.Dataset, not {type(dataset).__name__}. For files, use run.")
+    settings = resolve("tokenize", {"tokenizer": tokenizer, **options}, config)
+    from shardsmith.stage.tokenizing import tokenize as command
+
+    return command(dataset, settings)
+
+
+def _is_dataset(value: object) -> "TypeGuard[Dataset]":
+    return "ray.data" in sys.modules and isinstance(value, sys.modules["ray.data"].Dataset)
 
 
 def repair(

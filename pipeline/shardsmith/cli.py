@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, cast, get_args, get_origin
 
 import msgspec
 
@@ -209,7 +209,7 @@ def main() -> int:
         if (isinstance(result, Diagnosis) and not result.ok) or (isinstance(result, Comparison) and not result.holds):
             code = 1
     except ShardsmithError as error:
-        result, message, code = error.result, str(error), error.exit_code
+        result, message, code = cast("_Result | None", error.result), str(error), error.exit_code
     except KeyboardInterrupt as stop:
         message = "Interrupted. Finished work is kept; run the same command to go on."
         code = 128 + (stop.args[0] if stop.args else signal.SIGINT)

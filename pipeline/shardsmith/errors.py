@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from shardsmith.result import Result, Verification
+from shardsmith.stage.result import Tokenized
 
 
 class ShardsmithError(Exception):
     """Base of every error that shardsmith raises on purpose."""
 
     exit_code: ClassVar[int]
-    result: Result | Verification | None = None
+    result: Result | Verification | Tokenized | None = None
     """What the command had done or found when it failed, if it got as far as counting."""
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.errors import ConfigError
 from shardsmith.execution.flow import Flow
 from shardsmith.execution.plan import Plan
+from shardsmith.execution.worker import formats_with_masks
 from shardsmith.formats import FORMATS
 from shardsmith.options import Settings
 from shardsmith.rules.turns import SPLIT_BY_EOS
@@ -43,10 +44,9 @@ def for_conversations(flow: Flow, chat: Chat | None, where: str) -> Flow:
         )
     kind = FORMATS[flow.recipe.format]
     if not kind.holds_mask and chat.recipe.train_on != "all":
-        able = ", ".join(each.name for each in FORMATS.values() if each.holds_mask)
         raise ConfigError(
             f"The {kind.name} format holds no loss mask, so the user's turns would be trained too. "
-            f"Add --train-on all if that is meant, or choose another --format: {able}."
+            f"Add --train-on all if that is meant, or choose another --format: {formats_with_masks()}."
         )
     encoder = ChatEncoder(chat, flow.encoder)
     sample, fault = encoder.sample(turns=1)

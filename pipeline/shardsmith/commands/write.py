@@ -213,10 +213,8 @@ def _planned(job: Job, plan: Plan, executor: str, files: int, ignored: list[str]
 
 def _count(result: Result, plan: Plan) -> None:
     records = plan.finished
-    result.shards_written, result.tokens_written = (
-        records.shards - result.shards_skipped,
-        records.tokens - result.tokens,
-    )
+    result.shards_written = records.shards - result.shards_skipped
+    result.tokens_written = records.tokens - result.tokens
     result.retokenized, result.unreadable_files = records.retokenized, dict(sorted(plan.unreadable.items()))
     for name, value in msgspec.structs.asdict(total(records.by_source.values())).items():
         setattr(result, name, value)

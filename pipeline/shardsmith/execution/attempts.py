@@ -17,12 +17,12 @@ class Attempts(Generic[Outcome]):
     """A task that is tried again after storage trouble, and in a process of its own where it may crash."""
 
     def __init__(self, task: Task[Outcome], isolate: bool) -> None:
-        self._task, self._isolate = task, isolate
+        self.task, self._isolate = task, isolate
         self._lock = threading.Lock()
         self._isolation: Isolation | None = None
 
     def check_node(self) -> None:
-        self._task.check_node()
+        self.task.check_node()
 
     def process(self, unit: Unit, advance: Advance, each: Map = map) -> Outcome:
         for pause in _PAUSES:
@@ -39,13 +39,13 @@ class Attempts(Generic[Outcome]):
     def _once(self, unit: Unit, advance: Advance, each: Map) -> Outcome:
         if not self._isolate:
             try:
-                return self._task.process(unit, advance, each)
+                return self.task.process(unit, advance, each)
             except MemoryError:
                 pass
         with self._lock:
-            isolation = self._isolation = self._isolation or Isolation(self._task)
+            isolation = self._isolation = self._isolation or Isolation(self.task)
         # A migration's own kind of unit joins old shards with their source, and has no rows to leave out.
-        may_reject = getattr(self._task, "rejects_crashers", False) and type(unit) is Unit
+        may_reject = getattr(self.task, "rejects_crashers", False) and type(unit) is Unit
         # Through `each`, which limits how many threads compute at once.
         outcome: Outcome = next(each(lambda _: isolation.process(unit, advance, may_reject), iter([None])))
         return outcome

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Generator
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from shardsmith.execution.attempts import Attempts
 from shardsmith.execution.flow import Unit
@@ -11,7 +12,7 @@ from shardsmith.execution.on_ray import RayExecutor, is_attached
 from shardsmith.execution.task import Outcome, Task
 from shardsmith.options import Settings
 from shardsmith.progress import Progress
-from shardsmith.storage import is_remote
+from shardsmith.storage import Location, is_remote
 
 # Threads share the GIL for about a tenth of the work, and Ray takes seconds to start.
 _CORES_THAT_THREADS_FEED = 8
@@ -24,6 +25,19 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def local_witnesses(settings: Settings) -> dict[str, str]:
+    """Paths that exist only on a disk that holds this run's local inputs and output."""
+    found = {}
+    for url in settings["inputs"]:
+        if not is_remote(url) and Path(path := Location.of(url).path).exists():
+            found[path] = f"the input {path}"
+    if (url := settings["output"]) and not is_remote(url):
+        # Another node may have an output of its own at this path, but not with this run's sign of life.
+        folder = Path(Location.of(url).path)
+        found |= {str(path): f"the output {folder}" for path in folder.glob(".shardsmith-*.tmp")}
+    return found
+
+
 class Executors:
     """`ray` is a context manager that ends whatever was started."""
 
@@ -31,6 +45,7 @@ class Executors:
         self._lanes = _REMOTE_LANES if any(map(is_remote, [*settings["inputs"], settings["output"]])) else 1
         self.ray = RayExecutor(settings["ray_address"], settings["workers"], _cores(), self._lanes)
         self._asked, self._workers = settings["executor"], settings["workers"] or _cores()
+        self._settings = settings
         self._log_format = settings["log_format"] if show_progress else None
 
     def choose(self, units: list[Unit]) -> str:
@@ -59,7 +74,7 @@ class Executors:
                 return
             progress = held.enter_context(Progress(doing, sum(unit.part.size for unit in units), self._log_format))
             if self.choose(units) == "ray":
-                outcomes = self.ray.run(task, units, progress.advance)
+                outcomes = self.ray.run(task, units, local_witnesses(self._settings), progress.advance)
             else:
                 attempts = held.enter_context(closing(Attempts(task, wary)))
                 outcomes = run_in_threads(self._workers, self._lanes, attempts, units, progress.advance)

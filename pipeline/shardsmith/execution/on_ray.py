@@ -66,10 +66,12 @@ class RayExecutor(ExitStack):
         self.callback(setattr, self, "_driver", None)
         self._driver.send((self.address, self._cpus))
 
-    def run(self, job: Task[Outcome], units: list[Unit], advance: Advance) -> Generator[Outcome]:
+    def run(
+        self, job: Task[Outcome], units: list[Unit], shared: dict[str, str], advance: Advance
+    ) -> Generator[Outcome]:
         self.start()
         tasks = list(map(packed, _bundle(units, self._cpus * self._lanes)))
-        work = Work(for_hire(job), tasks, self._workers, self._lanes)
+        work = Work(for_hire(job), tasks, self._workers, self._lanes, shared)
         with closing(_through(self._driver, work) if self._driver else map_on_actors(work)) as finished:
             for done in finished:
                 advance(done.size, done.tokens)

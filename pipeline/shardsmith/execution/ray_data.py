@@ -7,8 +7,9 @@ import pickle
 import threading
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from shardsmith.errors import ConfigError, ShardsmithError, StorageError
@@ -17,6 +18,7 @@ from shardsmith.result import Counts
 
 # Without a limit, Ray would retry a unit that kills its actor for ever.
 RETRIES = 3
+_ANSWER_SECONDS = 60
 
 
 def packed(value: object) -> bytes:
@@ -35,6 +37,8 @@ class Work:
     """Each is a list of units."""
     workers: int | None
     lanes: int
+    shared: dict[str, str]
+    """Local files that every node must see, each with the input or output that it stands for."""
 
 
 class Done(NamedTuple):
@@ -54,10 +58,14 @@ class Hired:
         self._held = ExitStack()
         self._core = threading.Lock()
 
-    def process(self, unit: Any, advance: Callable[[int, int], None]) -> Any:
+    def job(self) -> Any:
         with self._core:
             # Here and not in a constructor, where Ray would bury an error under restarts.
             self._attempts = self._attempts or self._prepare()
+        return self._attempts.task
+
+    def process(self, unit: Any, advance: Callable[[int, int], None]) -> Any:
+        self.job()
         return self._attempts.process(unit, advance, self._each)
 
     def _each(self, function: Callable[[Any], Any], batches: Iterator[Any]) -> Iterator[Any]:
@@ -112,10 +120,34 @@ class _Actor:
         return Done(len(outcomes), size, tokens, counts_of(outcomes), packed(outcomes))
 
 
+def require_shared(paths: dict[str, str]) -> None:
+    """Ask every node before any work. One that joins later is asked by its first actor."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
+
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    own = ray.get_runtime_context().get_node_id()
+    unseen = ray.remote(num_cpus=0)(lambda: [path for path in paths if not Path(path).exists()])
+    asked = {
+        unseen.options(scheduling_strategy=OnNode(node["NodeID"], soft=False)).remote(): node["NodeName"]
+        for node in nodes
+        if paths and node["NodeID"] != own
+    }
+    for answer, node in asked.items():
+        # A node that has just been lost will do no work.
+        with suppress(ray.exceptions.RayError):
+            for path in ray.get(answer, timeout=_ANSWER_SECONDS):
+                raise ConfigError(
+                    f"The Ray node {node} cannot see {paths[path]}. "
+                    "Use object storage, or a disk that every node mounts at that path."
+                )
+
+
 def map_on_actors(work: Work) -> Generator[Done]:
     """Tasks finish in any order."""
     import ray.data
 
+    require_shared(work.shared)
     tasks = ray.data.from_items([{"task": task} for task in work.tasks], override_num_blocks=len(work.tasks))
     work.tasks.clear()
     cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
@@ -144,30 +176,30 @@ def map_on_actors(work: Work) -> Generator[Done]:
     # A unit gives no output until it is done, and a huge gzip file can take hours.
     dataset.context.execution_no_progress_timeout_s = -1
     dataset.context.print_on_execution_start = False
-    yield from drain(dataset)
+    with explained():
+        yield from drain(dataset)
 
 
 def drain(dataset: Any) -> Generator[Done]:
     """Run a dataset whose one column holds a pickled `Done` or error in each row."""
     metrics = Metrics()
-    with explained():
-        for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
-            for done in map(pickle.loads, cast(Any, batch)["done"].to_pylist()):
-                if isinstance(done, ShardsmithError):
-                    raise done
-                metrics.add(done.units, done.size, done.counts)
-                yield done
+    for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
+        for done in map(pickle.loads, cast(Any, batch)["done"].to_pylist()):
+            if isinstance(done, ShardsmithError):
+                raise done
+            metrics.add(done.units, done.size, done.counts)
+            yield done
 
 
 @contextmanager
-def explained() -> Iterator[None]:
-    from ray.exceptions import RayError, RayTaskError, UserCodeException
+def explained(*passing: type[Exception]) -> Iterator[None]:
+    from ray.exceptions import RayError
 
     try:
         yield
+    except passing:
+        raise
     except RayError as error:
-        if isinstance(error, RayTaskError) and isinstance(error, UserCodeException):
-            raise
         cause = str(getattr(error, "cause", None) or error).strip().splitlines()
         raise StorageError(
             f"Ray could not finish the job: {type(error).__name__}: {' '.join(cause)[:300]} "

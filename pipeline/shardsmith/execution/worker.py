@@ -1,5 +1,6 @@
 """The work on one unit that ends in published files."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,9 +13,9 @@ from shardsmith.execution.task import Advance, libraries, reporting
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.ledger import Ledger
+from shardsmith.output.encoding import as_json
 from shardsmith.output.publish import UnitWriter
 from shardsmith.output.schema import CLAIM, FORMAT_VERSION, Record
-from shardsmith.output.store import as_json
 from shardsmith.result import Counts
 from shardsmith.rules.labels import leaves_untrained
 from shardsmith.rules.turns import close_for_scanning
@@ -43,24 +44,23 @@ class Job:
     def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record | Unreadable:
         """Publish a unit's shards and rejects, then its record. Doing so twice gives the same files."""
         ledger = Ledger()
-        counts = Counts()
         histogram = np.zeros(40, np.int64)
+
+        def keep(batch: Batch) -> Batch:
+            if not self.spec.masked and leaves_untrained(batch):
+                raise DataError(no_room_for_masks(self.spec.recipe.format))
+            if FORMATS[self.spec.recipe.format].scans_for_eos:
+                batch = close_for_scanning(batch, self.spec.recipe.eos_id, ledger)
+            writer.write(batch)
+            histogram[:] += np.bincount(np.log2(batch.lengths).astype(np.intp), minlength=len(histogram))
+            return batch
+
         try:
             with UnitWriter(self.output, unit.file.source, self.spec, ledger) as writer:
-                for rows, batch, _ in reporting(self.flow.documents(unit, ledger, each), unit, advance):
-                    if not self.spec.masked and leaves_untrained(batch):
-                        raise DataError(no_room_for_masks(self.spec.recipe.format))
-                    if FORMATS[self.spec.recipe.format].scans_for_eos:
-                        batch = close_for_scanning(batch, self.spec.recipe.eos_id, ledger)
-                    writer.write(batch)
-                    self._count(counts, len(rows), batch)
-                    histogram += np.bincount(np.log2(batch.lengths).astype(np.intp), minlength=len(histogram))
+                counts = counted(self.flow, unit, ledger, advance, each, keep)
                 writer.finish()
         except DataError as error:
             return Unreadable(unit.file.source, error)
-        counts.rejected, counts.eos_inside = ledger.rejects.total(), ledger.remarks["eos_inside"]
-        counts.rejects, counts.repairs = dict(+ledger.rejects), dict(+ledger.repairs)
-        counts.text_bytes += ledger.carried["text_bytes"]
         if counts.rows != sum(shard.documents for shard in writer.shards) + counts.rejected:
             raise AssertionError(f"rows of {unit.file.source} are unaccounted for: {counts}")
         chat = self.flow.chat.chat.recipe if self.flow.chat and unit.layout.columns.needs_template else None
@@ -92,8 +92,15 @@ class Job:
         (self.output / record.path).write(as_json(record))
         return record
 
-    def _count(self, counts: Counts, rows: int, batch: Batch) -> None:
-        counts.rows += rows
+
+def counted(
+    flow: Flow, unit: Unit, ledger: Ledger, advance: Advance, each: Map, keep: Callable[[Batch], Batch]
+) -> Counts:
+    """Hand each batch of a unit's documents to `keep`, which settles the ledger and returns what it kept."""
+    counts = Counts()
+    for rows, documents, _ in reporting(flow.documents(unit, ledger, each), unit, advance):
+        batch = keep(documents)
+        counts.rows += len(rows)
         counts.kept += len(batch)
         counts.tokens += len(batch.ids)
         counts.trained_tokens += len(batch.ids) if batch.mask is None else int(np.count_nonzero(batch.mask))
@@ -101,14 +108,21 @@ class Job:
             counts.text_bytes += len(raw_bytes(batch.rows["text"])[0])
         if batch.has("exact"):
             counts.normalized += batch.rows["exact"].false_count
-        counts.unknown_tokens += len(batch.positions(self.flow.encoder.unknown))
+        counts.unknown_tokens += len(batch.positions(flow.encoder.unknown))
+    counts.rejected, counts.eos_inside = ledger.rejects.total(), ledger.remarks["eos_inside"]
+    counts.rejects, counts.repairs = dict(+ledger.rejects), dict(+ledger.repairs)
+    counts.text_bytes += ledger.carried["text_bytes"]
+    return counts
+
+
+def formats_with_masks() -> str:
+    return ", ".join(each.name for each in FORMATS.values() if each.holds_mask)
 
 
 def no_room_for_masks(name: str) -> str:
     if FORMATS[name].holds_mask:
         return "it has labels on later lines, though its first lines have none. Give every line its labels."
-    able = ", ".join(each.name for each in FORMATS.values() if each.holds_mask)
     return (
         f"its labels leave tokens untrained, and the {name} format holds no loss mask, so they would be trained. "
-        f"Choose another --format: {able}."
+        f"Choose another --format: {formats_with_masks()}."
     )

@@ -66,7 +66,7 @@ class Listing(_Scratch):
 
 
 class Records(_Scratch):
-    """Finished units. They come back in input order, and what a run asks about them all is kept up as they are added."""
+    """Finished units. They come back in input order, and their totals are kept up as they are added."""
 
     def __init__(self, order: Mapping[str, int]) -> None:
         super().__init__("records (file, part, json, UNIQUE (file, part))")

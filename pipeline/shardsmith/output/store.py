@@ -1,7 +1,6 @@
 """An output folder as the driver sees it: claim it, find what is finished, commit."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -74,10 +73,8 @@ class Store:
                     raise ConfigError(f"The output {self.folder} is a file. Give a folder.")
                 path = path[len(self.folder.path) :].lstrip("/")
                 # Other files, such as a log, may share the folder.
-                if (path.partition("/")[0] in _OWN_NAMES or is_scratch(path)) and not re.search(
-                    "[\ud800-\udfff]", path
-                ):
-                    yield path, stat.size
+                if path.partition("/")[0] in _OWN_NAMES or is_scratch(path):
+                    yield path.encode(errors="replace").decode(), stat.size
 
         return Listing(sizes())
 

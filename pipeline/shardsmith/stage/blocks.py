@@ -1,0 +1,137 @@
+"""Each block of a dataset as an input file, so that it meets the readers and rules that any file does."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Protocol
+
+import pyarrow as pa
+import ray.data
+from fsspec import AbstractFileSystem
+from ray.exceptions import RayTaskError
+
+from shardsmith.chat.setup import Chat, find_chat
+from shardsmith.commands.conversations import for_conversations
+from shardsmith.errors import ConfigError, ShardsmithError
+from shardsmith.execution.flow import Flow, Unit
+from shardsmith.execution.ray_data import RETRIES, Hired, explained, for_hire
+from shardsmith.inputs.columns import ColumnError, choose_in_schema
+from shardsmith.inputs.listing import InputFile
+from shardsmith.options import Settings
+from shardsmith.recipe import digest
+from shardsmith.storage import Location
+
+PREFIX = "block-"
+"""A block's source is this and a digest of its content, as nothing else about it is the same in the next run."""
+
+
+class _Held(AbstractFileSystem):  # type: ignore[misc]
+    """One file in memory. It pickles with its bytes, so that a child process can try its rows."""
+
+    protocol = "dataset"
+    cachable = False
+
+    def __init__(self, data: pa.Buffer) -> None:
+        super().__init__()
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Held, (self._data,)
+
+    def info(self, path: str) -> dict[str, Any]:
+        return {"size": self._data.size}
+
+    def cat_file(self, path: str, start: int, end: int) -> bytes:
+        return bytes(memoryview(self._data)[start:end])
+
+
+@dataclass(frozen=True)
+class Flows:
+    """Only a block shows whether a dataset holds conversations: asking for the schema would compute one twice."""
+
+    text: Flow
+    chat: Chat | ConfigError | None
+
+    @classmethod
+    def of(cls, flow: Flow, settings: Settings) -> "Flows":
+        try:
+            return cls(flow, find_chat(flow.encoder, settings))
+        except ConfigError as error:
+            if settings["chat_template"]:
+                raise
+            return cls(flow, error)
+
+    @cached_property
+    def _of_conversations(self) -> Flow:
+        if isinstance(self.chat, ConfigError):
+            raise self.chat
+        return for_conversations(self.text, self.chat, "The dataset")
+
+    def for_unit(self, unit: Unit) -> Flow:
+        return self._of_conversations if unit.layout.columns.needs_template else self.text
+
+    def unit(self, block: pa.Table) -> Unit:
+        try:
+            columns = choose_in_schema(block.schema, self.text.wanted)
+        except ColumnError as error:
+            raise ConfigError(f"Cannot use the dataset: {error}") from None
+        block = block.select(columns.names).replace_schema_metadata()
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, block.schema) as stream:
+            stream.write_table(block)
+        data = sink.getvalue()
+        location = Location(_Held(data), PREFIX + digest(data)[:24])
+        (unit,) = self.text.units(InputFile(location.path, location, location.stat(), root=None))
+        return replace(unit, layout=replace(unit.layout, tail=location.path))
+
+
+class Stage(Protocol):
+    """A task that also knows what to make of a whole block."""
+
+    rejects_crashers: ClassVar[bool]
+
+    def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
+        """`process` calls the task's own `process`, and sees to retries and crashes."""
+
+
+class _Tokenize:
+    def __init__(self, hire: Callable[[], Hired]) -> None:
+        self._hired = hire()
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        if len(block):
+            yield self._hired.job().on_block(block, lambda unit: self._hired.process(unit, lambda *_: None))
+
+
+def map_blocks(dataset: ray.data.Dataset, stage: Stage, workers: int | None) -> ray.data.Dataset:
+    job = for_hire(stage)
+    mapped = dataset.map_batches(
+        _Tokenize,
+        # Behind a function, as Ray logs the arguments that it can read.
+        fn_constructor_args=[lambda: Hired(job)],
+        batch_size=None,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers),
+        # The steps before this one need a core too.
+        num_cpus=int(ray.cluster_resources().get("CPU", 0) != 1),
+        max_task_retries=RETRIES,
+    )
+    # The new dataset's own copy of the context: the caller's stays as it is.
+    mapped.context.execution_options.preserve_order = True
+    mapped.context.raise_original_map_exception = True
+    # A block that is passed over would be rows that no one has accounted for.
+    mapped.context.max_errored_blocks = 0
+    return mapped
+
+
+@contextmanager
+def own_errors() -> Iterator[None]:
+    """Ours come out as they were raised. Those of the caller's own steps are the caller's."""
+    with explained(RayTaskError):
+        try:
+            yield
+        except RayTaskError as error:
+            if isinstance(error.cause, ShardsmithError):
+                raise error.cause from None
+            raise

@@ -1,0 +1,145 @@
+"""`tokenize`: a dataset of text or conversations to a dataset of token rows, and one of rejects."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import ray.data
+
+from shardsmith.batch import Batch
+from shardsmith.commands.write import flow_for
+from shardsmith.errors import ConfigError, DataError, some_of
+from shardsmith.execution.flow import Map, Unit
+from shardsmith.execution.metrics import Metrics
+from shardsmith.execution.task import Advance
+from shardsmith.execution.worker import counted
+from shardsmith.formats import parquet, provenance
+from shardsmith.formats.base import ShardSpec
+from shardsmith.ledger import REJECT_SCHEMA, Ledger
+from shardsmith.options import Settings
+from shardsmith.output.verdict import refuse_nothing_kept, refuse_too_many
+from shardsmith.result import Counts, total
+from shardsmith.rules.padding import pad
+from shardsmith.rules.tokens import split
+from shardsmith.stage.blocks import Flows, map_blocks, own_errors
+from shardsmith.stage.result import Tokenized
+
+_REASON, _DETAIL = "reject_reason", "reject_detail"
+_ABOUT = "shardsmith_block"
+_WHOLE: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
+_NOT_GIVEN = ("source", "row", "id")
+"""The dataset's own columns say where a row came from."""
+
+
+class _About(msgspec.Struct):
+    """In the first row of each block, which holds token rows and then rejects."""
+
+    counts: Counts
+    token_rows: int
+    token_columns: list[str]
+    reject_columns: list[str]
+
+
+class _Outcome(NamedTuple):
+    tokens: pa.Table
+    rejects: pa.Table
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class _Tokenizing:
+    flows: Flows
+    rejects_crashers: ClassVar[bool] = True
+
+    def check_node(self) -> None:
+        pass
+
+    def process(self, unit: Unit, advance: Advance, each: Map = map) -> _Outcome:
+        flow, ledger = self.flows.for_unit(unit), Ledger()
+        spec = ShardSpec(flow.recipe, flow.encoder.spec.name, unit.layout.has_mask)
+        schema = parquet.schema_of(spec)
+        tokens: list[pa.RecordBatch] = []
+        rejects = [REJECT_SCHEMA.empty_table()]
+
+        def keep(documents: Batch) -> Batch:
+            if len(documents):
+                recipe = flow.recipe
+                rows = split(documents, recipe.max_length, ledger) if recipe.max_length else documents
+                tokens.append(
+                    _table(pad(rows, recipe.pad_to, recipe.pad_id, ledger) if recipe.pad_to else rows, schema)
+                )
+            if (dropped := ledger.settle().rejects) is not None:
+                rejects.append(dropped)
+            return documents
+
+        counts = counted(flow, unit, ledger, advance, each, keep)
+        return _Outcome(pa.Table.from_batches(tokens, schema), pa.concat_tables(rejects), counts)
+
+    def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
+        unit = self.flows.unit(block)
+        tokens, rejects, counts = process(unit)
+        others = block.drop_columns(unit.layout.columns.main).replace_schema_metadata()
+        ours = {name: tokens[name] for name in tokens.column_names if name not in _NOT_GIVEN}
+        if taken := sorted({*ours, _REASON, _DETAIL, _ABOUT}.intersection(block.column_names)):
+            raise ConfigError(f"The dataset has columns that tokenize writes: {some_of(taken)}. Rename or drop them.")
+        kept = pa.table(ours | {name: _take(others[name], tokens["row"]) for name in others.column_names})
+        why = {_REASON: rejects["reason"], _DETAIL: rejects["detail"]}
+        dropped = pa.table({name: _take(block[name], rejects["row"]) for name in block.column_names} | why)
+        both = pa.concat_tables([kept, dropped], promote_options="default")
+        about = msgspec.json.encode(_About(counts, len(kept), kept.column_names, dropped.column_names))
+        return both.append_column(_ABOUT, pa.chunked_array([[about], pa.nulls(len(both) - 1, pa.binary())]))
+
+
+def _table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
+    values = {"input_ids": batch.ids}
+    if batch.attention is not None:
+        values["attention_mask"] = batch.attention.view(np.int8)
+    if batch.mask is not None:
+        values["labels"] = np.where(batch.mask, batch.ids, -100)
+    offsets = pa.array(batch.offsets).cast(pa.int32())
+    return provenance.table(batch, schema, **{k: pa.ListArray.from_arrays(offsets, v) for k, v in values.items()})
+
+
+def _take(values: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.ChunkedArray:
+    # Arrow cannot take from views.
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return values.cast(plain.get(values.type, values.type)).take(rows)
+
+
+def _about(block: pa.Table) -> _About:
+    return msgspec.json.decode(block[_ABOUT][0].as_py(), type=_About)
+
+
+def _token_rows(block: pa.Table) -> pa.Table:
+    about = _about(block)
+    return block.slice(0, about.token_rows).select(about.token_columns)
+
+
+def _rejects(block: pa.Table) -> pa.Table:
+    about = _about(block)
+    return block.slice(about.token_rows).select(about.reject_columns)
+
+
+def tokenize(dataset: ray.data.Dataset, settings: Settings) -> Tokenized:
+    flow = flow_for(settings, of_tokens=False)
+    with own_errors():
+        # Two datasets that branch from a lazy one would each compute it.
+        both = map_blocks(dataset, _Tokenizing(Flows.of(flow, settings)), settings["workers"]).materialize()
+        abouts = both.map_batches(lambda block: block.select([_ABOUT]).drop_null(), **_WHOLE).take_all()
+    blocks = [msgspec.json.decode(row[_ABOUT], type=_About).counts for row in abouts]
+    counts = total(blocks)
+    Metrics().add(len(blocks), 0, counts)
+    part = partial(both.map_batches, **_WHOLE)
+    result = Tokenized(part(_token_rows), part(_rejects), counts, flow.encoder.spec.special, flow.encoder.spec.notes)
+    look = "The error's `result.rejects` has each row's cause."
+    try:
+        refuse_nothing_kept(counts, look)
+        refuse_too_many(counts, "the dataset", settings, look)
+    except DataError as error:
+        error.result = result
+        raise
+    return result

@@ -1,0 +1,127 @@
+"""`run` on a dataset. Its blocks stream through actors that write shards, and an ordinary run commits those."""
+
+import pickle
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import msgspec
+import pyarrow as pa
+import ray.data
+
+from shardsmith.chat.setup import Chat
+from shardsmith.commands.write import Run, flow_for
+from shardsmith.errors import ConfigError, DataError
+from shardsmith.execution.executors import Executors, local_witnesses
+from shardsmith.execution.flow import Map, Unit
+from shardsmith.execution.plan import refuse_losses
+from shardsmith.execution.ray_data import Done, drain, packed, require_shared, unpacked
+from shardsmith.execution.task import Advance
+from shardsmith.execution.worker import Job, Unreadable
+from shardsmith.formats import FORMATS
+from shardsmith.formats.base import ShardSpec
+from shardsmith.inputs.listing import InputFile
+from shardsmith.options import Settings
+from shardsmith.output.encoding import as_json
+from shardsmith.output.schema import Record, Stored
+from shardsmith.output.store import Store
+from shardsmith.result import Counts, Result
+from shardsmith.stage.blocks import PREFIX, Flows, map_blocks, own_errors
+from shardsmith.storage import Location, Stat
+
+
+@dataclass(frozen=True)
+class _Writing:
+    flows: Flows
+    output: Location
+    masked: bool
+    """Whether the output's earlier shards are."""
+    finished: frozenset[str]
+    rejects_crashers: ClassVar[bool] = True
+
+    def _job(self, unit: Unit | None) -> Job:
+        flow = self.flows.for_unit(unit) if unit else self.flows.text
+        masked = self.masked or bool(unit and unit.layout.has_mask and FORMATS[flow.recipe.format].holds_mask)
+        return Job(flow, self.output, ShardSpec(flow.recipe, flow.encoder.spec.name, masked))
+
+    def check_node(self) -> None:
+        self._job(None).check_node()
+
+    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record | Unreadable:
+        return self._job(unit).process(unit, advance, each)
+
+    def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
+        unit = self.flows.unit(block)
+        record = None if unit.file.source in self.finished else process(unit)
+        if isinstance(record, Unreadable):
+            raise DataError(f"A block of the dataset cannot be read: {record.cause}")
+        counts, stat = record.counts if record else Counts(), unit.file.stat
+        done = Done(bool(record), stat.size, counts.tokens, counts, packed((unit.file.source, stat, record)))
+        return pa.table({"done": [pickle.dumps(done)]})
+
+
+def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
+    started = time.monotonic()
+    if settings["dry_run"] or settings["ray_address"] or settings["executor"] == "local":
+        raise ConfigError(
+            "A dataset is computed once, in the Ray session that it belongs to. Drop dry_run, ray_address and executor."
+        )
+    output = Location.of(settings["output"], settings["output_storage_options"])
+    flow = flow_for(settings, of_tokens=False)
+    flows, store = Flows.of(flow, settings), Store(output, flow.recipe)
+    finished, of_files, masked = set(), set(), False
+    for record in store.each_record():
+        finished |= {record.source} if store.is_whole(record) else set()
+        of_files |= {record.source} if record.shards and not record.source.startswith(PREFIX) else set()
+        masked |= record.masked
+    if not (settings["prune"] or settings["keep_missing"]):
+        refuse_losses(set(), sorted(of_files), store)
+
+    files: list[InputFile] = []
+    repeats: list[InputFile] = []
+    seen: Counter[str] = Counter()
+    written: dict[str, tuple[int, int]] = {}
+    stage = _Writing(flows, output, masked, frozenset(finished))
+    own = flows.chat.files if isinstance(flows.chat, Chat) else {}
+    with store.claimed(flow.encoder.spec.files | own), own_errors():
+        require_shared(local_witnesses(settings))
+        for done in drain(map_blocks(dataset, stage, settings["workers"])):
+            source, stat, record = unpacked(done.outcomes)
+            seen[source] += 1
+            files.append(_stand_in(source if seen[source] == 1 else f"{source}-{seen[source]}", stat, output))
+            if seen[source] > 1 and files[-1].source not in finished:
+                repeats.append(replace(files[-1], prefix=source))
+            elif record:
+                written[source] = len(record.shards), record.counts.tokens
+        for record in _repeated(repeats, Store(output, flow.recipe)) if repeats else ():
+            written[record.source] = len(record.shards), record.counts.tokens
+
+    run = Run(settings, output, Executors(settings, show_progress=False), started, "Tokenizing")
+    result = run.carry_out(flow, files, [])
+    result.shards_written = sum(shards for shards, _ in written.values())
+    result.tokens_written = sum(tokens for _, tokens in written.values())
+    result.shards_skipped -= result.shards_written
+    return result
+
+
+def _stand_in(source: str, stat: Stat, near: Location) -> InputFile:
+    return InputFile(source, near / source, stat, root=None, former_place=source)
+
+
+def _repeated(repeats: list[InputFile], store: Store) -> list[Record]:
+    """Equal blocks have one name. A dataset that holds one twice, as a union with itself does, keeps it twice."""
+    wanted = {file.prefix for file in repeats}
+    firsts = {record.source: record for record in store.each_record() if record.source in wanted}
+    records = []
+    for file in repeats:
+        record = msgspec.json.decode(as_json(firsts[file.prefix]), type=Record)
+        stored: Stored
+        for stored in record.files:
+            first, stored.path = stored.path, stored.path.replace(record.source, file.source, 1)
+            (store.folder / stored.path).copy_from(store.folder / first)
+        record.source = file.source
+        (store.folder / record.path).write(as_json(record))
+        records.append(record)
+    return records
