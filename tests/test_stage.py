@@ -46,7 +46,7 @@ def test_tokenize_gives_rows_and_rejects_and_computes_each_row_once(cluster, ora
     write(tmp_path / "in/a.parquet", [None, *texts[:20]], source=["web"] * 21, id=list(range(21)))
     write(tmp_path / "in/b.parquet", [*texts[20:], " "], source=["books"] * 32, id=list(range(21, 53)))
     rows, dropped, counts = cluster.call(tokenize_and_use_twice, tmp_path / "in", tmp_path / "trace")
-    expected = framed(oracle, "gpt2", texts[:50], GPT2_EOS) + [[64, 1279, 91, 437, 1659, 5239, 91, 29, 275, GPT2_EOS]]
+    expected = [*framed(oracle, "gpt2", texts[:50], GPT2_EOS), [64, 1279, 91, 437, 1659, 5239, 91, 29, 275, GPT2_EOS]]
     assert [list(row["input_ids"]) for row in rows] == expected
     assert {name: rows[20][name] for name in list(rows[20])[1:]} == {"exact": True, "source": "books", "id": 21}
     why = {"reject_reason": "empty", "reject_detail": "null or blank"}

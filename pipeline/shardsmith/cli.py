@@ -168,6 +168,9 @@ def _inputs(given: dict[str, Any], inputs: list[str]) -> list[str]:
 
 
 def _interrupt(number: int, _: object) -> NoReturn:
+    # Schedulers send SIGTERM more than once, and that must not cut the clean-up short. A second Ctrl-C is meant to.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     raise KeyboardInterrupt(number)
 
 
@@ -195,7 +198,8 @@ def main() -> int:
     arguments = sys.argv[1:]
     tune_process()
     forgo_pandas()
-    signal.signal(signal.SIGTERM, _interrupt)
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, _interrupt)
     result: _Result | None = None
     command, message, code = None, None, 0
     # Until the settings are known, so that an error in them is logged like any other.
@@ -212,7 +216,7 @@ def main() -> int:
         result, message, code = cast("_Result | None", error.result), str(error), error.exit_code
     except KeyboardInterrupt as stop:
         message = "Interrupted. Finished work is kept; run the same command to go on."
-        code = 128 + (stop.args[0] if stop.args else signal.SIGINT)
+        code = 128 + stop.args[0]
     if json_log:
         _log_ending(command, result, message, code)
     else:

@@ -125,7 +125,8 @@ def require_shared(paths: dict[str, str]) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    listed = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = [node for node in listed if node["Alive"] and node["Resources"].get("CPU")]
     own = ray.get_runtime_context().get_node_id()
     unseen = ray.remote(num_cpus=0)(lambda: [path for path in paths if not Path(path).exists()])
     asked = {
