@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import shardsmith
 from ray_cluster import Cluster
-from s3_server import S3Server, keep_off_real_clouds
+from s3_support import S3Server, keep_off_real_clouds
 from support import GPT2, MATERIAL, ROOT, write
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

@@ -16,7 +16,7 @@ import pytest
 import shardsmith
 from chaos import VICTIMS, actors, running, stored, storm
 from ray_cluster import Cluster, hide_from_one_node
-from s3_server import FAULTS, Proxy
+from s3_support import FAULTS, Proxy
 from support import COMMAND, GPT2, MATERIAL, cli, cli_json, contents, documents, write
 
 # T5 is slow enough for a run to be caught in the act.

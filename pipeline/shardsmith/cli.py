@@ -23,7 +23,7 @@ from shardsmith.result import Comparison, Diagnosis, Result, Verification
 from shardsmith.summary import printable, summarize
 from shardsmith.tuning import forgo_pandas, tune_process
 from shardsmith.viewing.result import Report, Showing
-from shardsmith.viewing.terminal import present
+from shardsmith.viewing.terminal import present, until_the_reader_leaves
 
 _Result = Result | Verification | Diagnosis | Comparison | Showing | Report
 _EXIT_CODES = "exit codes: 0 done; 1 the data is at fault; 2 the call or config is; 3 storage or cluster trouble"
@@ -223,7 +223,8 @@ def main() -> int:
         _print_ending(result, message, "--json" in arguments)
     if "--json" in arguments:
         failure = {"error": message, "exit_code": code} if message else {}
-        print(json.dumps((msgspec.to_builtins(result) or {}) | failure, indent=2))
+        with until_the_reader_leaves():
+            print(json.dumps((msgspec.to_builtins(result) or {}) | failure, indent=2))
     # The interpreter would otherwise search every object for garbage on its way out.
     gc.freeze()
     return code

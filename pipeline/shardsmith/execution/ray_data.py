@@ -5,6 +5,7 @@ Tasks and their outcomes are pickled here and stay opaque to Ray, which logs the
 
 import pickle
 import threading
+import warnings
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +18,7 @@ from shardsmith.execution.metrics import Metrics, counts_of
 from shardsmith.result import Counts
 
 # Without a limit, Ray would retry a unit that kills its actor for ever.
-RETRIES = 3
+_RETRIES = 3
 _ANSWER_SECONDS = 60
 
 
@@ -90,7 +91,9 @@ class Hired:
         # Ray does not limit Rust thread pools, and each actor has one core.
         self._held.enter_context(threads_per_call(1))
         # Ray gives a restarted actor the tasks that it died on, and one of them may be why.
-        attempts = Attempts(pickle.loads(job), isolate=ray.get_runtime_context().was_current_actor_reconstructed)
+        with warnings.catch_warnings(action="ignore"):  # It uses a deprecated property of Ray's own.
+            restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        attempts = Attempts(pickle.loads(job), isolate=restarted)
         attempts.check_node()
         return attempts
 
@@ -163,22 +166,25 @@ def map_on_actors(work: Work) -> Generator[Done]:
         max_concurrent_calls_per_actor=work.lanes,
         enable_true_multi_threading=work.lanes > 1,
     )
-    dataset = tasks.map_batches(
-        _Actor,
-        fn_constructor_args=[work],
-        batch_size=1,
-        batch_format="pyarrow",
-        compute=pool,
-        num_cpus=1,
-        max_task_retries=RETRIES,
-    )
-    # The dataset's own copy of the context: the caller's stays as it is.
+    dataset = on_actors(tasks, _Actor, fn_constructor_args=[work], batch_size=1, compute=pool, num_cpus=1)
     dataset.context.enable_progress_bars = False
     # A unit gives no output until it is done, and a huge gzip file can take hours.
     dataset.context.execution_no_progress_timeout_s = -1
     dataset.context.print_on_execution_start = False
     with explained():
         yield from drain(dataset)
+
+
+def on_actors(dataset: Any, actor: type, **options: Any) -> Any:
+    """`map_batches` with a limit on retries, and with a context that can be changed without changing the caller's."""
+    with warnings.catch_warnings():
+        # Ray 2.61 warns of extra options, though it has no other way to set this one.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        mapped = type(dataset).copy(dataset, _deep_copy=True)
+        mapped = mapped.map_batches(actor, batch_format="pyarrow", max_task_retries=_RETRIES, **options)
+    # Whatever is passed over would be rows that no one has accounted for.
+    mapped.context.max_errored_blocks = 0
+    return mapped
 
 
 def drain(dataset: Any) -> Generator[Done]:

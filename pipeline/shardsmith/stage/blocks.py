@@ -15,7 +15,7 @@ from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.commands.conversations import for_conversations
 from shardsmith.errors import ConfigError, ShardsmithError
 from shardsmith.execution.flow import Flow, Unit
-from shardsmith.execution.ray_data import RETRIES, Hired, explained, for_hire
+from shardsmith.execution.ray_data import Hired, explained, for_hire, on_actors
 from shardsmith.inputs.columns import ColumnError, choose_in_schema
 from shardsmith.inputs.listing import InputFile
 from shardsmith.options import Settings
@@ -24,6 +24,7 @@ from shardsmith.storage import Location
 
 PREFIX = "block-"
 """A block's source is this and a digest of its content, as nothing else about it is the same in the next run."""
+_FEW_CORES = 2
 
 
 class _Held(AbstractFileSystem):  # type: ignore[misc]
@@ -106,22 +107,20 @@ class _Tokenize:
 
 def map_blocks(dataset: ray.data.Dataset, stage: Stage, workers: int | None) -> ray.data.Dataset:
     job = for_hire(stage)
-    mapped = dataset.map_batches(
+    # On a tiny cluster, actors that held cores could leave none to the steps that feed them.
+    cpus = int(ray.cluster_resources().get("CPU", 0))
+    shares = 0 < cpus <= _FEW_CORES
+    mapped: ray.data.Dataset = on_actors(
+        dataset,
         _Tokenize,
         # Behind a function, as Ray logs the arguments that it can read.
         fn_constructor_args=[lambda: Hired(job)],
         batch_size=None,
-        batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers),
-        # The steps before this one need a core too.
-        num_cpus=int(ray.cluster_resources().get("CPU", 0) != 1),
-        max_task_retries=RETRIES,
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers or (cpus if shares else None)),
+        num_cpus=int(not shares),
     )
-    # The new dataset's own copy of the context: the caller's stays as it is.
     mapped.context.execution_options.preserve_order = True
     mapped.context.raise_original_map_exception = True
-    # A block that is passed over would be rows that no one has accounted for.
-    mapped.context.max_errored_blocks = 0
     return mapped
 
 
