@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,9 +36,15 @@ def present(result: Showing | Report) -> None:
     width = shutil.get_terminal_size((120, 0)).columns
     printer = _Printer(result, _has_colour(result.color), max(width, _NARROWEST) - len(_INDENT))
     encoding = sys.stdout.encoding or "utf-8"
-    try:
+    with until_the_reader_leaves():
         for line in printer.lines():
             print(line.encode(encoding, "backslashreplace").decode(encoding))
+
+
+@contextmanager
+def until_the_reader_leaves() -> Iterator[None]:
+    try:
+        yield
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has seen enough. Python would try once more to flush on its way out, and complain.
