@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+METRICS_PORT = 8080
 UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 _NSENTER = ["nsenter", "--net", *(["--user", "--preserve-credentials"] if os.geteuid() else [])]
 # `ip link set lo up`, without iproute2. Then it holds the namespace open until its stdin closes.
@@ -59,6 +60,7 @@ class Head:
         assert self._network.stdout.readline() == b"up\n"
         command = ["ray", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0", '--resources={"TPU": 0}']
         command += [f"--object-store-memory={128 << 20}", f"--temp-dir={folder}", "--disable-usage-stats"]
+        command += [f"--metrics-export-port={METRICS_PORT}"]
         with (folder / "output").open("w") as log:
             self.process = self.start(*command, stdout=log, stderr=log, env=variables)
 

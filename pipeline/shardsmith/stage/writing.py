@@ -24,6 +24,7 @@ from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.inputs.listing import InputFile
 from shardsmith.options import Settings
+from shardsmith.output.catalog import scratch_explained
 from shardsmith.output.encoding import as_json
 from shardsmith.output.schema import Record, Stored
 from shardsmith.output.store import Store
@@ -62,6 +63,7 @@ class _Writing:
         return pa.table({"done": [pickle.dumps(done)]})
 
 
+@scratch_explained()
 def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
     started = time.monotonic()
     if settings["dry_run"] or settings["ray_address"] or settings["executor"] == "local":

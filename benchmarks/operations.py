@@ -1,0 +1,104 @@
+"""What a scheduled job meets: reruns, tiny files, slow storage, and a million units.
+
+python benchmarks/operations.py CORPUS [--only rerun tiny latency units]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from measuring import HERE, MATERIAL, OUTPUT, measure, row, shardsmith, table
+
+sys.path.append(str(HERE.parent / "tests"))
+from s3_support import Proxy, S3Server, keep_off_real_clouds
+
+_FILES = 10_000
+_ROUNDS = 3
+_GPT2 = ["-t", MATERIAL / "gpt2"]
+
+
+def _tiny_files(corpus: Path, folder: Path) -> Path:
+    """Three documents in each, of up to 1,000 characters."""
+    rows = pq.read_table(sorted(corpus.rglob("*.parquet"))[-1], columns=["id", "text"])
+    rows = rows.set_column(1, "text", pc.utf8_slice_codeunits(rows["text"], 0, 1000))
+    folder.mkdir()
+    for number in range(_FILES):
+        pq.write_table(rows.slice(3 * number % (len(rows) - 3), 3), folder / f"{number:05}.parquet")
+    return folder
+
+
+def tiny(given: argparse.Namespace, scratch: Path) -> None:
+    command = shardsmith("run", _tiny_files(given.corpus, scratch / "in"), "-o", OUTPUT, *_GPT2)
+    seconds = statistics.median(measure(command).seconds for _ in range(_ROUNDS))
+    print(f"\n{_FILES:,} tiny files on local disk: {seconds:.1f} s, {_FILES / seconds:,.0f} files/s")
+
+
+def rerun(given: argparse.Namespace, scratch: Path) -> None:
+    files = _tiny_files(given.corpus, scratch / "in")
+    with S3Server(scratch) as s3, mock.patch.dict(os.environ, s3.env):
+        bucket = s3.bucket()
+        s3.fs.put(f"{files}/", f"{bucket}/in/", recursive=True)
+        command = shardsmith("run", f"s3://{bucket}/in", "-o", f"s3://{bucket}/out", *_GPT2)
+        first = measure(command).seconds
+        command += ["--executor", "ray"]
+        seconds = statistics.median(measure(command).seconds for _ in range(_ROUNDS))
+        with Proxy(s3) as proxy, mock.patch.dict(os.environ, proxy.env):
+            assert json.loads(measure(command).stdout)["shards_skipped"] == _FILES
+    print(
+        f"\n{_FILES:,} inputs on S3: first run {first:.0f} s; rerun {seconds:.1f} s, in {len(proxy.requests)} requests"
+    )
+
+
+def latency(given: argparse.Namespace, scratch: Path) -> None:
+    table("executor", "no delay, s", "50 ms on each request, s", "share of the throughput", "requests")
+    with S3Server(scratch) as s3:
+        bucket = s3.bucket()
+        s3.fs.put(f"{given.corpus}/", f"{bucket}/in/", recursive=True)
+        for executor in "local", "ray":
+            times: dict[float, list[float]] = {0: [], 0.05: []}
+            for delay in [*times] * _ROUNDS:
+                places = f"s3://{bucket}/in", "-o", f"s3://{s3.bucket()}/out"
+                with Proxy(s3, delay=delay) as proxy, mock.patch.dict(os.environ, proxy.env):
+                    command = shardsmith("run", *places, "-t", MATERIAL / "llama3", "--executor", executor)
+                    times[delay].append(measure(command).seconds)
+            quick, slow = map(statistics.median, times.values())
+            row(executor, f"{quick:.1f}", f"{slow:.1f}", f"{quick / slow:.0%}", str(len(proxy.requests)))
+
+
+def units(given: argparse.Namespace, scratch: Path) -> None:
+    from simulated import UNITS_IN_A_FILE
+
+    (scratch / "in").mkdir()
+    for number in range(given.units // UNITS_IN_A_FILE):
+        (scratch / f"in/CC-MAIN-2026-40-{number:06}.parquet").touch()
+    table(f"{given.units:,} units", "peak MB", "wall s", "driver CPU, µs a unit", "its Ray session's CPU, µs a unit")
+    for name in "first run", "rerun":
+        done = measure([sys.executable, HERE / "simulated.py", scratch / "in", scratch / "out", MATERIAL / "gpt2"])
+        report = json.loads(done.stdout)
+        assert report["complete"] and report["written"] + report["skipped"] == given.units, report
+        costs = (f"{report[key] / given.units * 1e6:.0f}" for key in ("cpu", "ray_cpu"))
+        row(name, f"{report['peak'] / 1e6:,.0f}", f"{done.seconds:.0f}", *costs)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (rerun, tiny, latency, units)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--units", type=int, default=1_000_000)
+    given = parser.parse_args()
+    keep_off_real_clouds()
+    for name in given.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](given, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Kill actors, nodes and drivers of runs on a two-node cluster with SeaweedFS, and compare each output with a calm one.
+
+python benchmarks/soak.py CORPUS [--kills 50] [--seed 0]
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from measuring import HERE, MATERIAL, row, table
+
+sys.path.append(str(HERE.parent / "tests"))
+from chaos import VICTIMS, stored, storm
+from ray_cluster import Cluster
+from s3_support import S3Server, keep_off_real_clouds
+from support import cli, cli_json
+
+_KILLS_IN_A_ROUND = 5
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=5, help="the longest wait for the next kill")
+    given = parser.parse_args()
+    keep_off_real_clouds()
+    seeded, kills, endings = random.Random(given.seed), Counter[str](), Counter[int]()
+    with tempfile.TemporaryDirectory() as folder, S3Server(folder) as s3, Cluster(s3.env) as cluster:
+        bucket = s3.bucket()
+        s3.fs.put(f"{given.corpus}/", f"{bucket}/in/", recursive=True)
+        arguments = [f"s3://{bucket}/in", "-t", MATERIAL / "gpt2", "--format", "megatron", "--shard-bytes", 4_000_000]
+        output = f"{bucket}/out"
+        arguments += ["-o", f"s3://{output}"]
+        expected = cli_json(*arguments, env=s3.env)
+        calm = stored(s3, output)
+        table("round", "kills", "exit codes", "same bytes", "verify")
+        while kills.total() < given.kills:
+            s3.fs.rm(list(map(f"{output}/{{}}".format, calm)))
+            victims = seeded.choices(VICTIMS, [3, 2, 2, 1], k=min(_KILLS_IN_A_ROUND, given.kills - kills.total()))
+            result, killed, codes = storm(arguments, cluster, victims, seeded.random(), given.seconds)
+            same = stored(s3, output) == calm and result["rejects"] == expected["rejects"]
+            passes = cli("verify", f"s3://{output}", env=s3.env).returncode == 0
+            kills += killed
+            endings.update(codes)
+            row(str(endings[0]), str(dict(killed)), str(codes), str(same), str(passes))
+            if not (same and passes):
+                sys.exit("The output differs.")
+    print(f"\n{kills.total()} kills: {dict(kills)}. Exit codes: {dict(endings)}. Every output equals the calm one.")
+
+
+if __name__ == "__main__":
+    main()
