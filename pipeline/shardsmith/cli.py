@@ -16,11 +16,11 @@ import msgspec
 from shardsmith._version import __version__
 from shardsmith.commands import perform
 from shardsmith.config import resolve
-from shardsmith.errors import ConfigError, ShardsmithError, did_you_mean, redact
+from shardsmith.errors import ConfigError, ShardsmithError, did_you_mean, printable, redact
 from shardsmith.log import log_event
 from shardsmith.options import choices, describe_options
 from shardsmith.result import Comparison, Diagnosis, Result, Verification
-from shardsmith.summary import printable, summarize
+from shardsmith.summary import summarize
 from shardsmith.tuning import forgo_pandas, tune_process
 from shardsmith.viewing.result import Report, Showing
 from shardsmith.viewing.terminal import present, until_the_reader_leaves

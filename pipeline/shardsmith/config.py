@@ -65,6 +65,9 @@ def resolve(command: str, given: Mapping[str, Any], config_file: str | os.PathLi
     for name in "inputs", "allow_special", "source":
         if isinstance(values[name], str):
             values[name] = [values[name]]
+    for name in "shard", "id":
+        if type(values[name]) is int:
+            values[name] = str(values[name])
     if isinstance(values["tokenizer"], dict):
         _refuse_unknown(values["tokenizer"], TiktokenSettings.__annotations__, "tokenizer setting")
     if isinstance(pad_id := values["input_pad_id"], str) and pad_id != "none":

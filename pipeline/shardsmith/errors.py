@@ -49,6 +49,11 @@ def redact(text: str) -> str:
     return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 
+def printable(text: str) -> str:
+    """File names and tokens are users' text, and must not steer a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the nearest choice, with a leading space, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

@@ -29,7 +29,7 @@ _Answer = TypeVar("_Answer")
 
 _REMOTE_REQUESTS = 32
 _CREATE_TRIES = 3
-_ABANDONED_SECONDS = 7 * 24 * 3600
+_ABANDONED_SECONDS = 2 * 24 * 3600
 # What tells two versions of a file apart, by the names that file systems use. The first present wins.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
 # botocore's errors, by name, so that a local run need not import it.
@@ -144,6 +144,12 @@ class Location:
     def stat(self) -> Stat:
         with self._explained("read", DataError):
             return _stat(self.fs.info(self.path))
+
+    def modified(self) -> float:
+        """As a timestamp, or 0 where the file system does not say."""
+        with suppress(OSError, NotImplementedError):
+            return float(self.fs.modified(self.path).timestamp())
+        return 0.0
 
     def read(self) -> bytes | None:
         """The whole file, or None when there is none."""

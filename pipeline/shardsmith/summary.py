@@ -19,11 +19,6 @@ _VERDICTS = {
 _Lines = list[tuple[str, str]]
 
 
-def printable(text: str) -> str:
-    """File names and tokens are users' text, and must not steer a terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
-
-
 def summarize(result: Result | Verification | Diagnosis | Comparison) -> str:
     if isinstance(result, Packing):
         heading, lines = _packed(result)

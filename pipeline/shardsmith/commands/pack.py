@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
 
 import msgspec
 
 from shardsmith.commands.packable import Packable, examine
 from shardsmith.errors import DataError, ShardsmithError, StorageError
 from shardsmith.execution.executors import Executors
+from shardsmith.execution.task import AnyUnit, Outcome, Task
 from shardsmith.options import Settings
 from shardsmith.output import card
+from shardsmith.output.catalog import scratch_explained
 from shardsmith.output.schema import CARD, CLAIM, FORMAT_VERSION, TOKENIZER, Manifest, Origin, Record
 from shardsmith.output.store import Store
 from shardsmith.packing import plan
@@ -26,6 +27,7 @@ from shardsmith.storage import Location
 _MUCH_PADDING = 0.05
 
 
+@scratch_explained()
 def pack(settings: Settings, show_progress: bool) -> Packing:
     started = time.monotonic()
     output = Location.of(settings["output"], settings["output_storage_options"])
@@ -66,7 +68,7 @@ class _Shuffle:
 
     def first_hands(self) -> list[plan.Hand]:
         hands = self._plan.first_hands()
-        Executors(self._settings, False).check(cast(Any, hands))
+        Executors(self._settings, False).check(hands)
         return hands
 
     def carry_out(self, hands: list[plan.Hand], finished: list[Record]) -> list[Record]:
@@ -88,7 +90,7 @@ class _Shuffle:
             with suppress(ShardsmithError):
                 spills.clear()
 
-    def _run(self, doing: str, task: Any, units: list[Any]) -> list[Any]:
+    def _run(self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit]) -> list[Outcome]:
         executors = Executors(self._settings, self._show_progress)
         self.executor = executors.choose(units)
         return executors.run(doing, task, units)
@@ -184,8 +186,7 @@ def _result(
         )
     if packing.val_fraction and not splits["val"].documents:
         notes.append("No document was held out, so there is no validation shard. Raise --val-fraction.")
-    if manifest.recipe.format == "megatron" and not card.blend_root(output):
-        notes.append("Megatron splits its blend file on spaces, so that lists paths from the output folder.")
+    notes += card.notes(manifest.recipe.format, output)
     return Packing(
         **msgspec.structs.asdict(manifest.counts),
         output=str(output),

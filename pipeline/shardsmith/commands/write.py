@@ -9,7 +9,6 @@ from functools import partial
 
 import msgspec
 
-from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.commands.conversations import with_chat
 from shardsmith.commands.sources import list_sources, without_bystanders
 from shardsmith.errors import ConfigError, DataError, some_of
@@ -24,7 +23,7 @@ from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.inputs.listing import InputFile
 from shardsmith.migration.converting import converting
-from shardsmith.options import Dtype, Settings
+from shardsmith.options import Settings
 from shardsmith.output import card
 from shardsmith.output.catalog import scratch_explained
 from shardsmith.output.schema import CLAIM, Asked, Parent, Record
@@ -141,18 +140,13 @@ def flow_for(settings: Settings, of_tokens: bool, may_widen: bool = False) -> Fl
     if path := settings["model_config"]:
         for symptom in too_few_rows(read_model(path), size - 1, "The tokenizer's", size):
             raise ConfigError(f"{symptom.fact} {symptom.fix}")
-    kind, fits = FORMATS[settings["format"]], id_bits(size) == 16
-    if settings["dtype"] == "uint16" and not (fits or may_widen):
-        raise ConfigError(f"The tokenizer's highest id, {size - 1:,}, does not fit in uint16. Use --dtype {kind.wide}.")
-    # Parquet compresses the unused bytes away, and few of its readers expect unsigned ids.
-    narrow = fits and (settings["dtype"] == "uint16" or (settings["dtype"] is None and kind.name != "parquet"))
-    dtype: Dtype = "uint16" if narrow else kind.wide
+    # A migration keeps the old width only where the new ids allow it.
+    asked = None if may_widen and settings["dtype"] == "uint16" and id_bits(size) > 16 else settings["dtype"]
+    dtype = FORMATS[settings["format"]].dtype_for(size, asked)
     recipe = Recipe.of(settings, encoder.backend.identity(), encoder.spec.special, dtype, of_tokens)
     if not of_tokens:
         return Flow(encoder, recipe, settings["text_column"])
-    flow = TokenFlow(
-        encoder, recipe, settings["text_column"], turn_rules=turn_rules(encoder, usable_chat(encoder, settings))
-    )
+    flow = TokenFlow.of(encoder, recipe, settings, settings["text_column"])
     return converting(flow, settings) if settings["from_tokenizer"] else flow
 
 
@@ -187,8 +181,7 @@ def _planned(job: Job, plan: Plan, executor: str, files: int, ignored: list[str]
     if len(held_out := sorted(filter(_HELD_OUT.search, sources))) < len(sources):
         lists["These look held out, but share the output with the other inputs"] = held_out
     notes = [f"{heading}: {some_of(names, 3)}" for heading, names in lists.items() if names]
-    if recipe.format == "megatron" and not card.blend_root(job.output):
-        notes.append("Megatron splits its blend file on spaces, so that lists paths from the output folder.")
+    notes += card.notes(recipe.format, job.output)
     return Result(
         tokens=plan.finished.tokens,
         output=str(job.output),

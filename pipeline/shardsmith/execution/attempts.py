@@ -7,16 +7,16 @@ from typing import Generic
 from shardsmith.errors import StorageError
 from shardsmith.execution.flow import Map, Unit
 from shardsmith.execution.isolation import Crashing, Isolation
-from shardsmith.execution.task import Advance, Outcome, Task
+from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
 
 # The storage client has its own quick retries. These outlast a restart or a spell of throttling.
 _PAUSES = (1.0, 4.0)
 
 
-class Attempts(Generic[Outcome]):
+class Attempts(Generic[AnyUnit, Outcome]):
     """A task that is tried again after storage trouble, and in a process of its own where it may crash."""
 
-    def __init__(self, task: Task[Outcome], isolate: bool) -> None:
+    def __init__(self, task: Task[AnyUnit, Outcome], isolate: bool) -> None:
         self.task, self._isolate = task, isolate
         self._lock = threading.Lock()
         self._isolation: Isolation | None = None
@@ -24,7 +24,7 @@ class Attempts(Generic[Outcome]):
     def check_node(self) -> None:
         self.task.check_node()
 
-    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Outcome:
+    def process(self, unit: AnyUnit, advance: Advance, each: Map = map) -> Outcome:
         for pause in _PAUSES:
             try:
                 return self._once(unit, advance, each)
@@ -36,7 +36,7 @@ class Attempts(Generic[Outcome]):
                 advance(0, 0)  # It raises when the run has been stopped.
         return self._once(unit, advance, each)
 
-    def _once(self, unit: Unit, advance: Advance, each: Map) -> Outcome:
+    def _once(self, unit: AnyUnit, advance: Advance, each: Map) -> Outcome:
         if not self._isolate:
             try:
                 return self.task.process(unit, advance, each)

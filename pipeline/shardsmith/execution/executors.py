@@ -1,15 +1,14 @@
 """Choose between threads and Ray, and run a task's units there."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from shardsmith.execution.attempts import Attempts
-from shardsmith.execution.flow import Unit
 from shardsmith.execution.local import run_in_threads
 from shardsmith.execution.on_ray import RayExecutor, is_attached
-from shardsmith.execution.task import Outcome, Task
+from shardsmith.execution.task import AnyUnit, Outcome, Portion, Task
 from shardsmith.options import Settings
 from shardsmith.progress import Progress
 from shardsmith.storage import Location, is_remote
@@ -48,21 +47,23 @@ class Executors:
         self._settings = settings
         self._log_format = settings["log_format"] if show_progress else None
 
-    def choose(self, units: list[Unit]) -> str:
+    def choose(self, units: Sequence[Portion]) -> str:
         if self._asked != "auto":
             return self._asked
         wide = min(self._workers, _cores(), len(units)) > _CORES_THAT_THREADS_FEED
         large = sum(unit.part.size for unit in units) > _LARGE_JOB_BYTES
         return "ray" if self.ray.address or is_attached() or (wide and large) else "local"
 
-    def check(self, units: list[Unit]) -> None:
+    def check(self, units: Sequence[Portion]) -> None:
         if units and self.choose(units) == "ray":
             self.ray.check_address()
 
-    def run(self, doing: str, task: Task[Outcome], units: list[Unit]) -> list[Outcome]:
+    def run(self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit]) -> list[Outcome]:
         return list(self.stream(doing, task, units))
 
-    def stream(self, doing: str, task: Task[Outcome], units: list[Unit], wary: bool = False) -> Generator[Outcome]:
+    def stream(
+        self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit], wary: bool = False
+    ) -> Generator[Outcome]:
         """The outcomes, in any order. No worker is still running once this is exhausted or closed.
 
         A crash in a thread ends the whole process, so a run that is `wary` of one works in child processes.

@@ -8,13 +8,12 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
-from shardsmith.execution.flow import Unit
-from shardsmith.execution.task import Advance, Outcome, Task
+from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
 from shardsmith.tokenizer.tokenizers_backend import threads_per_call
 
 
 def run_in_threads(
-    workers: int, lanes: int, task: Task[Outcome], units: list[Unit], advance: Advance
+    workers: int, lanes: int, task: Task[AnyUnit, Outcome], units: list[AnyUnit], advance: Advance
 ) -> Generator[Outcome]:
     """Each worker has `lanes` units under way, and computes on one of them at a time."""
     stopped = threading.Event()

@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 
 from shardsmith.errors import ConfigError, ShardsmithError, StorageError
 from shardsmith.execution.child import Child, Died
-from shardsmith.execution.flow import Unit
 from shardsmith.execution.ray_data import Done, Work, for_hire, map_on_actors, packed, unpacked
-from shardsmith.execution.task import Advance, Outcome, Task
+from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
 
 # Ray spends about 15 ms on a task, so tiny files travel together.
 _TASK_BYTES = 2 << 20
@@ -67,7 +66,7 @@ class RayExecutor(ExitStack):
         self._driver.send((self.address, self._cpus))
 
     def run(
-        self, job: Task[Outcome], units: list[Unit], shared: dict[str, str], advance: Advance
+        self, job: Task[AnyUnit, Outcome], units: list[AnyUnit], shared: dict[str, str], advance: Advance
     ) -> Generator[Outcome]:
         self.start()
         tasks = list(map(packed, _bundle(units, self._cpus * self._lanes)))
@@ -90,11 +89,11 @@ def _through(driver: Child, work: Work) -> Generator[Done]:
         raise StorageError(f"Ray stopped early ({died.last_words}). Run again; finished work is kept.") from None
 
 
-def _bundle(units: list[Unit], workers: int) -> list[list[Unit]]:
+def _bundle(units: list[AnyUnit], workers: int) -> list[list[AnyUnit]]:
     most = min(max(len(units) // (4 * workers), 1), _TASK_UNITS)
     count = max(_MOST_TASKS, _TASKS_PER_WORKER * workers)
     most, enough = max(most, len(units) // count), max(_TASK_BYTES, sum(unit.part.size for unit in units) // count)
-    tasks: list[list[Unit]] = [[]]
+    tasks: list[list[AnyUnit]] = [[]]
     size = 0
     for unit in units:
         if size >= enough or len(tasks[-1]) >= most:

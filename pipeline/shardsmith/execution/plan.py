@@ -53,7 +53,7 @@ def make_plan(files: list[InputFile], store: Store, flow: Flow, prune: bool) -> 
     gone = {old.source for old in committed if old.kept and old.source not in order}
     # For each file, a bit for each finished part; and the number of its parts, once a record has told.
     done, parts = [0] * len(files), [-1] * len(files)
-    for record in store.each_record():
+    for record in store.records():
         if (index := order.get(record.source)) is None:
             gone.update([record.source] if record.shards else [])
         elif (

@@ -8,14 +8,24 @@ from typing import Protocol, TypeVar
 from shardsmith._version import __version__
 from shardsmith.batch import Batch
 from shardsmith.execution.flow import Map, Unit
+from shardsmith.inputs.layout import Part
 
+
+class Portion(Protocol):
+    """All that an executor knows of a unit."""
+
+    @property
+    def part(self) -> Part: ...
+
+
+AnyUnit = TypeVar("AnyUnit", bound=Portion, contravariant=True)
 Outcome = TypeVar("Outcome", covariant=True)
 
 Advance = Callable[[int, int], None]
 """Told how many more stored bytes were read, and how many more tokens were made."""
 
 
-class Task(Protocol[Outcome]):
+class Task(Protocol[AnyUnit, Outcome]):
     """It is pickled once for each Ray actor.
 
     If it sets `rejects_crashers`, a row of its flow that crashes the process comes back in `Unit.crashers`.
@@ -24,7 +34,7 @@ class Task(Protocol[Outcome]):
     def check_node(self) -> None:
         """Raise if this machine cannot do the work."""
 
-    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Outcome:
+    def process(self, unit: AnyUnit, advance: Advance, each: Map = map) -> Outcome:
         """It may be called twice for one unit, and from several threads at once."""
 
 

@@ -7,15 +7,15 @@ from typing import ClassVar
 import numpy as np
 
 from shardsmith.batch import Batch, raw_bytes
-from shardsmith.errors import ConfigError, DataError
+from shardsmith.errors import DataError
 from shardsmith.execution.flow import Flow, Map, Unit
 from shardsmith.execution.task import Advance, libraries, reporting
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.ledger import Ledger
 from shardsmith.output.encoding import as_json
-from shardsmith.output.publish import UnitWriter
-from shardsmith.output.schema import CLAIM, FORMAT_VERSION, Record
+from shardsmith.output.publish import UnitWriter, require_visible
+from shardsmith.output.schema import FORMAT_VERSION, Record, length_histogram
 from shardsmith.result import Counts
 from shardsmith.rules.labels import leaves_untrained
 from shardsmith.rules.turns import close_for_scanning
@@ -38,13 +38,12 @@ class Job:
     rejects_crashers: ClassVar[bool] = True
 
     def check_node(self) -> None:
-        if (self.output / CLAIM).read() is None:
-            raise ConfigError(f"A Ray worker cannot see the output {self.output}. Use storage that every node shares.")
+        require_visible(self.output)
 
     def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record | Unreadable:
         """Publish a unit's shards and rejects, then its record. Doing so twice gives the same files."""
         ledger = Ledger()
-        histogram = np.zeros(40, np.int64)
+        histogram = length_histogram(np.empty(0, np.int64))
 
         def keep(batch: Batch) -> Batch:
             if not self.spec.masked and leaves_untrained(batch):
@@ -52,7 +51,7 @@ class Job:
             if FORMATS[self.spec.recipe.format].scans_for_eos:
                 batch = close_for_scanning(batch, self.spec.recipe.eos_id, ledger)
             writer.write(batch)
-            histogram[:] += np.bincount(np.log2(batch.lengths).astype(np.intp), minlength=len(histogram))
+            histogram[:] += length_histogram(batch.lengths)
             return batch
 
         try:

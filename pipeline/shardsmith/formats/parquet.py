@@ -22,9 +22,22 @@ def schema_of(spec: ShardSpec) -> pa.Schema:
     return pa.schema(columns | provenance.fields(spec))
 
 
+def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
+    # Arrow's casts are checked: an id or an offset that does not fit raises.
+    offsets = pa.array(batch.offsets).cast(pa.int32())
+    values = {"input_ids": pa.array(batch.ids).cast(schema.field("input_ids").type.value_type)}
+    if batch.attention is not None:
+        values["attention_mask"] = batch.attention.view(np.int8)
+    if "labels" in schema.names:
+        ids = values["input_ids"].cast(pa.int32()).to_numpy()
+        values["labels"] = ids if batch.trained is None else np.where(batch.trained, ids, IGNORED_LABEL)
+    lists = {name: pa.ListArray.from_arrays(offsets, flat) for name, flat in values.items()}
+    return provenance.table(batch, schema, **lists)
+
+
 class _Writer:
     def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
-        self._schema, self._spec = schema_of(spec), spec
+        self._schema = schema_of(spec)
         self._held: list[pa.RecordBatch] = []
         self._held_tokens = 0
         # Ids written as four planes of bytes compress well and fast, as the high planes barely vary.
@@ -41,16 +54,7 @@ class _Writer:
         )
 
     def write(self, batch: Batch) -> None:
-        # Arrow's casts are checked: an id or an offset that does not fit raises.
-        offsets = pa.array(batch.offsets).cast(pa.int32())
-        values = {"input_ids": pa.array(batch.ids).cast(self._spec.recipe.dtype)}
-        if batch.attention is not None:
-            values["attention_mask"] = batch.attention.view(np.int8)
-        if self._spec.masked:
-            ids = values["input_ids"].cast(pa.int32()).to_numpy()
-            values["labels"] = ids if batch.trained is None else np.where(batch.trained, ids, IGNORED_LABEL)
-        lists = {name: pa.ListArray.from_arrays(offsets, flat) for name, flat in values.items()}
-        self._held.append(provenance.table(batch, self._schema, **lists))
+        self._held.append(table(batch, self._schema))
         self._held_tokens += len(batch.ids)
         if self._held_tokens >= GROUP_TOKENS:
             self._flush()

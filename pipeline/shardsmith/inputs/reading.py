@@ -91,7 +91,7 @@ def check_sums(file: InputFile) -> None:
 
 
 def damaged(cause: str, kind: str = "checksum_mismatch") -> ShardFault:
-    remedy = "Remove the file if it is there, then repeat the `shardsmith run` or `repair` that made this output."
+    remedy = "Remove the file if it is there, then repeat the `run`, `repair` or `pack` that made this output."
     return ShardFault(kind, cause, remedy)
 
 
@@ -114,6 +114,10 @@ def read(
             f"its footer promises {part.rows:,} rows from row {part.first_row:,} on, "
             f"but {row - part.first_row:,} were read. Replace it, or leave it out."
         )
+    check_unchanged(file)
+
+
+def check_unchanged(file: InputFile) -> None:
     if any(each.location.stat() != each.stat for each in file.files.values()):
         raise DataError("it changed while it was read. Run again once it is no longer being written.")
 

@@ -26,7 +26,7 @@ def guides(manifest: Manifest, folder: Location, has_id: bool) -> dict[str, byte
     files = {CARD: _card(manifest, has_id)}
     if manifest.recipe.format == "megatron":
         train, val = (
-            {blend_root(folder) + shard.path.removesuffix(".bin"): shard.tokens for shard in _of(manifest, split)}
+            {_blend_root(folder) + shard.path.removesuffix(".bin"): shard.tokens for shard in _of(manifest, split)}
             for split in ("train", "val")
         )
         files[megatron.BLEND] = megatron.blend(train)
@@ -43,7 +43,12 @@ def _is_split(manifest: Manifest) -> bool:
     return bool(manifest.recipe.packing and manifest.recipe.packing.val_fraction)
 
 
-def blend_root(folder: Location) -> str:
+def notes(format: str, folder: Location) -> list[str]:
+    spaced = format == "megatron" and not _blend_root(folder)
+    return ["Megatron splits its blend file on spaces, so that lists paths from the output folder."] * spaced
+
+
+def _blend_root(folder: Location) -> str:
     """What goes before a shard's path in the blend. A path with a space cannot stand there."""
     return f"{folder}/" if len(str(folder).split()) == 1 else ""
 

@@ -1,6 +1,6 @@
 """Write one unit's shards, rejects and repairs. Each file is finished in scratch space, then appears whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.batch import Batch, Offsets
+from shardsmith.errors import ConfigError
 from shardsmith.formats import FORMATS, datatrove, parquet
 from shardsmith.formats.base import Scratch, ShardSpec
 from shardsmith.ledger import Ledger
-from shardsmith.output.schema import Shard, Stored, file_name
-from shardsmith.recipe import checksum, digest
+from shardsmith.output.schema import CLAIM, Shard, Stored, file_name
+from shardsmith.recipe import Recipe, checksum, digest
 from shardsmith.rules.padding import pad
 from shardsmith.rules.tokens import split
 from shardsmith.storage import Location
@@ -136,23 +137,34 @@ class UnitWriter(Publisher):
             self.spec = replace(self.spec, has_id=self.spec.has_id or gains_id)
             self._shard = self.open_shard(self.spec, documents.rows["row"][0].as_py())
         shard = self._shard
-        rows = split(documents, recipe.max_length, self._ledger) if recipe.max_length else documents
-        if recipe.pad_to:
-            # Padding can make short rows thousands of times larger, so few are padded at a time.
-            step = max(parquet.GROUP_TOKENS // recipe.pad_to, 1)
-            for start in range(0, len(rows), step):
-                shard.writer.write(pad(rows.slice(start, step), recipe.pad_to, recipe.pad_id, self._ledger))
-        else:
+        for rows in as_stored(documents, recipe, self._ledger):
             shard.writer.write(rows)
+            shard.sequences += len(rows)
+            shard.stored_ids += len(rows.ids)
         shard.documents += len(documents)
-        shard.sequences += len(rows)
-        shard.tokens += len(rows.ids)
-        shard.stored_ids += len(rows) * recipe.pad_to if recipe.pad_to else len(rows.ids)
+        shard.tokens += len(documents.ids)
 
     def _close_shard(self) -> None:
         if self._shard:
             self.shards.append(self.publish_shard(self._shard, "shards"))
             self._shard = None
+
+
+def require_visible(output: Location) -> None:
+    if (output / CLAIM).read() is None:
+        raise ConfigError(f"A Ray worker cannot see the output {output}. Use storage that every node shares.")
+
+
+def as_stored(documents: Batch, recipe: Recipe, ledger: Ledger) -> Iterator[Batch]:
+    """Documents as the rows that hold them: split and padded, if the recipe says so."""
+    rows = split(documents, recipe.max_length, ledger) if recipe.max_length else documents
+    if not recipe.pad_to:
+        yield rows
+        return
+    # Padding can make short rows thousands of times larger, so few are padded at a time.
+    step = max(parquet.GROUP_TOKENS // recipe.pad_to, 1)
+    for start in range(0, len(rows), step):
+        yield pad(rows.slice(start, step), recipe.pad_to, recipe.pad_id, ledger)
 
 
 def _repairs_table(source: str, repairs: dict[str, Offsets]) -> pa.Table:

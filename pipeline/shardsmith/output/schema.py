@@ -4,8 +4,10 @@ import re
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
+from shardsmith.batch import Offsets
 from shardsmith.errors import ConfigError
 from shardsmith.inputs.listing import DATA_SUFFIX
 from shardsmith.options import Dtype, Split
@@ -172,6 +174,11 @@ class Manifest(Head, kw_only=True):
 
 
 _Kind = TypeVar("_Kind", bound=Versioned)
+
+
+def length_histogram(lengths: Offsets) -> Offsets:
+    """Always of one size, so that they add up. A record leaves out the zeros at the end."""
+    return np.bincount(np.log2(lengths).astype(np.intp), minlength=40)
 
 
 def decode(data: bytes, kind: type[_Kind], where: Location) -> _Kind:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, some_of
-from shardsmith.formats.megatron import BLEND
+from shardsmith.formats.megatron import BLEND, SPLIT_BLEND
 from shardsmith.output import card
 from shardsmith.output.catalog import Listing
 from shardsmith.output.encoding import as_json, bundle_pieces, bundled, manifest_pieces
@@ -34,7 +34,7 @@ from shardsmith.tokenizer.sources import FILE_NAMES, TEMPLATE_FILES
 __all__ = ["Store", "as_json"]
 
 _Kind = TypeVar("_Kind", bound=Versioned)
-_OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "repairs", "records", RECORDS, BLEND}
+_OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "repairs", "records", RECORDS, BLEND, SPLIT_BLEND}
 _REQUESTS_AT_A_TIME = 4096
 _BUNDLE_BUFFER = 16 << 20
 
@@ -119,10 +119,7 @@ class Store:
 
         return read
 
-    def records(self) -> list[Record]:
-        return list(self.each_record())
-
-    def each_record(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         """This recipe's records, whether or not their inputs and shards are still there."""
         recipe = self.recipe.digest()
         return (record for record in self._stored_records() if record and record.recipe == recipe)

@@ -12,7 +12,7 @@ from shardsmith.errors import DataError
 from shardsmith.execution.flow import Map
 from shardsmith.execution.task import Advance
 from shardsmith.formats import provenance
-from shardsmith.inputs.reading import check_sums, damaged
+from shardsmith.inputs.reading import check_sums, check_unchanged, damaged
 from shardsmith.inputs.shard_contents import ShardContents
 from shardsmith.options import Split
 from shardsmith.packing.chance import draws, is_held_out, shuffled
@@ -106,8 +106,7 @@ class Dealing:
                 tokens += len(ids)
                 rows = provenance.table(batch, CARRIED, **{name: pa.array(values) for name, values in own.items()})
                 yield replace(batch, rows=rows, ids=ids, mask=mask)
-            if any(each.location.stat() != each.stat for each in file.files.values()):
-                raise DataError("it changed while it was read. Run again once it is no longer being written.")
+            check_unchanged(file)
             if tokens != source.tokens:
                 raise damaged(f"it holds {tokens:,} tokens, and the manifest lists {source.tokens:,}", "wrong_count")
         except DataError as error:

@@ -9,9 +9,9 @@ from shardsmith.batch import CHAT, Batch
 from shardsmith.execution.flow import Map
 from shardsmith.execution.task import Advance, libraries
 from shardsmith.formats.base import ShardSpec
+from shardsmith.output.encoding import as_json
 from shardsmith.output.publish import Publisher
-from shardsmith.output.schema import FORMAT_VERSION, Record
-from shardsmith.output.store import as_json
+from shardsmith.output.schema import FORMAT_VERSION, Record, length_histogram
 from shardsmith.packing.plan import Slot
 from shardsmith.packing.rows import arranged
 from shardsmith.packing.spill import Spills
@@ -32,7 +32,7 @@ class Filling:
     def process(self, slot: Slot, advance: Advance, each: Map = map) -> Record:
         """Doing so twice gives the same files."""
         output, spec = self.spills.folder, self.spec
-        counts, histogram = [], np.zeros(40, np.int64)
+        counts, histogram = [], length_histogram(np.empty(0, np.int64))
         conversations = cut_documents = cut_conversations = 0
         bytes_per_token = slot.part.size / sum(int(window["tokens"].sum()) for window in slot.windows)
         with Publisher(output, slot.split) as publisher, output.spooling():
@@ -40,7 +40,7 @@ class Filling:
             for number, window in enumerate(slot.windows):
                 documents = self.spills.read(window)
                 counts.append(_counts(documents))
-                histogram += np.bincount(np.log2(documents.lengths).astype(np.intp), minlength=len(histogram))
+                histogram += length_histogram(documents.lengths)
                 conversations += documents.rows[CHAT].true_count
                 for rows in arranged(documents, self.recipe, spec.recipe.pad_id, f"{slot.split} {slot.index} {number}"):
                     open_shard.writer.write(rows)

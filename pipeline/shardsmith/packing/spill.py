@@ -15,8 +15,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardsmith.batch import CHAT, ENDS, STARTS, Batch, offsets_of
-from shardsmith.errors import ConfigError, DataError, StorageError
-from shardsmith.output.schema import CLAIM
+from shardsmith.errors import DataError, StorageError
+from shardsmith.output.publish import require_visible
 from shardsmith.recipe import digest
 from shardsmith.storage import Location, for_each, is_scratch
 
@@ -49,8 +49,7 @@ class Spills:
     masked: bool
 
     def check_node(self) -> None:
-        if (self.folder / CLAIM).read() is None:
-            raise ConfigError(f"A Ray worker cannot see the output {self.folder}. Use storage that every node shares.")
+        require_visible(self.folder)
 
     def _file(self, spill: int) -> Location:
         # Named as scratch, so that the next commit removes what a killed run has left.

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 import ray.data
 
@@ -17,14 +16,13 @@ from shardsmith.execution.flow import Map, Unit
 from shardsmith.execution.metrics import Metrics
 from shardsmith.execution.task import Advance
 from shardsmith.execution.worker import counted
-from shardsmith.formats import parquet, provenance
+from shardsmith.formats import parquet
 from shardsmith.formats.base import ShardSpec
 from shardsmith.ledger import REJECT_SCHEMA, Ledger
 from shardsmith.options import Settings
+from shardsmith.output.publish import as_stored
 from shardsmith.output.verdict import refuse_nothing_kept, refuse_too_many
 from shardsmith.result import Counts, total
-from shardsmith.rules.padding import pad
-from shardsmith.rules.tokens import split
 from shardsmith.stage.blocks import Flows, map_blocks, own_errors
 from shardsmith.stage.result import Tokenized
 
@@ -67,11 +65,7 @@ class _Tokenizing:
 
         def keep(documents: Batch) -> Batch:
             if len(documents):
-                recipe = flow.recipe
-                rows = split(documents, recipe.max_length, ledger) if recipe.max_length else documents
-                tokens.append(
-                    _table(pad(rows, recipe.pad_to, recipe.pad_id, ledger) if recipe.pad_to else rows, schema)
-                )
+                tokens.extend(parquet.table(rows, schema) for rows in as_stored(documents, flow.recipe, ledger))
             if (dropped := ledger.settle().rejects) is not None:
                 rejects.append(dropped)
             return documents
@@ -92,16 +86,6 @@ class _Tokenizing:
         both = pa.concat_tables([kept, dropped], promote_options="default")
         about = msgspec.json.encode(_About(counts, len(kept), kept.column_names, dropped.column_names))
         return both.append_column(_ABOUT, pa.chunked_array([[about], pa.nulls(len(both) - 1, pa.binary())]))
-
-
-def _table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
-    values = {"input_ids": batch.ids}
-    if batch.attention is not None:
-        values["attention_mask"] = batch.attention.view(np.int8)
-    if batch.mask is not None:
-        values["labels"] = np.where(batch.mask, batch.ids, -100)
-    offsets = pa.array(batch.offsets).cast(pa.int32())
-    return provenance.table(batch, schema, **{k: pa.ListArray.from_arrays(offsets, v) for k, v in values.items()})
 
 
 def _take(values: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.ChunkedArray:

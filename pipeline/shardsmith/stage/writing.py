@@ -74,7 +74,7 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
     flow = flow_for(settings, of_tokens=False)
     flows, store = Flows.of(flow, settings), Store(output, flow.recipe)
     finished, of_files, masked = set(), set(), False
-    for record in store.each_record():
+    for record in store.records():
         finished |= {record.source} if store.is_whole(record) else set()
         of_files |= {record.source} if record.shards and not record.source.startswith(PREFIX) else set()
         masked |= record.masked
@@ -115,7 +115,7 @@ def _stand_in(source: str, stat: Stat, near: Location) -> InputFile:
 def _repeated(repeats: list[InputFile], store: Store) -> list[Record]:
     """Equal blocks have one name. A dataset that holds one twice, as a union with itself does, keeps it twice."""
     wanted = {file.prefix for file in repeats}
-    firsts = {record.source: record for record in store.each_record() if record.source in wanted}
+    firsts = {record.source: record for record in store.records() if record.source in wanted}
     records = []
     for file in repeats:
         record = msgspec.json.decode(as_json(firsts[file.prefix]), type=Record)

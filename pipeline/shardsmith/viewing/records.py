@@ -83,11 +83,5 @@ def latest_records(folder: Location, output: Finished | None) -> tuple[list[Reco
     for found in versions.values():
         # A file that was mended and read again has records of each version until a run completes.
         parts, *others = found.values()
-        records += max(parts, *others, key=lambda parts: _written(folder / parts[0].path)) if others else parts
+        records += max(parts, *others, key=lambda parts: (folder / parts[0].path).modified()) if others else parts
     return records, bool(output) and not pending
-
-
-def _written(file: Location) -> float:
-    with suppress(OSError, NotImplementedError):
-        return float(file.fs.modified(file.path).timestamp())
-    return 0.0

@@ -2,7 +2,7 @@
 
 import unicodedata
 
-from shardsmith.summary import printable
+from shardsmith.errors import printable
 
 
 def visible(text: str) -> str:
