@@ -156,6 +156,7 @@ def test_a_missing_setting_is_named_also_as_json(source):
     [
         ("max_lenght: 5", "Did you mean 'max_length'?"),
         ("pad_to: 4\npad_to: 8", "line 2: 'pad_to' is repeated"),
+        ("pad_to: 4\nformat:\xa0megatron\nworkers: 1", "line 2: a no-break space follows the colon"),
         ("eos: [SEP]", "put a token in quotes"),
         ("input_storage_options:\n  secret: hunter2: x", "line 2: mapping values are not allowed"),
         ("output_storage_options: {key: '${NOT_SET}'}", "'NOT_SET', which is not set"),

@@ -168,6 +168,11 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         # Not str(error): it quotes the line, which may hold a secret.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        # What was pasted from a web page looks right, and the parser blames the line after it.
+        if error.context_mark and ":\xa0" in (error.context_mark.get_snippet() or ""):
+            raise ConfigError(
+                f"{path}, line {error.context_mark.line + 1}: a no-break space follows the colon. Type a plain one."
+            ) from None
         raise ConfigError(f"{path}{line}: {error.problem}. Correct the YAML.") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -11,6 +11,7 @@ from shardsmith.inputs.layout import Wanted, as_text
 from shardsmith.rules.columns import PER_TOKEN
 
 TEXT_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
+PAIR = {"prompt": "prompt", "completion": "completion"}
 _TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
 _CHAT_NAMES = ("messages", "conversations", "conversation")
 _IDS_NAMES = ("input_ids", "token_ids", "tokens", "ids")
@@ -64,7 +65,7 @@ def choose_columns(names: Collection[str], wanted: Wanted) -> Columns:
 def _chat_columns(names: Collection[str], wanted: Wanted) -> dict[str, str]:
     if wanted.text_column:
         return {}
-    pair = {"prompt": "prompt", "completion": "completion"} if "prompt" in names and "completion" in names else {}
+    pair = PAIR if all(name in names for name in PAIR) else {}
     if wanted.chat_column in pair:
         return pair
     if not wanted.chat_column and not any(name.strip().lower() in _CHAT_NAMES for name in names):

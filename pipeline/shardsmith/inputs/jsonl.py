@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from shardsmith.batch import ENDS, STARTS, offsets_of
 from shardsmith.errors import DataError
-from shardsmith.inputs.columns import Columns, choose_columns
+from shardsmith.inputs.columns import PAIR, Columns, choose_columns
 from shardsmith.inputs.jsonl_chat import plain_conversations
 from shardsmith.inputs.jsonl_lines import Lines, as_str, batches
 from shardsmith.inputs.jsonl_text import plain_documents
@@ -35,8 +35,6 @@ _EXCERPT_CHARS = 200
 _ESCAPED = 6
 _OTHER_FIELDS = 16 << 20
 _MISSING = object()
-# One file may hold both layouts.
-_PAIR = {"prompt": "prompt", "completion": "completion"}
 _SCHEMA = pa.schema({"text": pa.large_binary(), "id": pa.string(), "reason": pa.string(), "detail": pa.string()})
 
 
@@ -134,8 +132,9 @@ def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
     if text is not None and not isinstance(text, str):
         return _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
     try:
+        # One file may hold both layouts.
         chat = (
-            msgspec.json.encode({part: row.get(name) for part, name in (_PAIR | columns.chat).items()})
+            msgspec.json.encode({part: row.get(name) for part, name in (PAIR | columns.chat).items()})
             if columns.chat
             else None
         )

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -9,6 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from shardsmith.batch import offsets_of
+from shardsmith.inputs.columns import PAIR
 
 
 @functools.cache
@@ -20,7 +22,7 @@ def _decoder(parts: tuple[tuple[str, str], ...], id: str, speaker: str, said: st
         forbid_unknown_fields=True,
         gc=False,
     )
-    kinds: dict[str, Any] = {"messages": list[message], "prompt": str, "completion": str}  # type: ignore[valid-type]
+    kinds: dict[str, Any] = {"messages": list[message], **dict.fromkeys(PAIR, str)}  # type: ignore[valid-type]
     # Any other part makes a row more than plain.
     fields: list[Any] = [(part, kinds[part]) if part in kinds else (part, None, None) for part, _ in parts]
     return msgspec.json.Decoder(
@@ -37,7 +39,7 @@ def plain_conversations(lines: list[bytes], parts: dict[str, str], id: str) -> t
             continue
         ids = [row.id for row in rows]
         if "messages" not in parts:
-            return _structs(rows, ("prompt", "completion"), ("prompt", "completion")), ids
+            return _structs(rows, PAIR, PAIR), ids
         lists = [row.messages for row in rows]
         messages = _structs(list(itertools.chain.from_iterable(lists)), ("role", "content"), names)
         column = pa.LargeListArray.from_arrays(offsets_of(list(map(len, lists))), messages)
@@ -45,7 +47,7 @@ def plain_conversations(lines: list[bytes], parts: dict[str, str], id: str) -> t
     return None
 
 
-def _structs(items: list[Any], fields: tuple[str, str], names: tuple[str, str]) -> pa.Array:
+def _structs(items: list[Any], fields: Iterable[str], names: Iterable[str]) -> pa.Array:
     return pa.StructArray.from_arrays(
-        [pa.array(list(map(attrgetter(each), items)), pa.large_string()) for each in fields], names
+        [pa.array(list(map(attrgetter(each), items)), pa.large_string()) for each in fields], list(names)
     )

@@ -31,9 +31,11 @@ def differences(batch: Batch, encoder: Encoder) -> list[Difference]:
     stretches, owner, start = _stretches(batch, encoder)
     again = encoder.encode_texts(_texts(stretches, encoder))
     found: dict[int, Difference] = {}
-    for index, number in enumerate(again.rows["row"].to_pylist()):
+    numbers = again.rows["row"].to_numpy()
+    for index in _unequal(stretches, again, numbers).tolist():
+        number = numbers[index]
         stored, fresh = stretches.sequence(number), again.sequence(index)
-        if np.array_equal(stored, fresh) or not len(wrong := _wrong(stored, fresh, encoder)):
+        if not len(wrong := _wrong(stored, fresh, encoder)):
             continue
         row, at = int(owner[number]), int(wrong[0])
         if row in found:
@@ -41,6 +43,16 @@ def differences(batch: Batch, encoder: Encoder) -> list[Difference]:
         else:
             found[row] = Difference(row, len(wrong), _detail(stored, at, start[number] - batch.offsets[row], encoder))
     return list(found.values())
+
+
+def _unequal(stretches: Batch, again: Batch, numbers: Offsets) -> Offsets:
+    """The rows of `again` whose ids are not those of the stretches with these ascending numbers."""
+    same = stretches.lengths[numbers] == again.lengths
+    compared = np.zeros(len(stretches), bool)
+    compared[numbers[same]] = True
+    stored, fresh = (stretches, again) if compared.all() else (stretches.filter(compared), again.filter(same))
+    same[np.flatnonzero(same)] = ~fresh.holding(np.flatnonzero(stored.ids != fresh.ids))
+    return np.flatnonzero(~same)
 
 
 def _stretches(batch: Batch, encoder: Encoder) -> tuple[Batch, Offsets, Offsets]:
