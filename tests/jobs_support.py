@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-METRICS_PORT = 8080
+_METRICS_PORT = 8080
 UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 _NSENTER = ["nsenter", "--net", *(["--user", "--preserve-credentials"] if os.geteuid() else [])]
 # `ip link set lo up`, without iproute2. Then it holds the namespace open until its stdin closes.
@@ -25,7 +25,7 @@ sys.stdin.read()
 _GET = """
 import os, sys, urllib.request as web
 headers = {"Authorization": "Bearer " + os.environ["RAY_AUTH_TOKEN"]}
-print(web.urlopen(web.Request("http://127.0.0.1:8265" + sys.argv[1], headers=headers)).read().decode())
+print(web.urlopen(web.Request(sys.argv[1], headers=headers)).read().decode())
 """
 
 
@@ -60,7 +60,7 @@ class Head:
         assert self._network.stdout.readline() == b"up\n"
         command = ["ray", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0", '--resources={"TPU": 0}']
         command += [f"--object-store-memory={128 << 20}", f"--temp-dir={folder}", "--disable-usage-stats"]
-        command += [f"--metrics-export-port={METRICS_PORT}"]
+        command += [f"--metrics-export-port={_METRICS_PORT}"]
         with (folder / "output").open("w") as log:
             self.process = self.start(*command, stdout=log, stderr=log, env=variables)
 
@@ -77,10 +77,16 @@ class Head:
         stdout, stderr = process.communicate(timeout=300)
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
-    def get(self, path):
-        done = self.run(sys.executable, "-c", _GET, path)
+    def _fetch(self, port, path):
+        done = self.run(sys.executable, "-c", _GET, f"http://127.0.0.1:{port}{path}")
         assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        return done.stdout
+
+    def get(self, path):
+        return json.loads(self._fetch(8265, path))
+
+    def metrics(self):
+        return self._fetch(_METRICS_PORT, "/metrics")
 
     def descendants(self, word):
         """Live processes of this cluster that have the word in their command line."""

@@ -22,7 +22,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 import shardsmith
-from jobs_support import METRICS_PORT, UNSHARE, Head, wait_for
+from jobs_support import UNSHARE, Head, wait_for
 from shardsmith import cli, config
 from support import GPT2, GPT2_EOS, MATERIAL, ROOT, contents, documents, ids, write
 
@@ -71,15 +71,11 @@ def test_a_job_runs_on_the_cluster_it_was_sent_to_and_ray_learns_no_secret(head,
 
 def test_counters_reach_the_clusters_metrics(head, tmp_path, out):
     def counters():
-        fetch = f"import urllib.request as web; print(web.urlopen('http://127.0.0.1:{METRICS_PORT}').read().decode())"
-        text = head.run(sys.executable, "-c", fetch).stdout
-        return [
-            float(value) for value in re.findall(r'^ray_shardsmith_rejects_total{.*"invalid_utf8".*} (.*)', text, re.M)
-        ]
+        return re.findall(r'^ray_shardsmith_rejects_total{.*"invalid_utf8".*} (.*)', head.metrics(), re.M)
 
     source = write(tmp_path / "in.parquet", [b"a", b"\xff", b"\xfe"])
     assert head.run(*SUBMIT, "run", source, "-o", out, "-t", GPT2).returncode == 0
-    assert wait_for(counters, 30) == [2]
+    assert wait_for(counters, 30) == ["2.0"]
 
 
 def test_the_example_job_filters_tokenizes_and_verifies(head, tmp_path, out):
