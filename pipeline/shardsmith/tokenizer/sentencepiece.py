@@ -148,6 +148,8 @@ class _Respelled:
         prefix = pc.if_else(pc.equal(pc.binary_length(texts), 0), nothing, prefix)
         prefixed = pc.binary_join_element_wise(prefix, texts, nothing)
         avoided = self._avoided.spot(prefixed)
+        if avoided.all():
+            return self._plain(texts)
         data, starts = raw_bytes(prefixed.filter(~avoided) if avoided.any() else prefixed)
         ids, offsets = self._engine.encode(as_texts(self._with_stand_ins(data), starts))
         encoded = self._ids.take(ids), offsets
