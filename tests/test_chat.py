@@ -232,6 +232,7 @@ def test_rows_that_cannot_be_proven_are_rejected_with_the_reason(chat, out):
         ([*talk("a"), call], "unproven_turn"),
         ([*talk("a"), call | {"content": "I use f"}], "unproven_turn"),
         ([*talk("a", "b", "c"), {"role": "Assistant", "content": "d"}], "invalid_messages"),
+        ([{"role": "User", "content": "a"}, {"role": "assistant", "content": "b"}], "invalid_messages"),
         (talk("a", None), "invalid_messages"),
         (talk("a", 5), "invalid_messages"),
         ([{"from": "somebody", "value": "a"}], "invalid_messages"),

@@ -40,7 +40,9 @@ def is_role(role: str) -> bool:
     is_alias = role != "assistant" and (
         SHAREGPT_ROLES.get(role.lower()) == "assistant" or role.lower() in ("bot", "ai")
     )
-    return bool(_ROLE.fullmatch(role)) and not is_alias
+    # A template that tests for "user" would drop the turn of a "User", or write it in a form that no prompt has.
+    is_miscased = role.lower() in SHAREGPT_ROLES.values() and not role.islower()
+    return bool(_ROLE.fullmatch(role)) and not (is_alias or is_miscased)
 
 
 def conversation_of(row: dict[str, Any], keeps_parts: bool) -> Conversation:
@@ -95,7 +97,7 @@ def _message(given: Message, keeps_parts: bool) -> Message:
     if "role" not in message:
         _from_sharegpt(message)
     if not isinstance(role := message["role"], str) or not is_role(role):
-        raise _invalid(f"a message has the role {str(role)[:40]!r}; the one that is trained is 'assistant'")
+        raise _invalid(f"a message has the role {str(role)[:40]!r}; roles are lower case, and 'assistant' is trained")
     content = message.get("content")
     if len(message) == 2 and isinstance(content, str):
         return message

@@ -156,7 +156,7 @@ def main() -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     parent = Parent()
-    from shardsmith.tokenizer.tokenizers_backend import threads_per_call
+    from shardsmith.tokenizer.library import threads_per_call
 
     try:
         with threads_per_call(1):

@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
-from shardsmith.tokenizer.tokenizers_backend import threads_per_call
+from shardsmith.tokenizer.library import threads_per_call
 
 
 def run_in_threads(

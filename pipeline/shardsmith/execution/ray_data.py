@@ -80,7 +80,7 @@ class Hired:
 
         from shardsmith.execution.attempts import Attempts
         from shardsmith.execution.task import libraries
-        from shardsmith.tokenizer.tokenizers_backend import threads_per_call
+        from shardsmith.tokenizer.library import threads_per_call
 
         versions, job = pickle.loads(self._pickled)
         if libraries() != versions:

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order, offsets_of
-from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.errors import ConfigError
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.token_flow import TokenFlow
@@ -36,7 +35,7 @@ def converting(flow: Flow, settings: Settings) -> Flow:
     return ConvertingFlow(
         flow.encoder,
         msgspec.structs.replace(flow.recipe, converted_from=origin),
-        old=TokenFlow(old, recipe, flow.text_column, turn_rules=turn_rules(old, usable_chat(old, own))),
+        old=TokenFlow.of(old, recipe, own, flow.text_column),
         change=compare(old, flow.encoder),
         accept_decoded=settings["accept_decoded"],
     )

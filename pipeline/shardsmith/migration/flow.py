@@ -16,7 +16,7 @@ from shardsmith.execution.flow import Flow, Map, Unit
 from shardsmith.inputs.columns import Columns
 from shardsmith.inputs.layout import Part
 from shardsmith.inputs.listing import InputFile
-from shardsmith.inputs.reading import Layout, check_sums, probe, read
+from shardsmith.inputs.reading import Layout, check_sums, check_unchanged, probe, read
 from shardsmith.ledger import REJECT_SCHEMA, Ledger
 from shardsmith.migration.affected import Finder
 from shardsmith.migration.source import SourceRows
@@ -166,8 +166,8 @@ class MigrationFlow(Flow):
                 yield _Step(held, recovered, from_source, replaced, due, share)
         if missing and not self.accept_decoded:
             raise NeedsSource(missing)
-        if source.was_read and unit.file.location.stat() != unit.file.stat:
-            raise DataError("it changed while it was read. Run again once it is no longer being written.")
+        if source.was_read:
+            check_unchanged(unit.file)
         ledger.carried["needs_source"] += missing
 
     def _stored(self, unit: EarlierUnit) -> Iterator[tuple[Batch, float]]:

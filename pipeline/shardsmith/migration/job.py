@@ -10,8 +10,8 @@ from shardsmith.execution.worker import Job, Unreadable
 from shardsmith.formats import datatrove
 from shardsmith.formats.base import ShardSpec
 from shardsmith.migration.flow import EarlierUnit, MigrationFlow
+from shardsmith.output.encoding import as_json
 from shardsmith.output.schema import Record, Shard, Stored
-from shardsmith.output.store import as_json
 from shardsmith.recipe import checksum
 from shardsmith.storage import Location
 

@@ -31,8 +31,6 @@ from shardsmith.recipe import Recipe, checksum
 from shardsmith.storage import Location, for_each, is_scratch, scratch_name, together
 from shardsmith.tokenizer.sources import FILE_NAMES, TEMPLATE_FILES
 
-__all__ = ["Store", "as_json"]
-
 _Kind = TypeVar("_Kind", bound=Versioned)
 _OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "repairs", "records", RECORDS, BLEND, SPLIT_BLEND}
 _REQUESTS_AT_A_TIME = 4096

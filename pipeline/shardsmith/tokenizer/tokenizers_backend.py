@@ -20,10 +20,7 @@ from shardsmith.tokenizer.anatomy import Anatomy, plain_split
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.engine import Engine, Shortcut, as_texts, compiled_from
 from shardsmith.tokenizer.file import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
-from shardsmith.tokenizer.library import threads_per_call
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
-
-__all__ = ["TokenizersBackend", "threads_per_call"]
 
 _PARTS = {
     "model": "vocabulary",
