@@ -205,6 +205,14 @@ def test_windows_that_join_documents_or_double_their_eos_get_a_note(tmp_path, cl
         assert note in " ".join(shardsmith.verify(path, GPT2, windows=True).notes)
 
 
+def test_rows_that_are_all_rejected_get_no_note_on_their_eos(tmp_path, clean):
+    path = tmp_path / "shifted.parquet"
+    pq.write_table(pa.table({"input_ids": clean, "labels": [[*ids[1:], -100] for ids in clean]}), path)
+    with pytest.raises(shardsmith.DataError) as failure:
+        shardsmith.verify(path, GPT2)
+    assert failure.value.result.notes == []
+
+
 def test_foreign_shards_need_a_tokenizer(tmp_path, clean):
     done = cli("verify", write_megatron(tmp_path / "a", clean))
     assert (done.returncode, "with -t" in done.stderr) == (2, True)

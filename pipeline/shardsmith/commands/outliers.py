@@ -70,7 +70,9 @@ def notes(shards: Shards) -> Iterator[str]:
     ]
     if flat:
         yield f"Documents were found by EOS in these, which have no index: {some_of(flat, 5)}."
-    if shards and not any(seen.counts["closed"] or not seen.counts["tokens"] for _, seen in shards):
+    # Nothing is known of the EOS in rejected rows, and only rows that were kept are encoded again.
+    kept_some = any(seen.counts["reencoded"] for _, seen in shards)
+    if kept_some and not any(seen.counts["closed"] or not seen.counts["tokens"] for _, seen in shards):
         yield "No row holds an EOS, so a model would not learn to stop from them."
     names = {unit.layout.binary.stream.tokenizer for unit, _ in shards if unit.layout.binary} - {None}
     if len(names) > 1:
