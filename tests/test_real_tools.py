@@ -36,6 +36,13 @@ def expected(oracle):
     return framed(oracle, "gpt2", TEXTS, E)
 
 
+@pytest.fixture
+def dolma(trainers):
+    # By version, as in requirements/oracle.txt, so that a Dolma that is merely missing fails the test.
+    if trainers.python_version() >= [3, 13]:
+        pytest.skip("Dolma cannot be installed on Python 3.13 or later")
+
+
 def assert_clean(path, out, expected, tokenizer=GPT2, **options):
     report = shardsmith.verify(path, tokenizer, deep=True, **options)
     assert report.tokens == report.reencoded_tokens == sum(map(len, expected))
@@ -111,6 +118,7 @@ def test_datatrove_loses_llamas_bos_and_repair_restores_it(folder, out, trainers
     assert ids(out) == framed(oracle, "llama3", TEXTS, LLAMA3_EOS, LLAMA3_BOS)
 
 
+@pytest.mark.usefixtures("dolma")
 @pytest.mark.parametrize(
     ("name", "eos", "bos", "dtype"), [("gpt2", E, None, "uint16"), ("llama3", LLAMA3_EOS, LLAMA3_BOS, "uint32")]
 )
@@ -124,6 +132,7 @@ def test_dolma(folder, out, trainers, oracle, name, eos, bos, dtype):
     assert_clean(folder, out.parent / "scanned", expected, GPT2.parent / name)
 
 
+@pytest.mark.usefixtures("dolma")
 def test_dolma_with_eos_as_bos_and_eos_spelled_in_a_text(folder, trainers):
     texts = [*TEXTS, f"quoting {END} in a tutorial"]
     trainers.write_dolma(folder=folder, texts=texts, tokenizer="gpt2", eos=E, bos=E)
@@ -132,6 +141,7 @@ def test_dolma_with_eos_as_bos_and_eos_spelled_in_a_text(folder, trainers):
     assert "1 document(s) hold an EOS before their end" in notes
 
 
+@pytest.mark.usefixtures("dolma")
 def test_the_zeros_that_dolma_leaves_when_it_has_no_documents(folder, trainers):
     trainers.write_dolma(folder=folder, texts=[" "], tokenizer="gpt2", eos=E, max_size=1000)
     assert kinds(folder, GPT2) == ["bad_index"]

@@ -178,6 +178,10 @@ def olmo_documents(path, dtype, eos, bos=None):
     }
 
 
+def python_version():
+    return sys.version_info[:2]
+
+
 def write_dolma(folder, texts, tokenizer, eos, bos=None, dtype="uint16", max_size=100_000, shuffle=False, **options):
     from dolma.tokenizer import Tokenizer, tokenize_in_parallel
 
