@@ -15,9 +15,7 @@ from unittest import mock
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from measuring import HERE, MATERIAL, OUTPUT, measure, row, shardsmith, table
-
-sys.path.append(str(HERE.parent / "tests"))
-from s3_support import Proxy, S3Server, keep_off_real_clouds
+from s3_server import Proxy, seaweedfs
 
 _FILES = 10_000
 _ROUNDS = 3
@@ -42,7 +40,7 @@ def tiny(given: argparse.Namespace, scratch: Path) -> None:
 
 def rerun(given: argparse.Namespace, scratch: Path) -> None:
     files = _tiny_files(given.corpus, scratch / "in")
-    with S3Server(scratch) as s3, mock.patch.dict(os.environ, s3.env):
+    with seaweedfs() as s3:
         bucket = s3.bucket()
         s3.fs.put(f"{files}/", f"{bucket}/in/", recursive=True)
         command = shardsmith("run", f"s3://{bucket}/in", "-o", f"s3://{bucket}/out", *_GPT2)
@@ -58,7 +56,7 @@ def rerun(given: argparse.Namespace, scratch: Path) -> None:
 
 def latency(given: argparse.Namespace, scratch: Path) -> None:
     table("executor", "no delay, s", "50 ms on each request, s", "share of the throughput", "requests")
-    with S3Server(scratch) as s3:
+    with seaweedfs() as s3:
         bucket = s3.bucket()
         s3.fs.put(f"{given.corpus}/", f"{bucket}/in/", recursive=True)
         for executor in "local", "ray":
@@ -94,7 +92,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--units", type=int, default=1_000_000)
     given = parser.parse_args()
-    keep_off_real_clouds()
     for name in given.only:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](given, Path(scratch))

@@ -1,6 +1,6 @@
-"""`pack`: its padding, its speed beside TRL and datatrove, and its memory. packing.py CORPUS [ROUNDS]
+"""`pack`: its padding, its speed beside TRL and datatrove, and its memory.
 
-CORPUS holds one folder for each kind of text. Shards are local and in the page cache.
+The corpus holds one folder for each kind of text. Shards are local and in the page cache.
 """
 
 import bisect
@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
@@ -125,7 +124,3 @@ def main(corpus: Path, rounds: int) -> None:
         against_trl(cases["parquet"], rounds)
         against_datatrove(cases["datatrove"], rounds)
         memory(work, samples[0])
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), int(sys.argv[2]) if sys.argv[2:] else 1)

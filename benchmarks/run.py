@@ -15,9 +15,11 @@ from pathlib import Path
 import conversations
 import corpora
 import migrations
+import packing
 import pyarrow.parquet as pq
 import race
 import token_shards
+import viewing
 from measuring import CORES, HERE, MATERIAL, OUTPUT, Command, measure, row, shardsmith, table
 
 
@@ -73,6 +75,8 @@ def main() -> None:
         "shards": lambda: token_shards.main(corpus, options.rounds),
         "chat": lambda: conversations.main(corpus, options.rounds),
         "migrate": lambda: migrations.main(corpus, options.rounds),
+        "pack": lambda: packing.main(corpus, options.rounds),
+        "viewing": lambda: viewing.main(corpus, options.rounds),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)

@@ -6,16 +6,15 @@ python benchmarks/soak.py CORPUS [--kills 50] [--seed 0]
 import argparse
 import random
 import sys
-import tempfile
 from collections import Counter
 from pathlib import Path
 
 from measuring import HERE, MATERIAL, row, table
+from s3_server import seaweedfs
 
 sys.path.append(str(HERE.parent / "tests"))
 from chaos import VICTIMS, stored, storm
 from ray_cluster import Cluster
-from s3_support import S3Server, keep_off_real_clouds
 from support import cli, cli_json
 
 _KILLS_IN_A_ROUND = 5
@@ -28,9 +27,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=5, help="the longest wait for the next kill")
     given = parser.parse_args()
-    keep_off_real_clouds()
     seeded, kills, endings = random.Random(given.seed), Counter[str](), Counter[int]()
-    with tempfile.TemporaryDirectory() as folder, S3Server(folder) as s3, Cluster(s3.env) as cluster:
+    with seaweedfs() as s3, Cluster(s3.env) as cluster:
         bucket = s3.bucket()
         s3.fs.put(f"{given.corpus}/", f"{bucket}/in/", recursive=True)
         arguments = [f"s3://{bucket}/in", "-t", MATERIAL / "gpt2", "--format", "megatron", "--shard-bytes", 4_000_000]

@@ -1,6 +1,5 @@
 """`show` and `report`, start to exit: on a corpus, on its packed form, and on an output of 10,000 shards."""
 
-import argparse
 import json
 import statistics
 import sys
@@ -70,11 +69,3 @@ def main(corpus: Path, rounds: int) -> None:
                 *(f"{each:.2f}" for each in seconds),
                 f"{output.with_suffix('.html').stat().st_size / 1e3:,.0f}",
             )
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help="a folder of Parquet files with the columns `id` and `text`")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    main(options.corpus.resolve(), options.rounds)

@@ -20,10 +20,11 @@ from typing import Any
 
 import migrations
 from measuring import CORES, HERE, MATERIAL, Command, Measured, measure, row, shardsmith, table
-from s3_server import BUCKET, seaweedfs
+from s3_server import seaweedfs
 from shapes import Shapes
 
 LIMIT = 3
+BUCKET = "bench"
 """A command that takes more than this many times its parts is marked."""
 
 _CALL = "import json, sys, shardsmith; getattr(shardsmith, sys.argv[1])(sys.argv[2], **json.loads(sys.argv[3]))"
@@ -128,7 +129,9 @@ class Bench(ExitStack):
 
     @cached_property
     def _s3(self) -> Any:
-        return self.enter_context(seaweedfs())
+        fs = self.enter_context(seaweedfs()).fs
+        fs.mkdir(BUCKET)
+        return fs
 
     def measure(self, case: Case, way: str) -> Measured:
         output = self._fresh(case.data)

@@ -1,52 +1,26 @@
-"""The one door to storage, local or remote. Failures leave it as errors that hold no credentials."""
+"""A path on any file system, and what can be done with it."""
 
-import errno
 import fcntl
 import glob
 import io
-import itertools
 import os
 import re
 import tempfile
-import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from stat import S_ISDIR
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, redact
+from shardsmith.storage.failures import explained
+from shardsmith.storage.listing import Stat, local_files, s3_files, stat_of
+from shardsmith.storage.scratch import scratch_name, sweep
 
-_Item = TypeVar("_Item")
-_Answer = TypeVar("_Answer")
-
-_REMOTE_REQUESTS = 32
 _CREATE_TRIES = 3
-_ABANDONED_SECONDS = 2 * 24 * 3600
-# What tells two versions of a file apart, by the names that file systems use. The first present wins.
-_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
-# botocore's errors, by name, so that a local run need not import it.
-_SETUP_ERRORS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
-_SETUP_ERRNOS = {errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG}
-_SECRET_OPTION = re.compile("key|secret|token|password|credential|connection_string", re.IGNORECASE)
-
-
-class Stat(NamedTuple):
-    size: int
-    fingerprint: str
-    """Changes when the file does."""
-
-
-def _stat(info: Mapping[str, Any]) -> Stat:
-    version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
-    return Stat(info["size"] or 0, f"{info['size']}:{version}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,33 +69,18 @@ class Location:
         """The items of `files`, without holding them all."""
         with self._explained("list"):
             if self.is_local:
-                yield from _local_files(self.path, frozenset()) if os.path.lexists(self.path) else ()
+                yield from local_files(self.path, frozenset()) if os.path.lexists(self.path) else ()
                 return
-            for path, info in self._s3_files() if self._is_s3 else self.fs.find(self.path, detail=True).items():
+            for path, info in (
+                s3_files(self.fs, self.path) if self._is_s3 else self.fs.find(self.path, detail=True).items()
+            ):
                 # Some servers keep a folder once it is empty, and list it.
                 if info["type"] != "directory" and not path.endswith("/"):
-                    yield path, _stat(info)
+                    yield path, stat_of(info)
 
     @property
     def _is_s3(self) -> bool:
         return "s3" in self.fs.protocol and not getattr(self.fs, "version_aware", True)
-
-    def _s3_files(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
-        # s3fs gathers the whole listing first, at a kilobyte for each key.
-        bucket, key, _ = self.fs.split_path(self.path)
-        request, empty = {"Bucket": bucket, "Prefix": key and f"{key}/", **self.fs.req_kw}, True
-        while True:
-            page = self.fs.call_s3("list_objects_v2", **request)
-            for item in page.get("Contents", []):
-                empty = False
-                yield f"{bucket}/{item['Key']}", {"type": "file", "size": item["Size"], "ETag": item.get("ETag")}
-            if not page.get("IsTruncated"):
-                break
-            request["ContinuationToken"] = page["NextContinuationToken"]
-        if empty and key:
-            with suppress(FileNotFoundError):
-                head = self.fs.call_s3("head_object", Bucket=bucket, Key=key, **self.fs.req_kw)
-                yield self.path, {"type": "file", "size": head["ContentLength"], "ETag": head.get("ETag")}
 
     def is_folder(self) -> bool:
         with self._explained("list"):
@@ -138,12 +97,12 @@ class Location:
                 found = self.fs.glob(whole, detail=True)
         files: dict[str, Stat] = {}
         for path, info in found.items():
-            files.update({path: _stat(info)} if info["type"] == "file" else self.at(path).files())
+            files.update({path: stat_of(info)} if info["type"] == "file" else self.at(path).files())
         return files
 
     def stat(self) -> Stat:
         with self._explained("read", DataError):
-            return _stat(self.fs.info(self.path))
+            return stat_of(self.fs.info(self.path))
 
     def modified(self) -> float:
         """As a timestamp, or 0 where the file system does not say."""
@@ -176,7 +135,7 @@ class Location:
         folder = Path(self.path if self.is_local else tempfile.gettempdir())
         scratch = folder / scratch_name()
         if not self.is_local:
-            _sweep(folder)
+            sweep(folder)
         try:
             with self.at(str(folder)).spooling():
                 folder.mkdir(parents=True, exist_ok=True)
@@ -263,93 +222,16 @@ class Location:
 
     @contextmanager
     def _explained(self, verb: str, refused: type[ShardsmithError] = ConfigError) -> Iterator[None]:
-        """Turn a failure into our error. `refused` is for a missing or forbidden file."""
         try:
             yield
         except ShardsmithError:
             raise
         except Exception as error:
-            kind: type[ShardsmithError] = refused
-            if isinstance(error, FileNotFoundError):
-                remedy = "Check the path, or create the bucket." if not self.is_local else "Check the path."
-            elif isinstance(error, PermissionError):
-                remedy = "Check the permissions." if self.is_local else "Check the key, the secret and their rights."
-            elif (
-                isinstance(error, TypeError | ValueError)
-                or type(error).__name__ in _SETUP_ERRORS
-                or (self.is_local and getattr(error, "errno", None) in _SETUP_ERRNOS)
-            ):
-                kind, remedy = ConfigError, "Check the path, the credentials and the storage options."
-            else:
-                kind, remedy = StorageError, "Check the storage, then run again; finished work is kept."
-            cause = redact(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
-            for secret in _secrets(self.fs.storage_options):
-                cause = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", cause)
-            raise kind(f"Cannot {verb} {self}: {' '.join(cause.split())}. {remedy}") from None
-
-
-def for_each(request: Callable[[_Item], _Answer], items: Iterable[_Item], places: Iterable[Location]) -> list[_Answer]:
-    """Make one small request for each item, in order: many at once if any of the places is remote."""
-    if all(place.is_local for place in places):
-        return list(map(request, items))
-    answers: list[_Answer] = []
-    waiting = iter(items)
-    with ThreadPoolExecutor(_REMOTE_REQUESTS) as pool:
-        # A future takes more than a kilobyte.
-        while some := list(itertools.islice(waiting, 256 * _REMOTE_REQUESTS)):
-            answers += pool.map(request, some)
-    return answers
-
-
-def together(place: Location, *requests: Callable[[], Any]) -> list[Any]:
-    """The answers to a few requests that need not wait for each other."""
-    return for_each(lambda request: request(), requests, [place])
+            raise explained(error, f"Cannot {verb} {self}", self.fs, refused) from None
 
 
 def is_remote(url: str) -> bool:
     return fsspec.utils.get_protocol(url) not in LocalFileSystem.protocol
-
-
-def scratch_name() -> str:
-    return f".shardsmith-{uuid.uuid4().hex}.tmp"
-
-
-@cache
-def _sweep(folder: Path) -> None:
-    """Killed workers leave their scratch files behind, and a machine that runs every night would fill up."""
-    for path in folder.glob(".shardsmith-*"):
-        with suppress(OSError):
-            if is_scratch(path.name) and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
-
-
-def _local_files(path: str, above: frozenset[str]) -> Iterator[tuple[str, Stat]]:
-    # fsspec's own walk passes over linked folders and folders that it may not read.
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
-    except FileNotFoundError:
-        # Or a scratch file that has just been renamed.
-        yield from [(path, Stat(0, "a broken link"))] if os.path.lexists(path) else []
-        return
-    if not S_ISDIR(status.st_mode):
-        yield path, _stat({"size": status.st_size, "mtime": status.st_mtime, "created": status.st_ctime})
-    elif (real := os.path.realpath(path)) not in above:
-        above |= {real}
-        with os.scandir(path) as children:
-            for child in children:
-                yield from _local_files(child.path, above)
-
-
-def is_scratch(name: str) -> bool:
-    return re.fullmatch(r"(.*/)?\.shardsmith-[0-9a-f]{32}\.tmp", name) is not None
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and value and _SECRET_OPTION.search(name):
-            yield value
 
 
 class _Ranges(io.RawIOBase):

@@ -1,0 +1,8 @@
+"""The one door to storage, local or remote. Failures leave it as errors that hold no credentials."""
+
+from shardsmith.storage.listing import Stat
+from shardsmith.storage.location import Location, is_remote
+from shardsmith.storage.requests import for_each, together
+from shardsmith.storage.scratch import is_scratch, scratch_name
+
+__all__ = ["Location", "Stat", "for_each", "is_remote", "is_scratch", "scratch_name", "together"]
