@@ -69,6 +69,17 @@ def test_tokenize_splits_and_pads(cluster):
     ]
 
 
+def counted_in_cut_blocks():
+    dataset = dataset_of({"text": ["a", None] * 3000})
+    dataset.context.target_max_block_size = 100_000
+    tokenized = shardsmith.tokenize(dataset, GPT2, pad_to=64)
+    return tokenized.rows.count(), tokenized.rejects.count(), tokenized.rows.materialize().num_blocks() > 1
+
+
+def test_tokenize_keeps_rows_and_rejects_apart_when_ray_cuts_its_blocks(cluster):
+    assert cluster.call(counted_in_cut_blocks) == (3000, 3000, True)
+
+
 def test_tokenize_masks_conversations(cluster):
     (row,), _ = cluster.call(tokenized_rows, [{"messages": [CHAT]}], MATERIAL / "smollm-instruct", {})
     assert [label for label in row["labels"] if label != -100] == [19556, 2]
@@ -134,6 +145,11 @@ def test_run_writes_a_dataset_and_a_rerun_does_only_new_blocks(cluster, out, tmp
 def test_run_writes_a_dataset_of_conversations(cluster, out, tmp_path):
     result = cluster.call(run_on_blocks, [{"messages": [CHAT]}], out, MATERIAL / "smollm-instruct")
     assert (result.trained_tokens, shardsmith.verify(out).conversations) == (2, 1)
+    before = contents(out)
+    other = cluster.call(
+        run_on_blocks, [{"messages": [CHAT]}], out, MATERIAL / "smollm-instruct", {"chat_template": "none"}
+    )
+    assert (other.exit_code, contents(out)) == (2, before)
     refused = cluster.call(run_on_blocks, [{"messages": [CHAT]}], tmp_path / "gpt2")
     assert (refused.exit_code, "has no chat template" in str(refused)) == (2, True)
 

@@ -3,8 +3,7 @@
 from shardsmith._version import __version__
 from shardsmith.api import doctor, migrate, pack, repair, report, run, show, tokenize, verify
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError
-from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Verification
-from shardsmith.stage.result import Tokenized
+from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
 from shardsmith.viewing.result import Report, Showing
 
 __all__ = [

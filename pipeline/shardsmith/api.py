@@ -20,8 +20,7 @@ from shardsmith.options import (
     TokenizeOptions,
     VerifyOptions,
 )
-from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Verification
-from shardsmith.stage.result import Tokenized
+from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
 from shardsmith.viewing.result import Report, Showing
 
 if TYPE_CHECKING:

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from shardsmith.result import Result, Verification
-from shardsmith.stage.result import Tokenized
+from shardsmith.result import Result, Tokenized, Verification
 
 
 class ShardsmithError(Exception):

@@ -28,8 +28,7 @@ class Progress:
 
     def advance(self, size: int, tokens: int) -> None:
         with self._lock:
-            # A unit that is tried again reports its bytes again.
-            self._bytes = min(self._bytes + size, self._total)
+            self._bytes += size
             self._tokens += tokens
 
     def __enter__(self) -> Self:
@@ -56,7 +55,7 @@ class Progress:
             layout = self._doing + " {percentage:3.0f}% |{bar}| {elapsed}<{remaining}{postfix}"
             with tqdm(total=self._total, bar_format=layout, leave=False, dynamic_ncols=True) as bar:
                 while not self._ended.wait(_BAR_SECONDS):
-                    bar.n = self._bytes
+                    bar.n = min(self._bytes, self._total)
                     bar.set_postfix_str(f"{self._tokens:,} tokens")
             return
         started = time.monotonic()

@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 
 class Token(Struct, frozen=True):
@@ -225,3 +229,16 @@ class Diagnosis(Struct, kw_only=True):
     sample: list[tuple[str, bool]]
     """A conversation as the template renders it, in stretches that are trained or not."""
     findings: list[Symptom]
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    """Both datasets are views of one computed result, so they may be used any number of times."""
+
+    rows: "Dataset"
+    """`input_ids` and the other columns of a Parquet shard, beside the input's columns but for its text."""
+    rejects: "Dataset"
+    """The input's rows as they were, with `reject_reason` and `reject_detail`."""
+    counts: Counts
+    special_tokens: SpecialTokens
+    notes: list[str]

@@ -12,6 +12,7 @@ from shardsmith.execution.plan import Plan
 from shardsmith.execution.worker import formats_with_masks
 from shardsmith.formats import FORMATS
 from shardsmith.options import Settings
+from shardsmith.recipe import ChatRecipe
 from shardsmith.rules.turns import SPLIT_BY_EOS
 from shardsmith.storage import Location
 
@@ -25,6 +26,11 @@ def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> t
     chat = find_chat(flow.encoder, settings)
     flow = for_conversations(flow, chat, str(first.file.location if first else output))
     assert chat
+    refuse_another_template(earlier, chat, output)
+    return flow, chat
+
+
+def refuse_another_template(earlier: set[ChatRecipe], chat: Chat, output: Location) -> None:
     for old in earlier - {chat.recipe}:
         was, now = msgspec.structs.asdict(old), msgspec.structs.asdict(chat.recipe)
         names = {"template": "the template or its variables", "date": "--chat-date", "train_on": "--train-on"}
@@ -33,7 +39,6 @@ def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> t
             f"The conversations in {output} were made with another recipe: {' and '.join(changed)} changed. "
             "Shards of two recipes never mix. Use the earlier settings, or a new output folder."
         )
-    return flow, chat
 
 
 def for_conversations(flow: Flow, chat: Chat | None, where: str) -> Flow:

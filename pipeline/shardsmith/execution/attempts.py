@@ -13,6 +13,24 @@ from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
 _PAUSES = (1.0, 4.0)
 
 
+class _Furthest:
+    """Reports a unit's progress only where it goes beyond that of the earlier tries."""
+
+    def __init__(self, advance: Advance) -> None:
+        self._advance, self._reported = advance, (0, 0)
+
+    def from_the_start(self) -> Advance:
+        size = tokens = 0
+
+        def advance(more_size: int, more_tokens: int) -> None:
+            nonlocal size, tokens
+            size, tokens, before = size + more_size, tokens + more_tokens, self._reported
+            self._reported = max(size, before[0]), max(tokens, before[1])
+            self._advance(self._reported[0] - before[0], self._reported[1] - before[1])
+
+        return advance
+
+
 class Attempts(Generic[AnyUnit, Outcome]):
     """A task that is tried again after storage trouble, and in a process of its own where it may crash."""
 
@@ -25,21 +43,22 @@ class Attempts(Generic[AnyUnit, Outcome]):
         self.task.check_node()
 
     def process(self, unit: AnyUnit, advance: Advance, each: Map = map) -> Outcome:
+        furthest = _Furthest(advance)
         for pause in _PAUSES:
             try:
-                return self._once(unit, advance, each)
-            except StorageError as error:
-                if isinstance(error, Crashing):
-                    raise
-            for _ in range(int(pause * 10)):
-                time.sleep(0.1)
-                advance(0, 0)  # It raises when the run has been stopped.
-        return self._once(unit, advance, each)
+                return self._once(unit, furthest, each)
+            except Crashing:
+                raise
+            except StorageError:
+                for _ in range(int(pause * 10)):
+                    time.sleep(0.1)
+                    advance(0, 0)  # It raises when the run has been stopped.
+        return self._once(unit, furthest, each)
 
-    def _once(self, unit: AnyUnit, advance: Advance, each: Map) -> Outcome:
+    def _once(self, unit: AnyUnit, furthest: _Furthest, each: Map) -> Outcome:
         if not self._isolate:
             try:
-                return self.task.process(unit, advance, each)
+                return self.task.process(unit, furthest.from_the_start(), each)
             except MemoryError:
                 pass
         with self._lock:
@@ -47,7 +66,9 @@ class Attempts(Generic[AnyUnit, Outcome]):
         # A migration's own kind of unit joins old shards with their source, and has no rows to leave out.
         may_reject = getattr(self.task, "rejects_crashers", False) and type(unit) is Unit
         # Through `each`, which limits how many threads compute at once.
-        outcome: Outcome = next(each(lambda _: isolation.process(unit, advance, may_reject), iter([None])))
+        outcome: Outcome = next(
+            each(lambda _: isolation.process(unit, furthest.from_the_start, may_reject), iter([None]))
+        )
         return outcome
 
     def close(self) -> None:

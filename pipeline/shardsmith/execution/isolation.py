@@ -45,7 +45,8 @@ class Isolation:
         self._task = pickle.dumps(task)
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
 
-    def process(self, unit: Any, advance: Callable[[int, int], None], may_reject: bool) -> Any:
+    def process(self, unit: Any, new_try: Callable[[], Callable[[int, int], None]], may_reject: bool) -> Any:
+        """`new_try` gives the function that is told of one try's progress."""
         unexplained = 0
         while True:
             try:
@@ -53,7 +54,7 @@ class Isolation:
             except queue.Empty:
                 child = self._start()
             try:
-                outcome = _ask(child, unit, None, advance)
+                outcome = _ask(child, unit, None, new_try())
             except _Crash as crash:
                 last = crash
             else:
@@ -156,9 +157,9 @@ def main() -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     parent = Parent()
-    from shardsmith.tokenizer.library import threads_per_call
-
     try:
+        from shardsmith.tokenizer.library import threads_per_call
+
         with threads_per_call(1):
             task = pickle.loads(parent.receive())
             while True:
@@ -168,9 +169,11 @@ def main() -> None:
         os._exit(1)
     except ShardsmithError as error:
         parent.send(("error", error))
-    except Exception:
+    except BaseException:
         # A bug of ours is no document's fault.
         parent.send(("error", RuntimeError(traceback.format_exc())))
+    finally:
+        parent.hang_up()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 
 from shardsmith.errors import ConfigError, ShardsmithError, StorageError
 from shardsmith.execution.child import Child, Died
-from shardsmith.execution.ray_data import Done, Work, for_hire, map_on_actors, packed, unpacked
+from shardsmith.execution.ray_actor import Done, Work, for_hire, packed, unpacked
+from shardsmith.execution.ray_data import map_on_actors
 from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
 
 # Ray spends about 15 ms on a task, so tiny files travel together.

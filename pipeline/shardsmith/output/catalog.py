@@ -54,8 +54,8 @@ class Listing(_Scratch):
 
     def want(self, path: str) -> int | None:
         """Like `size`, and the file is no longer among the `unwanted`."""
-        found = self._database.execute("UPDATE files SET wanted = 1 WHERE path = ? RETURNING size", [path]).fetchone()
-        return found[0] if found else None
+        self._database.execute("UPDATE files SET wanted = 1 WHERE path = ?", [path])
+        return self.size(path)
 
     def unwanted(self, prefix: str = "") -> Iterator[str]:
         query = "SELECT path FROM files WHERE NOT wanted AND path >= ?1 AND path < ?1 || char(1114111)"

@@ -15,7 +15,8 @@ from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.commands.conversations import for_conversations
 from shardsmith.errors import ConfigError, ShardsmithError
 from shardsmith.execution.flow import Flow, Unit
-from shardsmith.execution.ray_data import Hired, explained, for_hire, on_actors
+from shardsmith.execution.ray_actor import Hired, for_hire
+from shardsmith.execution.ray_data import explained, on_actors
 from shardsmith.inputs.columns import ColumnError, choose_in_schema
 from shardsmith.inputs.listing import InputFile
 from shardsmith.options import Settings

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -22,9 +21,8 @@ from shardsmith.ledger import REJECT_SCHEMA, Ledger
 from shardsmith.options import Settings
 from shardsmith.output.publish import as_stored
 from shardsmith.output.verdict import refuse_nothing_kept, refuse_too_many
-from shardsmith.result import Counts, total
+from shardsmith.result import Counts, Tokenized, total
 from shardsmith.stage.blocks import Flows, map_blocks, own_errors
-from shardsmith.stage.result import Tokenized
 
 _REASON, _DETAIL = "reject_reason", "reject_detail"
 _ABOUT = "shardsmith_block"
@@ -34,10 +32,9 @@ _NOT_GIVEN = ("source", "row", "id")
 
 
 class _About(msgspec.Struct):
-    """In the first row of each block, which holds token rows and then rejects."""
+    """In the first of the rows that come of a block. Ray may cut those apart, and join them with others."""
 
     counts: Counts
-    token_rows: int
     token_columns: list[str]
     reject_columns: list[str]
 
@@ -84,7 +81,7 @@ class _Tokenizing:
         why = {_REASON: rejects["reason"], _DETAIL: rejects["detail"]}
         dropped = pa.table({name: _take(block[name], rejects["row"]) for name in block.column_names} | why)
         both = pa.concat_tables([kept, dropped], promote_options="default")
-        about = msgspec.json.encode(_About(counts, len(kept), kept.column_names, dropped.column_names))
+        about = msgspec.json.encode(_About(counts, kept.column_names, dropped.column_names))
         return both.append_column(_ABOUT, pa.chunked_array([[about], pa.nulls(len(both) - 1, pa.binary())]))
 
 
@@ -94,18 +91,9 @@ def _take(values: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.ChunkedArray:
     return values.cast(plain.get(values.type, values.type)).take(rows)
 
 
-def _about(block: pa.Table) -> _About:
-    return msgspec.json.decode(block[_ABOUT][0].as_py(), type=_About)
-
-
-def _token_rows(block: pa.Table) -> pa.Table:
-    about = _about(block)
-    return block.slice(0, about.token_rows).select(about.token_columns)
-
-
-def _rejects(block: pa.Table) -> pa.Table:
-    about = _about(block)
-    return block.slice(about.token_rows).select(about.reject_columns)
+def _side(block: pa.Table, rejected: bool, names: list[str]) -> pa.Table:
+    side = block.select([name for name in names if name in block.column_names])
+    return side.filter(block[_REASON].is_valid() if rejected else block[_REASON].is_null())
 
 
 def tokenize(dataset: ray.data.Dataset, settings: Settings) -> Tokenized:
@@ -114,11 +102,16 @@ def tokenize(dataset: ray.data.Dataset, settings: Settings) -> Tokenized:
         # Two datasets that branch from a lazy one would each compute it.
         both = map_blocks(dataset, _Tokenizing(Flows.of(flow, settings)), settings["workers"]).materialize()
         abouts = both.map_batches(lambda block: block.select([_ABOUT]).drop_null(), **_WHOLE).take_all()
-    blocks = [msgspec.json.decode(row[_ABOUT], type=_About).counts for row in abouts]
-    counts = total(blocks)
+    blocks = [msgspec.json.decode(row[_ABOUT], type=_About) for row in abouts]
+    counts = total(block.counts for block in blocks)
     Metrics().add(len(blocks), 0, counts)
-    part = partial(both.map_batches, **_WHOLE)
-    result = Tokenized(part(_token_rows), part(_rejects), counts, flow.encoder.spec.special, flow.encoder.spec.notes)
+
+    def side(rejected: bool) -> ray.data.Dataset:
+        names = (name for block in blocks for name in (block.reject_columns if rejected else block.token_columns))
+        rows: ray.data.Dataset = both.map_batches(_side, fn_args=[rejected, list(dict.fromkeys(names))], **_WHOLE)
+        return rows
+
+    result = Tokenized(side(False), side(True), counts, flow.encoder.spec.special, flow.encoder.spec.notes)
     look = "The error's `result.rejects` has each row's cause."
     try:
         refuse_nothing_kept(counts, look)

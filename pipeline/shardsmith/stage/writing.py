@@ -12,12 +12,14 @@ import pyarrow as pa
 import ray.data
 
 from shardsmith.chat.setup import Chat
+from shardsmith.commands.conversations import refuse_another_template
 from shardsmith.commands.write import Run, flow_for
 from shardsmith.errors import ConfigError, DataError
 from shardsmith.execution.executors import Executors, local_witnesses
 from shardsmith.execution.flow import Map, Unit
 from shardsmith.execution.plan import refuse_losses
-from shardsmith.execution.ray_data import Done, drain, packed, require_shared, unpacked
+from shardsmith.execution.ray_actor import Done, packed, unpacked
+from shardsmith.execution.ray_data import drain, require_shared
 from shardsmith.execution.task import Advance
 from shardsmith.execution.worker import Job, Unreadable
 from shardsmith.formats import FORMATS
@@ -73,24 +75,23 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
     output = Location.of(settings["output"], settings["output_storage_options"])
     flow = flow_for(settings, of_tokens=False)
     flows, store = Flows.of(flow, settings), Store(output, flow.recipe)
-    finished, of_files, masked = set(), set(), False
-    for record in store.records():
-        finished |= {record.source} if store.is_whole(record) else set()
-        of_files |= {record.source} if record.shards and not record.source.startswith(PREFIX) else set()
-        masked |= record.masked
-    if not (settings["prune"] or settings["keep_missing"]):
-        refuse_losses(set(), sorted(of_files), store)
-
+    finished, masked = _earlier_work(store, flows, settings)
     files: list[InputFile] = []
     repeats: list[InputFile] = []
     seen: Counter[str] = Counter()
     written: dict[str, tuple[int, int]] = {}
-    stage = _Writing(flows, output, masked, frozenset(finished))
+    stage = _Writing(flows, output, any(masked), frozenset(finished))
     own = flows.chat.files if isinstance(flows.chat, Chat) else {}
     with store.claimed(flow.encoder.spec.files | own), own_errors():
         require_shared(local_witnesses(settings))
         for done in drain(map_blocks(dataset, stage, settings["workers"])):
             source, stat, record = unpacked(done.outcomes)
+            masked |= {record.masked} if record else set()
+            if len(masked) > 1:
+                raise ConfigError(
+                    f"Some shards in {output} would have a loss mask and some none, as only some blocks hold "
+                    "conversations. Write the text and the conversations to outputs of their own, and `pack` both."
+                )
             seen[source] += 1
             files.append(_stand_in(source if seen[source] == 1 else f"{source}-{seen[source]}", stat, output))
             if seen[source] > 1 and files[-1].source not in finished:
@@ -106,6 +107,25 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
     result.tokens_written = sum(tokens for _, tokens in written.values())
     result.shards_skipped -= result.shards_written
     return result
+
+
+def _earlier_work(store: Store, flows: Flows, settings: Settings) -> tuple[set[str], set[bool]]:
+    """The finished blocks, and whether they are masked. Raises what can be known before the dataset is computed."""
+    finished, of_files, masked, chats = set(), set(), set(), set()
+    for record in store.records():
+        if store.is_whole(record):
+            finished.add(record.source)
+        if record.shards and not record.source.startswith(PREFIX):
+            of_files.add(record.source)
+        if not settings["prune"]:
+            masked.add(record.masked)
+        if record.chat:
+            chats.add(record.chat)
+    if not (settings["prune"] or settings["keep_missing"]):
+        refuse_losses(set(), sorted(of_files), store)
+    if isinstance(flows.chat, Chat):
+        refuse_another_template(chats, flows.chat, store.folder)
+    return finished, masked
 
 
 def _stand_in(source: str, stat: Stat, near: Location) -> InputFile:

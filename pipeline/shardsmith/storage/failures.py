@@ -11,7 +11,7 @@ from shardsmith.errors import ConfigError, ShardsmithError, StorageError, redact
 
 # botocore's errors, by name, so that a local run need not import it.
 _SETUP_ERRORS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
-_SETUP_ERRNOS = {errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG}
+_SETUP_ERRNOS = {errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.EXDEV}
 _SECRET_OPTION = re.compile("key|secret|token|password|credential|connection_string", re.IGNORECASE)
 
 
