@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import shardsmith
-from support import GPT2, GPT2_EOS, MATERIAL, contents, documents, framed, ids, manifest, rejects, write
+from support import GPT2, GPT2_EOS, MATERIAL, contents, documents, framed, ids, manifest, rejects, rows, write
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
@@ -129,17 +129,27 @@ def test_run_writes_a_dataset_and_a_rerun_does_only_new_blocks(cluster, out, tmp
     assert (first.complete, first.kept, first.rejects, first.shards_written) == (True, 3, {"empty": 3}, 3)
     assert ids(out) == [[64, GPT2_EOS], [65, GPT2_EOS], [64, GPT2_EOS]]
     assert [(row["row"], row["id"]) for row in rejects(out)] == [(1, "none")] * 3
-    assert shardsmith.verify(out).documents == 3
+    sources = [file["source"] for file in manifest(out)["inputs"]]
+    assert [row["source"] for row in rows(out)] == sources == [*sources[:2], f"{sources[0]}-2"]
+    shardsmith.pack(out, tmp_path / "packed", seq_len=8)
+    assert shardsmith.verify(out).documents == shardsmith.verify(tmp_path / "packed").documents == 3
 
     # Another dataset must not silently take the place of the first.
     before = manifest(out)
     refused = cluster.call(run_on_blocks, [a, c], out)
-    assert (refused.exit_code, "--prune" in str(refused), manifest(out)) == (2, True, before)
+    assert (refused.exit_code, "prune=True" in str(refused), manifest(out)) == (2, True, before)
     pruned = cluster.call(run_on_blocks, [a, c], out, GPT2, {"prune": True})
     assert (pruned.shards_written, pruned.shards_skipped) == (0, 2)
     cluster.call(run_on_blocks, [a, c], tmp_path / "fresh")
     assert contents(out) == contents(tmp_path / "fresh")
     assert shardsmith.migrate(out, tmp_path / "neox", MATERIAL / "neox").kept == 2
+
+
+@pytest.mark.parametrize("options", [{"pad_to": 3}, {"format": "megatron"}])
+def test_a_repeated_block_is_kept_twice(cluster, out, options):
+    blocks = [{"text": ["a b c d", ""]}, {"text": [" "]}] * 2
+    result = cluster.call(run_on_blocks, blocks, out, GPT2, options)
+    assert (result.tokens, shardsmith.verify(out).tokens, len({row["source"] for row in rejects(out)})) == (10, 10, 4)
 
 
 def test_run_writes_a_dataset_of_conversations(cluster, out, tmp_path):

@@ -126,6 +126,6 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         rows, values["the digest of --from-tokenizer"] = values.pop("token_rows"), values.pop("converted_from")
         if packing := values.pop("packing"):
             values |= msgspec.structs.asdict(packing)
-            values["the digest of the inputs"] = values.pop("inputs")
+            values["the inputs have changed: their digest"] = values.pop("inputs")
         command = "pack" if packing else "repair" if rows else "run"
         return {"the command": command} | values | msgspec.structs.asdict(rows or TokenRows())

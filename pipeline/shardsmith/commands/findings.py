@@ -1,5 +1,6 @@
 """Judge what was seen in each shard, and put it in words."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,7 +44,11 @@ def finding_of(shard: str | None, error: DataError, repair: str | None = None) -
     if not isinstance(error, ShardFault):
         cause, _, remedy = str(error).rpartition(". ")
         return Finding(kind="unreadable", shard=shard, cause=cause or remedy, remedy=remedy)
-    remedy = f"{error.remedy} For example: {repair} {error.flags}" if error.flags and repair else error.remedy
+    remedy = error.remedy
+    if error.flags and repair:
+        # The value that the user gave may be the very fault.
+        repair = re.sub(r" --input-dtype \S+", "", repair) if "--input-dtype" in error.flags else repair
+        remedy += f" For example: {repair} {error.flags}"
     return Finding(kind=error.kind, shard=shard, document=error.document, cause=error.cause, remedy=remedy)
 
 

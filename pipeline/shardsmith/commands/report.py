@@ -51,6 +51,7 @@ def _refuse_target(target: Location, folder: Location) -> None:
     """No file of an output, and no input, is named like a page. So a slip after -o cannot replace one."""
     if not target.path.lower().endswith((".html", ".htm")) or target.is_folder():
         raise ConfigError(f"{target} is not a name for a page. Give -o a file that ends in .html.")
+    target.files()  # It refuses a missing bucket, which some servers would create.
     parent = target.at(target.path.rpartition("/")[0] or "/")
     for name in _OWN_FOLDERS:
         if f"{parent.real_path()}/".startswith(f"{(folder / name).real_path()}/"):

@@ -196,6 +196,14 @@ class Finished:
         return [miscounted(f"it counts {a:,} {words} {b:,}") for words, (a, b) in sums.items() if a != b]
 
 
+def listed_shard(folder: Location, shard: Shard) -> InputFile:
+    """Its listed sizes spare a listing, which takes seconds on a large output."""
+    roles = side_names(shard.path)
+    sides = {roles.get(each.path, ""): File(folder / each.path, Stat(each.bytes, "")) for each in shard.side_files}
+    sums = {posixpath.basename(each.path): each.checksum for each in (shard, *shard.side_files)}
+    return InputFile(shard.path, folder / shard.path, Stat(shard.bytes, ""), sides, sums)
+
+
 def miscounted(cause: str) -> ShardFault:
     return ShardFault("wrong_count", cause, _RERUN)
 

@@ -106,18 +106,22 @@ class UnitWriter(Publisher):
         with self._folder.spooling():
             if len(documents):
                 self._write_documents(documents)
-            entries = self._ledger.settle()
-            if entries.rejects is not None:
-                self._log("rejects", entries.rejects)
-            # Every text gets its EOS, so only for token rows is a repair news.
-            if entries.repairs and self.spec.recipe.token_rows:
-                self._log("repairs", _repairs_table(self._source, entries.repairs))
+            self._settle()
 
     def finish(self) -> None:
         with self._folder.spooling():
+            self._settle()
             self._close_shard()
             for folder, log in self._logs.items():
                 self.logs[folder] += self._publish(log, folder)
+
+    def _settle(self) -> None:
+        entries = self._ledger.settle()
+        if entries.rejects is not None:
+            self._log("rejects", entries.rejects)
+        # Every text gets its EOS, so only for token rows is a repair news.
+        if entries.repairs and self.spec.recipe.token_rows:
+            self._log("repairs", _repairs_table(self._source, entries.repairs))
 
     def _log(self, folder: str, rows: pa.Table) -> None:
         if folder not in self._logs:

@@ -13,7 +13,7 @@ from ray.exceptions import RayTaskError
 
 from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.commands.conversations import for_conversations
-from shardsmith.errors import ConfigError, ShardsmithError
+from shardsmith.errors import ConfigError, DataError, ShardsmithError
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.ray_actor import Hired, for_hire
 from shardsmith.execution.ray_data import explained, on_actors
@@ -77,6 +77,12 @@ class Flows:
         try:
             columns = choose_in_schema(block.schema, self.text.wanted)
         except ColumnError as error:
+            if "pickled_object" in str(error):
+                raise DataError(
+                    "A block's text column holds Python objects that Ray could not store as text, such as a number or "
+                    "a lone surrogate among strings. In an earlier step, make each value bytes: "
+                    "str(value).encode(errors='surrogatepass'). Those that are not UTF-8 then become rejects."
+                ) from None
             raise ConfigError(f"Cannot use the dataset: {error}") from None
         block = block.select(columns.names).replace_schema_metadata()
         sink = pa.BufferOutputStream()

@@ -4,10 +4,9 @@ import pickle
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import msgspec
 import pyarrow as pa
 import ray.data
 
@@ -27,11 +26,11 @@ from shardsmith.formats.base import ShardSpec
 from shardsmith.inputs.listing import InputFile
 from shardsmith.options import Settings
 from shardsmith.output.catalog import scratch_explained
-from shardsmith.output.encoding import as_json
-from shardsmith.output.schema import Record, Stored
+from shardsmith.output.schema import Record
 from shardsmith.output.store import Store
 from shardsmith.result import Counts, Result
 from shardsmith.stage.blocks import PREFIX, Flows, map_blocks, own_errors
+from shardsmith.stage.repeats import repeated
 from shardsmith.storage import Location, Stat
 
 
@@ -75,9 +74,9 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
     output = Location.of(settings["output"], settings["output_storage_options"])
     flow = flow_for(settings, of_tokens=False)
     flows, store = Flows.of(flow, settings), Store(output, flow.recipe)
-    finished, masked = _earlier_work(store, flows, settings)
+    finished, with_shards, masked = _earlier_work(store, flows, settings)
     files: list[InputFile] = []
-    repeats: list[InputFile] = []
+    repeats: list[tuple[str, str]] = []
     seen: Counter[str] = Counter()
     written: dict[str, tuple[int, int]] = {}
     stage = _Writing(flows, output, any(masked), frozenset(finished))
@@ -95,12 +94,14 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
             seen[source] += 1
             files.append(_stand_in(source if seen[source] == 1 else f"{source}-{seen[source]}", stat, output))
             if seen[source] > 1 and files[-1].source not in finished:
-                repeats.append(replace(files[-1], prefix=source))
+                repeats.append((source, files[-1].source))
             elif record:
                 written[source] = len(record.shards), record.counts.tokens
-        for record in _repeated(repeats, Store(output, flow.recipe)) if repeats else ():
+        for record in repeated(repeats, output, flow.recipe, flow.encoder.spec.name):
             written[record.source] = len(record.shards), record.counts.tokens
 
+    if not (settings["prune"] or settings["keep_missing"]):
+        _refuse_lost_blocks(files, with_shards, output)
     run = Run(settings, output, Executors(settings, show_progress=False), started, "Tokenizing")
     result = run.carry_out(flow, files, [])
     result.shards_written = sum(shards for shards, _ in written.values())
@@ -109,41 +110,33 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
     return result
 
 
-def _earlier_work(store: Store, flows: Flows, settings: Settings) -> tuple[set[str], set[bool]]:
-    """The finished blocks, and whether they are masked. Raises what can be known before the dataset is computed."""
-    finished, of_files, masked, chats = set(), set(), set(), set()
+def _earlier_work(store: Store, flows: Flows, settings: Settings) -> tuple[set[str], set[str], set[bool]]:
+    """The sources that are finished, those with shards, and whether they are masked. It refuses what it can early."""
+    finished, with_shards, masked, chats = set(), set(), set(), set()
     for record in store.records():
         if store.is_whole(record):
             finished.add(record.source)
-        if record.shards and not record.source.startswith(PREFIX):
-            of_files.add(record.source)
+        if record.shards:
+            with_shards.add(record.source)
         if not settings["prune"]:
             masked.add(record.masked)
         if record.chat:
             chats.add(record.chat)
     if not (settings["prune"] or settings["keep_missing"]):
-        refuse_losses(set(), sorted(of_files), store)
+        refuse_losses(set(), sorted(name for name in with_shards if not name.startswith(PREFIX)), store)
     if isinstance(flows.chat, Chat):
         refuse_another_template(chats, flows.chat, store.folder)
-    return finished, masked
+    return finished, with_shards, masked
 
 
 def _stand_in(source: str, stat: Stat, near: Location) -> InputFile:
     return InputFile(source, near / source, stat, root=None, former_place=source)
 
 
-def _repeated(repeats: list[InputFile], store: Store) -> list[Record]:
-    """Equal blocks have one name. A dataset that holds one twice, as a union with itself does, keeps it twice."""
-    wanted = {file.prefix for file in repeats}
-    firsts = {record.source: record for record in store.records() if record.source in wanted}
-    records = []
-    for file in repeats:
-        record = msgspec.json.decode(as_json(firsts[file.prefix]), type=Record)
-        stored: Stored
-        for stored in record.files:
-            first, stored.path = stored.path, stored.path.replace(record.source, file.source, 1)
-            (store.folder / stored.path).copy_from(store.folder / first)
-        record.source = file.source
-        (store.folder / record.path).write(as_json(record))
-        records.append(record)
-    return records
+def _refuse_lost_blocks(files: list[InputFile], earlier: set[str], output: Location) -> None:
+    if gone := earlier - {file.source for file in files}:
+        raise ConfigError(
+            f"{output} holds the shards of {len(gone):,} block(s) that this dataset does not have: it has other rows, "
+            "or the same rows in other blocks. This run's work is kept. Run again with prune=True to replace them, "
+            "or with keep_missing=True to keep them too, which doubles any rows that both have."
+        )

@@ -1,6 +1,5 @@
 """One shard of an output, searched and read as little as will do."""
 
-import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,15 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.batch import Batch, Offsets
-from shardsmith.formats.base import File
 from shardsmith.formats.provenance import SEQ_LENGTHS
-from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums
 from shardsmith.inputs.shard_contents import ShardContents
-from shardsmith.inputs.shard_files import side_names
+from shardsmith.output.finished import listed_shard
 from shardsmith.output.schema import Shard
 from shardsmith.recipe import Recipe
-from shardsmith.storage import Location, Stat
+from shardsmith.storage import Location
 from shardsmith.viewing.tables import Wanted, matching
 
 
@@ -35,11 +32,7 @@ class OpenShard(ShardContents):
     """A piece is known by its place in `origins`."""
 
     def __init__(self, folder: Location, shard: Shard, recipe: Recipe) -> None:
-        # The manifest's sizes spare a listing, which takes seconds on a large output.
-        roles = side_names(shard.path)
-        sides = {roles.get(each.path, ""): File(folder / each.path, Stat(each.bytes, "")) for each in shard.side_files}
-        sums = {posixpath.basename(each.path): each.checksum for each in (shard, *shard.side_files)}
-        self._input = InputFile(shard.path, folder / shard.path, Stat(shard.bytes, ""), sides, sums)
+        self._input = listed_shard(folder, shard)
         super().__init__(self._input, recipe)
         self._last: tuple[int, Batch] | None = None
 

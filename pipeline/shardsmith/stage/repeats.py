@@ -1,0 +1,41 @@
+"""Equal blocks have one name. A dataset that holds one twice, as a union with itself does, keeps it twice."""
+
+from collections.abc import Iterator
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardsmith.formats.base import ShardSpec
+from shardsmith.inputs.shard_contents import ShardContents
+from shardsmith.ledger import Ledger
+from shardsmith.output.encoding import as_json
+from shardsmith.output.finished import listed_shard
+from shardsmith.output.publish import UnitWriter
+from shardsmith.output.schema import Record
+from shardsmith.output.store import Store
+from shardsmith.recipe import Recipe
+from shardsmith.storage import Location
+
+
+def repeated(names: list[tuple[str, str]], output: Location, recipe: Recipe, tokenizer: str) -> Iterator[Record]:
+    """Write each finished source of these pairs again, under the other name."""
+    if not names:
+        return
+    wanted = {first for first, _ in names}
+    firsts = {record.source: record for record in Store(output, recipe).records() if record.source in wanted}
+    for name, source in names:
+        first, ledger = firsts[name], Ledger()
+        with UnitWriter(output, source, ShardSpec(recipe, tokenizer, first.masked), ledger) as writer:
+            for file in first.rejects:
+                rejects = pq.read_table(pa.BufferReader((output / file.path).read_range(0, file.bytes)))
+                ledger.carry(rejects.set_column(0, "source", pa.repeat(source, len(rejects))))
+            for shard in first.shards:
+                for documents in ShardContents(listed_shard(output, shard), recipe).documents():
+                    writer.write(documents.with_column("source", pa.repeat(source, len(documents))))
+            writer.finish()
+        for shard in writer.shards:
+            shard.chat = first.shards[0].chat
+        record = msgspec.structs.replace(first, source=source, shards=writer.shards, rejects=writer.logs["rejects"])
+        (output / record.path).write(as_json(record))
+        yield record
