@@ -1,5 +1,6 @@
 """Time whole processes, and print Markdown tables. Linux only."""
 
+import compileall
 import os
 import select
 import sys
@@ -36,6 +37,10 @@ class Measured:
     """The peak of all its processes together."""
     cpu_seconds: float
     """Of the process, and of the children that it waited for."""
+
+
+# As `pip install` does. An editable install would otherwise compile its source at each start, where caching is off.
+compileall.compile_dir(HERE.parent / "pipeline", quiet=1)
 
 
 def shardsmith(*words: str | Path) -> Command:

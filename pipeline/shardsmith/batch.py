@@ -208,7 +208,14 @@ class Batch:
 
     def positions(self, wanted: Ids) -> Offsets:
         """Where in `ids` any of these ids stands."""
-        return np.flatnonzero(among(self.ids, wanted)) if len(wanted) else np.empty(0, np.int64)
+        # Special ids are mostly the highest, and text has none.
+        if not len(wanted) or self._highest < wanted.min():
+            return np.empty(0, np.int64)
+        return np.flatnonzero(among(self.ids, wanted))
+
+    @cached_property
+    def _highest(self) -> int:
+        return int(self.ids.max(initial=0))
 
     def stretches(self, singles: Offsets) -> Offsets:
         """Offsets that also cut rows around each of these positions, and wherever the loss mask changes."""

@@ -21,6 +21,7 @@ from shardsmith.storage.listing import Stat, local_files, s3_files, stat_of
 from shardsmith.storage.scratch import scratch_name, sweep
 
 _CREATE_TRIES = 3
+_CACHED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +159,9 @@ class Location:
                 # Without this, a power cut could leave the new name on a file with no content.
                 with scratch.open("rb") as file:
                     os.fsync(file.fileno())
+                    # The next shard can then reuse these pages, instead of taking fresh ones or evicting others' data.
+                    if hasattr(os, "posix_fadvise") and file.seek(0, os.SEEK_END) > _CACHED_BYTES:
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 Path(self.path).parent.mkdir(parents=True, exist_ok=True)
                 scratch.replace(self.path)
             else:
