@@ -53,33 +53,38 @@ def padding(outputs: dict[str, Path]) -> None:
             row(name, f"{length:,}", f"{own:.2f}", f"{best:.2f}", f"{own - best:.2f}", spread)
 
 
-def race(ours: Command, theirs: Command, rounds: int) -> tuple[dict[str, float], dict[str, float]]:
+def race(commands: list[Command], rounds: int) -> list[dict[str, float]]:
     """What each side printed, with `process` for the seconds of its whole process. Each is a median."""
-    runs = [(measure(ours), measure(theirs)) for _ in range(rounds)]
+    runs = [list(map(measure, commands)) for _ in range(rounds)]
     sides = []
     for side in zip(*runs, strict=True):
         said = [json.loads(run.stdout) | {"process": run.seconds} for run in side]
         numbers = [key for key, value in said[0].items() if isinstance(value, int | float)]
         sides.append({key: statistics.median(each[key] for each in said) for key in numbers})
-    return sides[0], sides[1]
+    return sides
 
 
 def against_trl(cases: dict[str, Path], rounds: int) -> None:
     peer = ["TRL, s", "ratio", "ratio without its imports", "ratio to shuffle and pack_dataset alone"]
     table("Parquet to rows of 2,048", "tokens per document", "pack, s", "M tokens/s", *peer, "padding, %", "TRL's, %")
     for name, output in cases.items():
-        ours = shardsmith("pack", output, "-o", OUTPUT, "--seq-len", "2048")
-        own, trl = race(ours, [ORACLE, HERE / "with_trl_packing.py", output / "shards", OUTPUT, "2048"], rounds)
-        ratios = (f"{trl[part] / own['process']:.1f}x" for part in ("process", "work", "call"))
-        shares = 100 * own["padding_share"], 100 - 100 * own["tokens"] / (trl["rows"] * 2048)
-        row(name, *speed(own), f"{trl['process']:.1f}", *ratios, *(f"{share:.2f}" for share in shares))
+        theirs: Command = [ORACLE, HERE / "with_trl_packing.py", output / "shards", OUTPUT, "2048"]
+        kinds = "parquet", "olmo"
+        ours = [shardsmith("pack", output, "-o", OUTPUT, "--seq-len", "2048", "--format", kind) for kind in kinds]
+        trl, *owns = race([theirs, *ours], rounds)
+        for kind, own in zip(kinds, owns, strict=True):
+            ratios = (f"{trl[part] / own['process']:.1f}x" for part in ("process", "work", "call"))
+            shares = 100 * own["padding_share"], 100 - 100 * own["tokens"] / (trl["rows"] * 2048)
+            row(
+                f"{name}, as {kind}", *speed(own), f"{trl['process']:.1f}", *ratios, *(f"{each:.2f}" for each in shares)
+            )
 
 
 def against_datatrove(cases: dict[str, Path], rounds: int) -> None:
     table("shuffle", "tokens per document", "pack, s", "M tokens/s", "merger, s", "ratio", "ratio without its imports")
     for name, output in cases.items():
         theirs: Command = [ORACLE, HERE / "with_datatrove_merger.py", output / "shards", OUTPUT]
-        own, peer = race(shardsmith("pack", output, "-o", OUTPUT), theirs, rounds)
+        own, peer = race([shardsmith("pack", output, "-o", OUTPUT), theirs], rounds)
         ratios = (f"{peer[part] / own['process']:.1f}x" for part in ("process", "work"))
         row(name, *speed(own), f"{peer['process']:.1f}", *ratios)
 
