@@ -13,8 +13,6 @@ def tune_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and vocabularies make many objects and no garbage.
     gc.set_threshold(100_000)
-    # A thread that returns from encoding would wait up to 5 ms for the GIL, with its core idle.
-    sys.setswitchinterval(0.0002)
 
 
 class _NoPandas:

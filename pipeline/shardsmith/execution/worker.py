@@ -13,8 +13,7 @@ from shardsmith.execution.task import Advance, libraries, reporting
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.ledger import Ledger
-from shardsmith.output.encoding import as_json
-from shardsmith.output.publish import UnitWriter, require_visible
+from shardsmith.output.publish import UnitWriter, publish_record, require_visible
 from shardsmith.output.schema import FORMAT_VERSION, Record, length_histogram
 from shardsmith.result import Counts
 from shardsmith.rules.labels import leaves_untrained
@@ -88,7 +87,7 @@ class Job:
             rejects=writer.logs["rejects"],
             repairs=writer.logs["repairs"],
         )
-        (self.output / record.path).write(as_json(record))
+        publish_record(self.output, record)
         return record
 
 

@@ -12,6 +12,7 @@ from shardsmith.inputs.layout import BATCH_BYTES, Part, Rows, Wanted, evenly
 # Up to this size a part is fetched in a few large requests. A larger one is streamed.
 _PREFETCH_BYTES = 64 << 20
 _STREAM_BYTES = 8 << 20
+_TINY_BYTES = 16 << 10
 # The footer hides how large dictionary-encoded or uneven rows really are. So few are decoded
 # at a time, and the size of those decides how many come next.
 _FIRST_ROWS = 8
@@ -65,8 +66,10 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     if not part.rows:
         return
     small = part.size <= _PREFETCH_BYTES
+    # Prefetching goes through Arrow's own threads, which costs more than reading a tiny file does.
+    prefetch = small and part.size > _TINY_BYTES
     parquet = pq.ParquetFile(
-        file, pre_buffer=small, buffer_size=0 if small else _STREAM_BYTES, page_checksum_verification=True
+        file, pre_buffer=prefetch, buffer_size=0 if small else _STREAM_BYTES, page_checksum_verification=True
     )
     text_bytes = sum(size.text for size in _main_sizes(parquet, columns, part.row_groups))
     most = min(max(part.rows * BATCH_BYTES // max(text_bytes, 1), 1), _MOST_ROWS)

@@ -10,7 +10,7 @@ from shardsmith.execution.worker import Job, Unreadable
 from shardsmith.formats import datatrove
 from shardsmith.formats.base import ShardSpec
 from shardsmith.migration.flow import EarlierUnit, MigrationFlow
-from shardsmith.output.encoding import as_json
+from shardsmith.output.publish import publish_record
 from shardsmith.output.schema import Record, Shard, Stored
 from shardsmith.recipe import checksum
 from shardsmith.storage import Location
@@ -32,7 +32,7 @@ class MigrationJob(Job):
             rejects=list(map(self._copy, old.rejects)),
             retokenized=0,
         )
-        (self.output / record.path).write(as_json(record))
+        publish_record(self.output, record)
         advance(unit.part.size, record.counts.tokens)
         return record
 

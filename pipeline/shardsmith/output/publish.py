@@ -17,7 +17,8 @@ from shardsmith.errors import ConfigError
 from shardsmith.formats import FORMATS, datatrove, parquet
 from shardsmith.formats.base import Scratch, ShardSpec
 from shardsmith.ledger import Ledger
-from shardsmith.output.schema import CLAIM, Shard, Stored, file_name
+from shardsmith.output.encoding import as_json
+from shardsmith.output.schema import CLAIM, Record, Shard, Stored, file_name
 from shardsmith.recipe import Recipe, checksum, digest
 from shardsmith.rules.padding import pad
 from shardsmith.rules.tokens import split
@@ -152,6 +153,11 @@ class UnitWriter(Publisher):
         if self._shard:
             self.shards.append(self.publish_shard(self._shard, "shards"))
             self._shard = None
+
+
+def publish_record(output: Location, record: Record) -> None:
+    """After every file that it lists. If a power cut takes it, its unit is simply done again."""
+    (output / record.path).write(as_json(record), durable=False)
 
 
 def require_visible(output: Location) -> None:

@@ -9,8 +9,7 @@ from shardsmith.batch import CHAT, Batch
 from shardsmith.execution.flow import Map
 from shardsmith.execution.task import Advance, libraries
 from shardsmith.formats.base import ShardSpec
-from shardsmith.output.encoding import as_json
-from shardsmith.output.publish import Publisher
+from shardsmith.output.publish import Publisher, publish_record
 from shardsmith.output.schema import FORMAT_VERSION, Record, length_histogram
 from shardsmith.packing.plan import Slot
 from shardsmith.packing.rows import arranged
@@ -83,7 +82,7 @@ class Filling:
             cut_documents=cut_documents,
             cut_conversations=cut_conversations,
         )
-        (output / record.path).write(as_json(record))
+        publish_record(output, record)
         return record
 
 

@@ -6,7 +6,6 @@ A spill is a run of segments. Each holds ids, then any loss mask, then provenanc
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -67,16 +66,9 @@ class Spills:
                         file.write(data)
                         state.update(data)
                     segments.append((spill, window, start, file.tell() - start, len(batch.ids), state.intdigest()))
-            self._publish(scratch, self._file(spill))
+            # No rerun reads a spill, so it need never reach the disk.
+            self._file(spill).publish(scratch, durable=False)
         return np.array(segments, SEGMENT)
-
-    def _publish(self, scratch: Path, file: Location) -> None:
-        if not file.is_local:
-            file.publish(scratch)
-            return
-        # No rerun reads a spill, so it need never reach the disk.
-        with self.folder.spooling():
-            scratch.replace(file.path)
 
     def read(self, segments: Segments) -> Batch:
         bounds = offsets_of(segments["tokens"])

@@ -9,9 +9,8 @@ import pyarrow.parquet as pq
 from shardsmith.formats.base import ShardSpec
 from shardsmith.inputs.shard_contents import ShardContents
 from shardsmith.ledger import Ledger
-from shardsmith.output.encoding import as_json
 from shardsmith.output.finished import listed_shard
-from shardsmith.output.publish import UnitWriter
+from shardsmith.output.publish import UnitWriter, publish_record
 from shardsmith.output.schema import Record
 from shardsmith.output.store import Store
 from shardsmith.recipe import Recipe
@@ -37,5 +36,5 @@ def repeated(names: list[tuple[str, str]], output: Location, recipe: Recipe, tok
         for shard in writer.shards:
             shard.chat = first.shards[0].chat
         record = msgspec.structs.replace(first, source=source, shards=writer.shards, rejects=writer.logs["rejects"])
-        (output / record.path).write(as_json(record))
+        publish_record(output, record)
         yield record

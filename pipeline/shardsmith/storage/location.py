@@ -139,8 +139,9 @@ class Location:
             sweep(folder)
         try:
             with self.at(str(folder)).spooling():
-                folder.mkdir(parents=True, exist_ok=True)
-                scratch.touch()
+                if not folder.is_dir():
+                    folder.mkdir(parents=True, exist_ok=True)
+                scratch.touch(exist_ok=False)
             yield scratch
         finally:
             with suppress(OSError):
@@ -152,20 +153,22 @@ class Location:
         with (self if self.is_local else Location.of(tempfile.gettempdir()))._explained("write"):
             yield
 
-    def publish(self, scratch: Path) -> None:
-        """Make a finished scratch file appear here, whole or not at all."""
+    def publish(self, scratch: Path, durable: bool = True) -> None:
+        """Make a finished scratch file appear here, whole or not at all.
+
+        After a power cut, one that is not `durable` may be empty. So it must be one that a rerun makes again.
+        """
         with self._explained("write"):
-            if self.is_local:
-                # Without this, a power cut could leave the new name on a file with no content.
-                with scratch.open("rb") as file:
-                    os.fsync(file.fileno())
-                    # The next shard can then reuse these pages, instead of taking fresh ones or evicting others' data.
-                    if hasattr(os, "posix_fadvise") and file.seek(0, os.SEEK_END) > _CACHED_BYTES:
-                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            if not self.is_local:
+                self.fs.put_file(str(scratch), self.path)
+                return
+            if durable:
+                _flush(scratch)
+            try:
+                scratch.replace(self.path)
+            except FileNotFoundError:
                 Path(self.path).parent.mkdir(parents=True, exist_ok=True)
                 scratch.replace(self.path)
-            else:
-                self.fs.put_file(str(scratch), self.path)
 
     def create(self, data: bytes) -> bool:
         """Write a remote file unless it exists. Whether this call wrote it."""
@@ -192,13 +195,15 @@ class Location:
                 source.fs.get_file(source.path, str(scratch))
             self.publish(scratch)
 
-    def write(self, data: bytes | Iterable[bytes], check: Callable[[], None] = lambda: None) -> None:
+    def write(
+        self, data: bytes | Iterable[bytes], check: Callable[[], None] = lambda: None, durable: bool = True
+    ) -> None:
         """`check` is called just before the file appears, and may raise."""
         with self.at(self.path.rpartition("/")[0]).spool() as scratch:
             with self.spooling(), scratch.open("wb") as file:
                 file.writelines([data] if isinstance(data, bytes) else data)
             check()
-            self.publish(scratch)
+            self.publish(scratch, durable)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -232,6 +237,14 @@ class Location:
             raise
         except Exception as error:
             raise explained(error, f"Cannot {verb} {self}", self.fs, refused) from None
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb", buffering=0) as file:
+        os.fsync(file.fileno())
+        # The next shard can then reuse these pages, instead of taking fresh ones or evicting others' data.
+        if hasattr(os, "posix_fadvise") and file.seek(0, os.SEEK_END) > _CACHED_BYTES:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def is_remote(url: str) -> bool:
