@@ -1,6 +1,6 @@
 """What a scheduled job meets: reruns, tiny files, slow storage, and a million units.
 
-python benchmarks/operations.py CORPUS [--only rerun tiny latency units]
+python benchmarks/operations.py CORPUS [--only rerun tiny latency stage units]
 """
 
 import argparse
@@ -70,6 +70,13 @@ def latency(given: argparse.Namespace, scratch: Path) -> None:
             row(executor, f"{quick:.1f}", f"{slow:.1f}", f"{quick / slow:.0%}", str(len(proxy.requests)))
 
 
+def stage(given: argparse.Namespace, scratch: Path) -> None:
+    table("in a running Ray session", "seconds")
+    done = measure([sys.executable, HERE / "in_a_job.py", given.corpus, MATERIAL / "llama3"])
+    for name, seconds in json.loads(done.stdout.splitlines()[-1]).items():
+        row(name, f"{seconds:.1f}")
+
+
 def units(given: argparse.Namespace, scratch: Path) -> None:
     from simulated import UNITS_IN_A_FILE
 
@@ -86,7 +93,7 @@ def units(given: argparse.Namespace, scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (rerun, tiny, latency, units)}
+    parts = {part.__name__: part for part in (rerun, tiny, latency, stage, units)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -132,6 +132,8 @@ class Bench(ExitStack):
     def _s3(self) -> Any:
         fs = self.enter_context(seaweedfs()).fs
         fs.mkdir(BUCKET)
+        # A bucket gets its volumes with its first write, and many at once may fail meanwhile.
+        fs.pipe_file(f"{BUCKET}/ready", b"1")
         return fs
 
     def measure(self, case: Case, way: str) -> Measured:

@@ -50,14 +50,17 @@ def map_on_actors(work: Work) -> Generator[Done]:
     cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
     # A cluster that scales itself grows only for actors that wait for a core.
     most = min(work.workers or cpus, tasks.count())
+    # The first actor to start must not take tasks that would leave a later one with none.
+    share = tasks.count() // most
+    lanes = min(work.lanes, share)
     pool = ray.data.ActorPoolStrategy(
         # A busy cluster may not have every core free at once, and the job should start regardless.
         min_size=1,
         max_size=most,
         initial_size=min(most, cpus),
-        max_tasks_in_flight_per_actor=max(work.lanes, 2),
-        max_concurrent_calls_per_actor=work.lanes,
-        enable_true_multi_threading=work.lanes > 1,
+        max_tasks_in_flight_per_actor=min(max(lanes, 2), share),
+        max_concurrent_calls_per_actor=lanes,
+        enable_true_multi_threading=lanes > 1,
     )
     dataset = on_actors(tasks, Actor, fn_constructor_args=[work], batch_size=1, compute=pool, num_cpus=1)
     dataset.context.enable_progress_bars = False

@@ -64,7 +64,11 @@ class TokenizersBackend:
             # The library's own spelling of the file, which is the same however the file was laid out.
             self._spec = sections_of(tokenizer.to_str())
             vocab = parsed(sections_of(self._spec["model"]), "vocab") or {}
-        self._model = msgspec.json.decode(self._spec["model"], type=ModelSettings)
+            self._model = msgspec.json.decode(self._spec["model"], type=ModelSettings)
+            strips = _sentencepiece_decoder(parsed(self._spec, "decoder") or {}, self._model)
+            self._space = b" " if strips is None else "▁".encode()
+            # There is time to spare until the library is done.
+            self._pieces = self._pieces_of(vocab) if compiling and isinstance(vocab, dict) else None
         self.kind = ("byte-level " if self._model.byte_level else "") + self._model.type
         self._added: list[dict[str, Any]] = parsed(self._spec, "added_tokens") or []
         special = [token["content"] for token in self._added if token["special"]]
@@ -82,8 +86,6 @@ class TokenizersBackend:
         self.added = {token.content: id for id, token in self._compiled.added_tokens.items()}
         unknown = self._model.unk_token
         self.unknown_id = self.token_to_id(unknown) if unknown else self._model.unk_id
-        strips = _sentencepiece_decoder(parsed(self._spec, "decoder") or {}, self._model)
-        self._space = b" " if strips is None else "▁".encode()
         plain = self._model.byte_level or strips is not None
         self.joins_pieces = plain and not (self._model.continuing_subword_prefix or self._model.end_of_word_suffix)
         self.strips_space = bool(strips)
@@ -156,7 +158,7 @@ class TokenizersBackend:
         return {token: pair for token, pair in ids.items() if pair[0] != pair[1]}
 
     def build_vocabulary(self) -> Vocabulary:
-        pieces = {id: self._piece(token) for token, id in self._model_ids.items()}
+        pieces, self._pieces = self._pieces or self._pieces_of(self._model_ids), None
         for id, token in self._compiled.added_tokens.items():
             # The byte-level decoder prefers the model's reading of an id that has both.
             if not (self._model.byte_level and id in pieces):
@@ -164,6 +166,9 @@ class TokenizersBackend:
         if self.unknown_id is not None:
             pieces[self.unknown_id] = UNKNOWN
         return Vocabulary(pieces)
+
+    def _pieces_of(self, ids: dict[str, int]) -> dict[int, bytes]:
+        return {id: self._piece(token) for token, id in ids.items()}
 
     def _piece(self, token: str) -> bytes:
         model = self._model
