@@ -102,7 +102,7 @@ def test_two_packings_never_mix(source, tokens, packed, tmp_path, out):
     shardsmith.run(write(tmp_path / "more.parquet", ["more"]), tmp_path / "more", GPT2)
     with pytest.raises(ConfigError, match="seed was 3 and is now 4"):
         shardsmith.pack(tokens, out, **OPTIONS | {"seed": 4})
-    with pytest.raises(ConfigError, match="the digest of the inputs was"):
+    with pytest.raises(ConfigError, match="the inputs have changed"):
         shardsmith.pack([tokens, tmp_path / "more"], out, **OPTIONS)
     with pytest.raises(ConfigError, match="the command was 'pack' and is now 'run'"):
         shardsmith.run(source, out, GPT2)
