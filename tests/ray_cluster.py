@@ -73,14 +73,7 @@ def serve():
         import ray.data
 
         options = {"object_store_memory": 200 << 20, "node_ip_address": "127.0.0.1", **safe}
-        # So that a lost node is given up in seconds.
-        checks = {
-            "health_check_period_ms": 500,
-            "health_check_initial_delay_ms": 0,
-            "health_check_failure_threshold": 4,
-        }
-        head = options | {"num_cpus": 0, "_system_config": checks}
-        cluster = ray.cluster_utils.Cluster(initialize_head=True, head_node_args=head)
+        cluster = ray.cluster_utils.Cluster(initialize_head=True, head_node_args=options | {"num_cpus": 0})
         try:
             _session.update(cluster=cluster, options=options)
             _session["nodes"] = [cluster.add_node(**options, num_cpus=1) for _ in range(2)]

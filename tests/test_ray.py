@@ -7,12 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from unittest import mock
 
 import psutil
 import pytest
 
 import shardsmith
+from shardsmith.execution import ray_data
 from support import COMMAND, GPT2, MATERIAL, cli, cli_json, contents, documents, write
 
 
@@ -126,20 +127,16 @@ def test_a_killed_actor_changes_nothing(slow, out, tmp_path):
     assert contents(out) == contents(tmp_path / "calm")
 
 
-def test_a_unit_whose_actor_always_dies_is_not_retried_for_ever(slow, out):
-    # As one unit, so that no attempt can finish between two kills.
-    arguments = [*slow, "--shard-bytes", "1000000000", "-o", out, "--executor", "ray"]
-    process = psutil.Popen([*COMMAND, "run", *arguments], stderr=subprocess.PIPE, text=True)
-    killed = set()
-    while process.poll() is None and len(killed) < 10:
-        with suppress(psutil.Error):
-            for actor in actors(process):
-                # A restarted actor works through a child.
-                if any(str(out) in file.path for each in (actor, *actor.children()) for file in each.open_files()):
-                    actor.kill()
-                    killed.add(actor.pid)
-    assert "Ray could not finish the job" in process.communicate()[1]
-    assert (process.returncode, len(killed)) == (3, 4)
+def run_with_two_retries(source, out):
+    with mock.patch.object(ray_data, "_RETRIES", 2), pytest.raises(shardsmith.StorageError) as caught:
+        shardsmith.run(source, out, GPT2)
+    return str(caught.value)
+
+
+def test_a_unit_whose_actor_always_dies_is_not_retried_for_ever_and_rejects_nothing(cluster, tmp_path, out):
+    source = write(tmp_path / "in.parquet", ["KILLS-ITS-ACTOR"])
+    assert "Ray could not finish the job" in cluster.call(run_with_two_retries, source, out)
+    assert contents(out, "re*/*") == {}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

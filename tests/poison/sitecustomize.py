@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from importlib.machinery import PathFinder
 
 
@@ -16,6 +17,9 @@ def poisoned(encode):
             ctypes.string_at(0)
         if any("KILLED-HERE" in text for text in texts):
             os.kill(os.getpid(), signal.SIGKILL)
+        if any("KILLS-ITS-ACTOR" in text for text in texts):
+            os.kill(os.getppid() if "isolation" in sys.argv[0] else os.getpid(), signal.SIGKILL)
+            time.sleep(60)
         if any("EXHAUSTS-MEMORY" in text for text in texts):
             bytearray(1 << 60)
         if sum("ONLY-TOGETHER" in text for text in texts) > 1:

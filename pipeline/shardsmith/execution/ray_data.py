@@ -11,8 +11,9 @@ from shardsmith.errors import ConfigError, ShardsmithError, StorageError
 from shardsmith.execution.metrics import Metrics
 from shardsmith.execution.ray_actor import Actor, Done, Work
 
-# Without a limit, Ray would retry a unit that kills its actor for ever.
-_RETRIES = 3
+# Without a limit, Ray would retry a unit that kills its actor for ever. But until it has given up on a lost node,
+# which can take a minute, it also spends a retry on each failure to reach the actor, at most 5 seconds apart.
+_RETRIES = 30
 _ANSWER_SECONDS = 60
 
 
