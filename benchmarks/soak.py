@@ -39,7 +39,7 @@ def main() -> None:
         table("round", "kills", "exit codes", "same bytes", "verify")
         while kills.total() < given.kills:
             s3.fs.rm(list(map(f"{output}/{{}}".format, calm)))
-            victims = seeded.choices(VICTIMS, [3, 2, 2, 1], k=min(_KILLS_IN_A_ROUND, given.kills - kills.total()))
+            victims = seeded.choices(VICTIMS, [2, 1, 3, 2], k=min(_KILLS_IN_A_ROUND, given.kills - kills.total()))
             result, killed, codes = storm(arguments, cluster, victims, seeded.random(), given.seconds)
             same = stored(s3, output) == calm and result["rejects"] == expected["rejects"]
             passes = cli("verify", f"s3://{output}", env=s3.env).returncode == 0

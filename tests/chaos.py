@@ -12,7 +12,7 @@ import psutil
 from ray_cluster import replace_node
 from support import COMMAND
 
-VICTIMS = ("actor", "node", "driver", "ray_driver")
+VICTIMS = ("driver", "ray_driver", "actor", "node")
 
 
 def running(processes):

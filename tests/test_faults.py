@@ -32,7 +32,7 @@ def cluster(s3):
 @pytest.fixture(scope="module")
 def large(s3, tmp_path_factory):
     """An input on S3, and the files of its undisturbed output."""
-    source = write(tmp_path_factory.mktemp("large") / "in.parquet", [None, *documents(100_000)], group_rows=1000)
+    source = write(tmp_path_factory.mktemp("large") / "in.parquet", [None, *documents(100_000) * 2], group_rows=1000)
     s3.fs.put_file(source, path := f"{s3.bucket()}/in.parquet")
     cli_json(f"s3://{path}", "-o", f"s3://{path}-calm", *SLOW, env=s3.env)
     return f"s3://{path}", stored(s3, f"{path}-calm")
