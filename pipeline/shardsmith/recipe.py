@@ -82,6 +82,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         """The length of every row, if rows hold several documents."""
         return self.packing.seq_len if self.packing else None
 
+    @property
+    def is_split(self) -> bool:
+        """Whether documents are held out for validation."""
+        return bool(self.packing and self.packing.val_fraction)
+
     @classmethod
     def of(
         cls, settings: Settings, identity: dict[str, str], special: SpecialTokens, dtype: Dtype, of_tokens: bool

@@ -1,11 +1,10 @@
 """What each command reports, as plain data: the value of its function and the object of `--json`."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -44,17 +43,23 @@ class Counts(Struct, kw_only=True):
     repairs: dict[str, int] = {}
 
 
+_NUMBERS = [field.name for field in structs.fields(Counts) if field.type is int]
+
+
+def add_to(counts: Counts, more: Counts) -> None:
+    for name in _NUMBERS:
+        setattr(counts, name, getattr(counts, name) + getattr(more, name))
+    for sums, added in (counts.rejects, more.rejects), (counts.repairs, more.repairs):
+        for name, count in added.items():
+            sums[name] = sums.get(name, 0) + count
+
+
 def total(parts: Iterable[Counts]) -> Counts:
-    numbers: Counter[str] = Counter()
-    rejects: Counter[str] = Counter()
-    repairs: Counter[str] = Counter()
+    counts = Counts()
     for part in parts:
-        for name in Counts.__struct_fields__:
-            if isinstance(value := getattr(part, name), int):
-                numbers[name] += value
-        rejects.update(part.rejects)
-        repairs.update(part.repairs)
-    return Counts(**numbers, rejects=dict(sorted(rejects.items())), repairs=dict(sorted(repairs.items())))
+        add_to(counts, part)
+    counts.rejects, counts.repairs = dict(sorted(counts.rejects.items())), dict(sorted(counts.repairs.items()))
+    return counts
 
 
 class Estimate(Struct):

@@ -11,7 +11,7 @@ from shardsmith.execution.on_ray import RayExecutor, is_attached
 from shardsmith.execution.task import AnyUnit, Outcome, Portion, Task
 from shardsmith.options import Settings
 from shardsmith.progress import Progress
-from shardsmith.storage import Location, is_remote
+from shardsmith.storage import SCRATCH_PREFIX, Location, is_remote
 
 # Threads share the GIL for about a tenth of the work, and Ray takes seconds to start.
 _CORES_THAT_THREADS_FEED = 8
@@ -33,7 +33,7 @@ def local_witnesses(settings: Settings) -> dict[str, str]:
     if (url := settings["output"]) and not is_remote(url):
         # Another node may have an output of its own at this path, but not with this run's sign of life.
         folder = Path(Location.of(url).path)
-        found |= {str(path): f"the output {folder}" for path in folder.glob(".shardsmith-*.tmp")}
+        found |= {str(path): f"the output {folder}" for path in folder.glob(f"{SCRATCH_PREFIX}*.tmp")}
     return found
 
 

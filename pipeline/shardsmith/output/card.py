@@ -30,17 +30,13 @@ def guides(manifest: Manifest, folder: Location, has_id: bool) -> dict[str, byte
             for split in ("train", "val")
         )
         files[megatron.BLEND] = megatron.blend(train)
-        if _is_split(manifest):
+        if manifest.recipe.is_split:
             files[megatron.SPLIT_BLEND] = megatron.split_blend(train, val)
     return files
 
 
 def _of(manifest: Manifest, split: Split) -> list[Shard]:
     return [shard for shard in manifest.shards if shard.split == split]
-
-
-def _is_split(manifest: Manifest) -> bool:
-    return bool(manifest.recipe.packing and manifest.recipe.packing.val_fraction)
 
 
 def notes(format: str, folder: Location) -> list[str]:
@@ -55,8 +51,8 @@ def _blend_root(folder: Location) -> str:
 
 def _card(manifest: Manifest, has_id: bool) -> bytes:
     counts, recipe = manifest.counts, manifest.recipe
-    usage = FORMATS[recipe.format].usage.format(shards="shards/train" if _is_split(manifest) else "shards")
-    if recipe.format == "megatron" and _is_split(manifest):
+    usage = FORMATS[recipe.format].usage.format(shards="shards/train" if manifest.recipe.is_split else "shards")
+    if recipe.format == "megatron" and manifest.recipe.is_split:
         usage = f"Give Megatron-LM `--per-split-data-args-path {megatron.SPLIT_BLEND}`."
     binary = [f"They are in the {recipe.format} format, as {recipe.dtype}. {usage}"]
     rejects = f"Of {counts.rows:,} input rows, {counts.rejected:,} were rejected; `rejects/` says why."

@@ -10,11 +10,10 @@ import msgspec
 from shardsmith.errors import StorageError
 from shardsmith.output.schema import Record
 from shardsmith.recipe import ChatRecipe
-from shardsmith.result import Counts
+from shardsmith.result import Counts, add_to
 
 # A database stays in memory up to this size.
 _CACHE_KIB = 64 << 10
-_NUMBERS = [field.name for field in msgspec.structs.fields(Counts) if field.type is int]
 
 
 class _Scratch:
@@ -52,10 +51,8 @@ class Listing(_Scratch):
         query = "SELECT 1 FROM files WHERE path >= ?1 AND path < ?1 || char(1114111) LIMIT 1"
         return self._database.execute(query, [prefix]).fetchone() is not None
 
-    def want(self, path: str) -> int | None:
-        """Like `size`, and the file is no longer among the `unwanted`."""
+    def want(self, path: str) -> None:
         self._database.execute("UPDATE files SET wanted = 1 WHERE path = ?", [path])
-        return self.size(path)
 
     def unwanted(self, prefix: str = "") -> Iterator[str]:
         query = "SELECT path FROM files WHERE NOT wanted AND path >= ?1 AND path < ?1 || char(1114111)"
@@ -84,12 +81,7 @@ class Records(_Scratch):
     def add(self, record: Record) -> None:
         row = self._order[record.source], record.part, msgspec.json.encode(record)
         self._database.execute("INSERT INTO records VALUES (?, ?, ?)", row)
-        counts, more = self.by_source[record.source], record.counts
-        for name in _NUMBERS:
-            setattr(counts, name, getattr(counts, name) + getattr(more, name))
-        for sums, added in (counts.rejects, more.rejects), (counts.repairs, more.repairs):
-            for name, count in added.items():
-                sums[name] = sums.get(name, 0) + count
+        add_to(self.by_source[record.source], record.counts)
         self.versions[record.source] = record.fingerprint, record.tail
         for library, version in record.libraries.items():
             self.libraries[library].add(version)
@@ -99,7 +91,7 @@ class Records(_Scratch):
         self.masked.add(record.masked)
         self.units += 1
         self.shards += len(record.shards)
-        self.tokens += more.tokens
+        self.tokens += record.counts.tokens
         self.retokenized += record.retokenized
 
     def __len__(self) -> int:

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import TypeVar
 
 import msgspec
-import pyarrow.parquet as pq
 
 from shardsmith.errors import ConfigError, some_of
+from shardsmith.formats import provenance
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums, damaged
@@ -166,8 +166,7 @@ class Finished:
                 check_sums(log)
             except ShardFault as fault:
                 return fault
-            with log.location.open(file.bytes, 1 << 16) as stream:
-                return int(pq.ParquetFile(stream).metadata.num_rows)
+            return provenance.count(log.files["data"])
 
         manifest, found = self.manifest, []
         repairs = sum(manifest.counts.repairs.values()) if manifest.recipe.token_rows else 0

@@ -28,7 +28,7 @@ from shardsmith.output.schema import (
     is_ours,
 )
 from shardsmith.recipe import Recipe, checksum
-from shardsmith.storage import Location, for_each, is_scratch, scratch_name, together
+from shardsmith.storage import SCRATCH_PREFIX, Location, for_each, is_scratch, scratch_name, together
 from shardsmith.tokenizer.sources import FILE_NAMES, TEMPLATE_FILES
 
 _Kind = TypeVar("_Kind", bound=Versioned)
@@ -61,7 +61,7 @@ class Store:
             )
         self.manifest = self._decode_if_sound(MANIFEST, manifest, Committed)
         self._manifest_sum = None if manifest is None else checksum([manifest])
-        self.was_cut_short = self._files.holds(".shardsmith-")
+        self.was_cut_short = self._files.holds(SCRATCH_PREFIX)
         """Whether a run has died here since the last commit, or is still at work."""
 
     def _list(self) -> Listing:
@@ -185,11 +185,11 @@ class Store:
         self._files.forget_wants()
         lost, has_id = set(), False
         for record in records:
-            self._files.want(record.path)
+            for path in record.path, *(file.path for file in record.files):
+                self._files.want(path)
             has_id |= record.has_id
-            for file in record.files:
-                if self._files.want(file.path) != file.bytes:
-                    lost.add(record.source)
+            if not self.is_whole(record):
+                lost.add(record.source)
         strays = [path for path in self._files.unwanted() if is_ours(path) or is_scratch(path)]
         guides = card.guides(manifest, self.folder, has_id=has_id)
         alike = [path for path, data in guides.items() if self._files.size(path) == len(data)]

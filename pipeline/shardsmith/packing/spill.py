@@ -17,7 +17,7 @@ from shardsmith.batch import CHAT, ENDS, STARTS, Batch, offsets_of
 from shardsmith.errors import DataError, StorageError
 from shardsmith.output.publish import require_visible
 from shardsmith.recipe import digest
-from shardsmith.storage import Location, for_each, is_scratch
+from shardsmith.storage import Location, for_each, is_scratch, scratch_name
 
 Segments = NDArray[Any]
 """Records of `SEGMENT`. A large job has millions, so they are no Python objects."""
@@ -52,7 +52,7 @@ class Spills:
 
     def _file(self, spill: int) -> Location:
         # Named as scratch, so that the next commit removes what a killed run has left.
-        return self.folder / f".shardsmith-{digest(f'{self.recipe} {spill}'.encode())}.tmp"
+        return self.folder / scratch_name(digest(f"{self.recipe} {spill}".encode()))
 
     def write(self, spill: int, parts: Iterable[tuple[int, Batch]]) -> Segments:
         """One segment for each batch, which comes with the first window that it is meant for."""

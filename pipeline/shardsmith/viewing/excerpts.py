@@ -40,7 +40,7 @@ def excerpt(chosen: Chosen, manifest: Manifest, speller: Speller, most: int) -> 
         exact=row["exact"],
         shard=listed.path,
         place=chosen.place,
-        split=listed.split if manifest.recipe.packing and manifest.recipe.packing.val_fraction else None,
+        split=listed.split if manifest.recipe.is_split else None,
         length=starts[-1],
         pieces=len(places),
         stretches=stretches,
