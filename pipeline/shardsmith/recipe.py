@@ -111,9 +111,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def digest(self) -> str:
-        # Records name their recipe by this, and those of unpacked outputs never had the key.
-        fields = {name: value for name, value in msgspec.structs.asdict(self).items() if name != "packing" or value}
-        return digest(msgspec.json.encode(fields, order="sorted"))
+        return digest(msgspec.json.encode(self, order="sorted"))
 
     def differences(self, stored: "Recipe") -> list[str]:
         """One phrase for each thing that this recipe does differently from a stored one."""
