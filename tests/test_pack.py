@@ -272,7 +272,7 @@ def test_windows_keep_their_cut_edges(tmp_path, expected, out):
 def test_a_token_offset_leads_to_its_source_row(tokens, expected, out, options):
     shardsmith.pack(tokens, out, **options)
     output = Finished(Location.of(str(out)))
-    shard = ShardContents(output.shard(output.manifest.shards[0]), output.head.recipe)
+    shard = ShardContents(output.input(output.manifest.shards[0]), output.head.recipe)
     stream = [id for row in stored_rows(out) for id in row["input_ids"]]
     assert shard.stored_tokens == len(stream)
     for offset in range(0, len(stream), 997):

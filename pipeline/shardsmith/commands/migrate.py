@@ -103,10 +103,7 @@ def _inputs(
         if not own or len(own) != own[0].parts:
             raise DataError(f"{old.folder} has lost a record of {listed.source}. Run the command that made it again.")
         old.require(stored for record in own for stored in record.files)
-        units = [
-            Earlier(each, list(map(old.shard, each.shards)), [old.input(log, []) for log in each.rejects])
-            for each in own
-        ]
+        units = [Earlier(each, list(map(old.input, each.shards)), list(map(old.input, each.rejects))) for each in own]
         earlier[listed.source] = units, file is not None
         if file is None:
             missing.append(listed.source)

@@ -36,7 +36,7 @@ def examine(settings: Settings, target: Location) -> Packable:
     kind, heads = FORMATS[name], [output.head for output in outputs]
     tokenizer = lead.frozen_tokenizer(settings if settings["pad"] is not None else None).spec
     sources = [
-        Source(output.shard(shard), output.head.recipe, origin, shard.documents, shard.tokens)
+        Source(output.input(shard), output.head.recipe, origin, shard.documents, shard.tokens)
         for origin, output in enumerate(outputs)
         for shard in output.manifest.shards
     ]
@@ -76,7 +76,7 @@ def _open(folder: Location, target: Location) -> Finished:
         raise ConfigError(f"The packed output must lie outside {folder}, which stays as it is. Choose another folder.")
     output = Finished(folder)
     output.refuse_packed("pack")
-    output.require(file for shard in output.manifest.shards for file in (shard, *shard.side_files))
+    output.require(output.manifest.shard_files)
     for fault in output.manifest_faults():
         raise DataError(f"Cannot pack {folder}, whose manifest is damaged: {fault}")
     return output

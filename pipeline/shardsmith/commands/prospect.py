@@ -113,8 +113,8 @@ class Prospect:
         shards, changed = self.output.manifest.shards, 0.0
         step = -(-len(shards) // _SAMPLED_SHARDS)
         for start in range(0, len(shards), step):
-            self.output.require([shards[start], *shards[start].side_files])
-            with closing(stored_documents(self.output.shard(shards[start]), self.flow.old)) as batches:
+            self.output.require(shards[start].files)
+            with closing(stored_documents(self.output.input(shards[start]), self.flow.old)) as batches:
                 batch, _ = next(batches)
             count, examples = self._changed(batch, shards[start].chat)
             changed += count / len(batch) * sum(shard.documents for shard in shards[start : start + step])

@@ -22,12 +22,12 @@ def report(settings: Settings) -> Report:
     output = complete_output(folder)
     manifest, records = output.manifest, committed_records(output)
     spread = figures.spread(records)
-    broken, strays = verdict.damage_and_strays(folder, manifest)
+    broken = [file.path for file in output.broken()]
     result = Report(
         path=str(folder),
         page=str(target),
         verdict="damaged" if broken else "complete",
-        notes=verdict.notes(manifest, spread, broken, strays),
+        notes=verdict.notes(manifest, spread, broken, output.strays()),
         counts=manifest.counts,
         shards=len(manifest.shards),
         outliers=spread.outliers,

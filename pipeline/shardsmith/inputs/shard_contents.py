@@ -31,7 +31,7 @@ _BUFFER_BYTES = 1 << 16
 class ShardContents:
     """A stored row is a `sequence`. It holds one piece of a document, or several if it is packed.
 
-        contents = ShardContents(output.shard(shard), output.head.recipe)
+        contents = ShardContents(output.input(shard), output.head.recipe)
         pieces = contents.sequence(contents.sequence_at(1_000_000))
 
     Pieces come as a `Batch` without padding, whose rows are those of `origins` and an `offset` in the shard.

@@ -1,8 +1,8 @@
 """A finished output as its readers see it: the manifest, and whether the files are those that it lists."""
 
 import posixpath
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar
 
@@ -19,12 +19,16 @@ from shardsmith.output.schema import CLAIM, MANIFEST, TOKENIZER, Claim, Head, Ma
 from shardsmith.recipe import checksum
 from shardsmith.storage import Location, Stat, for_each
 from shardsmith.tokenizer import special
-from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.backend import Backend, LibraryError, library_errors
+from shardsmith.tokenizer.encoder import Encoder, open_backend
 from shardsmith.tokenizer.loading import encoder_for, open_tokenizer
+from shardsmith.tokenizer.ranks import SETTINGS_FILE
 from shardsmith.tokenizer.sources import read_folder
 
 _Kind = TypeVar("_Kind", bound=Head)
 _HEAD_BYTES = 1 << 20
+# Not those below them, where Megatron keeps its cache.
+_GLOBBED = ("shards", "shards/train", "shards/val")
 _RERUN = "Run the command that made it again."
 
 
@@ -71,7 +75,10 @@ class Finished:
 
     @cached_property
     def _found(self) -> dict[str, Stat]:
-        return {path[len(self.folder.path) :].lstrip("/"): stat for path, stat in self.folder.files().items()}
+        """Only the folders of shards and logs are listed: that of the records is as large again."""
+        names = ["shards", *(name for name in ("rejects", "repairs") if getattr(self.manifest, name))]
+        start = len(self.folder.path)
+        return {path[start:].lstrip("/"): stat for name in names for path, stat in (self.folder / name).walk()}
 
     def refuse_packed(self, command: str) -> None:
         """For a command that would undo the shuffle, mix the splits or lose the way back to the source rows."""
@@ -84,14 +91,9 @@ class Finished:
     def frozen_tokenizer(self, padding: Settings | None = None) -> Encoder:
         """With the `pad` of these settings in place of its own, if they are given."""
         manifest, allowed = self.head, self.head.recipe.allow_special
-        try:
+        with self._loading_tokenizer():
             opened = open_tokenizer(manifest.tokenizer, allowed, read_folder(self.folder / TOKENIZER))
-        except (ConfigError, KeyError):
-            raise damaged(f"{self.folder / TOKENIZER} holds no tokenizer that loads", "bad_tokenizer") from None
-        identity, listed = opened.backend.identity(), manifest.recipe.tokenizer
-        # Another major version of the library may spell the same file otherwise.
-        if identity != listed and identity["library"] == listed.get("library"):
-            raise damaged(f"{self.folder / TOKENIZER} is not the tokenizer of the recipe", "bad_tokenizer")
+        self._check_identity(opened.backend)
         tokens = msgspec.structs.astuple(manifest.special_tokens)
         if any(token and opened.backend.token_to_id(token.text) != token.id for token in tokens):
             raise damaged(f"the special tokens of {MANIFEST} are not the tokenizer's", "bad_manifest")
@@ -100,6 +102,31 @@ class Finished:
             pad = special.resolve(opened.backend, opened.claims, padding | {"bos": False, "eos": chosen.eos.text}).pad
             chosen = msgspec.structs.replace(chosen, pad=pad)
         return encoder_for(opened, chosen, allowed)
+
+    def frozen_decoder(self) -> Backend:
+        """Enough of the frozen tokenizer to spell ids. It loads faster than `frozen_tokenizer`."""
+        with self._loading_tokenizer():
+            files = read_folder(self.folder / TOKENIZER)
+            if SETTINGS_FILE in files:
+                # The fast form of a tiktoken encoding takes a second or two to load, and only helps to encode.
+                files.pop("tokenizer.json", None)
+            with library_errors():
+                backend = open_backend(files, [])
+        self._check_identity(backend)
+        return backend
+
+    @contextmanager
+    def _loading_tokenizer(self) -> Iterator[None]:
+        try:
+            yield
+        except (ConfigError, KeyError, LibraryError):
+            raise damaged(f"{self.folder / TOKENIZER} holds no tokenizer that loads", "bad_tokenizer") from None
+
+    def _check_identity(self, backend: Backend) -> None:
+        identity, listed = backend.identity(), self.head.recipe.tokenizer
+        # Another major version of the library may spell the same file otherwise.
+        if identity != listed and identity["library"] == listed.get("library"):
+            raise damaged(f"{self.folder / TOKENIZER} is not the tokenizer of the recipe", "bad_tokenizer")
 
     def _check_recipe(self) -> None:
         """Everything else relies on it, so it must be the one that the first run wrote down."""
@@ -116,18 +143,9 @@ class Finished:
     def _is_there(self, file: Stored) -> bool:
         return file.path in self._found and self._found[file.path].size == file.bytes
 
-    def input(self, main: Stored, sides: list[Stored]) -> InputFile:
-        roles = side_names(main.path)
-        return InputFile(
-            main.path,
-            self.folder / main.path,
-            self._found[main.path],
-            {roles.get(side.path, side.path): File(self.folder / side.path, self._found[side.path]) for side in sides},
-            {posixpath.basename(file.path): file.checksum for file in (main, *sides)},
-        )
-
-    def shard(self, shard: Shard) -> InputFile:
-        return replace(self.input(shard, shard.side_files), is_chat=shard.chat)
+    def input(self, file: Stored) -> InputFile:
+        """A shard or a log, as the listing found it."""
+        return as_input(self.folder, file, lambda each: self._found[each.path])
 
     def require(self, files: Iterable[Stored]) -> None:
         for file in files:
@@ -135,33 +153,37 @@ class Finished:
                 raise damaged(f"{self.folder / file.path} is missing or has another size", "missing_shard")
 
     def whole_shards(self) -> list[tuple[Shard, InputFile]]:
-        whole = [shard for shard in self.manifest.shards if all(map(self._is_there, (shard, *shard.side_files)))]
-        return [(shard, self.shard(shard)) for shard in whole]
+        return [(shard, self.input(shard)) for shard in self.manifest.shards if all(map(self._is_there, shard.files))]
+
+    def broken(self) -> list[Stored]:
+        """The files that the manifest lists, and that are missing or have another size. None is opened."""
+        manifest = self.manifest
+        return [
+            file for file in (*manifest.shard_files, *manifest.rejects, *manifest.repairs) if not self._is_there(file)
+        ]
+
+    def strays(self) -> list[str]:
+        """The files that the manifest does not list, but that a trainer that globs would read."""
+        unlisted = self._found.keys() - {file.path for file in self.manifest.shard_files}
+        return sorted(path for path in unlisted if posixpath.dirname(path) in _GLOBBED and "/." not in path)
 
     def faults(self) -> list[tuple[str, ShardFault]]:
         """What is wrong with the folder, short of reading the shards. Each fault comes with its file."""
-        manifest = self.manifest
-        shard_files = [file for shard in manifest.shards for file in (shard, *shard.side_files)]
         found = []
-        for file in *shard_files, *manifest.rejects, *manifest.repairs:
-            if file.path not in self._found:
-                found.append((file.path, damaged("the manifest lists it, but it is not there", "missing_shard")))
-            elif not self._is_there(file):
+        for file in self.broken():
+            if file.path in self._found:
                 cause = f"it has {self._found[file.path].size:,} bytes, and the manifest lists {file.bytes:,}"
                 found.append((file.path, damaged(cause, "wrong_size")))
-        listed = {file.path for file in shard_files}
-        for path in sorted(self._found.keys() - listed):
-            # Megatron keeps its cache in folders below this one.
-            folder, name = posixpath.split(path)
-            if folder in ("shards", "shards/train", "shards/val") and not name.startswith("."):
-                cause = "the manifest does not list it, but a trainer that globs would read it"
-                remedy = "Move it away, or finish the run that wrote it."
-                found.append((path, ShardFault("stray_shard", cause, remedy)))
+            else:
+                found.append((file.path, damaged("the manifest lists it, but it is not there", "missing_shard")))
+        for path in self.strays():
+            cause = "the manifest does not list it, but a trainer that globs would read it"
+            found.append((path, ShardFault("stray_shard", cause, "Move it away, or finish the run that wrote it.")))
         return found + self._log_faults() + [(MANIFEST, fault) for fault in self.manifest_faults()]
 
     def _log_faults(self) -> list[tuple[str, ShardFault]]:
         def rows_in(file: Stored) -> int | ShardFault:
-            log = self.input(file, [])
+            log = self.input(file)
             try:
                 check_sums(log)
             except ShardFault as fault:
@@ -195,12 +217,22 @@ class Finished:
         return [miscounted(f"it counts {a:,} {words} {b:,}") for words, (a, b) in sums.items() if a != b]
 
 
-def listed_shard(folder: Location, shard: Shard) -> InputFile:
-    """Its listed sizes spare a listing, which takes seconds on a large output."""
-    roles = side_names(shard.path)
-    sides = {roles.get(each.path, ""): File(folder / each.path, Stat(each.bytes, "")) for each in shard.side_files}
-    sums = {posixpath.basename(each.path): each.checksum for each in (shard, *shard.side_files)}
-    return InputFile(shard.path, folder / shard.path, Stat(shard.bytes, ""), sides, sums)
+def _as_listed(file: Stored) -> Stat:
+    return Stat(file.bytes, "")
+
+
+def as_input(folder: Location, file: Stored, stat: Callable[[Stored], Stat] = _as_listed) -> InputFile:
+    """A shard or a log. By default its sizes are taken on trust, as a listing takes seconds on a large output."""
+    sides, is_chat = (file.side_files, file.chat) if isinstance(file, Shard) else ([], False)
+    roles = side_names(file.path) if sides else {}
+    return InputFile(
+        file.path,
+        folder / file.path,
+        stat(file),
+        {roles.get(side.path, side.path): File(folder / side.path, stat(side)) for side in sides},
+        {posixpath.basename(each.path): each.checksum for each in (file, *sides)},
+        is_chat=is_chat,
+    )
 
 
 def miscounted(cause: str) -> ShardFault:
@@ -211,5 +243,5 @@ def shards_of(folder: Location) -> list[InputFile]:
     """An output's shards as the input of another command."""
     output = Finished(folder)
     output.refuse_packed("repair")
-    output.require(file for shard in output.manifest.shards for file in (shard, *shard.side_files))
-    return list(map(output.shard, output.manifest.shards))
+    output.require(output.manifest.shard_files)
+    return list(map(output.input, output.manifest.shards))

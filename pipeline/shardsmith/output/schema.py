@@ -51,6 +51,10 @@ class Shard(Stored, kw_only=True):
     """Whether it is known to hold only conversations."""
     split: Split = "train"
 
+    @property
+    def files(self) -> list[Stored]:
+        return [self, *self.side_files]
+
 
 class Record(Versioned, kw_only=True):
     """A finished unit. It is published after every file that it lists."""
@@ -171,6 +175,10 @@ class Manifest(Head, kw_only=True):
     shards: list[Shard]
     rejects: list[Stored]
     repairs: list[Stored]
+
+    @property
+    def shard_files(self) -> list[Stored]:
+        return [file for shard in self.shards for file in shard.files]
 
 
 _Kind = TypeVar("_Kind", bound=Versioned)

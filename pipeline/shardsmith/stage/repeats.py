@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from shardsmith.formats.base import ShardSpec
 from shardsmith.inputs.shard_contents import ShardContents
 from shardsmith.ledger import Ledger
-from shardsmith.output.finished import listed_shard
+from shardsmith.output.finished import as_input
 from shardsmith.output.publish import UnitWriter, publish_record
 from shardsmith.output.schema import Record
 from shardsmith.output.store import Store
@@ -30,7 +30,7 @@ def repeated(names: list[tuple[str, str]], output: Location, recipe: Recipe, tok
                 rejects = pq.read_table(pa.BufferReader((output / file.path).read_range(0, file.bytes)))
                 ledger.carry(rejects.set_column(0, "source", pa.repeat(source, len(rejects))))
             for shard in first.shards:
-                for documents in ShardContents(listed_shard(output, shard), recipe).documents():
+                for documents in ShardContents(as_input(output, shard), recipe).documents():
                     writer.write(documents.with_column("source", pa.repeat(source, len(documents))))
             writer.finish()
         for shard in writer.shards:

@@ -29,7 +29,7 @@ def render(report: Report, manifest: Manifest, records: list[Record], spread: Sp
         autoescape=True, finalize=_finalize, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     sources = figures.sources(manifest)
-    stored = sum(file.bytes for shard in manifest.shards for file in (shard, *shard.side_files))
+    stored = sum(file.bytes for file in manifest.shard_files)
     template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     page = environment.from_string(template).render(
         report=report,

@@ -11,7 +11,7 @@ from shardsmith.batch import Batch, Offsets
 from shardsmith.formats.provenance import SEQ_LENGTHS
 from shardsmith.inputs.reading import check_sums
 from shardsmith.inputs.shard_contents import ShardContents
-from shardsmith.output.finished import listed_shard
+from shardsmith.output.finished import as_input
 from shardsmith.output.schema import Shard
 from shardsmith.recipe import Recipe
 from shardsmith.storage import Location
@@ -32,7 +32,7 @@ class OpenShard(ShardContents):
     """A piece is known by its place in `origins`."""
 
     def __init__(self, folder: Location, shard: Shard, recipe: Recipe) -> None:
-        self._input = listed_shard(folder, shard)
+        self._input = as_input(folder, shard)
         super().__init__(self._input, recipe)
         self._last: tuple[int, Batch] | None = None
 

@@ -5,33 +5,14 @@ import codecs
 import numpy as np
 
 from shardsmith.batch import Flags, Ids, among
-from shardsmith.errors import ConfigError
-from shardsmith.inputs.reading import damaged
 from shardsmith.output.finished import Finished
-from shardsmith.output.schema import TOKENIZER
-from shardsmith.tokenizer.backend import LibraryError, library_errors
-from shardsmith.tokenizer.encoder import open_backend
-from shardsmith.tokenizer.ranks import SETTINGS_FILE
-from shardsmith.tokenizer.sources import read_folder
 
 
 class Speller:
     def __init__(self, output: Finished) -> None:
-        folder, head = output.folder / TOKENIZER, output.head
-        files = read_folder(folder)
-        if SETTINGS_FILE in files:
-            # The fast form of a tiktoken encoding takes a second or two to load, and only helps to encode.
-            files.pop("tokenizer.json", None)
-        try:
-            with library_errors():
-                self._backend = backend = open_backend(files, [])
-        except (LibraryError, ConfigError):
-            raise damaged(f"{folder} holds no tokenizer that loads", "bad_tokenizer") from None
-        identity = backend.identity()
-        if identity != head.recipe.tokenizer and identity["library"] == head.recipe.tokenizer.get("library"):
-            raise damaged(f"{folder} is not the tokenizer of the recipe", "bad_tokenizer")
+        self._backend = backend = output.frozen_decoder()
         self._vocabulary = backend.build_vocabulary()
-        special = {*backend.special.values(), backend.unknown_id, head.recipe.bos_id, head.recipe.eos_id}
+        special = {*backend.special.values(), backend.unknown_id, output.head.recipe.bos_id, output.head.recipe.eos_id}
         self._special = {id for id in special if id is not None}
 
     def is_special(self, id: int) -> bool:

@@ -1,31 +1,13 @@
 """What a report says first: which files are not as the manifest lists them, and what is worth a look."""
 
-import posixpath
-
 from shardsmith.errors import some_of, tally
 from shardsmith.output.schema import Manifest
-from shardsmith.storage import Location
 from shardsmith.viewing.figures import Spread, padding
 from shardsmith.viewing.text import counted, percent
 
 # As for a run's own limit on rejects.
 _LOST_SHARE = 0.05
 _MUCH_PADDING = 0.05
-
-
-def damage_and_strays(folder: Location, manifest: Manifest) -> tuple[list[str], list[str]]:
-    """From listings alone. No shard is opened."""
-    files = [*(file for shard in manifest.shards for file in (shard, *shard.side_files)), *manifest.rejects]
-    files += manifest.repairs
-    sizes = {
-        path[len(folder.path) :].lstrip("/"): stat.size
-        for name in {file.path.partition("/")[0] for file in files}
-        for path, stat in (folder / name).files().items()
-    }
-    broken = [file.path for file in files if sizes.pop(file.path, None) != file.bytes]
-    # Megatron keeps its cache in folders below the shards'.
-    globbed = {posixpath.dirname(shard.path) for shard in manifest.shards}
-    return broken, sorted(path for path in sizes if posixpath.dirname(path) in globbed and "/." not in path)
 
 
 def notes(manifest: Manifest, spread: Spread, broken: list[str], strays: list[str]) -> list[str]:
