@@ -83,6 +83,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         return self.packing.seq_len if self.packing else None
 
     @property
+    def row_length(self) -> int | None:
+        """The length of every stored row, if rows are padded."""
+        return self.seq_len or self.pad_to
+
+    @property
     def is_split(self) -> bool:
         """Whether documents are held out for validation."""
         return bool(self.packing and self.packing.val_fraction)

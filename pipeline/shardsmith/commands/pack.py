@@ -24,8 +24,6 @@ from shardsmith.packing.spill import Spills
 from shardsmith.result import Packing, SplitCounts, total
 from shardsmith.storage import Location
 
-_MUCH_PADDING = 0.05
-
 
 @scratch_explained()
 def pack(settings: Settings, show_progress: bool) -> Packing:
@@ -167,14 +165,10 @@ def _result(
         shards = [shard for shard in manifest.shards if shard.split == split]
         sums = (sum(getattr(shard, name) for shard in shards) for name in ("documents", "sequences", "tokens"))
         splits[split] = SplitCounts(len(shards), *sums)
-    stored = (
-        sum(shard.sequences for shard in manifest.shards) * packing.seq_len
-        if packing.seq_len
-        else manifest.counts.tokens
-    )
-    padding = stored - manifest.counts.tokens
+    padding = manifest.padding
+    stored = padding + manifest.counts.tokens
     notes = []
-    if padding > _MUCH_PADDING * stored and packing.strategy == "best-fit":
+    if manifest.has_much_padding and packing.strategy == "best-fit":
         notes.append(
             f"{padding / stored:.1%} of the ids are padding. --strategy concatenate pads only the end of a shard, "
             "but cuts documents that would fit in a row."

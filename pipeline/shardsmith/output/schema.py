@@ -23,6 +23,8 @@ CARD = "README.md"
 TOKENIZER = "tokenizer"
 
 _OURS = re.compile(r"(shards|shards/train|shards/val|rejects|repairs|records)/[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}")
+_FIRST_ROW = re.compile(r"-(\d{10,})-[0-9a-f]{16}\.")
+_MUCH_PADDING = 0.05
 
 
 class Versioned(Struct, kw_only=True):
@@ -54,6 +56,10 @@ class Shard(Stored, kw_only=True):
     @property
     def files(self) -> list[Stored]:
         return [self, *self.side_files]
+
+    def stored_ids(self, recipe: Recipe) -> int:
+        """Its tokens and its padding."""
+        return self.sequences * recipe.row_length if recipe.row_length else self.tokens
 
 
 class Record(Versioned, kw_only=True):
@@ -180,6 +186,15 @@ class Manifest(Head, kw_only=True):
     def shard_files(self) -> list[Stored]:
         return [file for shard in self.shards for file in shard.files]
 
+    @property
+    def padding(self) -> int:
+        return sum(shard.stored_ids(self.recipe) - shard.tokens for shard in self.shards)
+
+    @property
+    def has_much_padding(self) -> bool:
+        """Whether it is worth a note."""
+        return (padding := self.padding) > _MUCH_PADDING * (padding + self.counts.tokens)
+
 
 _Kind = TypeVar("_Kind", bound=Versioned)
 
@@ -203,6 +218,11 @@ def file_name(folder: str, source: str, first_row: int, hex_digest: str, suffix:
     stem = DATA_SUFFIX.sub("", source)
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", stem)[-80:].strip("-_") or "input"
     return f"{folder}/{slug}-{first_row:010}-{hex_digest[:16]}{suffix}"
+
+
+def first_row_of(path: str) -> int:
+    """The one that `file_name` was given."""
+    return int(_FIRST_ROW.findall(path)[-1])
 
 
 def is_ours(path: str) -> bool:

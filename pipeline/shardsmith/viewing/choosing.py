@@ -12,15 +12,14 @@ from typing import NamedTuple
 from shardsmith.errors import ConfigError, did_you_mean, redact, some_of
 from shardsmith.options import Settings
 from shardsmith.output.finished import Finished
-from shardsmith.output.schema import Manifest
+from shardsmith.output.schema import Manifest, first_row_of
 from shardsmith.storage import for_each
-from shardsmith.viewing.shards import OpenShard, stored_ids
+from shardsmith.viewing.shards import OpenShard
 from shardsmith.viewing.tables import Wanted
 from shardsmith.viewing.text import counted
 
 # Remote shards that are searched at a time.
 _WAVE = 32
-_FIRST_ROW = re.compile(r"-(\d{10,})-[0-9a-f]{16}\.")
 
 
 class Chosen(NamedTuple):
@@ -109,7 +108,7 @@ def _shards_of(manifest: Manifest, sources: set[str], row: int | None) -> set[in
         if each.source in sources and each.kept:
             places = range(bisect_right(starts, end - each.kept) - 1, bisect_right(starts, end - 1))
             if row is not None:
-                firsts = [int(_FIRST_ROW.findall(manifest.shards[place].path)[-1]) for place in places]
+                firsts = [first_row_of(manifest.shards[place].path) for place in places]
                 places = places[: bisect_right(firsts, row)][-1:]
             found.update(places)
     return found
@@ -121,7 +120,7 @@ def _open(output: Finished, place: int) -> OpenShard:
 
 def _at_offset(output: Finished, places: list[int], offset: int, name: str | None) -> Chosen:
     manifest = output.manifest
-    starts = [0, *accumulate(stored_ids(manifest.shards[place], manifest.recipe) for place in places)]
+    starts = [0, *accumulate(manifest.shards[place].stored_ids(manifest.recipe) for place in places)]
     if offset >= starts[-1]:
         whose = "the output" if name is None else f"--shard {redact(name)}"
         padded = ", counting padding" if starts[-1] > sum(manifest.shards[place].tokens for place in places) else ""

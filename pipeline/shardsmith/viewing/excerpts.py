@@ -10,7 +10,6 @@ from shardsmith.batch import Batch
 from shardsmith.output.schema import Manifest
 from shardsmith.viewing.choosing import Chosen
 from shardsmith.viewing.result import Document, Mark, Stretch
-from shardsmith.viewing.shards import row_length
 from shardsmith.viewing.spelling import Speller
 
 # A character has up to four bytes, so up to three of its tokens lie beyond an edge.
@@ -29,7 +28,7 @@ def excerpt(chosen: Chosen, manifest: Manifest, speller: Speller, most: int) -> 
     stretches = [
         stretch
         for window in _windows(starts[-1], most, centre)
-        for stretch in _stretches(chosen, places.tolist(), starts, window, row_length(manifest.recipe), speller)
+        for stretch in _stretches(chosen, places.tolist(), starts, window, manifest.recipe.row_length, speller)
     ]
     row = shard.origins.slice(chosen.piece, 1).to_pylist()[0]
     return Document(

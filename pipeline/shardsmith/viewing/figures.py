@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from shardsmith.output.schema import Manifest, Record
 from shardsmith.viewing.result import Outlier
-from shardsmith.viewing.shards import stored_ids
 
 # A shard stands out if it is this many times the median, or the margin beyond the middle 90% of the shards.
 # The first finds a large group that is far off. The second finds a few among shards that are much alike,
@@ -63,10 +62,6 @@ def splits(manifest: Manifest) -> dict[str, tuple[int, int]]:
         documents, tokens = sums.get(shard.split, (0, 0))
         sums[shard.split] = documents + shard.documents, tokens + shard.tokens
     return sums
-
-
-def padding(manifest: Manifest) -> int:
-    return sum(stored_ids(shard, manifest.recipe) - shard.tokens for shard in manifest.shards)
 
 
 def together(name: str, shares: list[Share]) -> Share:

@@ -36,7 +36,7 @@ def render(report: Report, manifest: Manifest, records: list[Record], spread: Sp
         manifest=manifest,
         counts=manifest.counts,
         stored=humanize.naturalsize(stored),
-        padding=figures.padding(manifest),
+        padding=manifest.padding,
         splits=figures.splits(manifest),
         recipe=_recipe(manifest),
         sources=sources,

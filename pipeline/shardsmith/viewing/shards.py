@@ -18,16 +18,6 @@ from shardsmith.storage import Location
 from shardsmith.viewing.tables import Wanted, matching
 
 
-def row_length(recipe: Recipe) -> int | None:
-    """Of every stored row, if rows are padded."""
-    return recipe.seq_len or recipe.pad_to
-
-
-def stored_ids(shard: Shard, recipe: Recipe) -> int:
-    """Its tokens and its padding."""
-    return shard.sequences * length if (length := row_length(recipe)) else shard.tokens
-
-
 class OpenShard(ShardContents):
     """A piece is known by its place in `origins`."""
 

@@ -2,12 +2,11 @@
 
 from shardsmith.errors import some_of, tally
 from shardsmith.output.schema import Manifest
-from shardsmith.viewing.figures import Spread, padding
+from shardsmith.viewing.figures import Spread
 from shardsmith.viewing.text import counted, percent
 
 # As for a run's own limit on rejects.
 _LOST_SHARE = 0.05
-_MUCH_PADDING = 0.05
 
 
 def notes(manifest: Manifest, spread: Spread, broken: list[str], strays: list[str]) -> list[str]:
@@ -42,7 +41,8 @@ def notes(manifest: Manifest, spread: Spread, broken: list[str], strays: list[st
             f"Unusual in {spread.measure}: {counted(len(spread.outliers), 'shard')}. The furthest is shard "
             f"{worst.place}, from {worst.source}, with {worst.value:,.2f} where the median is {spread.median:,.2f}."
         )
-    if (pads := padding(manifest)) > _MUCH_PADDING * (pads + counts.tokens):
+    if manifest.has_much_padding:
+        pads = manifest.padding
         found.append(f"Padding, on which a trainer spends time: {percent(pads, pads + counts.tokens)} of the ids.")
     if counts.unknown_tokens:
         found.append(
