@@ -274,14 +274,13 @@ def test_a_token_offset_leads_to_its_source_row(tokens, expected, out, options):
     output = Finished(Location.of(str(out)))
     shard = ShardContents(output.input(output.manifest.shards[0]), output.head.recipe)
     stream = [id for row in stored_rows(out) for id in row["input_ids"]]
-    assert shard.stored_tokens == len(stream)
     for offset in range(0, len(stream), 997):
-        found = shard.sequence(shard.sequence_at(offset))
-        assert found.rows["offset"][0].as_py() <= offset < found.rows["offset"][0].as_py() + max(64, len(found.ids))
-        for number, piece in enumerate(found.rows.to_pylist()):
-            ids, start = found.sequence(number).tolist(), 64 * piece.get("piece", 0)
-            assert ids == stream[piece["offset"] :][: len(ids)]
-            assert ids == expected[0, piece["source"], piece["row"]][start : start + len(ids)]
+        found = shard.piece(shard.piece_at(offset))
+        [piece], ids = found.rows.to_pylist(), found.ids.tolist()
+        end, start = piece["offset"] + len(ids), 64 * piece.get("piece", 0)
+        assert piece["offset"] <= offset < end + (-end % 64 if "seq_len" in options else 0)
+        assert ids == stream[piece["offset"] : end]
+        assert ids == expected[0, piece["source"], piece["row"]][start : start + len(ids)]
 
 
 def test_shards_of_many_row_groups_and_memory_that_does_not_grow(tmp_path, monkeypatch):

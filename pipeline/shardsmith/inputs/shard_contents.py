@@ -1,7 +1,7 @@
 """What one of our own shards holds, in any format, packed or not: pieces of documents, and where each came from."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -23,8 +23,9 @@ from shardsmith.recipe import Recipe
 from shardsmith.rules.columns import PER_TOKEN, unpack
 
 REPACK = "Remove the shard, then repeat the `shardsmith pack` that made this output."
+DOCUMENT_KEY = ("origin", "source", "row")
+"""The pieces of a document agree in those of these columns that the shard has."""
 _TOKEN_COLUMNS = ("input_ids", *PER_TOKEN)
-_DOCUMENT_KEY = ("origin", "source", "row")
 _BUFFER_BYTES = 1 << 16
 
 
@@ -32,15 +33,17 @@ class ShardContents:
     """A stored row is a `sequence`. It holds one piece of a document, or several if it is packed.
 
         contents = ShardContents(output.input(shard), output.head.recipe)
-        pieces = contents.sequence(contents.sequence_at(1_000_000))
+        piece = contents.piece(contents.piece_at(1_000_000))
 
     Pieces come as a `Batch` without padding, whose rows are those of `origins` and an `offset` in the shard.
-    Offsets count padding, as a trainer does. Only what is asked for is read, so no checksum is checked.
+    A piece's `place` is its row in `origins`. Offsets count padding, as a trainer does.
+    Only what is asked for is read, so no checksum is checked.
     """
 
     def __init__(self, file: InputFile, recipe: Recipe) -> None:
         self._files, self._recipe = file.files, recipe
         self._footer: pq.FileMetaData | None = None
+        self._last: tuple[int, Batch] | None = None
 
     @cached_property
     def origins(self) -> pa.RecordBatch:
@@ -53,34 +56,48 @@ class ShardContents:
             raise ShardFault("bad_pieces", "its provenance columns do not have one item for each piece", REPACK)
         return pa.record_batch(columns | {"sequence": pc.list_parent_indices(rows["row"])})
 
-    @property
-    def stored_tokens(self) -> int:
-        return int(self._blocks[1][-1])
+    def some_origins(self, names: Collection[str]) -> pa.Table:
+        """Those of these provenance columns that it has, for each piece. No other is read."""
+        with self._parquet() as parquet:
+            stored = parquet.schema_arrow.names
+            rows = parquet.read([name for name in names if name in stored], use_threads=False)
+            if self._recipe.seq_len:
+                return pa.table({name: rows[name].combine_chunks().flatten() for name in rows.schema.names})
+            return rows
 
-    def sequence_at(self, offset: int) -> int:
-        """The row that holds this token, which must be below `stored_tokens`."""
-        rows, tokens = self._blocks
-        block = int(tokens.searchsorted(offset, "right")) - 1
-        return int(rows[block] + self._stored(block).rows_of(offset - tokens[block]))
+    def piece(self, place: int) -> Batch:
+        block, at = self._block_of(place)
+        return block.slice(at, 1)
 
-    def sequence(self, number: int) -> Batch:
-        pieces = self._pieces(int(self._blocks[0].searchsorted(number, "right")) - 1)
-        return pieces.take(np.flatnonzero(pieces.rows["sequence"].to_numpy() == number))
+    def piece_at(self, offset: int) -> int:
+        """The place of the piece that holds this token, or that this padding follows."""
+        number = int(self._blocks[1].searchsorted(offset, "right")) - 1
+        block, _ = self._block_of(first := int(self._first_pieces[number]))
+        return first + int(block.rows["offset"].to_numpy().searchsorted(offset, "right")) - 1
 
-    def pieces(self) -> Iterator[Batch]:
-        return map(self._pieces, range(len(self._blocks[0]) - 1))
+    def lengths(self, places: Offsets) -> list[int]:
+        if not self._recipe.seq_len:
+            return [int(block.lengths[at]) for block, at in map(self._block_of, places.tolist())]
+        # Packed pieces lie all over the shard, so their ids are left unread.
+        sequences, lists = self._sequences[places], self._provenance[SEQ_LENGTHS]
+        items = lists.offsets.to_numpy()[sequences] + places - self._sequences.searchsorted(sequences)
+        return list(lists.values.take(items).to_pylist())
+
+    def ends_row(self, place: int) -> bool:
+        return bool(place + 1 == len(self._sequences) or self._sequences[place + 1] != self._sequences[place])
 
     def documents(self) -> Iterator[Batch]:
         """Pieces joined again. A document has the `sequence` of its first piece, and comes when its last is read."""
+        stored = map(self._pieces, range(len(self._blocks[0]) - 1))
         if "piece" not in self.origins.schema.names:
-            yield from self.pieces()
+            yield from stored
             return
         documents = self._document_numbers()
         blocks = self._blocks[0].searchsorted(self._sequences, "right") - 1
         due = np.zeros(len(documents), np.int64)
         np.maximum.at(due, documents, blocks)
         waiting = defaultdict(list)
-        for block, pieces in enumerate(self.pieces()):
+        for block, pieces in enumerate(stored):
             own = documents[slice(*blocks.searchsorted([block, block + 1]))]
             pieces = pieces.with_column("document", own)
             for later in np.unique(due[own]).tolist():
@@ -91,7 +108,7 @@ class ShardContents:
     def _document_numbers(self) -> Offsets:
         """For each piece, the place of its document's first piece."""
         origins = self.origins
-        keys = [name for name in _DOCUMENT_KEY if name in origins.schema.names]
+        keys = [name for name in DOCUMENT_KEY if name in origins.schema.names]
         order = pc.sort_indices(origins, [(name, "ascending") for name in (*keys, "piece")]).to_numpy().astype(np.int64)
         ordered = origins.take(order)
         goes_on = [np.array(pc.equal(ordered[name][1:], ordered[name][:-1]), bool) for name in keys]
@@ -131,13 +148,25 @@ class ShardContents:
 
     @cached_property
     def _blocks(self) -> tuple[Offsets, Offsets]:
-        """The row and the token at which each stretch starts that is read at once, and the ends."""
+        """The row and the token at which each block starts, and the ends. A block is read at once."""
         if self._recipe.format != "parquet":
             offsets = offsets_of(self._provenance["tokens"].to_numpy())
             return (rows := portion_bounds(offsets, BATCH_TOKENS)), offsets[rows]
         with self._parquet() as parquet:
             groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         return offsets_of([each.num_rows for each in groups]), offsets_of([g.column(0).num_values for g in groups])
+
+    @cached_property
+    def _first_pieces(self) -> Offsets:
+        """The place at which each block starts, and the end."""
+        return self._sequences.searchsorted(self._blocks[0])
+
+    def _block_of(self, place: int) -> tuple[Batch, int]:
+        """The pieces that are read with this one, and its place among them. The last block is kept."""
+        number = int(self._first_pieces.searchsorted(place, "right")) - 1
+        if not self._last or self._last[0] != number:
+            self._last = number, self._pieces(number)
+        return self._last[1], place - int(self._first_pieces[number])
 
     def _stored(self, block: int) -> Batch:
         (first, stop), (start, end) = (bounds[block : block + 2].tolist() for bounds in self._blocks)
@@ -158,7 +187,7 @@ class ShardContents:
 
     def _pieces(self, block: int) -> Batch:
         stored, (rows, tokens) = self._stored(block), self._blocks
-        first, stop = self._sequences.searchsorted(rows[block : block + 2]).tolist()
+        first, stop = self._first_pieces[block : block + 2].tolist()
         owners = self._sequences[first:stop] - rows[block]
         starts = stored.offsets[:-1]
         if self._recipe.seq_len:
