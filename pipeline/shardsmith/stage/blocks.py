@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 import pyarrow as pa
 import ray.data
 from fsspec import AbstractFileSystem
+from ray.data.extensions import ArrowPythonObjectType
 from ray.exceptions import RayTaskError
 
 from shardsmith.chat.setup import Chat, find_chat
@@ -17,7 +18,7 @@ from shardsmith.errors import ConfigError, DataError, ShardsmithError
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.ray_actor import Hired, for_hire
 from shardsmith.execution.ray_data import explained, on_actors
-from shardsmith.inputs.columns import ColumnError, choose_in_schema
+from shardsmith.inputs.columns import ColumnError, choose_columns, choose_in_schema
 from shardsmith.inputs.listing import InputFile
 from shardsmith.options import Settings
 from shardsmith.recipe import digest
@@ -75,14 +76,9 @@ class Flows:
 
     def unit(self, block: pa.Table) -> Unit:
         try:
+            _refuse_objects(block.schema, choose_columns(block.schema.names, self.text.wanted).text)
             columns = choose_in_schema(block.schema, self.text.wanted)
         except ColumnError as error:
-            if "pickled_object" in str(error):
-                raise DataError(
-                    "A block's text column holds Python objects that Ray could not store as text, such as a number or "
-                    "a lone surrogate among strings. In an earlier step, make each value bytes: "
-                    "str(value).encode(errors='surrogatepass'). Those that are not UTF-8 then become rejects."
-                ) from None
             raise ConfigError(f"Cannot use the dataset: {error}") from None
         block = block.select(columns.names).replace_schema_metadata()
         sink = pa.BufferOutputStream()
@@ -92,6 +88,15 @@ class Flows:
         location = Location(_Held(data), PREFIX + digest(data)[:24])
         (unit,) = self.text.units(InputFile(location.path, location, location.stat(), root=None))
         return replace(unit, layout=replace(unit.layout, tail=location.path))
+
+
+def _refuse_objects(schema: pa.Schema, text: str | None) -> None:
+    if any(field.name == text and isinstance(field.type, ArrowPythonObjectType) for field in schema):
+        raise DataError(
+            "A block's text column holds Python objects that Ray could not store as text, such as a number or "
+            "a lone surrogate among strings. In an earlier step, make each value bytes: "
+            "str(value).encode(errors='surrogatepass'). Those that are not UTF-8 then become rejects."
+        )
 
 
 class Stage(Protocol):
