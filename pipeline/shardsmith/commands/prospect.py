@@ -1,7 +1,6 @@
 """An output beside a new tokenizer: the settings of a fresh run, and the verdict."""
 
 import os
-from contextlib import closing
 from typing import Any, cast
 
 import msgspec
@@ -20,7 +19,6 @@ from shardsmith.migration.verdict import Side, judge
 from shardsmith.options import Settings
 from shardsmith.output.finished import Finished
 from shardsmith.output.schema import Head
-from shardsmith.recipe import TokenRows
 from shardsmith.result import Comparison, Example
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.sources import TEMPLATE_FILES
@@ -83,12 +81,11 @@ class Prospect:
             )
         sides = Side(old, manifest.recipe, chats[0]), Side(fresh.encoder, fresh.recipe, chats[1])
         judgement = judge(manifest, *sides, will_write=bool(settings["output"]))
-        reading = msgspec.structs.replace(manifest.recipe, token_rows=TokenRows(), max_document_bytes=1 << 31)
         self.flow = MigrationFlow(
             fresh.encoder,
             fresh.recipe,
             fresh.text_column,
-            old=Flow(old, reading),
+            old=Flow(old, manifest.recipe),
             judgement=judgement,
             accept_decoded=settings["accept_decoded"],
         )
@@ -114,8 +111,7 @@ class Prospect:
         step = -(-len(shards) // _SAMPLED_SHARDS)
         for start in range(0, len(shards), step):
             self.output.require(shards[start].files)
-            with closing(stored_documents(self.output.input(shards[start]), self.flow.old)) as batches:
-                batch, _ = next(batches)
+            batch, _ = next(stored_documents(self.output.input(shards[start]), self.output.head.recipe))
             count, examples = self._changed(batch, shards[start].chat)
             changed += count / len(batch) * sum(shard.documents for shard in shards[start : start + step])
             result.sampled += len(batch)

@@ -174,7 +174,7 @@ class MigrationFlow(Flow):
         """The old documents, and then an empty batch for the rejects that follow the last."""
         shards = unit.earlier.shards
         for number, file in enumerate(shards):
-            for batch, share in stored_documents(file, self.old):
+            for batch, share in stored_documents(file, self.old.recipe):
                 yield batch, (number + share) / len(shards)
         yield _NOTHING, 1.0
 
