@@ -112,6 +112,19 @@ def test_tokenize_refuses_what_run_does(cluster):
     assert "1 of 2 rows (1 invalid_utf8)" in too_many[1]
 
 
+def tokenize_objects():
+    import ray.data
+
+    error = refusal(shardsmith.tokenize, ray.data.from_items([{"text": "a"}, {"text": 1}], override_num_blocks=1), GPT2)
+    return error.exit_code, str(error)
+
+
+def test_tokenize_says_what_to_do_with_text_that_ray_has_pickled(cluster):
+    code, message = cluster.call(tokenize_objects)
+    assert code == 1
+    assert "holds Python objects that Ray could not store as text" in message
+
+
 def test_tokenize_takes_only_a_dataset():
     assert "For files, use run" in str(refusal(shardsmith.tokenize, "corpus/", GPT2))
 
