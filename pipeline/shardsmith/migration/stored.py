@@ -9,6 +9,7 @@ from shardsmith.batch import CHAT, Batch
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums
 from shardsmith.inputs.shard_contents import ShardContents
+from shardsmith.inputs.shard_rows import BATCH_TOKENS
 from shardsmith.recipe import Recipe
 
 _CARRIED = ("source", "row", "id", "exact")
@@ -18,7 +19,8 @@ def stored_documents(file: InputFile, recipe: Recipe) -> Iterator[tuple[Batch, f
     """Each batch comes with about the share of the shard that is then read."""
     check_sums(file)
     contents = ShardContents(file, recipe)
-    for batch in contents.documents():
+    # A Parquet row group may hold more than a batch should.
+    for batch in (part for documents in contents.documents() for part in documents.portions(BATCH_TOKENS)):
         share = (batch.rows["sequence"][-1].as_py() + 1) / len(contents.origins)
         batch = replace(batch, rows=batch.rows.select(list(filter(batch.has, _CARRIED))))
         yield batch.with_column(CHAT, np.ones(len(batch), bool)) if file.is_chat else replace(batch, mask=None), share
