@@ -54,9 +54,8 @@ class Prospect:
     def __init__(self, output: Finished, old: Encoder, settings: Settings) -> None:
         self.output, manifest = output, output.head
         earlier = as_asked(manifest, settings)
-        given = {
-            name: value for name in ("bos", "eos", "pad") if (value := cast(dict[str, Any], settings)[name]) is not None
-        }
+        tokens = {"bos": settings["bos"], "eos": settings["eos"], "pad": settings["pad"]}
+        given: dict[str, Any] = {name: value for name, value in tokens.items() if value is not None}
         given["chat_template_kwargs"] = earlier["chat_template_kwargs"] | settings["chat_template_kwargs"]
         frozen = old.spec.files.get(TEMPLATE_FILES["default"], b"").decode() if manifest.asked.own_template else None
         given["chat_template"] = settings["chat_template"] or frozen or None

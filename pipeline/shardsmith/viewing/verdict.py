@@ -5,7 +5,7 @@ from shardsmith.output.schema import Manifest
 from shardsmith.viewing.figures import Spread
 from shardsmith.viewing.text import counted, percent
 
-# As for a run's own limit on rejects.
+# The default of --max-reject-share.
 _LOST_SHARE = 0.05
 
 
