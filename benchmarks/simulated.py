@@ -16,6 +16,7 @@ import psutil
 from shardsmith.commands.sources import list_sources
 from shardsmith.commands.write import Run, flow_for
 from shardsmith.config import resolve
+from shardsmith.digests import digest
 from shardsmith.execution.executors import Executors
 from shardsmith.execution.flow import Flow, Map, Unit
 from shardsmith.execution.task import Advance, libraries
@@ -26,7 +27,6 @@ from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import Layout
 from shardsmith.output.encoding import as_json
 from shardsmith.output.schema import FORMAT_VERSION, Record, Shard, Stored, file_name
-from shardsmith.recipe import digest
 from shardsmith.result import Counts
 from shardsmith.storage import Location
 from shardsmith.tuning import tune_process

@@ -1,24 +1,12 @@
 """The recipe: everything that decides an output's bytes, and nothing else."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
-import xxhash
 
+from shardsmith.digests import digest
 from shardsmith.options import Count, Dtype, FormatName, Settings, Strategy
 from shardsmith.result import SpecialTokens
-
-
-def digest(data: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
-
-
-def checksum(pieces: Iterable[bytes]) -> str:
-    state = xxhash.xxh3_128()
-    for data in pieces:
-        state.update(data)
-    return f"xxh3-128:{state.hexdigest()}"
 
 
 class TokenRows(msgspec.Struct, frozen=True, kw_only=True):

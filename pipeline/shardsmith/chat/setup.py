@@ -13,9 +13,10 @@ from shardsmith.chat.marks import MOST, Marks
 from shardsmith.chat.messages import Refused
 from shardsmith.chat.style import Style, learn
 from shardsmith.chat.template import Source, Template
+from shardsmith.digests import digest
 from shardsmith.errors import ConfigError, redact
 from shardsmith.options import Settings
-from shardsmith.recipe import ChatRecipe, digest
+from shardsmith.recipe import ChatRecipe
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.encoder import Encoder

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from shardsmith.digests import digest
 from shardsmith.errors import ConfigError, DataError, some_of
 from shardsmith.execution.worker import no_room_for_masks
 from shardsmith.formats import FORMATS
@@ -11,7 +12,7 @@ from shardsmith.formats.base import ShardSpec
 from shardsmith.options import FormatName, Settings
 from shardsmith.output.finished import Finished, is_output, overlap
 from shardsmith.packing.plan import SHUFFLE_VERSION, Source
-from shardsmith.recipe import PackRecipe, TokenRows, digest
+from shardsmith.recipe import PackRecipe, TokenRows
 from shardsmith.storage import Location
 from shardsmith.tokenizer.encoder import Spec
 

@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from shardsmith.digests import digest
 from shardsmith.errors import ConfigError, DataError, redact
 from shardsmith.formats.base import File, Files
 from shardsmith.inputs import shard_files
-from shardsmith.recipe import digest
 from shardsmith.storage import Location, Stat
 
 DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?|bin|ds|npy))+$", re.IGNORECASE)

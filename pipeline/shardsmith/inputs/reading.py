@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.batch import Batch
+from shardsmith.digests import checksum, digest
 from shardsmith.errors import DataError
 from shardsmith.formats.base import ShardFault
 from shardsmith.inputs import arrow, jsonl, parquet, shard_probe, shard_rows
@@ -15,7 +16,6 @@ from shardsmith.inputs.columns import Columns
 from shardsmith.inputs.layout import Part, Wanted
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.shard_files import is_token_file, token_file_of
-from shardsmith.recipe import checksum, digest
 from shardsmith.rules.columns import LOSS_MASKS
 
 _READERS = {"parquet": parquet, "arrow": arrow, "jsonl": jsonl}

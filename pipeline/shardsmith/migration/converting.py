@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order, offsets_of
+from shardsmith.digests import digest
 from shardsmith.errors import ConfigError
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.token_flow import TokenFlow
@@ -19,7 +20,6 @@ from shardsmith.migration.affected import Finder
 from shardsmith.migration.change import Change, compare
 from shardsmith.migration.text import decoded, without_unknown
 from shardsmith.options import Settings
-from shardsmith.recipe import digest
 from shardsmith.rules import tokens
 from shardsmith.rules.roundtrip import check_roundtrip
 from shardsmith.rules.text import decode

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from shardsmith.digests import checksum
 from shardsmith.execution.flow import Flow, Map, Unit
 from shardsmith.execution.task import Advance
 from shardsmith.execution.worker import Job, Unreadable
@@ -12,7 +13,6 @@ from shardsmith.formats.base import ShardSpec
 from shardsmith.migration.flow import EarlierUnit, MigrationFlow
 from shardsmith.output.publish import publish_record
 from shardsmith.output.schema import Record, Shard, Stored
-from shardsmith.recipe import checksum
 from shardsmith.storage import Location
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
+from shardsmith.digests import checksum
 from shardsmith.errors import ConfigError, some_of
 from shardsmith.formats import provenance
 from shardsmith.formats.base import File, ShardFault
@@ -16,7 +17,6 @@ from shardsmith.inputs.reading import check_sums, damaged
 from shardsmith.inputs.shard_files import side_names
 from shardsmith.options import Settings
 from shardsmith.output.schema import CLAIM, MANIFEST, TOKENIZER, Claim, Head, Manifest, Shard, Stored, decode
-from shardsmith.recipe import checksum
 from shardsmith.storage import Location, Stat, for_each
 from shardsmith.tokenizer import special
 from shardsmith.tokenizer.backend import Backend, LibraryError, library_errors

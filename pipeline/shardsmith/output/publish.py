@@ -13,13 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.batch import Batch, Offsets
+from shardsmith.digests import checksum, digest
 from shardsmith.errors import ConfigError
 from shardsmith.formats import FORMATS, datatrove, parquet
 from shardsmith.formats.base import Scratch, ShardSpec
 from shardsmith.ledger import Ledger
 from shardsmith.output.encoding import as_json
 from shardsmith.output.schema import CLAIM, Record, Shard, Stored, file_name
-from shardsmith.recipe import Recipe, checksum, digest
+from shardsmith.recipe import Recipe
 from shardsmith.rules.padding import pad
 from shardsmith.rules.tokens import split
 from shardsmith.storage import Location

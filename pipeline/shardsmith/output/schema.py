@@ -8,10 +8,11 @@ import numpy as np
 from msgspec import Struct
 
 from shardsmith.batch import Offsets
+from shardsmith.digests import digest
 from shardsmith.errors import ConfigError
 from shardsmith.inputs.listing import DATA_SUFFIX
 from shardsmith.options import Dtype, Split
-from shardsmith.recipe import ChatRecipe, Recipe, digest
+from shardsmith.recipe import ChatRecipe, Recipe
 from shardsmith.result import Counts, SpecialTokens, Verdict
 from shardsmith.storage import Location
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from shardsmith.digests import checksum
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, some_of
 from shardsmith.formats.megatron import BLEND, SPLIT_BLEND
 from shardsmith.output import card
@@ -27,7 +28,7 @@ from shardsmith.output.schema import (
     decode,
     is_ours,
 )
-from shardsmith.recipe import Recipe, checksum
+from shardsmith.recipe import Recipe
 from shardsmith.storage import SCRATCH_PREFIX, Location, for_each, is_scratch, scratch_name, together
 from shardsmith.tokenizer.sources import FILE_NAMES, TEMPLATE_FILES
 

@@ -7,7 +7,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardsmith.batch import Batch, Flags, Offsets
-from shardsmith.recipe import digest
+from shardsmith.digests import digest
 
 
 def draws(count: int, *key: object) -> NDArray[np.uint64]:

@@ -14,9 +14,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardsmith.batch import CHAT, ENDS, STARTS, Batch, offsets_of
+from shardsmith.digests import digest
 from shardsmith.errors import DataError, StorageError
 from shardsmith.output.publish import require_visible
-from shardsmith.recipe import digest
 from shardsmith.storage import Location, for_each, is_scratch, scratch_name
 
 Segments = NDArray[Any]

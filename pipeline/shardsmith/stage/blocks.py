@@ -14,6 +14,7 @@ from ray.exceptions import RayTaskError
 
 from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.commands.conversations import for_conversations
+from shardsmith.digests import digest
 from shardsmith.errors import ConfigError, DataError, ShardsmithError
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.ray_actor import Hired, for_hire
@@ -21,7 +22,6 @@ from shardsmith.execution.ray_data import explained, on_actors
 from shardsmith.inputs.columns import ColumnError, choose_columns, choose_in_schema
 from shardsmith.inputs.listing import InputFile
 from shardsmith.options import Settings
-from shardsmith.recipe import digest
 from shardsmith.storage import Location
 
 PREFIX = "block-"

@@ -12,8 +12,8 @@ import tiktoken
 from numpy.typing import NDArray
 
 from shardsmith.batch import Ids, Offsets, flatten
+from shardsmith.digests import digest
 from shardsmith.errors import ConfigError
-from shardsmith.recipe import digest
 from shardsmith.tokenizer import library
 from shardsmith.tokenizer.anatomy import Anatomy
 from shardsmith.tokenizer.backend import Files, LibraryError, library_errors

@@ -13,8 +13,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardsmith.batch import Ids, Offsets, raw_bytes
+from shardsmith.digests import digest
 from shardsmith.errors import ConfigError
-from shardsmith.recipe import digest
 from shardsmith.tokenizer import library, sentencepiece
 from shardsmith.tokenizer.anatomy import Anatomy, plain_split
 from shardsmith.tokenizer.backend import Files
