@@ -100,9 +100,10 @@ class Flow:
             crashers = {row - item.span.start: cause for row, cause in unit.crashers if row in item.span}
             return item.rows, self.apply(own.drop(item.rows, "worker_crash", crashers), unit, own), item.share, own
 
+        file = unit.file.held()
         if not unit.index:
-            check_sums(unit.file)
-        batches = itertools.starmap(Read, read(unit.file, unit.layout, unit.part, self.wanted))
+            check_sums(file)
+        batches = itertools.starmap(Read, read(file, unit.layout, unit.part, self.wanted))
         for rows, batch, share, own in each(apply_rules, batches):
             ledger.take_over(own)
             yield rows, batch, share

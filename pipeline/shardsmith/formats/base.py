@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -102,8 +101,8 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
-Scratch = Callable[[str], Path]
-"""Gives a writer the file in which to finish what will be published with this suffix."""
+NewFile = Callable[[str], BinaryIO]
+"""Gives a writer the file in which to finish what will be published with this suffix. The writer leaves it open."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class Format:
     """Whether its trainer can take packed rows as they are, and leave out their padding."""
     scans_for_eos: bool = False
     """Whether its trainer finds documents by their EOS."""
-    writer: Callable[[Scratch, ShardSpec], Writer] | None = None
+    writer: Callable[[NewFile, ShardSpec], Writer] | None = None
     sides: Callable[[str], dict[str, str]] = lambda name: {}
     """For a token file's name: each name that a side file of it may have -> its role."""
     describe: Callable[[Files], Stream] = lambda files: Stream()

@@ -12,7 +12,7 @@ from shardsmith.formats.base import (
     Files,
     Format,
     Index,
-    Scratch,
+    NewFile,
     ShardFault,
     ShardSpec,
     Stream,
@@ -26,12 +26,12 @@ _DTYPES = {"2": "uint16", "4": "uint32"}
 
 
 class _Writer(FlatWriter):
-    def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
-        super().__init__(scratch, spec, ".ds", ".ds.loss")
+    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
+        super().__init__(new_file, spec, ".ds", ".ds.loss")
 
     def finish(self, rows: pa.Table, lengths: Offsets) -> None:
-        self.open(".ds.index").write(np.cumsum(lengths, dtype="<u8").data)
-        self.open(METADATA).write(metadata(self.spec, int(lengths.sum())))
+        self.new_file(".ds.index").write(np.cumsum(lengths, dtype="<u8").data)
+        self.new_file(METADATA).write(metadata(self.spec, int(lengths.sum())))
 
 
 def metadata(spec: ShardSpec, tokens: int) -> bytes:

@@ -1,32 +1,25 @@
 """Ids back to back with no header: nanoGPT's `.bin`, and the token file of every binary format."""
 
-from contextlib import ExitStack
-from typing import BinaryIO
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.batch import Batch, Offsets
 from shardsmith.formats import provenance
-from shardsmith.formats.base import Format, Scratch, ShardSpec
+from shardsmith.formats.base import Format, NewFile, ShardSpec
 
 FORMAT = Format("nanogpt", ".bin", "uint32")
 
 
-class FlatWriter(ExitStack):
+class FlatWriter:
     """Writes the ids, the loss mask and the provenance. A format adds its header or index in `finish`."""
 
-    def __init__(self, scratch: Scratch, spec: ShardSpec, suffix: str, mask_suffix: str | None = None) -> None:
-        super().__init__()
-        self.scratch, self.spec = scratch, spec
-        self.data = self.open(suffix)
-        self._mask = self.open(mask_suffix) if mask_suffix and spec.masked else None
+    def __init__(self, new_file: NewFile, spec: ShardSpec, suffix: str, mask_suffix: str | None = None) -> None:
+        self.new_file, self.spec = new_file, spec
+        self.data = self.new_file(suffix)
+        self._mask = self.new_file(mask_suffix) if mask_suffix and spec.masked else None
         self._schema = pa.schema(provenance.fields(spec) | {"tokens": pa.int64()})
         self._rows: list[pa.RecordBatch] = []
-
-    def open(self, suffix: str) -> BinaryIO:
-        return self.enter_context(self.scratch(suffix).open("wb"))
 
     def write(self, batch: Batch) -> None:
         self.data.write(batch.ids.astype(self.spec.recipe.dtype, casting="same_value", copy=False).data)
@@ -39,9 +32,8 @@ class FlatWriter(ExitStack):
 
     def close(self) -> None:
         held, self._rows = self._rows, []
-        with self:
-            if held:
-                rows = pa.Table.from_batches(held).combine_chunks()
-                options = {"compression": "zstd", "compression_level": 1, "use_dictionary": ["source"]}
-                pq.write_table(rows, self.scratch(provenance.SUFFIX), write_statistics=False, **options)
-                self.finish(rows, rows["tokens"].to_numpy())
+        if held:
+            rows = pa.Table.from_batches(held).combine_chunks()
+            options = {"compression": "zstd", "compression_level": 1, "use_dictionary": ["source"]}
+            pq.write_table(rows, self.new_file(provenance.SUFFIX), write_statistics=False, **options)
+            self.finish(rows, rows["tokens"].to_numpy())

@@ -5,7 +5,7 @@ import struct
 import pyarrow as pa
 
 from shardsmith.batch import Offsets
-from shardsmith.formats.base import File, Files, Format, Scratch, ShardFault, ShardSpec, Stream
+from shardsmith.formats.base import File, Files, Format, NewFile, ShardFault, ShardSpec, Stream
 from shardsmith.formats.flat import FlatWriter
 
 _HEADER = struct.Struct("<3i1012x")
@@ -15,8 +15,8 @@ _MAGICS = range(20240101, 20241232)
 
 
 class _Writer(FlatWriter):
-    def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
-        super().__init__(scratch, spec, ".bin")
+    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
+        super().__init__(new_file, spec, ".bin")
         self.data.seek(_HEADER.size)
 
     def finish(self, rows: pa.Table, lengths: Offsets) -> None:

@@ -14,7 +14,7 @@ from shardsmith.formats.base import (
     Files,
     Format,
     Index,
-    Scratch,
+    NewFile,
     ShardFault,
     ShardSpec,
     Stream,
@@ -33,12 +33,12 @@ _SEQUENCES_AT_ONCE = 1 << 22
 
 
 class _Writer(FlatWriter):
-    def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
-        super().__init__(scratch, spec, ".bin")
+    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
+        super().__init__(new_file, spec, ".bin")
 
     def finish(self, rows: pa.Table, lengths: Offsets) -> None:
         dtype = np.dtype(self.spec.recipe.dtype)
-        index = self.open(".idx")
+        index = self.new_file(".idx")
         index.write(_HEADER.pack(_MAGIC, 1, _CODES[dtype.name], len(lengths), len(lengths) + 1))
         index.write(lengths.astype("<i4", casting="same_value").data)
         index.write((offsets_of(lengths)[:-1] * dtype.itemsize).data)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from shardsmith.batch import Offsets, offsets_of
-from shardsmith.formats.base import Files, Format, Index, Scratch, ShardFault, ShardSpec, Stream, bad_index
+from shardsmith.formats.base import Files, Format, Index, NewFile, ShardFault, ShardSpec, Stream, bad_index
 from shardsmith.formats.flat import FlatWriter
 
 # Not `.npy`, or a trainer's glob would take the mask for tokens.
@@ -20,8 +20,8 @@ _BLOCK_BYTES = 1 << 20
 
 
 class _Writer(FlatWriter):
-    def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
-        super().__init__(scratch, spec, ".npy", _MASK)
+    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
+        super().__init__(new_file, spec, ".npy", _MASK)
 
     def finish(self, rows: pa.Table, lengths: Offsets) -> None:
         offsets = offsets_of(lengths)
@@ -31,7 +31,7 @@ class _Writer(FlatWriter):
         ids = rows["id"] if self.spec.has_id else pa.nulls(len(rows), pa.string())
         columns = [offsets[:-1], offsets[1:], _inert(ids), _inert(rows["source"]), pc.add(rows["row"], 1)]
         # With no name and no time in its header, the file is repeatable.
-        with gzip.GzipFile("", "wb", 1, self.open(".csv.gz"), 0) as file:
+        with gzip.GzipFile("", "wb", 1, self.new_file(".csv.gz"), 0) as file:
             options = csv.WriteOptions(include_header=False, batch_size=1 << 14)
             csv.write_csv(pa.table(columns, ["start", "end", "id", "src", "loc"]), file, options)
 

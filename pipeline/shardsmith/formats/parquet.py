@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 
 from shardsmith.batch import Batch
 from shardsmith.formats import provenance
-from shardsmith.formats.base import Format, Scratch, ShardSpec
+from shardsmith.formats.base import Format, NewFile, ShardSpec
 from shardsmith.rules.columns import IGNORED_LABEL
 
 GROUP_TOKENS = 1 << 20
@@ -36,14 +36,14 @@ def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 class _Writer:
-    def __init__(self, scratch: Scratch, spec: ShardSpec) -> None:
+    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         self._schema = schema_of(spec)
         self._held: list[pa.RecordBatch] = []
         self._held_tokens = 0
         # Ids written as four planes of bytes compress well and fast, as the high planes barely vary.
         # A dictionary or statistics of ids would cost more time than all the rest.
         self._writer = pq.ParquetWriter(
-            scratch(".parquet"),
+            new_file(".parquet"),
             self._schema,
             compression="zstd",
             compression_level=1,

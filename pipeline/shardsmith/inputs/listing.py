@@ -44,6 +44,11 @@ class InputFile:
     def files(self) -> Files:
         return {"data": File(self.location, self.stat), **self.sides}
 
+    def held(self) -> "InputFile":
+        """With its small files in memory, for a reader that would make several requests for each."""
+        sides = {role: File(side.location.held(side.size), side.stat) for role, side in self.sides.items()}
+        return replace(self, location=self.location.held(self.stat.size), sides=sides)
+
     @property
     def fingerprint(self) -> str:
         return " ".join(file.stat.fingerprint for file in self.files.values())

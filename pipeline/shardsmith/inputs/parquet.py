@@ -73,8 +73,10 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     )
     text_bytes = sum(size.text for size in _main_sizes(parquet, columns, part.row_groups))
     most = min(max(part.rows * BATCH_BYTES // max(text_bytes, 1), 1), _MOST_ROWS)
+    # No row is larger than all the text together.
+    first = min(most, max(BATCH_BYTES // max(text_bytes, 1), _FIRST_ROWS))
     rows = 0
-    for batch in parquet.iter_batches(min(most, _FIRST_ROWS), list(part.row_groups), columns.names, use_threads=False):
+    for batch in parquet.iter_batches(first, list(part.row_groups), columns.names, use_threads=False):
         rows += len(batch)
         selected = select(batch, columns)
         parquet.reader.set_batch_size(min(most, max(len(batch) * BATCH_BYTES // max(selected.nbytes, 1), 1)))

@@ -55,6 +55,7 @@ def tail_digest(file: InputFile) -> str:
 
 def probe(file: InputFile, wanted: Wanted) -> tuple[Layout, list[Part]]:
     """Find how a file is laid out. A `DataError` gives the cause, and leaves naming the file to the caller."""
+    file = file.held()
     if not file.stat.size:
         file.location.stat()  # A broken link also lists as empty.
     if wanted.tokens and is_token_file(file.location.path):

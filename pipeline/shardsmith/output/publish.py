@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,26 +11,25 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.batch import Batch, Offsets
-from shardsmith.digests import checksum, digest
+from shardsmith.digests import digest
 from shardsmith.errors import ConfigError
 from shardsmith.formats import FORMATS, datatrove, parquet
-from shardsmith.formats.base import Scratch, ShardSpec
+from shardsmith.formats.base import NewFile, ShardSpec
 from shardsmith.ledger import Ledger
 from shardsmith.output.encoding import as_json
 from shardsmith.output.schema import CLAIM, Record, Shard, Stored, file_name
 from shardsmith.recipe import Recipe
 from shardsmith.rules.padding import pad
 from shardsmith.rules.tokens import split
-from shardsmith.storage import Location
+from shardsmith.storage import Location, Scratch
 
 # llm.c and Megatron count tokens in 31 bits, and one more document may be as long as 2^30.
 _MOST_IDS = 1 << 29
-_CHECKSUM_STEP = 1 << 20
 
 
 @dataclass
 class OpenFile:
-    scratch: dict[str, Path]
+    scratch: dict[str, Scratch]
     """By suffix, with the main file first."""
     writer: Any
     first_row: int
@@ -52,43 +49,35 @@ class Publisher(ExitStack):
     def open_shard(self, spec: ShardSpec, first_row: int) -> OpenFile:
         writer = FORMATS[spec.recipe.format].writer
         assert writer
-        return self._open(first_row, lambda scratch: writer(scratch, spec))
+        return self._open(first_row, lambda new_file: writer(new_file, spec))
 
     def publish_shard(self, shard: OpenFile, folder: str) -> Shard:
         main, *sides = self._publish(shard, folder)
         fields: dict[str, Any] = msgspec.structs.asdict(main) | {"side_files": sides}
         return Shard(**fields, documents=shard.documents, sequences=shard.sequences, tokens=shard.tokens)
 
-    def _open(self, first_row: int, writer_for: Callable[[Scratch], Any]) -> OpenFile:
-        paths: dict[str, Path] = {}
+    def _open(self, first_row: int, writer_for: Callable[[NewFile], Any]) -> OpenFile:
+        scratch: dict[str, Scratch] = {}
         files = self.enter_context(ExitStack())
 
-        def scratch(suffix: str) -> Path:
-            return paths.setdefault(suffix, files.enter_context(self._folder.spool()))
+        def new_file(suffix: str) -> Scratch:
+            return scratch.setdefault(suffix, files.enter_context(self._folder.spool()))
 
-        writer = writer_for(scratch)
+        writer = writer_for(new_file)
         self.callback(_close_quietly, writer)
-        return OpenFile(paths, writer, first_row)
+        return OpenFile(scratch, writer, first_row)
 
     def _publish(self, file: OpenFile, folder: str) -> list[Stored]:
         file.writer.close()
-        sums = {}
-        for suffix, path in file.scratch.items():
-            with path.open("rb") as data:
-                sums[suffix] = checksum(iter(partial(data.read, _CHECKSUM_STEP), b""))
+        measured = {suffix: scratch.measure() for suffix, scratch in file.scratch.items()}
         # A tokenizer's name, which only datatrove's metadata holds, is no part of a shard's content.
-        content = [value.partition(":")[2] for suffix, value in sums.items() if suffix != datatrove.METADATA]
+        content = [summed.partition(":")[2] for suffix, (_, summed) in measured.items() if suffix != datatrove.METADATA]
         name = content[0] if len(content) == 1 else digest("".join(content).encode())
         stem = file_name(folder, self._source, file.first_row, name, "")
-        stored = [
-            Stored(path=stem + suffix, bytes=path.stat().st_size, checksum=sums[suffix])
-            for suffix, path in file.scratch.items()
-        ]
         # The token file last, so that whoever globs for it finds its side files.
-        for suffix, path in reversed(file.scratch.items()):
-            (self._folder / (stem + suffix)).publish(path)
-            path.unlink(missing_ok=True)
-        return stored
+        for suffix, scratch in reversed(file.scratch.items()):
+            (self._folder / (stem + suffix)).publish(scratch)
+        return [Stored(path=stem + suffix, bytes=size, checksum=summed) for suffix, (size, summed) in measured.items()]
 
 
 class UnitWriter(Publisher):
@@ -129,7 +118,7 @@ class UnitWriter(Publisher):
         if folder not in self._logs:
             self._logs[folder] = self._open(
                 rows["row"][0].as_py(),
-                lambda scratch: pq.ParquetWriter(scratch(".parquet"), rows.schema, compression="zstd"),
+                lambda new_file: pq.ParquetWriter(new_file(".parquet"), rows.schema, compression="zstd"),
             )
         self._logs[folder].writer.write_table(rows)
 

@@ -57,8 +57,9 @@ class Spills:
     def write(self, spill: int, parts: Iterable[tuple[int, Batch]]) -> Segments:
         """One segment for each batch, which comes with the first window that it is meant for."""
         segments = []
-        with self.folder.spool() as scratch:
-            with self.folder.spooling(), scratch.open("wb") as file:
+        # No rerun reads a spill, so it need never reach the disk.
+        with self.folder.spool(durable=False) as file:
+            with self.folder.spooling():
                 for window, batch in parts:
                     start, state = file.tell(), xxhash.xxh3_64()
                     rows = batch.rows.append_column("tokens", pa.array(batch.lengths)).serialize()
@@ -66,8 +67,7 @@ class Spills:
                         file.write(data)
                         state.update(data)
                     segments.append((spill, window, start, file.tell() - start, len(batch.ids), state.intdigest()))
-            # No rerun reads a spill, so it need never reach the disk.
-            self._file(spill).publish(scratch, durable=False)
+            self._file(spill).publish(file)
         return np.array(segments, SEGMENT)
 
     def read(self, segments: Segments) -> Batch:

@@ -3,6 +3,16 @@
 from shardsmith.storage.listing import Stat
 from shardsmith.storage.location import Location, is_remote
 from shardsmith.storage.requests import for_each, together
-from shardsmith.storage.scratch import SCRATCH_PREFIX, is_scratch, scratch_name
+from shardsmith.storage.scratch import SCRATCH_PREFIX, Scratch, is_scratch, scratch_name
 
-__all__ = ["SCRATCH_PREFIX", "Location", "Stat", "for_each", "is_remote", "is_scratch", "scratch_name", "together"]
+__all__ = [
+    "SCRATCH_PREFIX",
+    "Location",
+    "Scratch",
+    "Stat",
+    "for_each",
+    "is_remote",
+    "is_scratch",
+    "scratch_name",
+    "together",
+]

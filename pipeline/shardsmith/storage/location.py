@@ -4,13 +4,15 @@ import fcntl
 import glob
 import io
 import os
+import posixpath
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -18,10 +20,11 @@ from fsspec.implementations.local import LocalFileSystem
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, redact
 from shardsmith.storage.failures import explained
 from shardsmith.storage.listing import Stat, local_files, s3_files, stat_of
-from shardsmith.storage.scratch import scratch_name, sweep
+from shardsmith.storage.scratch import Scratch, scratch_name, sweep
 
+_Made = TypeVar("_Made")
 _CREATE_TRIES = 3
-_CACHED_BYTES = 1 << 20
+_HELD_BYTES = 256 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +123,16 @@ class Location:
 
     def read_range(self, start: int, end: int) -> bytes:
         with self._explained("read", DataError):
-            return bytes(self.fs.cat_file(self.path, start=start, end=end))
+            if not self.is_local:
+                return bytes(self.fs.cat_file(self.path, start=start, end=end))
+            # fsspec's own call costs more than reading a small file does.
+            with open(self.path, "rb") as file:  # noqa: PTH123 (and so does a Path)
+                file.seek(start)
+                return file.read(end - start)
+
+    def held(self, size: int) -> "Location":
+        """If the file is small, a place that has fetched it once and serves every read from memory."""
+        return _Held(self.fs, self.path, self.read_range(0, size)) if 0 < size <= _HELD_BYTES else self
 
     def pieces(self, size: int) -> Iterator[bytes]:
         """The whole file, in pieces that stay in the CPU's cache, or that are worth a request."""
@@ -131,21 +143,21 @@ class Location:
         return io.BufferedReader(_Ranges(self, size), buffer_bytes)
 
     @contextmanager
-    def spool(self) -> Iterator[Path]:
-        """A scratch file in which to finish bytes for this folder, before `publish` shows them."""
-        folder = Path(self.path if self.is_local else tempfile.gettempdir())
-        scratch = folder / scratch_name()
+    def spool(self, durable: bool = True) -> Iterator[Scratch]:
+        """A scratch file in which to finish bytes for this folder, before `publish` shows them.
+
+        After a power cut, one that is not `durable` may be empty. So it must be one that a rerun makes again.
+        """
+        folder = self.path if self.is_local else tempfile.gettempdir()
         if not self.is_local:
-            sweep(folder)
+            sweep(Path(folder))
+        create = partial(Scratch, f"{folder}/{scratch_name()}", durable and self.is_local)
+        with self.spooling():
+            scratch = _in_folder(folder, create)
         try:
-            with self.at(str(folder)).spooling():
-                if not folder.is_dir():
-                    folder.mkdir(parents=True, exist_ok=True)
-                scratch.touch(exist_ok=False)
             yield scratch
         finally:
-            with suppress(OSError):
-                scratch.unlink()
+            scratch.discard()
 
     @contextmanager
     def spooling(self) -> Iterator[None]:
@@ -153,22 +165,16 @@ class Location:
         with (self if self.is_local else Location.of(tempfile.gettempdir()))._explained("write"):
             yield
 
-    def publish(self, scratch: Path, durable: bool = True) -> None:
-        """Make a finished scratch file appear here, whole or not at all.
-
-        After a power cut, one that is not `durable` may be empty. So it must be one that a rerun makes again.
-        """
+    def publish(self, scratch: Scratch) -> None:
+        """Make a scratch file appear here, whole or not at all."""
+        with self.spooling():
+            scratch.finish()
         with self._explained("write"):
-            if not self.is_local:
-                self.fs.put_file(str(scratch), self.path)
-                return
-            if durable:
-                _flush(scratch)
-            try:
-                scratch.replace(self.path)
-            except FileNotFoundError:
-                Path(self.path).parent.mkdir(parents=True, exist_ok=True)
-                scratch.replace(self.path)
+            if self.is_local:
+                _in_folder(posixpath.dirname(self.path), partial(os.replace, scratch.name, self.path))
+            else:
+                self.fs.put_file(scratch.name, self.path)
+                scratch.discard()
 
     def create(self, data: bytes) -> bool:
         """Write a remote file unless it exists. Whether this call wrote it."""
@@ -192,18 +198,19 @@ class Location:
             return
         with self.at(self.path.rpartition("/")[0]).spool() as scratch:
             with source._explained("copy"):
-                source.fs.get_file(source.path, str(scratch))
+                source.fs.get_file(source.path, scratch.name)
             self.publish(scratch)
 
     def write(
         self, data: bytes | Iterable[bytes], check: Callable[[], None] = lambda: None, durable: bool = True
     ) -> None:
         """`check` is called just before the file appears, and may raise."""
-        with self.at(self.path.rpartition("/")[0]).spool() as scratch:
-            with self.spooling(), scratch.open("wb") as file:
-                file.writelines([data] if isinstance(data, bytes) else data)
+        with self.at(self.path.rpartition("/")[0]).spool(durable) as scratch:
+            with self.spooling():
+                scratch.writelines([data] if isinstance(data, bytes) else data)
+                scratch.flush()
             check()
-            self.publish(scratch, durable)
+            self.publish(scratch)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -239,12 +246,27 @@ class Location:
             raise explained(error, f"Cannot {verb} {self}", self.fs, refused) from None
 
 
-def _flush(path: Path) -> None:
-    with path.open("rb", buffering=0) as file:
-        os.fsync(file.fileno())
-        # The next shard can then reuse these pages, instead of taking fresh ones or evicting others' data.
-        if hasattr(os, "posix_fadvise") and file.seek(0, os.SEEK_END) > _CACHED_BYTES:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+@dataclass(frozen=True, slots=True)
+class _Held(Location):
+    data: bytes = field(repr=False)
+
+    def read_range(self, start: int, end: int) -> bytes:
+        return self.data[start:end]
+
+    def held(self, size: int) -> Location:
+        return self
+
+    def open(self, size: int, buffer_bytes: int) -> io.BufferedReader:
+        return io.BufferedReader(io.BytesIO(self.data), min(buffer_bytes, size))
+
+
+def _in_folder(folder: str, make: Callable[[], _Made]) -> _Made:
+    """The folder is nearly always there, so it is made only when that shows."""
+    try:
+        return make()
+    except FileNotFoundError:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return make()
 
 
 def is_remote(url: str) -> bool:

@@ -1,14 +1,76 @@
-"""The names of scratch files, and the end of those that a killed process left."""
+"""Scratch files: their names, their writing, and the end of those that a killed process left."""
 
+import io
+import os
 import re
 import time
 import uuid
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
+
+from shardsmith.digests import Checksum, checksum
 
 SCRATCH_PREFIX = ".shardsmith-"
 _ABANDONED_SECONDS = 2 * 24 * 3600
+_STEP_BYTES = 1 << 20
+
+
+class Scratch(io.BufferedWriter):
+    """A new file that sums its bytes as they are written, so that it need not be read back.
+
+    One that is `durable` is meant for the disk. Sending it there from the start spares most of the wait at its end,
+    and lets it use the same few pages of memory throughout, instead of fresh ones or those of others' data.
+    """
+
+    def __init__(self, path: str, durable: bool) -> None:
+        super().__init__(io.FileIO(path, "x"))
+        self._durable, self._unsent = durable, 0
+        self._sum: Checksum | None = Checksum()
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        if self._sum:
+            self._sum.add(data)
+            self._unsent += count
+            if self._durable and self._unsent >= _STEP_BYTES:
+                self._send()
+        return count
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._sum = None
+        return super().seek(offset, whence)
+
+    def _send(self) -> None:
+        # This starts the writing of changed pages, and frees those that are written.
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self._unsent = 0
+
+    def measure(self) -> tuple[int, str]:
+        """The size and the checksum."""
+        if self._sum:
+            return self.tell(), str(self._sum)
+        self.flush()
+        with Path(self.name).open("rb") as file:
+            summed = checksum(iter(partial(file.read, _STEP_BYTES), b""))
+            return file.tell(), summed
+
+    def finish(self) -> None:
+        if self._durable:
+            self.flush()
+            os.fsync(self.fileno())
+            if super().seek(0, os.SEEK_END) > _STEP_BYTES:
+                self._send()
+        self.close()
+
+    def discard(self) -> None:
+        # On a full disk closing fails too, and would hide the first error.
+        with suppress(OSError):
+            self.close()
+        with suppress(OSError):
+            os.unlink(self.name)  # noqa: PTH108 (a Path takes longer than the call)
 
 
 def scratch_name(hex_digest: str | None = None) -> str:
