@@ -365,3 +365,19 @@ def test_a_saved_dataset_is_read_without_its_cache_files(tmp_path, out):
     (tmp_path / "in/data-00001-of-00002.arrow").unlink()
     with pytest.raises(shardsmith.DataError, match=r"data-00001-of-00002\.arrow, which is missing"):
         shardsmith.run(tmp_path / "in", tmp_path / "again", GPT2)
+
+
+def test_a_zstd_window_that_is_too_large_is_not_called_damage(tmp_path, out):
+    line = b'{"text": "a"}\n'
+    # A frame with a window of 2 GiB, and one raw block.
+    frame = b"\x28\xb5\x2f\xfd\x00" + bytes([21 << 3]) + (len(line) << 3 | 1).to_bytes(3, "little") + line
+    (source := tmp_path / "long.jsonl.zst").write_bytes(frame)
+    with pytest.raises(shardsmith.DataError, match="Compress it again without --long"):
+        shardsmith.run(source, out, GPT2)
+
+
+def test_an_id_that_python_cannot_hold_costs_no_document(tmp_path, out):
+    id = pa.array([{"at": 2**62}], pa.struct({"at": pa.timestamp("us")}))
+    shardsmith.run(write(tmp_path / "in.parquet", ["a"], id=id), out, GPT2)
+    [row] = rows(out)
+    assert str(2**62) in row["id"]

@@ -5,7 +5,6 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
 import pytest
 
 import shardsmith
@@ -139,7 +138,7 @@ def test_a_migration_on_s3_copies_on_the_server_and_reads_the_source_there(s3, c
     with pytest.MonkeyPatch.context() as patch:
         opened = Location.open
         patch.setattr(Location, "open", lambda at, *how: opened(at, *how) if at.path.endswith("records.json") else None)
-        patch.setattr(fsspec.filesystem("s3", use_listings_cache=False, **endpoint), "get_file", None)
+        patch.setattr(Location.of(f"s3://{bucket}", endpoint).fs, "get_file", None)
         assert shardsmith.migrate(f"s3://{bucket}/old", f"s3://{bucket}/copy", padded, **options).verdict == "metadata"
     assert stored(s3, f"{bucket}/copy/shards") == stored(s3, f"{bucket}/old/shards")
     worded = edited("neox", tmp_path / "worded", edit=adding("river"))

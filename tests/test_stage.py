@@ -182,3 +182,22 @@ def test_a_dataset_does_not_replace_the_shards_of_files(cluster, run_on, out):
     before = contents(out)
     assert "in.parquet" in str(cluster.call(run_on_blocks, [{"text": ["b"]}], out))
     assert contents(out) == before
+
+
+def test_views_inside_other_columns_pass_through():
+    # Under pytest, Ray raises on such a block where it would otherwise fall back on Arrow's own serializer.
+    from shardsmith.stage.tokenizing import _take
+
+    view = pa.string_view()
+    cases = {pa.list_(view): ["x"], pa.struct({"site": view}): {"site": "y"}, pa.map_(view, view): [("k", "v")]}
+    for kind, value in cases.items():
+        assert _take(pa.chunked_array([[None, value]], kind), pa.chunked_array([[1]])).to_pylist() == [value]
+
+
+def run_in_chunks(output):
+    shardsmith.run(dataset_of({"text": ["a", "b"]}), output, GPT2)
+    return shardsmith.run(dataset_of({"text": pa.chunked_array([["a"], ["b"]])}), output, GPT2, keep_missing=True)
+
+
+def test_a_block_is_the_same_however_arrow_holds_it(cluster, out):
+    assert cluster.call(run_in_chunks, out).rows == 2

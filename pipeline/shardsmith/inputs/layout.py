@@ -73,6 +73,9 @@ def _odd_id(scalar: pa.Scalar) -> str:
         return value.decode() if isinstance(value, bytes) else str(value)
     except UnicodeDecodeError as error:
         return bytes(error.object).hex()
+    except OverflowError:
+        # A time that Python cannot hold.
+        return " ".join(pa.repeat(scalar, 1).to_string().split())
 
 
 def evenly(batches: Rows) -> Rows:

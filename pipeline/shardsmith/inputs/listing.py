@@ -108,7 +108,7 @@ def list_inputs(
 
 
 def _relative(path: str, folder: str) -> str:
-    return _printable(redact(path)[len(redact(folder)) :].lstrip("/"))
+    return _printable(redact(path)[len(redact(folder)) :].removeprefix("/"))
 
 
 def _as_shards(

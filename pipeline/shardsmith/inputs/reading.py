@@ -43,6 +43,8 @@ def _bad_content() -> Iterator[None]:
         raise DataError("it is damaged, or one block of it does not fit in memory. Write it again.") from None
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())[:200].rstrip(".")
+        if "too much memory for decoding" in cause:
+            raise DataError("its zstd window is over 128 MiB. Compress it again without --long.") from None
         raise DataError(f"it is damaged or cut short ({cause}). Replace it, or leave it out.") from None
 
 

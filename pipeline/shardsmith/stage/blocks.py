@@ -80,7 +80,7 @@ class Flows:
             columns = choose_in_schema(block.schema, self.text.wanted)
         except ColumnError as error:
             raise ConfigError(f"Cannot use the dataset: {error}") from None
-        block = block.select(columns.names).replace_schema_metadata()
+        block = block.select(columns.names).replace_schema_metadata().combine_chunks()
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, block.schema) as stream:
             stream.write_table(block)

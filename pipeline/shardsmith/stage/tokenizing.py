@@ -86,9 +86,19 @@ class _Tokenizing:
 
 
 def _take(values: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.ChunkedArray:
-    # Arrow cannot take from views.
-    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    return values.cast(plain.get(values.type, values.type)).take(rows)
+    return values.cast(_without_views(values.type)).take(rows)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Arrow cannot take from views."""
+    fields = [field.with_type(_without_views(field.type)) for field in map(kind.field, range(kind.num_fields))]
+    if pa.types.is_struct(kind):
+        return pa.struct(fields)
+    if pa.types.is_map(kind):
+        return pa.map_(*fields[0].type, kind.keys_sorted)
+    if fields and fields[0] != kind.field(0):
+        return pa.large_list(fields[0])
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
 
 
 def _side(block: pa.Table, rejected: bool, names: list[str]) -> pa.Table:

@@ -19,7 +19,8 @@ def explained(error: Exception, attempt: str, fs: Any, refused: type[ShardsmithE
     """`refused` is for a missing or forbidden file."""
     is_local = isinstance(fs, LocalFileSystem)
     kind: type[ShardsmithError] = refused
-    if isinstance(error, FileNotFoundError):
+    # The retry of an upload whose last answer was lost. s3fs takes it for a missing file.
+    if isinstance(error, FileNotFoundError) and "NoSuchUpload" not in str(error.__cause__):
         remedy = "Check the path, or create the bucket." if not is_local else "Check the path."
     elif isinstance(error, PermissionError):
         remedy = "Check the permissions." if is_local else "Check the key, the secret and their rights."

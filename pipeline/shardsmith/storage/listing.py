@@ -1,13 +1,30 @@
-"""The files below a path, each with its size and version."""
+"""The files below a path, or that a glob matches, each with its size and version."""
 
+import glob
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from stat import S_ISDIR
 from typing import Any, NamedTuple
 
+from fsspec.utils import glob_translate
+
+from shardsmith.errors import ConfigError, redact
+
 # What tells two versions of a file apart, by the names that file systems use. The first present wins.
-_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "sha", "CRC", "mtime", "last_modified", "created")
+_VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "md5Hash",
+    "blob_id",
+    "sha",
+    "CRC",
+    "mtime",
+    "last_modified",
+    "created",
+    "Last-Modified",
+)
 
 
 class Stat(NamedTuple):
@@ -16,12 +33,15 @@ class Stat(NamedTuple):
     """Changes when the file does."""
 
 
+Found = Iterator[tuple[str, Stat]]
+
+
 def stat_of(info: Mapping[str, Any]) -> Stat:
     version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
-    return Stat(info["size"] or 0, f"{info['size']}:{version}")
+    return Stat(info["size"], f"{info['size']}:{version}")
 
 
-def local_files(path: str, above: frozenset[str]) -> Iterator[tuple[str, Stat]]:
+def local_files(path: str, above: frozenset[str] = frozenset()) -> Found:
     # fsspec's own walk passes over linked folders and folders that it may not read.
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
@@ -38,19 +58,68 @@ def local_files(path: str, above: frozenset[str]) -> Iterator[tuple[str, Stat]]:
                 yield from local_files(child.path, above)
 
 
-def s3_files(fs: Any, path: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def local_matches(folder: str, pattern: str) -> Found:
+    # fsspec's own glob passes over linked folders.
+    for path in glob.iglob(f"{glob.escape(folder)}/{pattern}", recursive=True):  # noqa: PTH207
+        yield from local_files(path.rstrip("/"))
+
+
+def is_s3(fs: Any) -> bool:
+    return "s3" in fs.protocol and not getattr(fs, "version_aware", True)
+
+
+def remote_files(fs: Any, path: str) -> Found:
+    if not is_s3(fs):
+        yield from _only_files(fs, fs.find(path, detail=True))
+        return
+    files = _s3_files(fs, path)
+    yield from _s3_object(fs, path) if (first := next(files, None)) is None else [first]
+    yield from files
+
+
+def remote_matches(fs: Any, folder: str, pattern: str) -> Found:
+    if "**" in pattern:
+        # fsspec would make the same listing, then miss the keys that have two slashes in a row.
+        wanted = re.compile("|".join(glob_translate(pattern + below) for below in ("", "/**")))
+        found = remote_files(fs, folder)
+        yield from (file for file in found if wanted.match(re.sub("/+", "/", file[0][len(folder) :]).lstrip("/")))
+        return
+    matched = fs.glob(f"{glob.escape(folder)}/{pattern}", detail=True)
+    yield from _only_files(fs, matched)
+    for path in (path for path, info in matched.items() if info.get("type") == "directory"):
+        yield from remote_files(fs, path)
+        # A folder hides an object of its own name. If that is empty, it only marks the folder.
+        yield from (file for file in (_s3_object(fs, path) if is_s3(fs) else ()) if file[1].size)
+
+
+def _only_files(fs: Any, listed: Mapping[str, Mapping[str, Any]]) -> Found:
+    for path, given in listed.items():
+        # Some servers list a folder as a file, and a web server's listing has only names.
+        if given.get("type") != "directory" and not path.endswith("/"):
+            if (info := fs.info(path) if given.get("size") is None else given)["size"] is None:
+                raise ConfigError(f"The server does not say how large {redact(path)} is. Copy it to other storage.")
+            yield path, stat_of(info)
+
+
+def _s3_files(fs: Any, path: str) -> Found:
     # s3fs gathers the whole listing first, at a kilobyte for each key.
     bucket, key, _ = fs.split_path(path)
-    request, empty = {"Bucket": bucket, "Prefix": key and f"{key}/", **fs.req_kw}, True
+    request = {"Bucket": bucket, "Prefix": key and f"{key}/", **fs.req_kw}
     while True:
         page = fs.call_s3("list_objects_v2", **request)
         for item in page.get("Contents", []):
-            empty = False
-            yield f"{bucket}/{item['Key']}", {"type": "file", "size": item["Size"], "ETag": item.get("ETag")}
+            if not item["Key"].endswith("/"):
+                yield f"{bucket}/{item['Key']}", stat_of({"size": item["Size"], "ETag": item.get("ETag")})
         if not page.get("IsTruncated"):
-            break
+            return
         request["ContinuationToken"] = page["NextContinuationToken"]
-    if empty and key:
-        with suppress(FileNotFoundError):
+
+
+def _s3_object(fs: Any, path: str) -> Found:
+    bucket, key, _ = fs.split_path(path)
+    with suppress(FileNotFoundError):
+        if key:
             head = fs.call_s3("head_object", Bucket=bucket, Key=key, **fs.req_kw)
-            yield path, {"type": "file", "size": head["ContentLength"], "ETag": head.get("ETag")}
+            # Some servers keep a folder once it is empty, and answer for it.
+            if "directory" not in head.get("ContentType", ""):
+                yield path, stat_of({"size": head["ContentLength"], "ETag": head.get("ETag")})

@@ -1,7 +1,6 @@
 """A path on any file system, and what can be done with it."""
 
 import fcntl
-import glob
 import io
 import os
 import posixpath
@@ -19,12 +18,23 @@ from fsspec.implementations.local import LocalFileSystem
 
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, redact
 from shardsmith.storage.failures import explained
-from shardsmith.storage.listing import Stat, local_files, s3_files, stat_of
+from shardsmith.storage.listing import (
+    Found,
+    Stat,
+    is_s3,
+    local_files,
+    local_matches,
+    remote_files,
+    remote_matches,
+    stat_of,
+)
 from shardsmith.storage.scratch import Scratch, scratch_name, sweep
 
 _Made = TypeVar("_Made")
 _CREATE_TRIES = 3
 _HELD_BYTES = 256 << 10
+# One upload takes all 10 that botocore has by default, and whatever else is due would wait for its end.
+_S3_CONNECTIONS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +52,11 @@ class Location:
             raise ConfigError(
                 f"A URL starts with {scheme[1]}://, not {scheme[0]}. In Python, give a str and not a Path."
             )
+        options = {"use_listings_cache": False, **(options or {})}
         try:
-            fs, path = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
+            if re.match("s3a?://", url):
+                options["config_kwargs"] = {"max_pool_connections": _S3_CONNECTIONS, **options.get("config_kwargs", {})}
+            fs, path = fsspec.core.url_to_fs(url, **options)
         except (ImportError, OSError, TypeError, ValueError) as error:
             raise ConfigError(redact(f"Cannot open {url} ({error}). Check the URL and its options.")) from None
         return cls(fs, path.rstrip("/") or path)
@@ -69,22 +82,13 @@ class Location:
         """This file, or every file below this folder, by full path. Empty when nothing is there."""
         return dict(self.walk())
 
-    def walk(self) -> Iterator[tuple[str, Stat]]:
+    def walk(self) -> Found:
         """The items of `files`, without holding them all."""
         with self._explained("list"):
-            if self.is_local:
-                yield from local_files(self.path, frozenset()) if os.path.lexists(self.path) else ()
-                return
-            for path, info in (
-                s3_files(self.fs, self.path) if self._is_s3 else self.fs.find(self.path, detail=True).items()
-            ):
-                # Some servers keep a folder once it is empty, and list it.
-                if info["type"] != "directory" and not path.endswith("/"):
-                    yield path, stat_of(info)
-
-    @property
-    def _is_s3(self) -> bool:
-        return "s3" in self.fs.protocol and not getattr(self.fs, "version_aware", True)
+            if not self.is_local:
+                yield from remote_files(self.fs, self.path)
+            elif os.path.lexists(self.path):
+                yield from local_files(self.path)
 
     def is_folder(self) -> bool:
         with self._explained("list"):
@@ -92,17 +96,9 @@ class Location:
 
     def matches(self, pattern: str) -> dict[str, Stat]:
         """The files that a glob matches below this folder, and those in the folders that it matches."""
-        whole = f"{glob.escape(self.path.rstrip('/'))}/{pattern}"
+        folder = self.path.rstrip("/")
         with self._explained("list"):
-            if self.is_local:
-                # fsspec's own glob passes over linked folders.
-                found = {path.rstrip("/"): {"type": None} for path in glob.iglob(whole, recursive=True)}  # noqa: PTH207
-            else:
-                found = self.fs.glob(whole, detail=True)
-        files: dict[str, Stat] = {}
-        for path, info in found.items():
-            files.update({path: stat_of(info)} if info["type"] == "file" else self.at(path).files())
-        return files
+            return dict(local_matches(folder, pattern) if self.is_local else remote_matches(self.fs, folder, pattern))
 
     def stat(self) -> Stat:
         with self._explained("read", DataError):
@@ -118,17 +114,20 @@ class Location:
         """The whole file, or None when there is none."""
         with self._explained("read"), suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
             # Otherwise s3fs asks for the size first.
-            return bytes(self.fs.cat_file(self.path, **({"max_concurrency": 1} if self._is_s3 else {})))
+            return bytes(self.fs.cat_file(self.path, **({"max_concurrency": 1} if is_s3(self.fs) else {})))
         return None
 
     def read_range(self, start: int, end: int) -> bytes:
         with self._explained("read", DataError):
-            if not self.is_local:
-                return bytes(self.fs.cat_file(self.path, start=start, end=end))
-            # fsspec's own call costs more than reading a small file does.
-            with open(self.path, "rb") as file:  # noqa: PTH123 (and so does a Path)
-                file.seek(start)
-                return file.read(end - start)
+            if self.is_local:
+                # fsspec's own call costs more than reading a small file does.
+                with open(self.path, "rb") as file:  # noqa: PTH123 (and so does a Path)
+                    file.seek(start)
+                    return file.read(end - start)
+            data = bytes(self.fs.cat_file(self.path, start=start, end=end))
+        if len(data) > end - start:
+            raise DataError(f"The server of {self} does not send parts of a file. Copy it to other storage.")
+        return data
 
     def held(self, size: int) -> "Location":
         """If the file is small, a place that has fetched it once and serves every read from memory."""
