@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from shardsmith.lazy import lazy
 
 Ids = NDArray[np.integer[Any]]
 """Stored ids keep their own type, so that none is cast before its range is checked."""
@@ -118,16 +119,16 @@ class Batch:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    @cached_property
+    @lazy
     def lengths(self) -> Offsets:
         return np.diff(self.offsets)
 
-    @cached_property
+    @lazy
     def firsts(self) -> Ids:
         """Each row's first id. For an empty row it means nothing."""
         return self.ids_at(self.offsets[:-1])
 
-    @cached_property
+    @lazy
     def lasts(self) -> Ids:
         return self.ids_at(self.offsets[1:] - 1)
 
@@ -213,7 +214,7 @@ class Batch:
             return np.empty(0, np.int64)
         return np.flatnonzero(among(self.ids, wanted))
 
-    @cached_property
+    @lazy
     def _highest(self) -> int:
         return int(self.ids.max(initial=0))
 

@@ -86,8 +86,9 @@ class Ledger:
 
     def carry(self, rejects: pa.Table) -> None:
         """Enter rows that an earlier run rejected."""
-        self._dropped += [batch for batch in rejects.cast(REJECT_SCHEMA).to_batches() if len(batch)]
-        self.rejects.update(rejects["reason"].to_pylist())
+        if len(rejects):
+            self._dropped += [batch for batch in rejects.cast(REJECT_SCHEMA).to_batches() if len(batch)]
+            self.rejects.update(rejects["reason"].to_pylist())
 
     def unrepair(self, rows: Offsets) -> None:
         """Leave out the repairs of these rows, which are counted already."""
@@ -102,6 +103,21 @@ class Ledger:
         for mine, theirs in (self._repaired, other._repaired), (self._remarked, other._remarked):
             for name, rows in theirs.items():
                 mine.setdefault(name, []).extend(rows)
+
+    @classmethod
+    def of_rows(cls, entries: Entries, start: int, stop: int) -> "Ledger":
+        """One that holds the entries of these rows, numbered from 0."""
+
+        def own(book: dict[str, Offsets]) -> dict[str, list[Offsets]]:
+            return {name: [rows[slice(*rows.searchsorted([start, stop]))] - start] for name, rows in book.items()}
+
+        ledger = cls()
+        ledger._repaired, ledger._remarked = own(entries.repairs), own(entries.remarks)
+        if (rejects := entries.rejects) is not None:
+            first, last = (rows := rejects["row"].to_numpy()).searchsorted([start, stop])
+            place = REJECT_SCHEMA.get_field_index("row")
+            ledger.carry(rejects[first:last].set_column(place, "row", pa.array(rows[first:last] - start)))
+        return ledger
 
     def settle(self) -> Entries:
         """Count and hand over what was entered since the last call. A rejected row has no repairs."""

@@ -2,15 +2,17 @@
 
 import threading
 import time
+from contextlib import suppress
 from typing import Generic
 
-from shardsmith.errors import StorageError
+from shardsmith.errors import ShardsmithError, StorageError
 from shardsmith.execution.flow import Map, Unit
 from shardsmith.execution.isolation import Crashing, Isolation
 from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
 
 # The storage client has its own quick retries. These outlast a restart or a spell of throttling.
 _PAUSES = (1.0, 4.0)
+_PREPARED_UNITS = 64
 
 
 class _Furthest:
@@ -39,8 +41,15 @@ class Attempts(Generic[AnyUnit, Outcome]):
         self._lock = threading.Lock()
         self._isolation: Isolation | None = None
 
-    def check_node(self) -> None:
-        self.task.check_node()
+    def process_all(self, units: list[AnyUnit], advance: Advance, each: Map) -> list[Outcome]:
+        outcomes = []
+        for start in range(0, len(units), _PREPARED_UNITS):
+            some = units[start : start + _PREPARED_UNITS]
+            # Whatever goes wrong here will do so again for one unit, and is dealt with there.
+            with suppress(ShardsmithError, MemoryError):
+                some = some if self._isolate else self.task.prepared(some, each)
+            outcomes += [self.process(unit, advance, each) for unit in some]
+        return outcomes
 
     def process(self, unit: AnyUnit, advance: Advance, each: Map = map) -> Outcome:
         furthest = _Furthest(advance)
@@ -64,7 +73,7 @@ class Attempts(Generic[AnyUnit, Outcome]):
         with self._lock:
             isolation = self._isolation = self._isolation or Isolation(self.task)
         # A migration's own kind of unit joins old shards with their source, and has no rows to leave out.
-        may_reject = getattr(self.task, "rejects_crashers", False) and type(unit) is Unit
+        may_reject = self.task.rejects_crashers and type(unit) is Unit
         # Through `each`, which limits how many threads compute at once.
         outcome: Outcome = next(
             each(lambda _: isolation.process(unit, furthest.from_the_start, may_reject), iter([None]))

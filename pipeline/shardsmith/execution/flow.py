@@ -38,6 +38,8 @@ class Unit:
     """Of token rows that another tool wrote. Our own say where they are padded and cut."""
     crashers: tuple[tuple[int, str], ...] = field(default=(), kw_only=True)
     """Rows that are proven to crash a process, each with a sentence that says so."""
+    sifted: tuple[Batch, Batch, Ledger] | None = field(default=None, kw_only=True)
+    """If the rules have seen it together with others: its rows, the documents that are kept, and why."""
 
 
 class Read(NamedTuple):
@@ -100,13 +102,24 @@ class Flow:
             crashers = {row - item.span.start: cause for row, cause in unit.crashers if row in item.span}
             return item.rows, self.apply(own.drop(item.rows, "worker_crash", crashers), unit, own), item.share, own
 
+        if unit.sifted:
+            rows, batch, own = unit.sifted
+            ledger.take_over(own)
+            yield rows, batch, 1.0
+            return
+        for rows, batch, share, own in each(apply_rules, self.reads(unit)):
+            ledger.take_over(own)
+            yield rows, batch, share
+
+    def reads(self, unit: Unit) -> Iterator[Read]:
         file = unit.file.held()
         if not unit.index:
             check_sums(file)
-        batches = itertools.starmap(Read, read(file, unit.layout, unit.part, self.wanted))
-        for rows, batch, share, own in each(apply_rules, batches):
-            ledger.take_over(own)
-            yield rows, batch, share
+        return itertools.starmap(Read, read(file, unit.layout, unit.part, self.wanted))
+
+    def is_row_by_row(self, unit: Unit) -> bool:
+        """Whether `apply` makes the same of each row, whatever else is in its batch."""
+        return not (unit.layout.columns.chat or self.recipe.token_rows)
 
     def apply(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
         if self.chat and unit.layout.columns.needs_template:

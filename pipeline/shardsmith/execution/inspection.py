@@ -11,7 +11,8 @@ import xxhash
 from shardsmith.batch import CHAT, ENDS, STARTS, Batch
 from shardsmith.errors import DataError
 from shardsmith.execution.flow import Flow, Map, Unit
-from shardsmith.execution.task import Advance, reporting
+from shardsmith.execution.task import Advance, Task, reporting
+from shardsmith.execution.together import sift_together
 from shardsmith.ledger import Entries, Ledger
 from shardsmith.rules import reencode, tokens
 from shardsmith.rules.columns import padding_in
@@ -19,6 +20,7 @@ from shardsmith.rules.columns import padding_in
 # A sample is taken once this much of it is due, from the start of each chosen document.
 _SMALLEST_SAMPLE = 1 << 13
 _SAMPLE_OF_DOCUMENT = 1 << 10
+_AGREES = "reencodes_alike"
 
 
 class Mark(NamedTuple):
@@ -53,15 +55,20 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Inspection:
+class Inspection(Task[Unit, Seen]):
     flow: Flow
     sample: int | None
     """The tokens to re-encode in each unit. None for all."""
     seed: int
     made_from_text: bool
 
-    def check_node(self) -> None:
-        pass
+    def prepared(self, units: list[Unit], each: Map) -> list[Unit]:
+        return sift_together(self.flow, units, each, self._mark_agreeing)
+
+    def _mark_agreeing(self, batch: Batch) -> Batch:
+        agrees = np.ones(len(batch), bool)
+        agrees[[row for row, _, _ in reencode.differences(batch, self.flow.encoder)]] = False
+        return batch.with_column(_AGREES, agrees)
 
     def process(self, unit: Unit, advance: Advance, each: Map = map) -> Seen:
         seen, ledger, encoder = Seen(unit.file.source), Ledger(), self.flow.encoder
@@ -106,6 +113,8 @@ class Inspection:
         spelled = int(encoder.vocabulary.sizes.take(batch.ids).sum())
         seen.counts.update(reencoded=len(batch.ids), reencoded_rows=len(batch), reencoded_bytes=spelled)
         seen.counts["cut_rows"] += int(np.count_nonzero(~batch.flags(STARTS)))
+        if batch.has(_AGREES) and not batch.rows[_AGREES].false_count:
+            return
         for row, count, detail in reencode.differences(batch, encoder):
             garbled = reencode.is_garbled(count, int(batch.lengths[row]))
             seen.counts.update(different=count, different_rows=1, garbled_rows=garbled)

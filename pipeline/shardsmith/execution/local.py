@@ -8,17 +8,20 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
-from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
+from shardsmith.execution.attempts import Attempts
+from shardsmith.execution.bundles import bundle
+from shardsmith.execution.task import Advance, AnyUnit, Outcome
 from shardsmith.tokenizer.library import threads_per_call
 
 
 def run_in_threads(
-    workers: int, lanes: int, task: Task[AnyUnit, Outcome], units: list[AnyUnit], advance: Advance
+    workers: int, lanes: int, task: Attempts[AnyUnit, Outcome], units: list[AnyUnit], advance: Advance
 ) -> Generator[Outcome]:
     """Each worker has `lanes` units under way, and computes on one of them at a time."""
     stopped = threading.Event()
-    unfinished = len(units)
-    finished: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
+    bundles = bundle(units, workers * lanes)
+    unfinished = len(bundles)
+    finished: queue.SimpleQueue[Future[list[Outcome]]] = queue.SimpleQueue()
     cores = threading.Semaphore(workers)
 
     def advance_or_stop(size: int, tokens: int) -> None:
@@ -45,18 +48,18 @@ def run_in_threads(
             yield ahead.popleft().result()
 
     def submit(count: int) -> None:
-        for unit in itertools.islice(waiting, count):
-            pool.submit(task.process, unit, advance_or_stop, each).add_done_callback(finished.put)
+        for some in itertools.islice(waiting, count):
+            pool.submit(task.process_all, some, advance_or_stop, each).add_done_callback(finished.put)
 
-    waiting = iter(units)
+    waiting = iter(bundles)
     with threads_per_call(1), ThreadPoolExecutor(workers) as spare, ThreadPoolExecutor(workers * lanes) as pool:
         try:
             submit(8 * workers * lanes)
             while unfinished:
-                outcome = finished.get().result()
+                outcomes = finished.get().result()
                 unfinished -= 1
                 submit(1)
-                yield outcome
+                yield from outcomes
         finally:
             stopped.set()
             pool.shutdown(cancel_futures=True)

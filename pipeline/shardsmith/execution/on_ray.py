@@ -1,4 +1,4 @@
-"""The Ray executor: bundle units into tasks, and hand them to the caller's session or to one of our own."""
+"""The Ray executor: hand bundles of units to the caller's session or to one of our own."""
 
 import os
 import socket
@@ -8,17 +8,12 @@ from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 from shardsmith.errors import ConfigError, ShardsmithError, StorageError
+from shardsmith.execution.bundles import bundle
 from shardsmith.execution.child import Child, Died
 from shardsmith.execution.ray_actor import Done, Work, for_hire, packed, unpacked
 from shardsmith.execution.ray_data import map_on_actors
 from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
 
-# Ray spends about 15 ms on a task, so tiny files travel together.
-_TASK_BYTES = 2 << 20
-_TASK_UNITS = 64
-# So do large ones when they are very many, or that time would limit how many workers are kept busy.
-_MOST_TASKS = 10_000
-_TASKS_PER_WORKER = 8
 _CONNECT_SECONDS = 10
 
 
@@ -70,7 +65,7 @@ class RayExecutor(ExitStack):
         self, job: Task[AnyUnit, Outcome], units: list[AnyUnit], shared: dict[str, str], advance: Advance
     ) -> Generator[Outcome]:
         self.start()
-        tasks = list(map(packed, _bundle(units, self._cpus * self._lanes)))
+        tasks = list(map(packed, bundle(units, self._cpus * self._lanes)))
         work = Work(for_hire(job), tasks, self._workers, self._lanes, shared)
         with closing(_through(self._driver, work) if self._driver else map_on_actors(work)) as finished:
             for done in finished:
@@ -88,18 +83,3 @@ def _through(driver: Child, work: Work) -> Generator[Done]:
             yield done
     except Died as died:
         raise StorageError(f"Ray stopped early ({died.last_words}). Run again; finished work is kept.") from None
-
-
-def _bundle(units: list[AnyUnit], workers: int) -> list[list[AnyUnit]]:
-    most = min(max(len(units) // (4 * workers), 1), _TASK_UNITS)
-    count = max(_MOST_TASKS, _TASKS_PER_WORKER * workers)
-    most, enough = max(most, len(units) // count), max(_TASK_BYTES, sum(unit.part.size for unit in units) // count)
-    tasks: list[list[AnyUnit]] = [[]]
-    size = 0
-    for unit in units:
-        if size >= enough or len(tasks[-1]) >= most:
-            tasks.append([])
-            size = 0
-        tasks[-1].append(unit)
-        size += unit.part.size
-    return tasks

@@ -60,9 +60,9 @@ class Hired:
             self._attempts = self._attempts or self._prepare()
         return self._attempts.task
 
-    def process(self, unit: Any, advance: Callable[[int, int], None]) -> Any:
+    def process(self, units: list[Any], advance: Callable[[int, int], None]) -> Any:
         self.job()
-        return self._attempts.process(unit, advance, self._each)
+        return self._attempts.process_all(units, advance, self._each)
 
     def _each(self, function: Callable[[Any], Any], batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
@@ -89,7 +89,7 @@ class Hired:
         with warnings.catch_warnings(action="ignore"):  # It uses a deprecated property of Ray's own.
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
         attempts = Attempts(pickle.loads(job), isolate=restarted)
-        attempts.check_node()
+        attempts.task.check_node()
         return attempts
 
 
@@ -111,7 +111,7 @@ class Actor:
     def _run(self, task: bytes) -> Done | ShardsmithError:
         steps: list[tuple[int, int]] = []
         try:
-            outcomes = [self._job.process(unit, lambda *step: steps.append(step)) for unit in unpacked(task)]
+            outcomes = self._job.process(unpacked(task), lambda *step: steps.append(step))
         except ShardsmithError as error:
             return error
         size, tokens = sum(size for size, _ in steps), sum(tokens for _, tokens in steps)

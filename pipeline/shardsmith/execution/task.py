@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.metadata import version
-from typing import Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 from shardsmith._version import __version__
 from shardsmith.batch import Batch
@@ -18,24 +18,29 @@ class Portion(Protocol):
     def part(self) -> Part: ...
 
 
-AnyUnit = TypeVar("AnyUnit", bound=Portion, contravariant=True)
+AnyUnit = TypeVar("AnyUnit", bound=Portion)
 Outcome = TypeVar("Outcome", covariant=True)
 
 Advance = Callable[[int, int], None]
 """Told how many more stored bytes were read, and how many more tokens were made."""
 
 
-class Task(Protocol[AnyUnit, Outcome]):
-    """It is pickled once for each Ray actor.
+class Task(Generic[AnyUnit, Outcome]):
+    """It is pickled once for each Ray actor."""
 
-    If it sets `rejects_crashers`, a row of its flow that crashes the process comes back in `Unit.crashers`.
-    """
+    rejects_crashers: ClassVar[bool] = False
+    """Whether a row that crashes the process is to come back in `Unit.crashers`."""
 
     def check_node(self) -> None:
         """Raise if this machine cannot do the work."""
 
+    def prepared(self, units: list[AnyUnit], each: Map) -> list[AnyUnit]:
+        """The same units, with whatever is cheaper to do for all at once. It may publish nothing."""
+        return units
+
     def process(self, unit: AnyUnit, advance: Advance, each: Map = map) -> Outcome:
         """It may be called twice for one unit, and from several threads at once."""
+        raise NotImplementedError
 
 
 @cache

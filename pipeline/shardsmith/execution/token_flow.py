@@ -88,6 +88,11 @@ class TokenFlow(Flow):
     def _unpack(self, rows: Batch, ledger: Ledger) -> Batch:
         return unpack(drop_unparsed(rows, ledger), ledger)
 
+    def is_row_by_row(self, unit: Unit) -> bool:
+        masked = unit.layout.has_mask or "attention_mask" in unit.layout.columns.others
+        placed = self.recipe.packing or (unit.habits and unit.habits.chunk)
+        return not (masked or placed or unit.file.is_chat or unit.layout.columns.chat)
+
     def apply(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
         stated, habits, roles = self.stated, unit.habits or Habits(), self.encoder.roles
         batch = self._unpack(rows, ledger)

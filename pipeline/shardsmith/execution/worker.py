@@ -9,12 +9,13 @@ import numpy as np
 from shardsmith.batch import Batch, raw_bytes
 from shardsmith.errors import DataError
 from shardsmith.execution.flow import Flow, Map, Unit
-from shardsmith.execution.task import Advance, libraries, reporting
+from shardsmith.execution.task import Advance, Task, libraries, reporting
+from shardsmith.execution.together import sift_together
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.ledger import Ledger
 from shardsmith.output.publish import UnitWriter, publish_record, require_visible
-from shardsmith.output.schema import FORMAT_VERSION, Record, length_histogram
+from shardsmith.output.schema import FORMAT_VERSION, Record, length_histogram, recorded
 from shardsmith.result import Counts
 from shardsmith.rules.labels import leaves_untrained
 from shardsmith.rules.turns import close_for_scanning
@@ -28,7 +29,7 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Task[Unit, Record | Unreadable]):
     """What every worker is sent once."""
 
     flow: Flow
@@ -38,6 +39,9 @@ class Job:
 
     def check_node(self) -> None:
         require_visible(self.output)
+
+    def prepared(self, units: list[Unit], each: Map) -> list[Unit]:
+        return sift_together(self.flow, units, each)
 
     def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record | Unreadable:
         """Publish a unit's shards and rejects, then its record. Doing so twice gives the same files."""
@@ -82,7 +86,7 @@ class Job:
             needs_source=ledger.carried["needs_source"],
             libraries=libraries(),
             counts=counts,
-            length_histogram=np.trim_zeros(histogram, "b").tolist(),
+            length_histogram=recorded(histogram),
             shards=writer.shards,
             rejects=writer.logs["rejects"],
             repairs=writer.logs["repairs"],
@@ -108,7 +112,7 @@ def counted(
             counts.normalized += batch.rows["exact"].false_count
         counts.unknown_tokens += len(batch.positions(flow.encoder.unknown))
     counts.rejected, counts.eos_inside = ledger.rejects.total(), ledger.remarks["eos_inside"]
-    counts.rejects, counts.repairs = dict(+ledger.rejects), dict(+ledger.repairs)
+    counts.rejects, counts.repairs = (dict(sorted((+tally).items())) for tally in (ledger.rejects, ledger.repairs))
     counts.text_bytes += ledger.carried["text_bytes"]
     return counts
 

@@ -79,7 +79,7 @@ def list_inputs(
         if f"{root.real_path()}/".startswith(inside_output):
             raise ConfigError(f"The input {root} is the output or lies inside it. Choose another output folder.")
         folder, found = _expand(root, shards_of is not None)
-        real = {path: root.at(path).real_path() for path in found}
+        real = root.real_paths(found)
         names = {path: _relative(path, folder) for path in sorted(found) if not real[path].startswith(inside_output)}
         outputs = _outputs(root, names, output_marker)
         # A file that is named outright is read, whatever it is called.

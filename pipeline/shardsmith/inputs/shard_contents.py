@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +17,7 @@ from shardsmith.formats.provenance import SEQ_LENGTHS
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import damaged
 from shardsmith.inputs.shard_rows import BATCH_TOKENS
+from shardsmith.lazy import lazy
 from shardsmith.ledger import Ledger
 from shardsmith.recipe import Recipe
 from shardsmith.rules.columns import PER_TOKEN, unpack
@@ -42,10 +42,10 @@ class ShardContents:
 
     def __init__(self, file: InputFile, recipe: Recipe) -> None:
         self._files, self._recipe = file.files, recipe
-        self._footer: pq.FileMetaData | None = None
+        self._opened: pq.ParquetFile | None = None
         self._last: tuple[int, Batch] | None = None
 
-    @cached_property
+    @lazy
     def origins(self) -> pa.RecordBatch:
         """For each piece, in stored order: its provenance columns and its `sequence`. No id is read."""
         rows = self._provenance.drop_columns([n for n in ("tokens", SEQ_LENGTHS) if n in self._provenance.schema.names])
@@ -59,8 +59,7 @@ class ShardContents:
     def some_origins(self, names: Collection[str]) -> pa.Table:
         """Those of these provenance columns that it has, for each piece. No other is read."""
         with self._parquet() as parquet:
-            stored = parquet.schema_arrow.names
-            rows = parquet.read([name for name in names if name in stored], use_threads=False)
+            rows = parquet.read([name for name in names if name in self._columns], use_threads=False)
             if self._recipe.seq_len:
                 return pa.table({name: rows[name].combine_chunks().flatten() for name in rows.schema.names})
             return rows
@@ -129,24 +128,28 @@ class ShardContents:
     def _parquet(self) -> Iterator[pq.ParquetFile]:
         file = self._files.get("provenance", self._files["data"])
         try:
-            with file.location.open(file.size, _BUFFER_BYTES) as stream:
-                parquet = pq.ParquetFile(stream, metadata=self._footer)
-                self._footer = parquet.metadata
-                yield parquet
+            # It reads by ranges and holds nothing open, so it need not be closed.
+            self._opened = self._opened or pq.ParquetFile(file.location.open(file.size, _BUFFER_BYTES))
+            yield self._opened
         except (pa.ArrowException, OSError):
             raise damaged(f"{file.name} is damaged", "unreadable") from None
 
-    @cached_property
+    @lazy
+    def _columns(self) -> list[str]:
+        with self._parquet() as parquet:
+            return list(parquet.schema_arrow.names)
+
+    @lazy
     def _provenance(self) -> pa.RecordBatch:
         with self._parquet() as parquet:
-            names = [name for name in parquet.schema_arrow.names if name not in _TOKEN_COLUMNS]
+            names = [name for name in self._columns if name not in _TOKEN_COLUMNS]
             return pa.concat_batches(parquet.read(names, use_threads=False).to_batches())
 
-    @cached_property
+    @lazy
     def _sequences(self) -> Offsets:
         return np.asarray(self.origins["sequence"], np.int64)
 
-    @cached_property
+    @lazy
     def _blocks(self) -> tuple[Offsets, Offsets]:
         """The row and the token at which each block starts, and the ends. A block is read at once."""
         if self._recipe.format != "parquet":
@@ -156,7 +159,7 @@ class ShardContents:
             groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         return offsets_of([each.num_rows for each in groups]), offsets_of([g.column(0).num_values for g in groups])
 
-    @cached_property
+    @lazy
     def _first_pieces(self) -> Offsets:
         """The place at which each block starts, and the end."""
         return self._sequences.searchsorted(self._blocks[0])
@@ -173,7 +176,7 @@ class ShardContents:
         rows = self._provenance.slice(first, stop - first)
         if self._recipe.format == "parquet":
             with self._parquet() as parquet:
-                names = [name for name in parquet.schema_arrow.names if name in _TOKEN_COLUMNS]
+                names = [name for name in self._columns if name in _TOKEN_COLUMNS]
                 lists = pa.concat_batches(parquet.read_row_group(block, names, use_threads=False).to_batches())
             return replace(_unpacked(lists, first), rows=rows)
         dtype = np.dtype(self._recipe.dtype)
@@ -181,7 +184,7 @@ class ShardContents:
         mask = self._files["mask"].array(np.uint8, start, end - start) != 0 if "mask" in self._files else None
         return Batch(rows, ids, offsets_of(rows["tokens"].to_numpy()), mask)
 
-    @cached_property
+    @lazy
     def _header_bytes(self) -> int:
         return FORMATS[self._recipe.format].describe(self._files).start
 

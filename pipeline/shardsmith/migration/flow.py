@@ -148,14 +148,16 @@ class MigrationFlow(Flow):
         rejects = _read_rejects(unit.earlier.rejects)
         missing = 0
         for batch, share in self._stored(unit):
+            if not (len(batch) or len(rejects)):
+                continue
             numbers = batch.rows["row"].to_numpy()
             count = int(rejects["row"].to_numpy().searchsorted(numbers[-1])) if len(batch) else len(rejects)
             due, rejects = rejects.slice(0, count), rejects.slice(count)
             affected = self.affected(batch, is_chat)
             held, replaced = (batch.filter(~affected), batch.filter(affected)) if affected.any() else (batch, _NOTHING)
             lost = ~replaced.flags("exact") | is_chat
-            recovered, from_source = replaced.filter(~lost), []
-            if unit.has_source:
+            recovered, from_source = replaced.filter(~lost) if lost.any() else replaced, []
+            if unit.has_source and (lost.any() or len(due)):
                 retry = _may_be_kept_now(due, is_chat)
                 from_source = source.take(np.union1d(numbers[affected][lost], due.filter(retry)["row"].to_numpy()))
                 due = due.filter(pc.invert(retry))

@@ -17,7 +17,7 @@ _CARRIED = ("source", "row", "id", "exact")
 
 def stored_documents(file: InputFile, recipe: Recipe) -> Iterator[tuple[Batch, float]]:
     """Each batch comes with about the share of the shard that is then read."""
-    check_sums(file)
+    check_sums(file := file.held())
     contents = ShardContents(file, recipe)
     # A Parquet row group may hold more than a batch should.
     for batch in (part for documents in contents.documents() for part in documents.portions(BATCH_TOKENS)):

@@ -201,8 +201,13 @@ _Kind = TypeVar("_Kind", bound=Versioned)
 
 
 def length_histogram(lengths: Offsets) -> Offsets:
-    """Always of one size, so that they add up. A record leaves out the zeros at the end."""
+    """Always of one size, so that they add up."""
     return np.bincount(np.log2(lengths).astype(np.intp), minlength=40)
+
+
+def recorded(histogram: Offsets) -> list[int]:
+    """Without the zeros at its end."""
+    return list(histogram[: histogram.nonzero()[0].max(initial=-1) + 1].tolist())
 
 
 def decode(data: bytes, kind: type[_Kind], where: Location) -> _Kind:

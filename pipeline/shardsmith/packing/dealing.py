@@ -10,7 +10,7 @@ import pyarrow as pa
 from shardsmith.batch import CHAT, Batch, Flags, Offsets, concatenate, offsets_of
 from shardsmith.errors import DataError
 from shardsmith.execution.flow import Map
-from shardsmith.execution.task import Advance
+from shardsmith.execution.task import Advance, Task
 from shardsmith.formats import provenance
 from shardsmith.inputs.reading import check_sums, check_unchanged, damaged
 from shardsmith.inputs.shard_contents import ShardContents
@@ -29,7 +29,7 @@ class Dealt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dealing:
+class Dealing(Task[Hand, Dealt]):
     spills: Spills
     recipe: PackRecipe
     spill_tokens: int
@@ -96,7 +96,7 @@ class Dealing:
     def _documents(self, source: Source) -> Iterator[Batch]:
         file, tokens = source.file, 0
         try:
-            check_sums(file)
+            check_sums(file := file.held())
             for batch in ShardContents(file, source.recipe).documents():
                 own = {"origin": np.full(len(batch), source.origin, np.int32), CHAT: np.full(len(batch), file.is_chat)}
                 mask = None

@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 
 from shardsmith.batch import CHAT, Batch
 from shardsmith.execution.flow import Map
-from shardsmith.execution.task import Advance, libraries
+from shardsmith.execution.task import Advance, Task, libraries
 from shardsmith.formats.base import ShardSpec
 from shardsmith.output.publish import Publisher, publish_record
-from shardsmith.output.schema import FORMAT_VERSION, Record, length_histogram
+from shardsmith.output.schema import FORMAT_VERSION, Record, length_histogram, recorded
 from shardsmith.packing.plan import Slot
 from shardsmith.packing.rows import arranged
 from shardsmith.packing.spill import Spills
@@ -19,7 +19,7 @@ from shardsmith.result import Counts, total
 
 
 @dataclass(frozen=True)
-class Filling:
+class Filling(Task[Slot, Record]):
     spills: Spills
     recipe: PackRecipe
     spec: ShardSpec
@@ -75,7 +75,7 @@ class Filling:
             needs_source=0,
             libraries=libraries(),
             counts=whole,
-            length_histogram=np.trim_zeros(histogram, "b").tolist(),
+            length_histogram=recorded(histogram),
             shards=[shard],
             rejects=[],
             repairs=[],

@@ -61,10 +61,11 @@ def strip_unmasked(batch: Batch, roles: Roles, padder: Padder | None, stated: To
     """Remove padding that no mask hides. A window may start or end with any one special token."""
     # One kind may hide another, and a second repair must find nothing.
     for _ in range(_MOST_ROUNDS):
+        size = len(batch.ids)
         batch = _strip_before_eos(batch, roles, ledger)
         tails = _tails(batch, roles, padder, stated)
         heads, delimited = _heads(batch, batch.lengths - tails, roles, padder, bool(stated.windows))
-        if not (heads.any() or tails.any()):
+        if not (heads.any() or tails.any() or len(batch.ids) < size):
             break
         padded = (tails > 0) | ((heads > 0) & ~delimited)
         ledger.repaired(batch, "padding_stripped", padded)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 import ray.data
@@ -102,8 +102,6 @@ def _refuse_objects(schema: pa.Schema, text: str | None) -> None:
 class Stage(Protocol):
     """A task that also knows what to make of a whole block."""
 
-    rejects_crashers: ClassVar[bool]
-
     def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
         """`process` calls the task's own `process`, and sees to retries and crashes."""
 
@@ -114,7 +112,7 @@ class _Tokenize:
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         if len(block):
-            yield self._hired.job().on_block(block, lambda unit: self._hired.process(unit, lambda *_: None))
+            yield self._hired.job().on_block(block, lambda unit: self._hired.process([unit], lambda *_: None)[0])
 
 
 def map_blocks(dataset: ray.data.Dataset, stage: Stage, workers: int | None) -> ray.data.Dataset:

@@ -13,7 +13,7 @@ from shardsmith.commands.write import flow_for
 from shardsmith.errors import ConfigError, DataError, some_of
 from shardsmith.execution.flow import Map, Unit
 from shardsmith.execution.metrics import Metrics
-from shardsmith.execution.task import Advance
+from shardsmith.execution.task import Advance, Task
 from shardsmith.execution.worker import counted
 from shardsmith.formats import parquet
 from shardsmith.formats.base import ShardSpec
@@ -46,12 +46,9 @@ class _Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Tokenizing:
+class _Tokenizing(Task[Unit, _Outcome]):
     flows: Flows
     rejects_crashers: ClassVar[bool] = True
-
-    def check_node(self) -> None:
-        pass
 
     def process(self, unit: Unit, advance: Advance, each: Map = map) -> _Outcome:
         flow, ledger = self.flows.for_unit(unit), Ledger()

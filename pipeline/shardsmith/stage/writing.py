@@ -19,7 +19,7 @@ from shardsmith.execution.flow import Map, Unit
 from shardsmith.execution.plan import refuse_losses
 from shardsmith.execution.ray_actor import Done, packed, unpacked
 from shardsmith.execution.ray_data import drain, require_shared
-from shardsmith.execution.task import Advance
+from shardsmith.execution.task import Advance, Task
 from shardsmith.execution.worker import Job, Unreadable
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
@@ -35,7 +35,7 @@ from shardsmith.storage import Location, Stat
 
 
 @dataclass(frozen=True)
-class _Writing:
+class _Writing(Task[Unit, Record | Unreadable]):
     flows: Flows
     output: Location
     masked: bool

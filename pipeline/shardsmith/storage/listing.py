@@ -41,16 +41,20 @@ def stat_of(info: Mapping[str, Any]) -> Stat:
     return Stat(info["size"], f"{info['size']}:{version}")
 
 
+def local_stat(status: os.stat_result) -> Stat:
+    return Stat(status.st_size, f"{status.st_size}:{status.st_mtime or status.st_ctime}")
+
+
 def local_files(path: str, above: frozenset[str] = frozenset()) -> Found:
     # fsspec's own walk passes over linked folders and folders that it may not read.
     try:
-        status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
+        status = os.stat(path)
     except FileNotFoundError:
         # Or a scratch file that has just been renamed.
         yield from [(path, Stat(0, "a broken link"))] if os.path.lexists(path) else []
         return
     if not S_ISDIR(status.st_mode):
-        yield path, stat_of({"size": status.st_size, "mtime": status.st_mtime, "created": status.st_ctime})
+        yield path, local_stat(status)
     elif (real := os.path.realpath(path)) not in above:
         above |= {real}
         with os.scandir(path) as children:
@@ -60,7 +64,7 @@ def local_files(path: str, above: frozenset[str] = frozenset()) -> Found:
 
 def local_matches(folder: str, pattern: str) -> Found:
     # fsspec's own glob passes over linked folders.
-    for path in glob.iglob(f"{glob.escape(folder)}/{pattern}", recursive=True):  # noqa: PTH207
+    for path in glob.iglob(f"{glob.escape(folder)}/{pattern}", recursive=True):
         yield from local_files(path.rstrip("/"))
 
 

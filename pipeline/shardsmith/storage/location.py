@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ from shardsmith.storage.listing import (
     is_s3,
     local_files,
     local_matches,
+    local_stat,
     remote_files,
     remote_matches,
     stat_of,
@@ -78,6 +79,17 @@ class Location:
         """Equal for two spellings of one place."""
         return os.path.realpath(self.path) if self.is_local else str(self.fs.unstrip_protocol(self.path))
 
+    def real_paths(self, paths: Iterable[str]) -> dict[str, str]:
+        """The `real_path` of many files. Each folder is followed once."""
+        if not self.is_local:
+            return {path: self.at(path).real_path() for path in paths}
+        follow = cache(lambda folder: os.path.realpath(folder).rstrip("/"))
+        parts = ((path, *posixpath.split(path)) for path in paths)
+        return {
+            path: os.path.realpath(path) if os.path.islink(path) else f"{follow(folder)}/{name}"
+            for path, folder, name in parts
+        }
+
     def files(self) -> dict[str, Stat]:
         """This file, or every file below this folder, by full path. Empty when nothing is there."""
         return dict(self.walk())
@@ -102,7 +114,7 @@ class Location:
 
     def stat(self) -> Stat:
         with self._explained("read", DataError):
-            return stat_of(self.fs.info(self.path))
+            return local_stat(os.stat(self.path)) if self.is_local else stat_of(self.fs.info(self.path))
 
     def modified(self) -> float:
         """As a timestamp, or 0 where the file system does not say."""
@@ -121,7 +133,7 @@ class Location:
         with self._explained("read", DataError):
             if self.is_local:
                 # fsspec's own call costs more than reading a small file does.
-                with open(self.path, "rb") as file:  # noqa: PTH123 (and so does a Path)
+                with open(self.path, "rb") as file:
                     file.seek(start)
                     return file.read(end - start)
             data = bytes(self.fs.cat_file(self.path, start=start, end=end))

@@ -70,7 +70,7 @@ class Scratch(io.BufferedWriter):
         with suppress(OSError):
             self.close()
         with suppress(OSError):
-            os.unlink(self.name)  # noqa: PTH108 (a Path takes longer than the call)
+            os.unlink(self.name)
 
 
 def scratch_name(hex_digest: str | None = None) -> str:
