@@ -11,7 +11,7 @@ _ORDER = ("error", "warning", "note")
 
 
 def doctor(settings: Settings) -> Diagnosis:
-    opened = open_tokenizer(settings["tokenizer"], [])
+    opened = open_tokenizer(settings["tokenizer"], [], for_bulk=False)
     backend, claims = opened.backend, opened.claims
     vocabulary = backend.build_vocabulary()
     declared = {role: special.stated(backend, claims, role) for role in ("bos", "eos", "pad")}

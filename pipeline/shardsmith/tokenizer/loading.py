@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardsmith.errors import ConfigError, redact
 from shardsmith.options import Settings, TiktokenSettings
@@ -35,8 +35,13 @@ def load(settings: Settings) -> Encoder:
     return encoder_for(opened, special.resolve(opened.backend, opened.claims, settings), settings["allow_special"])
 
 
-def open_tokenizer(given: str | TiktokenSettings, allowed: list[str], found: Files | None = None) -> Opened:
-    """`found` stands in for the files of a tokenizer that the caller has read."""
+def open_tokenizer(
+    given: str | TiktokenSettings, allowed: list[str], found: Files | None = None, *, for_bulk: bool = True
+) -> Opened:
+    """`found` stands in for the files of a tokenizer that the caller has read.
+
+    Converting a tiktoken encoding takes a second or two, so it is done only `for_bulk`. The ids are the same.
+    """
     if isinstance(given, str) and given.startswith("tiktoken:") and found is None:
         given = TiktokenSettings(base=given.removeprefix("tiktoken:"))
     name = redact(given if isinstance(given, str) else f"tiktoken:{given.get('base') or given.get('ranks')}")
@@ -50,10 +55,11 @@ def open_tokenizer(given: str | TiktokenSettings, allowed: list[str], found: Fil
     notes: list[str] = []
     try:
         with library_errors():
-            if not isinstance(given, str):
-                backend, files = _tiktoken(ranks.define(given), allowed, claims, notes)
-            elif ranks.SETTINGS_FILE in found:
-                backend, files = _tiktoken(ranks.Definition.from_files(found), allowed, claims, notes)
+            if not isinstance(given, str) or ranks.SETTINGS_FILE in found:
+                definition = ranks.Definition.from_files(found) if isinstance(given, str) else ranks.define(given)
+                backend, files = _tiktoken(
+                    replace(definition, convert=definition.convert and for_bulk), allowed, claims, notes
+                )
             else:
                 backend, files = _tokenizers(found["tokenizer.json"], allowed, claims, notes)
     except LibraryError as error:
