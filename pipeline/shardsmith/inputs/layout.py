@@ -44,6 +44,8 @@ class Part:
     row_groups: range = range(0)
     first_token: int = 0
     tokens: int = 0
+    text_bytes: int = 0
+    """In its row groups, going by the footer."""
 
 
 def opening(parts: list[Part], size: int) -> Part:
@@ -53,7 +55,8 @@ def opening(parts: list[Part], size: int) -> Part:
         if whole.size >= size:
             break
         rows, groups = (whole.rows or 0) + (part.rows or 0), range(part.row_groups.stop)
-        whole = Part(whole.size + part.size, 0, rows, groups, 0, whole.tokens + part.tokens)
+        text_bytes = whole.text_bytes + part.text_bytes
+        whole = Part(whole.size + part.size, 0, rows, groups, 0, whole.tokens + part.tokens, text_bytes)
     return whole
 
 

@@ -22,7 +22,7 @@ _MOST_ROWS = 1024
 def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]:
     parquet = pq.ParquetFile(file)
     columns = choose_in_schema(parquet.schema_arrow, wanted)
-    chunks = _main_sizes(parquet, columns, range(parquet.num_row_groups))
+    chunks = _main_sizes(parquet, columns)
     text_bytes = sum(chunk.text for chunk in chunks)
     # Even parts, so that a file just over the limit does not leave a tiny one.
     even = text_bytes / max(math.ceil(text_bytes / wanted.part_bytes), 1)
@@ -34,7 +34,8 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
         text += chunk.text
         last = group + 1 == len(chunks)
         if last or text + chunks[group + 1].text / 2 > even * (len(parts) + 1):
-            parts.append(Part(size, first_row, rows, range(start, group + 1)))
+            own = sum(chunk.text for chunk in chunks[start : group + 1])
+            parts.append(Part(size, first_row, rows, range(start, group + 1), text_bytes=own))
             start, first_row, rows, size = group + 1, first_row + rows, 0, 0
     return columns, parts or [Part(0, 0, 0)]
 
@@ -45,13 +46,13 @@ class _Size(NamedTuple):
     """A token stands for about three bytes of it."""
 
 
-def _main_sizes(parquet: pq.ParquetFile, columns: Columns, groups: range) -> list[_Size]:
-    paths = [parquet.schema.column(index).path for index in range(len(parquet.schema))]
+def _main_sizes(parquet: pq.ParquetFile, columns: Columns) -> list[_Size]:
+    paths = [column.path for column in parquet.schema]
     # A list's items lie some levels below its name.
     below = tuple(f"{name}." for name in columns.main if name not in paths)
     leaves = [index for index, path in enumerate(paths) if path in columns.main or path.startswith(below)]
     sizes = []
-    for group in map(parquet.metadata.row_group, groups):
+    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
         chunks = list(map(group.column, leaves))
         text = sum(3 * chunk.num_values if columns.ids else chunk.total_uncompressed_size for chunk in chunks)
         sizes.append(_Size(sum(chunk.total_compressed_size for chunk in chunks), text))
@@ -71,10 +72,9 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     parquet = pq.ParquetFile(
         file, pre_buffer=prefetch, buffer_size=0 if small else _STREAM_BYTES, page_checksum_verification=True
     )
-    text_bytes = sum(size.text for size in _main_sizes(parquet, columns, part.row_groups))
-    most = min(max(part.rows * BATCH_BYTES // max(text_bytes, 1), 1), _MOST_ROWS)
+    most = min(max(part.rows * BATCH_BYTES // max(part.text_bytes, 1), 1), _MOST_ROWS)
     # No row is larger than all the text together.
-    first = min(most, max(BATCH_BYTES // max(text_bytes, 1), _FIRST_ROWS))
+    first = min(most, max(BATCH_BYTES // max(part.text_bytes, 1), _FIRST_ROWS))
     rows = 0
     for batch in parquet.iter_batches(first, list(part.row_groups), columns.names, use_threads=False):
         rows += len(batch)

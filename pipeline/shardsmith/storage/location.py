@@ -1,6 +1,5 @@
 """A path on any file system, and what can be done with it."""
 
-import fcntl
 import io
 import os
 import posixpath
@@ -9,14 +8,15 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, redact
+from shardsmith.storage import local
 from shardsmith.storage.failures import explained
 from shardsmith.storage.listing import (
     Found,
@@ -29,9 +29,9 @@ from shardsmith.storage.listing import (
     remote_matches,
     stat_of,
 )
+from shardsmith.storage.ranges import Ranges
 from shardsmith.storage.scratch import Scratch, scratch_name, sweep
 
-_Made = TypeVar("_Made")
 _CREATE_TRIES = 3
 _HELD_BYTES = 256 << 10
 # One upload takes all 10 that botocore has by default, and whatever else is due would wait for its end.
@@ -80,15 +80,7 @@ class Location:
         return os.path.realpath(self.path) if self.is_local else str(self.fs.unstrip_protocol(self.path))
 
     def real_paths(self, paths: Iterable[str]) -> dict[str, str]:
-        """The `real_path` of many files. Each folder is followed once."""
-        if not self.is_local:
-            return {path: self.at(path).real_path() for path in paths}
-        follow = cache(lambda folder: os.path.realpath(folder).rstrip("/"))
-        parts = ((path, *posixpath.split(path)) for path in paths)
-        return {
-            path: os.path.realpath(path) if os.path.islink(path) else f"{follow(folder)}/{name}"
-            for path, folder, name in parts
-        }
+        return local.real_paths(paths) if self.is_local else {path: self.at(path).real_path() for path in paths}
 
     def files(self) -> dict[str, Stat]:
         """This file, or every file below this folder, by full path. Empty when nothing is there."""
@@ -132,14 +124,20 @@ class Location:
     def read_range(self, start: int, end: int) -> bytes:
         with self._explained("read", DataError):
             if self.is_local:
-                # fsspec's own call costs more than reading a small file does.
-                with open(self.path, "rb") as file:
-                    file.seek(start)
+                with local.opened_at(self.path, start) as file:
                     return file.read(end - start)
             data = bytes(self.fs.cat_file(self.path, start=start, end=end))
         if len(data) > end - start:
             raise DataError(f"The server of {self} does not send parts of a file. Copy it to other storage.")
         return data
+
+    def _read_into(self, start: int, buffer: memoryview) -> int:
+        if self.is_local:
+            with self._explained("read", DataError), local.opened_at(self.path, start) as file:
+                return file.readinto(buffer)
+        data = self.read_range(start, start + len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
     def held(self, size: int) -> "Location":
         """If the file is small, a place that has fetched it once and serves every read from memory."""
@@ -151,7 +149,7 @@ class Location:
         return (self.read_range(start, min(start + step, size)) for start in range(0, size, step))
 
     def open(self, size: int, buffer_bytes: int) -> io.BufferedReader:
-        return io.BufferedReader(_Ranges(self, size), buffer_bytes)
+        return io.BufferedReader(Ranges(self._read_into, size), buffer_bytes)
 
     @contextmanager
     def spool(self, durable: bool = True) -> Iterator[Scratch]:
@@ -164,7 +162,7 @@ class Location:
             sweep(Path(folder))
         create = partial(Scratch, f"{folder}/{scratch_name()}", durable and self.is_local)
         with self.spooling():
-            scratch = _in_folder(folder, create)
+            scratch = local.in_folder(folder, create)
         try:
             yield scratch
         finally:
@@ -182,7 +180,7 @@ class Location:
             scratch.finish()
         with self._explained("write"):
             if self.is_local:
-                _in_folder(posixpath.dirname(self.path), partial(os.replace, scratch.name, self.path))
+                local.in_folder(posixpath.dirname(self.path), partial(os.replace, scratch.name, self.path))
             else:
                 self.fs.put_file(scratch.name, self.path)
                 scratch.discard()
@@ -225,20 +223,15 @@ class Location:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other runs on this machine out of a local folder. The lock dies with its process."""
+        """Keep other runs on this machine out of a local folder."""
         if not self.is_local:
             yield
             return
         with self._explained("write"):
-            Path(self.path).mkdir(parents=True, exist_ok=True)
-            folder = os.open(self.path, os.O_RDONLY)
+            folder = local.lock(self.path)
+        if folder is None:
+            raise StorageError(f"Another run is writing {self}. Run again when it has ended.")
         try:
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StorageError(f"Another run is writing {self}. Run again when it has ended.") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
             yield
         finally:
             os.close(folder)
@@ -271,38 +264,5 @@ class _Held(Location):
         return io.BufferedReader(io.BytesIO(self.data), min(buffer_bytes, size))
 
 
-def _in_folder(folder: str, make: Callable[[], _Made]) -> _Made:
-    """The folder is nearly always there, so it is made only when that shows."""
-    try:
-        return make()
-    except FileNotFoundError:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        return make()
-
-
 def is_remote(url: str) -> bool:
     return fsspec.utils.get_protocol(url) not in LocalFileSystem.protocol
-
-
-class _Ranges(io.RawIOBase):
-    """A file read by ranges. Its failures are our errors, so a reader can tell them from bad content."""
-
-    def __init__(self, location: Location, size: int) -> None:
-        self._location, self._size, self._position = location, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self._position + len(buffer), self._size)
-        data = self._location.read_range(self._position, end) if end > self._position else b""
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
