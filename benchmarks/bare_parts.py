@@ -36,6 +36,7 @@ import pyarrow.parquet as pq
 _BATCH_BYTES = 4 << 20
 _BATCH_TOKENS = 1 << 20
 _STREAMED_BYTES = 64 << 20
+_TYPES = {"input_ids": pa.int32(), "labels": pa.int32(), "attention_mask": pa.int8()}
 
 
 @dataclass
@@ -50,6 +51,10 @@ class Job:
     """Globs for the JSON files that describe an output, which are read first."""
     output: str = ""
     format: str = "parquet"
+    columns: tuple[str, ...] = ("input_ids",)
+    """The lists that a Parquet output has."""
+    sample: tuple[int, int] | None = None
+    """How many ids to `re-encode` in all, and how many of each file at least. None for every id."""
 
 
 @dataclass
@@ -119,17 +124,23 @@ def _texts(column: pa.Array) -> list[str]:
     return texts
 
 
+def _column(ids: pa.ListArray, name: str) -> pa.ListArray:
+    return pa.ListArray.from_arrays(ids.offsets, np.ones(len(ids.values), np.int8)) if name == "attention_mask" else ids
+
+
 @contextmanager
-def writing(url: str, kind: str, dtype: str) -> Iterator[Callable[[pa.ListArray], object]]:
+def writing(url: str, job: Job, dtype: str) -> Iterator[Callable[[pa.ListArray], object]]:
     """A local file is flushed to the disk. A remote one is finished here and then uploaded."""
     remote = "://" in url
     with tempfile.NamedTemporaryFile() if remote else Path(url).open("wb") as file:
-        if kind == "parquet":
-            encoding = {"input_ids.list.element": "BYTE_STREAM_SPLIT"}
+        if job.format == "parquet":
+            encoding = {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("input_ids", "labels")}
             options = {"compression_level": 1, "use_dictionary": False, "write_statistics": False}
-            schema = pa.schema({"input_ids": pa.list_(pa.int32())})
+            schema = pa.schema({name: pa.list_(_TYPES[name]) for name in job.columns})
             with pq.ParquetWriter(file.name, schema, compression="zstd", column_encoding=encoding, **options) as writer:
-                yield lambda ids: writer.write_table(pa.table([ids], schema=schema))
+                yield lambda ids: writer.write_table(
+                    pa.table([_column(ids, name) for name in job.columns], schema=schema)
+                )
         else:
             yield lambda ids: file.write(ids.values.to_numpy().astype(dtype, copy=False).data)
         file.flush()
@@ -140,23 +151,24 @@ def writing(url: str, kind: str, dtype: str) -> Iterator[Callable[[pa.ListArray]
 
 
 class Worker:
-    def __init__(self, job: Job, library: Library) -> None:
+    def __init__(self, job: Job, library: Library, files: int) -> None:
         self._job, self._library = job, library
+        self._sample = job.sample and max(job.sample[0] // files, job.sample[1])
         self._new_ids = np.arange(library.size - 1, -1, -1, dtype=np.int32)
 
     def drain(self, number: int, batches: Iterator[Any], turn: threading.Lock) -> None:
         """Threads that share a file take turns at its batches."""
         dtype = "uint16" if self._library.size <= 1 << 16 else "int32"
         target = f"{self._job.output}/{number}"
-        with writing(target, self._job.format, dtype) if "write" in self._job.steps else nullcontext(len) as write:
-            while True:
+        with writing(target, self._job, dtype) if "write" in self._job.steps else nullcontext(len) as write:
+            for step in itertools.count():
                 with turn:
                     batch = next(batches, None)
                 if batch is None:
                     return
-                write(self._process(batch))
+                write(self._process(batch, step))
 
-    def _process(self, batch: Any) -> pa.ListArray:
+    def _process(self, batch: Any, step: int) -> pa.ListArray:
         steps, library = self._job.steps, self._library
         if "encode" in steps:
             encodings = library.encode(batch)
@@ -164,8 +176,8 @@ class Worker:
                 library.decode(encoding)
             arrays = list(map(library.as_array, encodings))
             return pa.ListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), np.concatenate(arrays, dtype=np.int32))
-        if "re-encode" in steps:
-            library.encode([library.decode(batch.values.to_numpy().tolist())])
+        if "re-encode" in steps and not (self._sample and step):
+            library.encode([library.decode(batch.values.to_numpy()[: self._sample].tolist())])
         if "look up" in steps:
             return pa.ListArray.from_arrays(batch.offsets, self._new_ids.take(batch.values.to_numpy()))
         return batch
@@ -189,7 +201,7 @@ def main(job: Job) -> None:
     sources = [(read(fs, path, info["size"]), threading.Lock()) for path, info in files.items()]
     shares = sources * math.ceil(cores / len(sources))
     with ThreadPoolExecutor(cores) as pool:
-        list(pool.map(Worker(job, libraries[-1]).drain, itertools.count(), *zip(*shares, strict=True)))
+        list(pool.map(Worker(job, libraries[-1], len(shares)).drain, itertools.count(), *zip(*shares, strict=True)))
 
 
 if __name__ == "__main__":

@@ -24,8 +24,9 @@ from s3_server import seaweedfs
 from shapes import Shapes
 
 LIMIT = 3
-BUCKET = "bench"
 """A command that takes more than this many times its parts is marked."""
+BUCKET = "bench"
+_VERIFY_SAMPLE = 1 << 19, 1 << 12
 
 _CALL = "import json, sys, shardsmith; getattr(shardsmith, sys.argv[1])(sys.argv[2], **json.loads(sys.argv[3]))"
 _SUFFIXES = {"parquet": "parquet", "megatron": "bin", "datatrove": "ds", "olmo": "npy", "llmc": "bin"}
@@ -99,7 +100,7 @@ def cases() -> Iterator[Case]:
     for data in *stored, HALF, *SHAPES, *BACKENDS, S3_GZIP, S3_TINY:
         # T5 has no pieces for much of the corpus's code and CJK.
         yield Case("run", data, ("encode", "write"), {"max_reject_share": 1} if data.tokenizer == "t5" else {})
-    yield from (Case("verify", data, ()) for data in (*stored, HALF))
+    yield from (Case("verify", data, ("re-encode",)) for data in (*stored, HALF))
     yield from (Case("verify", data, ("re-encode",), {"deep": True}) for data in (USUAL, SHORT))
     yield from (Case("repair", data, ("write",)) for data in (*stored, ID_LINES))
     yield from (Case("migrate", data, ("look up", "write"), edit="remap") for data in (*everywhere, MEGATRON))
@@ -201,6 +202,10 @@ class Bench(ExitStack):
             job["descriptions"] = [f"{self._source(case)[0]}/{name}" for name in names]
         if case.steps is not None:
             job |= {"files": self._source(case)[1], "output": output, "format": case.data.format}
+        if case.command == "verify" and not case.options:
+            job["sample"] = _VERIFY_SAMPLE
+        if "seq_len" in case.options:
+            job["columns"] = ["input_ids", "attention_mask", "labels"]
         return [sys.executable, HERE / "bare_parts.py", json.dumps(job)]
 
 

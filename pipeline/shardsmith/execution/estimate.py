@@ -27,7 +27,7 @@ def estimate(job: Job, units: list[Unit]) -> Estimate:
             sampled += share * unit.part.size
             rows += unit_rows
             tokens += sum(shard.tokens for shard in writer.shards)
-            shard_bytes += sum(file.bytes for shard in writer.shards for file in (shard, *shard.side_files))
+            shard_bytes += sum(file.bytes for shard in writer.shards for file in shard.files)
     scale = size / sampled if sampled else 0
     known = [unit.part.rows for unit in units if unit.part.rows is not None]
     rows = sum(known) if len(known) == len(units) else round(rows * scale)

@@ -28,6 +28,7 @@ from shardsmith.rules import tokens
 
 # No tokenizer or template changes these.
 _FINAL_REASONS = ("invalid_utf8", "invalid_json", "missing_text", "invalid_messages", "unsupported_content")
+_NO_REJECTS = REJECT_SCHEMA.empty_table()
 _NOTHING = Batch.of_rows(
     pa.RecordBatch.from_pylist([], pa.schema({"source": pa.string(), "row": pa.int64(), "exact": pa.bool_()}))
 )
@@ -233,7 +234,7 @@ def _with_lost(rejects: pa.Table, conversations: Batch) -> pa.Table:
 
 
 def _read_rejects(files: list[InputFile]) -> pa.Table:
-    tables = [REJECT_SCHEMA.empty_table()]
+    tables = [_NO_REJECTS]
     for file in files:
         check_sums(file)
         tables.append(pq.read_table(pa.BufferReader(file.files["data"].head(file.stat.size))))
