@@ -55,18 +55,18 @@ def pack(settings: Settings, show_progress: bool) -> Packing:
 
 class _Shuffle:
     def __init__(self, packable: Packable, output: Location, settings: Settings, show_progress: bool) -> None:
-        self._packable, self._settings, self._show_progress = packable, settings, show_progress
+        self._packable, self._executors = packable, Executors(settings, show_progress)
         self._plan = plan.Plan(packable.sources, packable.packing)
         heads = [each.head for each in packable.outputs]
         masked = packable.spec.masked and any(head.masked for head in heads)
         self._spills = Spills(
             output, packable.spec.recipe.digest(), "uint16" if heads[0].id_bits == 16 else "int32", masked
         )
-        self.executor = Executors(settings, False).choose([])
+        self.executor = self._executors.choose([])
 
     def first_hands(self) -> list[plan.Hand]:
         hands = self._plan.first_hands()
-        Executors(self._settings, False).check(hands)
+        self._executors.check(hands)
         return hands
 
     def carry_out(self, hands: list[plan.Hand], finished: list[Record]) -> list[Record]:
@@ -84,14 +84,14 @@ class _Shuffle:
             filling = Filling(spills, packable.packing, replace(packable.spec, has_id=has_id), packable.lead.head.chat)
             return self._run("Packing", filling, [slot for slot in slots if (slot.split, slot.index) not in done])
         finally:
+            self._executors.ray.close()
             # After a failure of the storage, this one would hide the first.
             with suppress(ShardsmithError):
                 spills.clear()
 
     def _run(self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit]) -> list[Outcome]:
-        executors = Executors(self._settings, self._show_progress)
-        self.executor = executors.choose(units)
-        return executors.run(doing, task, units)
+        self.executor = self._executors.choose(units)
+        return self._executors.run(doing, task, units, last=isinstance(task, Filling))
 
 
 def _withdraw(output: Location, tokenizer_files: Iterable[str], had_folder: bool) -> None:

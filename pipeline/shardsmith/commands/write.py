@@ -117,7 +117,7 @@ class Run:
         return result
 
     def _work(self, job: Job, plan: Plan, wary: bool) -> None:
-        with closing(self.executors.stream(self.doing, job, plan.units, wary)) as outcomes:
+        with closing(self.executors.stream(self.doing, job, plan.units, wary=wary)) as outcomes:
             for outcome in outcomes:
                 if isinstance(outcome, Record):
                     plan.finished.add(outcome)

@@ -58,25 +58,29 @@ class Executors:
         if units and self.choose(units) == "ray":
             self.ray.check_address()
 
-    def run(self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit]) -> list[Outcome]:
-        return list(self.stream(doing, task, units))
+    def run(self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit], last: bool = True) -> list[Outcome]:
+        return list(self.stream(doing, task, units, last=last))
 
     def stream(
-        self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit], wary: bool = False
+        self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit], *, wary: bool = False, last: bool = True
     ) -> Generator[Outcome]:
         """The outcomes, in any order. No worker is still running once this is exhausted or closed.
 
         A crash in a thread ends the whole process, so a run that is `wary` of one works in child processes.
+        Unless this is the `last` task, a Ray session is kept for the next.
         """
         # Largest first, so that no worker is left alone with a large unit at the end.
         units = sorted(units, key=lambda unit: -unit.part.size)
-        with self.ray, ExitStack() as held:
+        with ExitStack() as session, ExitStack() as held:
+            session.enter_context(self.ray)
             if not units:
                 return
             progress = held.enter_context(Progress(doing, sum(unit.part.size for unit in units), self._log_format))
             if self.choose(units) == "ray":
-                outcomes = self.ray.run(task, units, local_witnesses(self._settings), progress.advance)
+                outcomes = self.ray.run(task, units, local_witnesses(self._settings), progress.advance, last)
             else:
                 attempts = held.enter_context(closing(Attempts(task, wary)))
                 outcomes = run_in_threads(self._workers, self._lanes, attempts, units, progress.advance)
             yield from held.enter_context(closing(outcomes))
+            if not last:
+                session.pop_all()

@@ -62,19 +62,19 @@ class RayExecutor(ExitStack):
         self._driver.send((self.address, self._cpus))
 
     def run(
-        self, job: Task[AnyUnit, Outcome], units: list[AnyUnit], shared: dict[str, str], advance: Advance
+        self, job: Task[AnyUnit, Outcome], units: list[AnyUnit], shared: dict[str, str], advance: Advance, last: bool
     ) -> Generator[Outcome]:
         self.start()
         tasks = list(map(packed, bundle(units, self._cpus * self._lanes)))
         work = Work(for_hire(job), tasks, self._workers, self._lanes, shared)
-        with closing(_through(self._driver, work) if self._driver else map_on_actors(work)) as finished:
+        with closing(_through(self._driver, work, last) if self._driver else map_on_actors(work)) as finished:
             for done in finished:
                 advance(done.size, done.tokens)
                 yield from unpacked(done.outcomes)
 
 
-def _through(driver: Child, work: Work) -> Generator[Done]:
-    driver.send(work)
+def _through(driver: Child, work: Work, last: bool) -> Generator[Done]:
+    driver.send((work, last))
     work.tasks.clear()
     try:
         for done in iter(driver.receive, None):

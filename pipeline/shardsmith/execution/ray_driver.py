@@ -36,11 +36,14 @@ def main() -> None:
         else:
             private.set()
             ray_session.start(cpus, folder)
-        for done in map_on_actors(parent.receive()):
-            parent.send(done)
-        if address:
-            ray_session.leave()
-        parent.send(None)
+        last = False
+        while not last:
+            work, last = parent.receive()
+            for done in map_on_actors(work):
+                parent.send(done)
+            if last and address:
+                ray_session.leave()
+            parent.send(None)
     except ShardsmithError as error:
         parent.send(error)
     except Exception:
