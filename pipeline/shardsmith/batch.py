@@ -46,6 +46,17 @@ def raw_bytes(values: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
+def as_binary(values: NDArray[Any], offsets: Offsets) -> pa.Array:
+    """The inverse of `raw_bytes`: the bytes of these values, cut before these of them."""
+    buffers = [None, pa.py_buffer(offsets * values.itemsize), pa.py_buffer(np.ascontiguousarray(values).view(np.uint8))]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def as_texts(data: NDArray[np.uint8], offsets: Offsets) -> pa.Array:
+    """For bytes that are known to be UTF-8."""
+    return as_binary(data, offsets).view(pa.large_string())
+
+
 def portion_bounds(offsets: Offsets, tokens: int) -> Offsets:
     """The rows at which to cut so that about this many tokens lie between cuts, with the first and the end."""
     return np.unique(np.append(offsets.searchsorted(np.arange(0, offsets[-1], tokens)), [0, len(offsets) - 1]))
@@ -53,10 +64,7 @@ def portion_bounds(offsets: Offsets, tokens: int) -> Offsets:
 
 def _runs(values: NDArray[Any], offsets: Offsets, rows: Offsets) -> NDArray[Any]:
     """Arrow copies a string at a time, where NumPy would need an index for each value."""
-    buffers = [None, pa.py_buffer(offsets * values.itemsize), pa.py_buffer(np.ascontiguousarray(values).view(np.uint8))]
-    return raw_bytes(pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).take(rows))[0].view(
-        values.dtype
-    )
+    return raw_bytes(as_binary(values, offsets).take(rows))[0].view(values.dtype)
 
 
 def equal(ids: Ids, id: int | None) -> Flags:

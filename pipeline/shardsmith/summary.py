@@ -3,6 +3,8 @@
 import textwrap
 from collections import Counter
 
+from humanize import naturalsize
+
 from shardsmith.errors import some_of, tally
 from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, SpecialTokens, Token, Verification
 
@@ -58,10 +60,13 @@ def _written(result: Result) -> tuple[str, _Lines]:
         heading = f"Dry run for {result.output}; nothing was written"
         lines += [
             ("finished", f"{result.shards_skipped:,} shard(s), {result.tokens:,} tokens"),
-            ("to do", f"{estimate.units:,} unit(s), {_size(estimate.input_bytes)} of input, on {result.executor}"),
+            (
+                "to do",
+                f"{estimate.units:,} unit(s), {naturalsize(estimate.input_bytes)} of input, on {result.executor}",
+            ),
             (
                 "estimate",
-                f"{estimate.rows:,} rows, {estimate.tokens:,} tokens, {_size(estimate.shard_bytes)} of shards",
+                f"{estimate.rows:,} rows, {estimate.tokens:,} tokens, {naturalsize(estimate.shard_bytes)} of shards",
             ),
             ("rejects", f"about {tally(estimate.rejects)}" if estimate.rejects else "none in the sample"),
         ]
@@ -186,11 +191,3 @@ def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
 
 def _token(token: Token | None) -> str:
     return f"{token.text!r} = {token.id}, from {token.origin}" if token else "none"
-
-
-def _size(size: float) -> str:
-    for unit in "B", "kB", "MB", "GB":
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardsmith.batch import Batch, Flags, Ids, Offsets, offsets_of, raw_bytes
+from shardsmith.batch import Batch, Flags, Ids, Offsets, as_binary, offsets_of, raw_bytes
 from shardsmith.chat.marks import find_marks
 from shardsmith.chat.skeletons import Spans
 from shardsmith.ledger import Ledger
@@ -68,8 +68,7 @@ def train_turns(
 def _slices(data: NDArray[np.uint8], starts: Offsets, ends: Offsets) -> pa.Array:
     """The ranges must be in order, and not overlap."""
     bounds = np.append(np.column_stack([starts, ends]).ravel(), len(data))
-    both = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
-    return both.take(np.arange(0, len(both), 2))
+    return as_binary(data, bounds).take(np.arange(0, len(bounds) - 1, 2))
 
 
 def _between(starts: Offsets, ends: Offsets, size: int) -> Flags:

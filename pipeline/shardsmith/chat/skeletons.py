@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardsmith.batch import Flags, Offsets, offsets_of, raw_bytes
+from shardsmith.batch import Flags, Offsets, as_binary, offsets_of, raw_bytes
 from shardsmith.chat.marks import Marks, find_marks
 from shardsmith.chat.style import Style
 from shardsmith.chat.table import Table
@@ -118,8 +118,7 @@ class Filler:
         )
         data, ends = raw_bytes(pa.concat_arrays([table.contents[:0], *pool]).take(places))
         first = offsets_of(np.array([len(each.pieces) for each in traced])[shapes] * done)
-        bounds = pa.py_buffer(np.append(ends[first[:-1][done]], ends[-1]))
-        texts = pa.Array.from_buffers(pa.large_binary(), int(done.sum()), [None, bounds, pa.py_buffer(data)])
+        texts = as_binary(data, np.append(ends[first[:-1][done]], ends[-1]))
 
         rows, at = _spread([each.turns for each in traced], shapes, done)
         message, piece, gap = np.concatenate([each.turns for each in traced])[at].T
@@ -132,8 +131,7 @@ class Filler:
     def _shapes(self, table: Table, contents: "_Contents") -> tuple[Offsets, list[_Skeleton | None]]:
         """A shape is a row's roles, and which of its contents are empty."""
         codes = 2 * table.roles.indices.to_numpy().astype(np.int32) + contents.breaks(())
-        buffers = [None, pa.py_buffer(4 * table.offsets), pa.py_buffer(codes.astype(np.int32))]
-        shapes = pa.Array.from_buffers(pa.large_binary(), len(table.plain), buffers).dictionary_encode()
+        shapes = as_binary(codes.astype(np.int32), table.offsets).dictionary_encode()
         names = table.roles.dictionary.to_pylist()
         skeletons = []
         for shape in shapes.dictionary.to_pylist():

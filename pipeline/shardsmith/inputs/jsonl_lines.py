@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import Offsets, raw_bytes
+from shardsmith.batch import Offsets, as_binary, raw_bytes
 from shardsmith.inputs.layout import BATCH_BYTES
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
@@ -77,10 +77,9 @@ def _whole_lines(text: io.TextIOWrapper, size: int, limit: int) -> bytes:
 
 
 def _split(block: bytes, first_number: int) -> Lines:
-    offsets = np.append(0, np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + 1)
-    count = len(offsets) - 1
-    values = pa.Array.from_buffers(pa.large_binary(), count, [None, pa.py_buffer(offsets), pa.py_buffer(block)])
-    return Lines(values, np.arange(first_number, first_number + count))
+    data = np.frombuffer(block, np.uint8)
+    values = as_binary(data, np.append(0, np.flatnonzero(data == ord("\n")) + 1))
+    return Lines(values, np.arange(first_number, first_number + len(values)))
 
 
 def _without_blanks(lines: Lines, limit: int) -> Lines:

@@ -11,9 +11,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from shardsmith.batch import Ids, Offsets, offsets_of, raw_bytes
+from shardsmith.batch import Ids, Offsets, as_texts, offsets_of, raw_bytes
 from shardsmith.tokenizer import library
 from shardsmith.tokenizer.backend import LibraryError, library_errors
 from shardsmith.tokenizer.file import Sections, added_token, parsed
@@ -110,8 +109,3 @@ def _encode_joined(compiled: library.Compiled, separator: int | None, texts: pa.
     if len(ends) != len(texts):
         return None
     return ids[is_text], offsets_of(np.diff(ends, prepend=-1) - 1)
-
-
-def as_texts(data: NDArray[np.uint8], starts: Offsets) -> pa.Array:
-    """The inverse of `raw_bytes`."""
-    return pa.Array.from_buffers(pa.large_string(), len(starts) - 1, [None, pa.py_buffer(starts), pa.py_buffer(data)])

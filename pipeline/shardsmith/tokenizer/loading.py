@@ -94,13 +94,19 @@ def _tokenizers(data: bytes, allowed: list[str], claims: special.Claims, notes: 
     backend = TokenizersBackend(data, allowed)
     claims.before, claims.after = backend.added_around()
     claims.by_name["tokenizer.json"] = backend.roles()
-    notes += [
-        f"tokenizer.json lists {token!r} as id {declared}, but the library gives it id {actual}, which is used."
-        for token, (declared, actual) in list(backend.renumbered().items())[:3]
-    ]
+    notes += renumberings(backend)
     if library.IS_OLD:
         notes.append(_slower("encoding is about 20 times slower"))
     return backend, {"tokenizer.json": data}
+
+
+def renumberings(backend: Backend) -> list[str]:
+    """Sentences on the first added tokens that do not get the id that their file declares."""
+    ids = backend.renumbered() if isinstance(backend, TokenizersBackend) else {}
+    return [
+        f"tokenizer.json lists {token!r} as id {declared}, but the library gives it id {actual}, which is used."
+        for token, (declared, actual) in list(ids.items())[:3]
+    ]
 
 
 def _tiktoken(

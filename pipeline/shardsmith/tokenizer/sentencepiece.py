@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardsmith.batch import Flags, Ids, Offsets, offsets_of, raw_bytes
-from shardsmith.tokenizer.engine import Encode, Engine, agree, as_texts, compiled_from
+from shardsmith.batch import Flags, Ids, Offsets, as_texts, offsets_of, raw_bytes
+from shardsmith.tokenizer.engine import Encode, Engine, agree, compiled_from
 from shardsmith.tokenizer.file import BYTE_PIECES, ModelSettings, Sections, parsed
 from shardsmith.tokenizer.patterns import GPT2, split_by
 from shardsmith.tokenizer.spotting import Spotter

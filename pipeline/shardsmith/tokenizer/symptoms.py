@@ -1,5 +1,6 @@
 """What in a tokenizer can go wrong in training. Each symptom has its fact, its risk and its fix."""
 
+import codecs
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from shardsmith.result import SpecialTokens, Symptom, Token
 from shardsmith.tokenizer import library, special
 from shardsmith.tokenizer.backend import Backend
 from shardsmith.tokenizer.file import parsed, sections_of
-from shardsmith.tokenizer.loading import Opened
+from shardsmith.tokenizer.loading import Opened, renumberings
 from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
 
 # By their letters alone.
@@ -63,10 +64,9 @@ def of_files(opened: Opened, declared: dict[str, list[Token]]) -> Iterator[Sympt
     spec = _without_vocabulary(opened)
     yield from _saved_settings(spec)
     yield from _odd_special_tokens(spec.get("added_tokens") or [], config)
-    for note in opened.notes:
-        if "gives it id" in note:
-            risk = "Library versions that obey the file give other ids."
-            yield _symptom("renumbered", "warning", note, risk, "Number the added tokens in sequence.")
+    for fact in renumberings(backend):
+        risk = "Library versions that obey the file give other ids."
+        yield _symptom("renumbered", "warning", fact, risk, "Number the added tokens in sequence.")
     if library.IS_OLD:
         risk = "Encoding is many times slower, and an output that was begun with 1.x cannot be added to."
         fix = "Give shardsmith an environment without transformers, which requires the older library."
@@ -78,7 +78,7 @@ def _name(role: str) -> str:
 
 
 def _without_vocabulary(opened: Opened) -> dict[str, Any]:
-    data = opened.found.get("tokenizer.json", b"{}").removeprefix(b"\xef\xbb\xbf")
+    data = opened.found.get("tokenizer.json", b"{}").removeprefix(codecs.BOM_UTF8)
     sections = sections_of(data)
     dropout = parsed(sections_of(sections.pop("model", b"{}")), "dropout")
     return {name: parsed(sections, name) for name in sections} | {"dropout": dropout}

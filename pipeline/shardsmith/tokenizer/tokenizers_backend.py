@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardsmith.batch import Ids, Offsets, raw_bytes
+from shardsmith.batch import Ids, Offsets, as_binary, raw_bytes
 from shardsmith.digests import digest
 from shardsmith.errors import ConfigError
 from shardsmith.tokenizer import library, sentencepiece
 from shardsmith.tokenizer.anatomy import Anatomy, plain_split
 from shardsmith.tokenizer.backend import Files
-from shardsmith.tokenizer.engine import Engine, Shortcut, as_texts, compiled_from
+from shardsmith.tokenizer.engine import Engine, Shortcut, compiled_from
 from shardsmith.tokenizer.file import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
 
@@ -253,7 +253,7 @@ class TokenizersBackend:
         normalizer, vocabulary = self._normalizer
         ids, offsets = library.encode(normalizer, texts)
         if ids.max(initial=0) < 256:
-            spelled = as_texts(ids.astype(np.uint8), offsets).cast(pa.large_binary())
+            spelled = as_binary(ids.astype(np.uint8), offsets)
         else:
             spelled = vocabulary.spell(ids, offsets)
         return list(map(self._spaced, spelled.to_pylist()))

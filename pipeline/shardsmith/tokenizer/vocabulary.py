@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardsmith.batch import Ids, Offsets, offsets_of
+from shardsmith.batch import Ids, Offsets, as_binary, offsets_of
 
 UNKNOWN = b"\xff"
 """How the unknown token is spelled. No UTF-8 text holds this byte."""
@@ -70,8 +70,7 @@ class Vocabulary:
             bounds[first:last] = done + at[offsets[first:last] - start]
             done += len(data)
             parts.append(data)
-        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(np.concatenate(parts))]
-        return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+        return as_binary(np.concatenate(parts), bounds)
 
     def _join(self, ids: NDArray[np.intp]) -> tuple[NDArray[np.uint8], Offsets]:
         sizes = self.sizes.take(ids)
