@@ -13,7 +13,21 @@ from chat_support import CHATML, SMOL, talk, write_chat
 from pack_support import forge, stored_rows
 from shardsmith import ConfigError, DataError, StorageError
 from shardsmith.packing import filling
-from support import COMMAND, GPT2, MATERIAL, cli, contents, edited, faults, kinds, manifest, prose, shard_paths, write
+from support import (
+    COMMAND,
+    GPT2,
+    MATERIAL,
+    cli,
+    contents,
+    edited,
+    faults,
+    ids,
+    kinds,
+    manifest,
+    prose,
+    shard_paths,
+    write,
+)
 
 OPTIONS = {"seq_len": 48, "val_fraction": 0.1, "shard_tokens": 4000, "seed": 3}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
@@ -244,3 +258,15 @@ def test_verify_finds_shards_on_the_wrong_side(packed, out):
     listed["shards"][-1]["split"] = "train"
     (out / "manifest.json").write_text(json.dumps(listed, indent=1))
     assert kinds(out) == ["stray_shard", "wrong_split"]
+
+
+@pytest.mark.parametrize("strategy", ["best-fit", "concatenate"])
+@pytest.mark.parametrize("format", ["parquet", "olmo"])
+def test_packed_shards_without_their_manifest_gain_and_lose_no_eos(tokens, tmp_path, out, format, strategy):
+    options = {"seq_len": 16, "strategy": strategy}
+    shardsmith.pack(tokens, tmp_path / "packed", format=format, **options)
+    shardsmith.pack(tokens, tmp_path / "twin", **options)
+    stored = [row["input_ids"][: sum(row["attention_mask"])] for row in stored_rows(tmp_path / "twin")]
+    assert shardsmith.verify(tmp_path / "packed/shards", GPT2).tokens == sum(map(len, stored))
+    assert shardsmith.repair(tmp_path / "packed/shards", out, GPT2).repairs.keys() <= {"padding_stripped"}
+    assert ids(out) == stored

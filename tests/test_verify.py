@@ -380,3 +380,11 @@ def test_ray_finds_what_threads_find(tmp_path, clean):
     ]
     assert reports[0] | {"seconds": 0} == reports[1] | {"seconds": 0}
     assert [each["kind"] for each in reports[0]["findings"]] == ["no_boundaries", "missing_eos"]
+
+
+def test_text_that_first_appears_on_a_late_line_is_compared(tmp_path):
+    lines = ['{"input_ids": [64, 50256]}'] * 150
+    lines += ['{"input_ids": [65, 50256], "text": "b"}', '{"input_ids": [5, 50256], "text": "zzz"}']
+    (source := tmp_path / "late.jsonl").write_text("\n".join(lines))
+    assert [(each.kind, each.document, each.count) for each in faults(source, GPT2)] == [("text_mismatch", 151, 1)]
+    assert shardsmith.verify(source, GPT2, ignore_text=True).documents == 152

@@ -188,7 +188,7 @@ def pack(
 ) -> Packing:
     """Shuffle, split and pack outputs that share a tokenizer into a new one, for a trainer to read.
 
-        shardsmith.pack(["web/", "code/"], "packed/", seq_len=2048, val_fraction=0.001, seed=1)
+        shardsmith.pack(["web-tokens/", "code-tokens/"], "packed/", seq_len=2048, val_fraction=0.001, seed=1)
 
     The same inputs and seed give the same bytes at any worker count. The inputs are left as they are.
     """

@@ -150,7 +150,8 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
         if word.startswith("-") or "inputs" not in given:
             # Without its value, which may be a secret.
             flag = word.partition("=")[0]
-            hint = did_you_mean(flag, set(flags) - {flag}) or f" See `shardsmith {space.command} --help`."
+            # All flags are somewhat alike, by their dashes.
+            hint = did_you_mean(flag, set(flags) - {flag}, 0.7) or f" See `shardsmith {space.command} --help`."
             raise ConfigError(f"Unknown option {redact(flag)}.{hint}")
     if "inputs" in given:
         given["inputs"] = _inputs(given, given["inputs"] + rest) or None

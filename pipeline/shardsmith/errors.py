@@ -53,9 +53,9 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """A sentence that suggests the nearest choice, with a leading space, or nothing."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=likeness)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

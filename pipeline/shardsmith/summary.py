@@ -122,7 +122,8 @@ def _verified(report: Verification) -> tuple[str, _Lines]:
     if report.tokenizer and report.special_tokens:
         lines += _tokenizer(report.tokenizer, report.special_tokens)[:3]
         chat = f", of which {report.conversations:,} are conversations" if report.conversations else ""
-        sample = "all" if report.reencoded_tokens >= report.tokens else f"a sample of {report.reencoded_tokens:,}"
+        whole = report.reencoded_tokens >= report.tokens
+        sample = ("all" if whole else f"a sample of {report.reencoded_tokens:,}") if report.reencoded_tokens else "none"
         lines += [
             ("shards", f"{report.shards:,}, {some_of(report.formats)}; {report.documents:,} documents{chat}"),
             ("tokens", f"{report.tokens:,}; {sample} decoded and encoded again"),

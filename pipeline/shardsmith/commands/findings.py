@@ -141,12 +141,14 @@ class Judge:
             cause = words.format_map({role: f"{token.text!r} = {token.id}" for role, token in tokens.items()})
             if name == "bos_added" and mark.rows >= outliers.NEARLY_ALL * rows and not self.ours:
                 remedy += " (or, if the model is never to see BOS, verify with --no-bos)"
-            if name == "eos_appended" and self._doubts(unit):
-                remedy += " (with the option that settles the doubt above)"
         else:
             kind, cause = name, f"are `{name}`: {mark.detail}"
             remedy = f"To drop them: {remedy}"
             if name in ("id_out_of_range", "text_mismatch") and 2 * mark.rows > rows:
                 remedy = f"Check that -t is the tokenizer that made them. {remedy}"
+            if name == "labels_mismatch" and 2 * mark.rows > rows:
+                remedy = "Write each label as its own id, unshifted; or, to train every token, drop the column."
+        if self.repair in remedy and self._doubts(unit):
+            remedy += " (with the option that settles the doubt above)"
         cause = f"{mark.rows:,} of {rows:,} documents {cause}"
         return Finding(kind=kind, shard=seen.source, document=mark.first, count=mark.rows, cause=cause, remedy=remedy)

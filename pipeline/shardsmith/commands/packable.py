@@ -141,6 +141,7 @@ def _format(outputs: list[Finished], settings: Settings) -> FormatName:
         if kind.scans_for_eos and head.recipe.format != name and (head.conversations or head.masked):
             raise ConfigError(
                 f"The trainer of the {name} format finds documents by EOS, with which the conversations of "
-                f"{output.folder} may not end. Convert them first with `shardsmith repair --format {name}`."
+                f"{output.folder} may not end. Convert them first: shardsmith repair {output.folder} -o NEW_OUTPUT "
+                f"-t {output.folder} --format {name} --eos TOKEN, with a token that ends no turn."
             )
     return name

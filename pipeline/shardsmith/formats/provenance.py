@@ -1,6 +1,7 @@
 """The columns that say where each row came from: part of a Parquet shard, and a side file of any other."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardsmith.batch import CHAT, ENDS, STARTS, Batch
@@ -9,6 +10,8 @@ from shardsmith.formats.base import File, ShardFault, ShardSpec
 SUFFIX = ".provenance.parquet"
 SEQ_LENGTHS = "seq_lengths"
 """In a packed row: the length of each piece, and then that of the padding if there is any."""
+PADDING = "padding"
+"""From `read`, for packed rows: how many of their last ids are padding."""
 _CARRIED = {"id": pa.string(), "piece": pa.int32(), STARTS: pa.bool_(), ENDS: pa.bool_(), "tokens": pa.int64()}
 
 
@@ -59,4 +62,16 @@ def read(file: File) -> pa.Table:
     rows = parquet.read(names, use_threads=False).combine_chunks()
     if "tokens" not in names or rows["tokens"].null_count:
         raise ShardFault("bad_index", f"{file.name} does not give each row's `tokens`", "Restore or remove it.")
-    return rows
+    if SEQ_LENGTHS not in parquet.schema_arrow.names:
+        return rows
+    lists = parquet.read([SEQ_LENGTHS, "row"], use_threads=False)
+    lengths, pieces = (pc.list_value_length(column).to_numpy() for column in lists.columns)
+    padding = pc.list_flatten(lists[SEQ_LENGTHS]).to_numpy()[lengths.cumsum() - 1] * (lengths > pieces)
+    return pa.table(
+        {"tokens": rows["tokens"], PADDING: padding, STARTS: packed_edges(len(rows)), ENDS: packed_edges(len(rows))}
+    )
+
+
+def packed_edges(count: int) -> pa.Array:
+    """A packed row is no document, so to the rules both of its edges are cuts."""
+    return pa.repeat(False, count)

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from shardsmith.batch import ENDS, STARTS
 from shardsmith.errors import DataError, did_you_mean, some_of
+from shardsmith.formats.provenance import packed_edges
 from shardsmith.inputs.layout import Wanted, as_text
 from shardsmith.rules.columns import PER_TOKEN
 
@@ -15,7 +16,8 @@ PAIR = {"prompt": "prompt", "completion": "completion"}
 _TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
 _CHAT_NAMES = ("messages", "conversations", "conversation")
 _IDS_NAMES = ("input_ids", "token_ids", "tokens", "ids")
-_PER_ROW = {STARTS: pa.bool_(), ENDS: pa.bool_(), "piece": pa.int32()}
+_EDGE = pa.bool_(), pa.list_(pa.bool_())
+_PER_ROW = {STARTS: _EDGE, ENDS: _EDGE, "piece": (pa.int32(),)}
 
 
 class ColumnError(DataError):
@@ -33,6 +35,8 @@ class Columns:
     """Lists beside the ids that the output will not have."""
     chat: dict[str, str] = field(default_factory=dict)
     """The parts of a conversation, by the names that `chat.messages` knows -> their columns."""
+    may_gain_text: bool = False
+    """Whether token rows may yet turn out to have `text` or `messages`, to be compared with."""
 
     @property
     def main(self) -> list[str]:
@@ -116,7 +120,7 @@ def choose_in_schema(schema: pa.Schema, wanted: Wanted) -> Columns:
     others = [
         name
         for name in columns.others
-        if (name in lists if name in PER_TOKEN else schema.field(name).type == _PER_ROW[name])
+        if (name in lists if name in PER_TOKEN else schema.field(name).type in _PER_ROW[name])
     ]
     for name in columns.ids, *(name for name in others if name in PER_TOKEN):
         if not _holds_integers(kind := schema.field(name).type, is_mask=name not in (columns.ids, "labels")):
@@ -154,7 +158,11 @@ def select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
         )
     if columns.ids:
         selected["input_ids"] = _as_lists(table[columns.ids])
-    selected |= {name: _as_lists(table[name]) if name in PER_TOKEN else table[name] for name in columns.others}
+    for name in columns.others:
+        values = table[name]
+        selected[name] = (
+            _as_lists(values) if name in PER_TOKEN else packed_edges(len(values)) if _is_list(values.type) else values
+        )
     return pa.record_batch(selected)
 
 

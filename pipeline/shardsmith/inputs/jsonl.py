@@ -85,7 +85,8 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
     if columns.ids:
         others = tuple(name for name in columns.others if names[name])
         unused = tuple(name for name, is_list in names.items() if is_list and name not in (columns.ids, *others))
-        columns = replace(columns, others=others, unused=unused)
+        may_gain_text = not (wanted.tokens and wanted.tokens.ignore_text)
+        columns = replace(columns, others=others, unused=unused, may_gain_text=may_gain_text)
     if columns.chat:
         columns = replace(columns, chat=columns.chat | {"system": "system", "tools": "tools"})
     # An id may first appear on any line.
@@ -128,6 +129,9 @@ def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
         return _fault(number, line, None, "invalid_json", _syntax(error))
     if not isinstance(row, dict):
         return _fault(number, line, None, "invalid_json", "not a JSON object")
+    if columns.may_gain_text and ((not columns.text and "text" in row) or (not columns.chat and "messages" in row)):
+        chat_columns = {"messages": "messages"} if "messages" in row else {}
+        columns = replace(columns, text=columns.text or "text", chat=columns.chat or chat_columns)
     text, id = row.get(columns.text, None if columns.ids or columns.chat else _MISSING), _as_text(row.get(columns.id))
     if text is not None and not isinstance(text, str):
         return _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
@@ -205,8 +209,8 @@ def _one_by_one(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
     """The route that takes any line, and that says what is wrong with a bad one."""
     *fields, tokens, chats = zip(*(_row(number, line, columns, limit) for number, line in lines), strict=True)
     batch = pa.record_batch(fields, schema=_SCHEMA)
-    if columns.chat:
-        batch = batch.append_column("chat", pa.array(chats, pa.large_binary()))
+    if columns.chat or any(chats):
+        batch = batch.append_column("chat", pa.array([chat or b"{}" for chat in chats], pa.large_binary()))
     if columns.ids:
         for name in sorted({"input_ids", *(name for values in tokens for name in values or ())}):
             column = [values and values.get(name) for values in tokens]

@@ -1,6 +1,7 @@
 """The documents of a binary token shard, in batches: by its index, or else by its delimiter."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +32,11 @@ def _ids(files: Files, shard: Binary, start: int, count: int) -> Ids:
 
 def _batch(files: Files, rows: pa.RecordBatch, ids: Ids, start: int, ends: Offsets) -> Batch:
     mask = files["mask"].array(np.uint8, start, len(ids)) != 0 if "mask" in files else None
-    return Batch(rows, ids, np.append(0, ends - start), mask)
+    batch = Batch(rows, ids, np.append(0, ends - start), mask)
+    if not batch.has(provenance.PADDING):
+        return batch
+    padding = np.minimum(rows[provenance.PADDING].to_numpy(), batch.lengths)
+    return replace(batch, attention=batch.between(np.zeros_like(padding), padding))
 
 
 def _by_index(files: Files, shard: Binary, part: Part, wanted: Wanted, most: int) -> Iterator[tuple[Batch, int]]:

@@ -59,6 +59,8 @@ class Store:
             raise ConfigError(
                 f"{folder} was made with another recipe: {'; '.join(recipe.differences(self._claim.recipe))}. "
                 "Shards of two recipes never mix. Use the earlier settings, or a new output folder."
+                + " `shardsmith migrate` carries it over."
+                * (self._claim.recipe.tokenizer != recipe.tokenizer)
             )
         self.manifest = self._decode_if_sound(MANIFEST, manifest, Committed)
         self._manifest_sum = None if manifest is None else checksum([manifest])

@@ -80,6 +80,8 @@ def _drop_other_labels(batch: Batch, labels: NDArray[Any], trained: Flags, ledge
 
 def padding_in(rows: Batch) -> tuple[int, int | None]:
     """Before `unpack`: how many ids the attention mask hides, and the last of them in the first padded row."""
+    if rows.attention is not None and len(hidden := np.flatnonzero(~rows.attention)):
+        return len(hidden), int(rows.ids[hidden[0]])
     if not rows.has("attention_mask") or not len(hidden := np.flatnonzero(_flat(rows.rows["attention_mask"])[0] == 0)):
         return 0, None
     row = pc.list_parent_indices(rows.rows["attention_mask"])[hidden[0]].as_py()
