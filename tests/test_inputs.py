@@ -381,3 +381,10 @@ def test_an_id_that_python_cannot_hold_costs_no_document(tmp_path, out):
     shardsmith.run(write(tmp_path / "in.parquet", ["a"], id=id), out, GPT2)
     [row] = rows(out)
     assert str(2**62) in row["id"]
+
+
+def test_slashes_before_a_glob_cut_no_name(tmp_path, out):
+    for name in "a", "data":
+        write(tmp_path / f"in/{name}.parquet", [name])
+    shardsmith.run(f"{tmp_path}/in///*.parquet", out, GPT2)
+    assert [row["source"] for row in rows(out)] == ["a.parquet", "data.parquet"]

@@ -123,7 +123,7 @@ def test_rows_are_padded_anew_with_the_right_token(repair, out):
     for row in rows(out):
         assert (row["input_ids"], row["attention_mask"]) == ([B3, 5, E3, P3, P3], [1, 1, 1, 0, 0])
         assert row["labels"] == [B3, 5, E3, -100, -100]
-    assert repairs(out) == [("in.parquet", 0, "padding_stripped"), ("in.parquet", 0, "padded")]
+    assert repairs(out) == [("in.parquet", 0, "padded"), ("in.parquet", 0, "padding_stripped")]
     assert shardsmith.verify(out).ok
     assert datasets.load_dataset(str(out), split="train", cache_dir=out.parent / "cache")[0]["labels"][-1] == -100
 

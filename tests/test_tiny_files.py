@@ -95,8 +95,12 @@ def test_token_rows_give_the_bytes_that_they_give_alone(tmp_path, joined, seed):
     choices = [5, 6, 7, 198, LLAMA3_BOS, LLAMA3_EOS, LLAMA3_EOS, LLAMA3_PAD, LLAMA3_PAD, 200_000]
     for number in range(FILES):
         lists = [[300 + row, *seeded.choices(choices, k=seeded.randrange(9))] for row in range(seeded.randint(1, 3))]
-        if number % 2:
+        lists[0] = [LLAMA3_EOS] * (number % 4 == 1) + lists[0]
+        if number % 3 == 1:
             write_rows(source / f"{number}.parquet", lists)
+        elif number % 3 == 2:
+            texts = pa.array([seeded.choice([None, None, "text"]) for _ in lists], pa.string())
+            write_rows(source / f"{number}.parquet", lists, text=texts)
         else:
             write_megatron(source / str(number), lists, "<i4")
     options = {"workers": 1, "input_pad_id": "none"}

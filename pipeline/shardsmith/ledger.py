@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,14 +54,13 @@ class Ledger:
         indices = list(details)
         rows = batch.rows.take(indices)
         ids = rows["id"] if batch.has("id") else pa.nulls(len(rows))
-        if batch.has("text") and rows["text"].null_count < len(rows):
-            data, starts = raw_bytes(rows["text"].cast(pa.large_binary()))
-            spans = itertools.pairwise(starts)
-            excerpts = [str(data[start:end][:_EXCERPT_BYTES].data, "utf-8", "replace") for start, end in spans]
-        else:
-            excerpts = [" ".join(map(str, batch.sequence(row)[:_EXCERPT_IDS].tolist())) for row in indices]
+        texts = _excerpts(rows["text"]) if batch.has("text") else [None] * len(rows)
+        excerpts = [
+            " ".join(map(str, batch.sequence(row)[:_EXCERPT_IDS].tolist())) if text is None else text
+            for row, text in zip(indices, texts, strict=True)
+        ]
         values = [rows["source"], rows["row"], ids, [reason] * len(rows)]
-        values += [list(map(self.spelling, texts)) for texts in (details.values(), excerpts)]
+        values += [list(map(self.spelling, each)) for each in (details.values(), excerpts)]
         self._dropped.append(pa.record_batch(values, names=REJECT_SCHEMA.names).cast(REJECT_SCHEMA))
         self.rejects[reason] += len(rows)
         keep = np.ones(len(batch), bool)
@@ -129,6 +128,12 @@ class Ledger:
         return entries
 
 
+def _excerpts(texts: pa.Array) -> Sequence[str | None]:
+    data, starts = raw_bytes(texts.cast(pa.large_binary()))
+    spans = zip(itertools.pairwise(starts), texts.is_valid().to_pylist(), strict=True)
+    return [str(data[a:b][:_EXCERPT_BYTES].data, "utf-8", "replace") if valid else None for (a, b), valid in spans]
+
+
 def _enter(book: dict[str, list[Offsets]], batch: Batch, name: str, rows: Flags) -> None:
     if rows.any():
         book.setdefault(name, []).append(batch.rows["row"].to_numpy()[rows])
@@ -136,7 +141,7 @@ def _enter(book: dict[str, list[Offsets]], batch: Batch, name: str, rows: Flags)
 
 def _of_kept(book: dict[str, list[Offsets]], rejects: pa.Table | None) -> dict[str, Offsets]:
     kept = {}
-    for name, parts in book.items():
+    for name, parts in sorted(book.items()):
         # Two rules, or two pieces of a document, may enter one row under the same name.
         rows = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
         rows = rows[np.diff(rows, prepend=-1) > 0]

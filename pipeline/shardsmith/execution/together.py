@@ -11,6 +11,7 @@ import numpy as np
 from shardsmith.batch import CHAT, Batch, concatenate, offsets_of
 from shardsmith.errors import DataError
 from shardsmith.execution.flow import Flow, Map, Unit
+from shardsmith.inputs.reading import snapshot
 from shardsmith.ledger import Ledger
 from shardsmith.storage import for_each
 
@@ -27,7 +28,9 @@ def sift_together(
     if len(tiny) < 2:
         return units
     alike: dict[Hashable, dict[int, Batch]] = defaultdict(dict)
-    read = for_each(lambda unit: _rows(flow, unit), tiny.values(), (unit.file.location for unit in tiny.values()))
+    # Only the requests are made all at once. A compressed file may hold any amount, so each waits for a core.
+    files = for_each(_fetched, tiny.values(), (unit.file.location for unit in tiny.values()))
+    read = each(lambda unit: _rows(flow, unit) if unit else None, iter(files))
     for (at, unit), rows in zip(tiny.items(), read, strict=True):
         if rows is not None:
             alike[tuple(rows.rows.schema.names), *rows.rows.schema.types, rows.ids.dtype, unit.habits][at] = rows
@@ -40,11 +43,17 @@ def sift_together(
 
 def _is_tiny(unit: Unit) -> bool:
     # A migration's own kind of unit does not read its file.
-    return type(unit) is Unit and unit.of == 1 and unit.part.size <= _STORED_BYTES
+    return type(unit) is Unit and unit.of == 1 and sum(f.size for f in unit.file.files.values()) <= _STORED_BYTES
+
+
+def _fetched(unit: Unit) -> Unit | None:
+    with suppress(DataError):
+        return replace(unit, file=snapshot(unit.file))
+    return None
 
 
 def _rows(flow: Flow, unit: Unit) -> Batch | None:
-    """None unless they are one small batch. A compressed file may hold any amount."""
+    """None unless they are one small batch."""
     with suppress(DataError):
         reads = list(itertools.islice(flow.reads(unit), 2))
         if len(reads) == 1 and (rows := reads[0].rows).rows.get_total_buffer_size() <= _READ_BYTES:

@@ -39,6 +39,8 @@ class InputFile:
     """What its source has in front, to set it apart from the files of earlier inputs."""
     former_place: str | None = None
     """For a file that is no longer there."""
+    is_snapshot: bool = False
+    """Whether all its files are in memory, and were as listed when they were fetched."""
 
     @property
     def files(self) -> Files:
@@ -141,7 +143,7 @@ def _matching(root: Location) -> tuple[str, dict[str, Stat]]:
     parts = root.path.split("/")
     for index, part in enumerate(parts):
         if re.search(r"[*?[]", part) and not root.at("/".join(parts[: index + 1])).is_folder():
-            folder = "/".join(parts[:index])
+            folder = "/".join(parts[:index]).rstrip("/")
             if found := root.at(folder).matches("/".join(parts[index:])):
                 return folder, found
             break

@@ -121,8 +121,14 @@ def read(
 
 
 def check_unchanged(file: InputFile) -> None:
-    if any(each.location.stat() != each.stat for each in file.files.values()):
+    if not file.is_snapshot and any(each.location.stat() != each.stat for each in file.files.values()):
         raise DataError("it changed while it was read. Run again once it is no longer being written.")
+
+
+def snapshot(file: InputFile) -> InputFile:
+    """Make every request now that reading a small file takes."""
+    check_unchanged(file := file.held())
+    return replace(file, is_snapshot=True)
 
 
 def _table_rows(file: InputFile, layout: Layout, part: Part, wanted: Wanted) -> Iterator[tuple[Batch, float]]:
