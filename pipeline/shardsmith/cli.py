@@ -18,7 +18,7 @@ from shardsmith.commands import perform
 from shardsmith.config import resolve
 from shardsmith.errors import ConfigError, ShardsmithError, did_you_mean, printable, redact
 from shardsmith.log import log_event
-from shardsmith.options import choices, describe_options
+from shardsmith.options import Settings, choices, describe_options
 from shardsmith.result import Comparison, Diagnosis, Result, Verification
 from shardsmith.summary import summarize
 from shardsmith.tuning import forgo_pandas, tune_process
@@ -168,6 +168,14 @@ def _inputs(given: dict[str, Any], inputs: list[str]) -> list[str]:
     return inputs
 
 
+def _start_on_tokenizer(command: str, settings: Settings) -> None:
+    from shardsmith.tokenizer.head_start import begin
+
+    name = settings["tokenizer"] or (settings["inputs"][0] if command in ("verify", "pack") else None)
+    if isinstance(name, str) and not settings["allow_special"]:
+        begin(name)
+
+
 def _interrupt(number: int, _: object) -> NoReturn:
     # Schedulers send SIGTERM more than once, and that must not cut the clean-up short. A second Ctrl-C is meant to.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -210,6 +218,7 @@ def main() -> int:
         command, config, _ = given.pop("command"), given.pop("config"), given.pop("json")
         settings = resolve(command, given, config)
         json_log = settings["log_format"] == "json"
+        _start_on_tokenizer(command, settings)
         result = perform(command, settings, show_progress=True)
         if (isinstance(result, Diagnosis) and not result.ok) or (isinstance(result, Comparison) and not result.holds):
             code = 1

@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,6 +19,7 @@ from shardsmith.tokenizer.anatomy import Anatomy, plain_split
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.engine import Engine, Shortcut, compiled_from
 from shardsmith.tokenizer.file import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
+from shardsmith.tokenizer.head_start import Compiling, begun
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
 
 _PARTS = {
@@ -57,18 +57,15 @@ def _sentencepiece_decoder(decoder: dict[str, Any], model: ModelSettings) -> boo
 
 class TokenizersBackend:
     def __init__(self, json: bytes, allowed: Sequence[str]) -> None:
-        tokenizer = library.parse(json)
-        with ThreadPoolExecutor(1) as pool:
-            # Compiling takes most of the time, and needs no GIL.
-            compiling = None if allowed else pool.submit(tokenizer.compile)
-            # The library's own spelling of the file, which is the same however the file was laid out.
-            self._spec = sections_of(tokenizer.to_str())
-            vocab = parsed(sections_of(self._spec["model"]), "vocab") or {}
-            self._model = msgspec.json.decode(self._spec["model"], type=ModelSettings)
-            strips = _sentencepiece_decoder(parsed(self._spec, "decoder") or {}, self._model)
-            self._space = b" " if strips is None else "▁".encode()
-            # There is time to spare until the library is done.
-            self._pieces = self._pieces_of(vocab) if compiling and isinstance(vocab, dict) else None
+        compiling = None if allowed else begun(json) or Compiling(partial(library.parse, json))
+        # The library's own spelling of the file, which is the same however the file was laid out.
+        self._spec = sections_of((compiling.parsed.result() if compiling else library.parse(json)).to_str())
+        vocab = parsed(sections_of(self._spec["model"]), "vocab") or {}
+        self._model = msgspec.json.decode(self._spec["model"], type=ModelSettings)
+        strips = _sentencepiece_decoder(parsed(self._spec, "decoder") or {}, self._model)
+        self._space = b" " if strips is None else "▁".encode()
+        # There is time to spare until the library is done.
+        self._pieces = self._pieces_of(vocab) if compiling and isinstance(vocab, dict) else None
         self.kind = ("byte-level " if self._model.byte_level else "") + self._model.type
         self._added: list[dict[str, Any]] = parsed(self._spec, "added_tokens") or []
         special = [token["content"] for token in self._added if token["special"]]
@@ -76,7 +73,7 @@ class TokenizersBackend:
         for token in self._added:
             token["special"] &= token["content"] not in allowed
         as_run = self._spec | {"added_tokens": self._added}
-        self._compiled = compiling.result() if compiling else compiled_from(as_run)
+        self._compiled = compiling.compiled.result() if compiling else compiled_from(as_run)
         self._model_ids: dict[str, int] = vocab if isinstance(vocab, dict) else self._compiled.get_vocab(False)
         self._engine = Engine(as_run, self._compiled)
         prepare = partial(sentencepiece.shortcut, as_run, self._model, self._engine.encode)
