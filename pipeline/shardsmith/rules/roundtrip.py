@@ -24,6 +24,8 @@ def check_roundtrip(
 ) -> Batch:
     """Drop the unframed rows that do not come back, and mark the others as `exact` or not."""
     text = batch.rows["text"]
+    if backend.joins_pieces and not backend.strips_space and vocabulary.matcher.matches(batch.ids, batch.offsets, text):
+        return batch.with_column("exact", np.ones(len(batch), bool))
     spelled = vocabulary.spell(batch.ids, batch.offsets)
     exact = _decodes_exactly(batch, spelled, backend)
     batch = batch.with_column("exact", exact)

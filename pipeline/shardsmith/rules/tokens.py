@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, equal, offsets_of, run_lengths
+from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, equal, interleaved, offsets_of, run_lengths
 from shardsmith.ledger import Ledger
 
 MAY_GO_ON = "text_may_go_on"
@@ -90,12 +90,14 @@ def frame(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: Fla
 
 def add_edges(batch: Batch, needed: Flags, tokens: tuple[int, int]) -> Batch:
     """`needed` says for each row whether to put the first token before it, and the second after it."""
-    # Row by row, so that at a shared boundary one row's EOS comes before the next row's BOS.
-    at = np.column_stack([batch.offsets[:-1], batch.offsets[1:]])
     ids = batch.ids if max(tokens) <= np.iinfo(batch.ids.dtype).max else batch.ids.astype(np.int32)
-    ids = np.insert(ids, at[needed], np.broadcast_to(tokens, needed.shape)[needed])
-    mask = None if batch.mask is None else np.insert(batch.mask, at[needed], batch.mask[(at - np.arange(2))[needed]])
-    return Batch(batch.rows, ids, offsets_of(batch.lengths + needed.sum(axis=1)), mask)
+    (opens, closes), offsets = needed.T, batch.offsets
+    bounds = offsets_of(opens), offsets, offsets_of(closes)
+    heads, tails = (np.full(ends[-1], token, ids.dtype) for ends, token in zip(bounds[::2], tokens, strict=True))
+    mask = batch.mask
+    if mask is not None:
+        mask = interleaved([mask[offsets[:-1][opens]], mask, mask[offsets[1:][closes] - 1]], bounds)
+    return Batch(batch.rows, interleaved([heads, ids, tails], bounds), offsets + bounds[0] + bounds[2], mask)
 
 
 def remark_eos_inside(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -> None:

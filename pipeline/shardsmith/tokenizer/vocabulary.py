@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardsmith.batch import Ids, Offsets, as_binary, offsets_of
+from shardsmith.tokenizer.matching import Matcher
 
 UNKNOWN = b"\xff"
 """How the unknown token is spelled. No UTF-8 text holds this byte."""
@@ -58,6 +59,10 @@ class Vocabulary:
         other = offsets_of(~np.isin(self._data, list(b" \t\r\n")))
         blank: NDArray[np.bool_] = (np.diff(other[self._starts]) == 0) & (self.sizes > 0)
         return blank
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        return Matcher(self._data, self._starts)
 
     def spell(self, ids: Ids, offsets: Offsets) -> pa.Array:
         """Each sequence's pieces joined, as a binary array. The ids must be in range."""
