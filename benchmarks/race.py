@@ -10,7 +10,7 @@ from pathlib import Path
 import corpora
 import pyarrow.parquet as pq
 import stored_ids
-from measuring import HERE, MATERIAL, ORACLE, OUTPUT, Command, Measured, measure, row, shardsmith, table
+from measuring import CORES, HERE, MATERIAL, ORACLE, OUTPUT, Command, Measured, measure, row, shardsmith, table
 
 GIGATOKEN = HERE.parent / ".cache/gigatoken/bin/python"
 LLAMA3 = MATERIAL / "llama3/tokenizer.json"
@@ -48,7 +48,7 @@ def contenders(corpus: Path, work: Path) -> dict[str, Contender]:
     def ray_script(title: str, style: str, once: bool) -> Contender:
         return Contender(title, script(sys.executable, "plain_ray.py", LLAMA3_EOS, style), job, "*.parquet", once)
 
-    job, few, small = "Llama 3", work / "few.parquet", work / "small.parquet"
+    job, few, small = "Llama 3", work / "few", work / "small.parquet"
     on_ray, in_threads = ("parquet", "--executor", "ray"), ("parquet", "--executor", "local")
     gigatoken = script(GIGATOKEN, "with_gigatoken.py", LLAMA3_BOS, LLAMA3_EOS)
     datatrove = script(ORACLE, "with_datatrove.py")
@@ -124,7 +124,10 @@ def main(corpus: Path, megabytes: float, rounds: int, names: list[str]) -> bool:
 def _write_small_inputs(corpus: Path, work: Path) -> None:
     rows = corpora.sample(corpora.load(corpus), 1, longest=50_000)
     pq.write_table(rows, work / "small.parquet", compression="zstd")
-    pq.write_table(rows.slice(0, 2), work / "few.parquet")
+    # A file for each core, so that as many actors start as in a real run.
+    (work / "few").mkdir()
+    for number in range(CORES):
+        pq.write_table(rows.slice(number % len(rows), 1), work / f"few/{number}.parquet")
 
 
 def _print_contenders(chosen: dict[str, Contender], results: Results, megabytes: float) -> bool:

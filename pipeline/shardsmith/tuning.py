@@ -6,7 +6,7 @@ import sys
 
 
 def tune_process() -> None:
-    """Call this before NumPy and Arrow are imported. Child processes inherit the variables."""
+    """The variables count only before NumPy and Arrow are imported. Child processes inherit them."""
     # Arrow's allocator hands freed pages back at once, and the next batch pays to have them zeroed again.
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")
     # Nothing here multiplies matrices, and idle BLAS threads spin when they start.

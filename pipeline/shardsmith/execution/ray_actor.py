@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from shardsmith.errors import ConfigError, ShardsmithError
 from shardsmith.execution.metrics import counts_of
 from shardsmith.result import Counts
+from shardsmith.tuning import tune_process
 
 
 def packed(value: object) -> bytes:
@@ -101,6 +102,7 @@ def for_hire(job: object) -> bytes:
 
 class Actor:
     def __init__(self, work: Work) -> None:
+        tune_process()
         self._job = Hired(work.job)
 
     def __call__(self, batch: Any) -> Any:
