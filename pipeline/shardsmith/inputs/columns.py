@@ -159,10 +159,10 @@ def select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
     if columns.ids:
         selected["input_ids"] = _as_lists(table[columns.ids])
     for name in columns.others:
-        values = table[name]
-        selected[name] = (
-            _as_lists(values) if name in PER_TOKEN else packed_edges(len(values)) if _is_list(values.type) else values
-        )
+        if name in PER_TOKEN:
+            selected[name] = _as_lists(table[name])
+        else:
+            selected[name] = packed_edges(len(table)) if _is_list(table[name].type) else table[name]
     return pa.record_batch(selected)
 
 
