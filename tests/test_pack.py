@@ -274,6 +274,7 @@ def test_a_token_offset_leads_to_its_source_row(tokens, expected, out, options):
     output = Finished(Location.of(str(out)))
     shard = ShardContents(output.input(output.manifest.shards[0]), output.head.recipe)
     stream = [id for row in stored_rows(out) for id in row["input_ids"]]
+    assert output.manifest.shards[0].stored_ids(output.head.recipe) == len(stream)
     for offset in range(0, len(stream), 997):
         found = shard.piece(shard.piece_at(offset))
         [piece], ids = found.rows.to_pylist(), found.ids.tolist()

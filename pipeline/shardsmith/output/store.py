@@ -56,11 +56,11 @@ class Store:
         if self._claim is None:
             self._refuse_foreign_files()
         elif self._claim.recipe != recipe and self._is_bound():
+            other_tokenizer = self._claim.recipe.tokenizer != recipe.tokenizer
+            hint = " `shardsmith migrate` carries it over." if other_tokenizer else ""
             raise ConfigError(
                 f"{folder} was made with another recipe: {'; '.join(recipe.differences(self._claim.recipe))}. "
-                "Shards of two recipes never mix. Use the earlier settings, or a new output folder."
-                + " `shardsmith migrate` carries it over."
-                * (self._claim.recipe.tokenizer != recipe.tokenizer)
+                f"Shards of two recipes never mix. Use the earlier settings, or a new output folder.{hint}"
             )
         self.manifest = self._decode_if_sound(MANIFEST, manifest, Committed)
         self._manifest_sum = None if manifest is None else checksum([manifest])
