@@ -1,5 +1,10 @@
-"""The recipe: everything that decides an output's bytes, and nothing else."""
+"""The recipe: everything that decides an output's bytes, and nothing else.
 
+Stored outputs name their recipe by its digest. To add a setting, give its field a default that means "as before":
+a field that has its default does not enter the digest, so stored outputs keep theirs.
+"""
+
+from functools import cache
 from typing import Any, Literal
 
 import msgspec
@@ -7,6 +12,20 @@ import msgspec
 from shardsmith.digests import digest
 from shardsmith.options import Count, Dtype, FormatName, Settings, Strategy
 from shardsmith.result import SpecialTokens
+
+# Format version 1 digests these fields even when they have their defaults. Never add to this set.
+_ALWAYS_DIGESTED = {
+    "Recipe": {"token_rows", "converted_from", "packing"},
+    "TokenRows": {
+        "ids_column",
+        "ignore_text",
+        "input_dtype",
+        "ignore_index",
+        "input_pad_id",
+        "windows",
+        "truncated_at",
+    },
+}
 
 
 class TokenRows(msgspec.Struct, frozen=True, kw_only=True):
@@ -104,7 +123,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def digest(self) -> str:
-        return digest(msgspec.json.encode(self, order="sorted"))
+        return digest(msgspec.json.encode(_digested(self), order="sorted"))
 
     def differences(self, stored: "Recipe") -> list[str]:
         """One phrase for each thing that this recipe does differently from a stored one."""
@@ -125,3 +144,24 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             values["the inputs have changed: their digest"] = values.pop("inputs")
         command = "pack" if packing else "repair" if rows else "run"
         return {"the command": command} | values | msgspec.structs.asdict(rows or TokenRows())
+
+
+def _digested(value: Any) -> Any:
+    """Return a recipe, or a part of it, as plain data without the fields that have their defaults."""
+    if not isinstance(value, msgspec.Struct):
+        return value
+    always = _ALWAYS_DIGESTED.get(type(value).__name__, set())
+    kept = {}
+    for name, default in _defaults(type(value)).items():
+        if name in always or getattr(value, name) != default:
+            kept[name] = _digested(getattr(value, name))
+    return kept
+
+
+@cache
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    """Map each field to its default, which is `msgspec.NODEFAULT` for a required field."""
+    return {
+        field.name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        for field in msgspec.structs.fields(kind)
+    }
