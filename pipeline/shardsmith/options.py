@@ -104,7 +104,15 @@ class _Cutting(TypedDict, total=False):
     pad_to: Annotated[Length | None, _about("pad every row to N tokens, and split longer documents", None, "N")]
 
 
-class _Writing(_Reading, _Executing, _Judging, _Storing, _Formatting, _Cutting, total=False):
+class _Repeating(TypedDict, total=False):
+    allow_duplicates: Annotated[bool, _about("read inputs even if some hold the same documents", False)]
+
+
+class _Writing(_Reading, _Executing, _Judging, _Storing, _Formatting, _Cutting, _Repeating, total=False):
+    split: Annotated[str | None, _about("read this split of inputs that have several, or `all`", None, "NAME")]
+    ignore_table_log: Annotated[
+        bool, _about("read the files of a Delta, Iceberg or other table, because all of them are live", False)
+    ]
     shard_bytes: Annotated[Count, _about("bytes of input in a unit of work", 32 * MIB, "N")]
     prune: Annotated[bool, _about("remove the shards of inputs that are no longer listed", False)]
     keep_missing: Annotated[bool, _about("keep the shards of inputs that are no longer listed", False)]
@@ -135,6 +143,9 @@ class _Encoding(TypedDict, total=False):
         _about("in conversations: every assistant turn, the last one, or all tokens", "assistant"),
     ]
     chat_date: Annotated[str, _about("the date that a chat template takes for today", "2024-07-26", "YYYY-MM-DD")]
+    keep_special_text: Annotated[
+        bool, _about("keep a special token's spelling as text, even if nearly every text starts or ends with it", False)
+    ]
     max_unknown_share: Annotated[
         Share, _about("reject a document that loses more of its characters to the unknown token", 0.25, "SHARE")
     ]
@@ -168,7 +179,7 @@ class VerifyOptions(_Reading, _Executing, TokenRowOptions, total=False):
     seed: Annotated[Whole, _about("chooses the sample", 0, "N")]
 
 
-class PackOptions(_Executing, _Storing, _Formatting, _Padding, total=False):
+class PackOptions(_Executing, _Storing, _Formatting, _Padding, _Repeating, total=False):
     seq_len: Annotated[Length | None, _about("pack documents into rows of N tokens", None, "N")]
     strategy: Annotated[
         Strategy | None, _about("keep whole each document that fits, or cut wherever a row ends (default: best-fit)")

@@ -199,6 +199,14 @@ class Location:
                     failure = error
             raise failure
 
+    def link_to(self, source: "Location") -> None:
+        """Give a file on the same storage this name too: by a hard link where there are such, else by a copy."""
+        if self.is_local:
+            with suppress(OSError):
+                local.in_folder(posixpath.dirname(self.path), partial(os.link, source.path, self.path))
+                return
+        self.copy_from(source)
+
     def copy_from(self, source: "Location") -> None:
         """On the server, where both are on the same one."""
         if not self.is_local and self.fs == source.fs:
