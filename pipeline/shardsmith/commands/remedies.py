@@ -7,13 +7,12 @@ from shardsmith.errors import redact
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.shard_files import is_token_file
 from shardsmith.inputs.shard_probe import format_of
-from shardsmith.options import Settings
+from shardsmith.options import Settings, TokenRowOptions
 from shardsmith.output.finished import Finished
 from shardsmith.output.schema import TOKENIZER
-from shardsmith.recipe import TokenRows
 
 FRAMING = ("bos", "eos", "pad", "chat_template")
-_REPEATED = (*FRAMING, "allow_special", "text_column", *TokenRows.__struct_fields__)
+_REPEATED = (*FRAMING, "allow_special", "text_column", *TokenRowOptions.__annotations__)
 
 
 def migrate_command(settings: Settings, tokenizer: object) -> str:
