@@ -40,12 +40,13 @@ def pieces(output, split=None):
     found = []
     for row in stored_rows(output, split):
         if "seq_lengths" not in row:
-            found.append(row | {"piece": 0})
+            found.append({"piece": 0} | row)
             continue
         at = 0
         for number, length in enumerate(row["seq_lengths"][: len(row["row"])]):
             piece = {name: row[name][number] for name in PER_PIECE if name in row}
-            found.append(piece | {name: row[name][at : at + length] for name in ("input_ids", "labels")})
+            tokens = {name: row[name][at : at + length] for name in ("input_ids", "labels")}
+            found.append(piece | tokens | {"shard": row["shard"]})
             at += length
     return found
 

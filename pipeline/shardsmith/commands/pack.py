@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 
 from shardsmith.commands.packable import Packable, examine
-from shardsmith.errors import DataError, ShardsmithError, StorageError
+from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError
 from shardsmith.execution.executors import Executors
 from shardsmith.execution.task import AnyUnit, Outcome, Task
 from shardsmith.options import Settings
 from shardsmith.output import card
 from shardsmith.output.catalog import scratch_explained
-from shardsmith.output.schema import CARD, CLAIM, FORMAT_VERSION, TOKENIZER, Manifest, Origin, Record
+from shardsmith.output.schema import CARD, CLAIM, FORMAT_VERSION, TOKENIZER, Claim, Manifest, Origin, Record, decode
 from shardsmith.output.store import Store
 from shardsmith.packing import plan
 from shardsmith.packing.dealing import Dealing
@@ -30,6 +30,7 @@ def pack(settings: Settings, show_progress: bool) -> Packing:
     started = time.monotonic()
     output = Location.of(settings["output"], settings["output_storage_options"])
     packable = examine(settings, output)
+    _refuse_other_shuffle(output, packable.packing.shuffle_version)
     store, frozen = Store(output, packable.spec.recipe), packable.tokenizer.files
     finished = _in_order([record for record in store.records() if store.is_whole(record)])
     shuffle = _Shuffle(packable, output, settings, show_progress)
@@ -51,6 +52,20 @@ def pack(settings: Settings, show_progress: bool) -> Packing:
                 raise StorageError(f"The records in {output} do not add up to its inputs. Use a new output folder.")
             store.commit(_manifest(packable, records), records)
     return _result(packable, output, _in_order(finished + written), written, shuffle.executor, started)
+
+
+def _refuse_other_shuffle(output: Location, version: int) -> None:
+    """Refuse to add to shards that another shuffle made. `Store` would too, but its remedy cannot be followed."""
+    try:
+        stored = decode((output / CLAIM).read() or b"", Claim, output / CLAIM).recipe.packing
+    except ValueError:
+        return
+    if stored and stored.shuffle_version != version and (output / "shards").files():
+        raise ConfigError(
+            f"{output} was packed by another version of the shuffle ({stored.shuffle_version}, and this shardsmith "
+            f"has {version}). Adding shards to it would lose some documents and repeat others. "
+            "Pack into a new output folder, or use the shardsmith that made this one."
+        )
 
 
 class _Shuffle:
