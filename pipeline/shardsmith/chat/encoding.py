@@ -81,6 +81,8 @@ class ChatEncoder:
         ]
         rows = {"chat": pa.array([msgspec.json.encode({"messages": messages})], pa.large_binary())}
         ledger = Ledger()
-        batch = self.documents(Batch.of_rows(pa.record_batch(rows | {"source": [""], "row": [0]})), Limits(), ledger)
+        batch = self.documents(
+            Batch.of_rows(pa.record_batch(rows | {"source": ["a made-up sample"], "row": [0]})), Limits(), ledger
+        )
         rejects = ledger.settle().rejects
         return batch, rejects["detail"][0].as_py() if rejects else None

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.batch import Batch, Flags, raw_bytes
+from shardsmith.chat.limits import Runaway
 from shardsmith.chat.marks import Marks
 from shardsmith.chat.messages import REASONING, Refused
 from shardsmith.chat.skeletons import Filled, Filler, Spans
@@ -14,6 +15,7 @@ from shardsmith.chat.style import Style
 from shardsmith.chat.table import Table, table_of
 from shardsmith.chat.template import Template
 from shardsmith.chat.turns import TurnFinder
+from shardsmith.errors import ConfigError
 from shardsmith.tokenizer.spotting import Spotter
 
 
@@ -44,6 +46,13 @@ class Renderer:
                 text, found, spelled[row] = self._finder.render(conversation)
                 texts.append(text.encode())
                 turns += [(row, start, stop, message not in conversation.untrained) for message, start, stop in found]
+            except Runaway as error:
+                # A reject would cost the limit again for every such row.
+                where = f"row {batch.rows['row'][row].as_py():,} of {batch.rows['source'][row].as_py()}"
+                raise ConfigError(
+                    f"The chat template does not finish {where}: {error}. "
+                    "Correct the template, or give another with --chat-template."
+                ) from None
             except (Refused, UnicodeEncodeError) as error:
                 texts.append(_excerpt(batch.rows["chat"], row))
                 faults[row] = (error.reason if isinstance(error, Refused) else "invalid_utf8"), str(error)
@@ -74,6 +83,8 @@ class Renderer:
                 done[group] = self._template.render(table.conversation(row)) == self._marks.show(text)
             except Refused:
                 done[group] = False
+            except Runaway:
+                return np.zeros(len(done), bool)
         return done
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from shardsmith.chat.limits import Runaway
 from shardsmith.chat.marks import MOST, Marks
 from shardsmith.chat.messages import Refused
 from shardsmith.chat.style import Style, learn
@@ -107,7 +108,7 @@ def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
         if not 0 < len(tokens) <= MOST:
             raise Refused("template_error", f"the tokenizer has {len(tokens):,} special tokens to write it with")
         return _tried(chat)
-    except Refused as error:
+    except (Refused, Runaway) as error:
         raise Unusable(f"The chat template ({origin}) cannot be used: {error}.") from None
 
 

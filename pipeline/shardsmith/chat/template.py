@@ -9,8 +9,8 @@ import jinja2
 import jinja2.ext
 from jinja2 import nodes
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from shardsmith.chat.limits import LimitedSandbox, Runaway, is_templates_fault, perform, within_limits
 from shardsmith.chat.messages import Conversation, Message, Refused
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -46,13 +46,14 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     # Jinja's own filter would escape for HTML.
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    options = {"ensure_ascii": ensure_ascii, "indent": indent, "separators": separators, "sort_keys": sort_keys}
+    return str(perform(json.dumps, value, **options))
 
 
-class Sandbox(ImmutableSandboxedEnvironment):
+class Sandbox(LimitedSandbox):
     def __init__(self, date: str) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
-        self.filters["tojson"] = _tojson
+        extensions = [_Generation, jinja2.ext.loopcontrols]
+        super().__init__({"tojson": _tojson}, trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.globals |= {"raise_exception": _raise_exception, "strftime_now": datetime.fromisoformat(date).strftime}
         # These would give other text on every run.
         del self.filters["random"], self.globals["lipsum"]
@@ -70,7 +71,7 @@ class Template:
         self.source = source
         sandbox = Sandbox(source.date)
         try:
-            self._compiled = {name: sandbox.from_string(text) for name, text in source.templates.items()}
+            self._compiled = {name: sandbox.compiled(sandbox.parse(text)) for name, text in source.templates.items()}
         except jinja2.TemplateSyntaxError as error:
             raise Refused("template_error", f"line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):
@@ -90,7 +91,9 @@ def render(template: jinja2.Template, source: Source, conversation: Conversation
     messages = list(map(_with_parts, conversation.messages)) if source.needs_parts else conversation.messages
     values = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompting}
     try:
-        return template.render({"documents": None, **source.variables, **values})
+        return str(within_limits(values, template.render, {"documents": None, **source.variables, **values}))
     except Exception as error:  # A template is a program, and fails on a row in any way that Python can.
+        if isinstance(error, Runaway) or not is_templates_fault(error):
+            raise
         cause = str(error) if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
         raise Refused("template_error", cause[:300]) from None

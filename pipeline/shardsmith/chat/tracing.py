@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, cast
 
 from jinja2 import nodes
 from jinja2.runtime import Context, Macro
-from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from shardsmith.chat.limits import Runaway, perform
 from shardsmith.chat.messages import Conversation, Refused
 from shardsmith.chat.template import Sandbox, Source, render
 
@@ -111,29 +111,36 @@ class _Rewrite(NodeTransformer):
 
 
 class Tracer(Sandbox):
-    intercepted_binops = frozenset(["%"])
-
     def __init__(self, source: Source) -> None:
         super().__init__(source.date)
         self._source, self._lock = source, threading.Lock()
         self._holes: list[Hole] = []
         self._absent: set[tuple[int, str]] = set()
-        self.filters = {name: self._watched_filter(name, function) for name, function in self.filters.items()}
+        self._ran_away = False
+        self.filters |= {
+            name: self._watched_filter(name, each) for name, each in self.filters.items() if name[0] != "_"
+        }
         self.tests = {name: self._watched_test(name, cast(Any, test)) for name, test in self.tests.items()}
         self.filters |= {"_compare": self._compare, "_whole": self._whole}
         tree = self.parse(source.templates["default"])
         # Text that is marked as HTML escapes whatever is added to it.
         self._escapes = next(tree.find_all(nodes.ScopedEvalContextModifier), None) is not None
-        self._template = self.from_string(_Rewrite().visit(tree).set_environment(self))
+        self._template = self.compiled(_Rewrite().visit(tree))
 
     def trace(self, roles: Sequence[str], empty: Sequence[bool]) -> Trace | None:
         with self._lock:
+            if self._ran_away:
+                return None
             self._holes, self._absent = [], set()
             contents = ["" if blank else self._spelled(Hole(number)) for number, blank in enumerate(empty)]
             messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
             try:
                 parts = _HOLE.split(render(self._template, self._source, Conversation(messages)))
-            except Refused:
+            except (Refused, _Opaque):
+                return None
+            except Runaway:
+                # Jinja decides on the rows themselves, and no other shape pays for the limit again.
+                self._ran_away = True
                 return None
             if self._escapes or any(_WORD in text for text in parts[::2]):
                 return None
@@ -159,7 +166,7 @@ class Tracer(Sandbox):
             self._absent.add((self._holes[int(parts[at])].message, sought))
 
     def _strip(self, text: str, method: str, characters: Any = None) -> str:
-        if characters is not None and (not characters or _has_hole(characters)):
+        if characters is not None and (not characters or not isinstance(characters, str) or _has_hole(characters)):
             raise _Opaque
         parts = _HOLE.split(text)
         if len(parts) == 1:
@@ -176,7 +183,7 @@ class Tracer(Sandbox):
     def _search(self, text: str, method: str, sought: Any = None, *rest: Any) -> Any:
         for each in sought if isinstance(sought, tuple) else [sought]:
             self._lacks(text, each)
-        result = getattr(text, method)(sought, *rest)
+        result = perform(getattr(text, method), sought, *rest)
         # A position depends on the length of the content.
         if (rest and method not in ("split", "rsplit", "replace")) or (method.endswith("find") and result >= 0):
             raise _Opaque
@@ -198,7 +205,7 @@ class Tracer(Sandbox):
             # A key is no content, and no message equals a plain value.
             items = right if isinstance(right, dict | list | tuple) else [right]
             if not _has_hole(left) and not any(_has_hole(item) and not isinstance(item, dict) for item in items):
-                return compare(left, right) if isinstance(left, str) else self._blind(compare, left, right)
+                return perform(compare, left, right) if isinstance(left, str) else self._blind(compare, left, right)
         elif name in ("eq", "ne"):
             holed, other = (left, right) if _has_hole(left) else (right, left)
             if isinstance(holed, str | list | dict) and (other is None or isinstance(other, str | int)):
@@ -210,7 +217,7 @@ class Tracer(Sandbox):
     def _blind(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         if _has_hole([*arguments, named]):
             raise _Opaque
-        return function(*arguments, **named)
+        return perform(function, *arguments, **named)
 
     def _watched_filter(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         # Some filters are handed the environment or the context first.
@@ -223,6 +230,8 @@ class Tracer(Sandbox):
                 raise _Opaque
             if name in ("default", "d"):
                 return function(*arguments, **named)
+            if name in ("trim", "replace") and len(rest) > (1 if name == "trim" else 3):
+                raise _Opaque
             if _is_holed_text(value) and not named:
                 if name in ("trim", "replace"):
                     return self._strip(value, "strip", *rest) if name == "trim" else self._search(value, name, *rest)
@@ -238,7 +247,7 @@ class Tracer(Sandbox):
         @functools.wraps(function)
         def watched(*arguments: Any, **named: Any) -> Any:
             if name in _TYPE_TESTS and not isinstance(arguments[0], _Length):
-                return function(*arguments, **named)
+                return perform(function, *arguments, **named)
             return self._blind(function, *arguments, **named)
 
         return watched
@@ -255,7 +264,9 @@ class Tracer(Sandbox):
         return super().getitem(obj, argument)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        return self._blind(self.binop_table[operator], left, right)
+        if operator == "%":
+            self._blind(lambda *_: None, left, right)
+        return super().call_binop(context, operator, left, right)
 
     def call(__self, __context: Context, __obj: Any, *arguments: Any, **named: Any) -> Any:
         # Jinja passes the variables of an enclosing loop or block along to every call.
@@ -263,9 +274,9 @@ class Tracer(Sandbox):
         owner = getattr(__obj, "__self__", None)
         if isinstance(owner, str) and _WORD in owner:
             method = __self._strip if __obj.__name__ in _STRIPS else __self._search
-            return method(owner, __obj.__name__, *arguments, **given)
+            return perform(method, owner, __obj.__name__, *arguments, **given)
         if isinstance(owner, dict) and __obj.__name__ in ("get", "items", "keys", "values"):
             __self._whole(arguments[0] if arguments else None)
-        elif not (isinstance(__obj, Macro) or __obj in (Namespace, dict)):
+        elif not (isinstance(__obj, Macro) or __obj in (__self.globals["namespace"], dict)):
             __self._blind(lambda *_: None, arguments, given, owner if isinstance(owner, list | tuple) else None)
         return super().call(__context, __obj, *arguments, **named)
