@@ -244,7 +244,7 @@ def test_blank_lines_and_line_ends_move_no_shard_bound(tmp_path, out):
 
 
 @settings(deadline=None)
-@given(st.lists(st.sampled_from([b"{", b"a", b" ", b"\n", b"\r", b"\r\n", b"\xff", b"\x85"])), st.integers(1, 12))
+@given(st.lists(st.sampled_from([b"{", b"a", b" ", b"\n", b"\r\n", b"\xff", b"\x85"])), st.integers(1, 12))
 def test_lines_are_those_that_python_finds_at_any_batch_size(pieces, batch_bytes):
     data = b"".join(pieces)
     found = jsonl_lines.batches(io.BufferedReader(io.BytesIO(data)), 1000, batch_bytes)

@@ -62,7 +62,7 @@ def resolve(command: str, given: Mapping[str, Any], config_file: str | os.PathLi
     for name, flag in _REQUIRED[command].items():
         if not values[name]:
             raise ConfigError(f"The setting {name!r} is missing. Give {flag}, or put it in the config file.")
-    for name in "inputs", "allow_special", "source":
+    for name in "inputs", "allow_special", "source", "prompt_column":
         if isinstance(values[name], str):
             values[name] = [values[name]]
     for name in "shard", "id":
@@ -142,6 +142,10 @@ def _refuse_conflicts(command: str, settings: Settings) -> None:
         )
     if settings["text_column"] and settings["chat_column"]:
         raise ConfigError("Rows are read either from --text-column or from --chat-column. Drop one.")
+    if bool(settings["prompt_column"]) != bool(settings["completion_column"]):
+        raise ConfigError("A conversation needs both --prompt-column and --completion-column. Give both, or neither.")
+    if settings["prompt_column"] and (settings["text_column"] or settings["chat_column"]):
+        raise ConfigError("Rows are read from --prompt-column, --text-column or --chat-column. Give only one.")
     if settings["windows"] and settings["truncated_at"]:
         raise ConfigError("Rows are either --windows or documents that were --truncated-at a length. Drop one.")
     if settings["executor"] == "local" and settings["ray_address"]:

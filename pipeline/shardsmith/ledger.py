@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
 
 from shardsmith.batch import Batch, Flags, Offsets, raw_bytes
 
@@ -20,16 +22,39 @@ REJECT_SCHEMA = pa.schema(
         "excerpt": pa.string(),
     }
 )
+LINE_BYTES, LINE_ROWS = "line_bytes", "line_rows"
+"""A reader fills these columns for a line that it rejects: the line's size, and how many rows it stands for."""
+TYPICAL_ROW_BYTES = 10_000
+TOKEN_BYTES = 4
+"""A token stands for about this much text."""
+_WEIGHED = pa.schema([*REJECT_SCHEMA, pa.field(LINE_BYTES, pa.int64()), pa.field(LINE_ROWS, pa.int64())])
 _EXCERPT_BYTES = 200
 _EXCERPT_IDS = 24
 
 
+class Loss(Struct, frozen=True):
+    """What rejected rows held, beyond their number. Empty rows add nothing."""
+
+    bytes: int = 0
+    largest: int = 0
+    """The bytes of the largest reject."""
+    hidden_rows: int = 0
+    """The further rows in broken lines, each of which is only one reject."""
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return Loss(self.bytes + other.bytes, max(self.largest, other.largest), self.hidden_rows + other.hidden_rows)
+
+
 class Entries(NamedTuple):
-    rejects: pa.Table | None
-    """In input order."""
+    weighed: pa.Table | None
+    """The rejects in input order, with their `LINE_BYTES` and `LINE_ROWS`."""
     repairs: dict[str, Offsets]
     """Name -> row numbers."""
     remarks: dict[str, Offsets]
+
+    @property
+    def rejects(self) -> pa.Table | None:
+        return None if self.weighed is None else self.weighed.select(REJECT_SCHEMA.names)
 
 
 class Ledger:
@@ -41,6 +66,8 @@ class Ledger:
         self.remarks: Counter[str] = Counter()
         self.carried: Counter[str] = Counter()
         """Totals that no batch shows."""
+        self.loss = Loss()
+        """Of the rejects that have been settled."""
         self.spelling: Callable[[str], str] = str
         """Turns the text that rules see into the text that people know."""
         self._dropped: list[pa.RecordBatch] = []
@@ -61,7 +88,8 @@ class Ledger:
         ]
         values = [rows["source"], rows["row"], ids, [reason] * len(rows)]
         values += [list(map(self.spelling, each)) for each in (details.values(), excerpts)]
-        self._dropped.append(pa.record_batch(values, names=REJECT_SCHEMA.names).cast(REJECT_SCHEMA))
+        values += _weights(rows, batch.lengths[indices])
+        self._dropped.append(pa.record_batch(values, names=_WEIGHED.names).cast(_WEIGHED))
         self.rejects[reason] += len(rows)
         keep = np.ones(len(batch), bool)
         keep[indices] = False
@@ -86,7 +114,10 @@ class Ledger:
     def carry(self, rejects: pa.Table) -> None:
         """Enter rows that an earlier run rejected."""
         if len(rejects):
-            self._dropped += [batch for batch in rejects.cast(REJECT_SCHEMA).to_batches() if len(batch)]
+            if LINE_BYTES not in rejects.column_names:
+                rejects = rejects.append_column(LINE_BYTES, pa.repeat(0, len(rejects)))
+                rejects = rejects.append_column(LINE_ROWS, pa.repeat(1, len(rejects)))
+            self._dropped += [batch for batch in rejects.cast(_WEIGHED).to_batches() if len(batch)]
             self.rejects.update(rejects["reason"].to_pylist())
 
     def unrepair(self, rows: Offsets) -> None:
@@ -112,7 +143,7 @@ class Ledger:
 
         ledger = cls()
         ledger._repaired, ledger._remarked = own(entries.repairs), own(entries.remarks)
-        if (rejects := entries.rejects) is not None:
+        if (rejects := entries.weighed) is not None:
             first, last = (rows := rejects["row"].to_numpy()).searchsorted([start, stop])
             place = REJECT_SCHEMA.get_field_index("row")
             ledger.carry(rejects[first:last].set_column(place, "row", pa.array(rows[first:last] - start)))
@@ -124,8 +155,22 @@ class Ledger:
         entries = Entries(rejects, _of_kept(self._repaired, rejects), _of_kept(self._remarked, rejects))
         self.repairs.update({name: len(rows) for name, rows in entries.repairs.items()})
         self.remarks.update({name: len(rows) for name, rows in entries.remarks.items()})
+        if rejects is not None and len(lost := rejects.filter(pc.not_equal(rejects["reason"], "empty"))):
+            sizes, rows = lost[LINE_BYTES].to_numpy(), lost[LINE_ROWS].to_numpy()
+            self.loss += Loss(int(sizes.sum()), int(sizes.max()), int(rows.sum()) - len(rows))
         self._dropped, self._repaired, self._remarked = [], {}, {}
         return entries
+
+
+def _weights(rows: pa.RecordBatch, lengths: Offsets) -> list[pa.Array]:
+    """Measure rows that are being dropped: each one's bytes, and how many rows it stands for."""
+    names = rows.schema.names
+    sizes, counts = pa.array(lengths * TOKEN_BYTES), pa.repeat(1, len(rows))
+    if "text" in names:
+        sizes = pc.coalesce(pc.binary_length(rows["text"].cast(pa.large_binary())), sizes)
+    if LINE_BYTES in names:
+        return [pc.coalesce(rows[LINE_BYTES], sizes), pc.coalesce(rows[LINE_ROWS], counts)]
+    return [sizes, counts]
 
 
 def _excerpts(texts: pa.Array) -> Sequence[str | None]:

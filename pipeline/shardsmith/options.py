@@ -138,6 +138,11 @@ class TokenRowOptions(TypedDict, total=False):
 
 class _Encoding(TypedDict, total=False):
     chat_column: Annotated[str | None, _about("the column of conversations (default: found by name)", None, "NAME")]
+    prompt_column: Annotated[
+        list[str], _about("make conversations of flat rows: these columns, joined, are the user's message", [], "NAME")
+    ]
+    completion_column: Annotated[str | None, _about("the column that answers --prompt-column", None, "NAME")]
+    system_column: Annotated[str | None, _about("the column of system messages (default: found by name)", None, "NAME")]
     train_on: Annotated[
         Literal["assistant", "last", "all"],
         _about("in conversations: every assistant turn, the last one, or all tokens", "assistant"),

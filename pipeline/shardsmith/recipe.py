@@ -83,6 +83,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     converted_from: str | None = None
     """A digest of the tokenizer that made the input's ids, if that is another."""
     packing: PackRecipe | None = None
+    prompt_column: list[str] = []
+    completion_column: str | None = None
+    system_column: str | None = None
 
     @property
     def seq_len(self) -> int | None:
@@ -112,6 +115,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             # A column named `text` is chosen whether or not it is asked for.
             text_column=None if settings["text_column"] == "text" else settings["text_column"],
             chat_column=settings["chat_column"],
+            prompt_column=settings["prompt_column"],
+            completion_column=settings["completion_column"],
+            system_column=settings["system_column"],
             max_length=settings["max_length"] or settings["pad_to"],
             pad_to=settings["pad_to"],
             format=settings["format"],

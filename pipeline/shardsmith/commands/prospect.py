@@ -27,6 +27,9 @@ from shardsmith.tokenizer.special import NoSuchToken, Unsettled
 _KEPT = (
     "allow_special",
     "chat_column",
+    "prompt_column",
+    "completion_column",
+    "system_column",
     "max_length",
     "pad_to",
     "format",

@@ -78,6 +78,9 @@ class Flow:
             bos=recipe.bos_id,
             eos=recipe.eos_id,
             size=self.encoder.backend.size,
+            prompt_columns=tuple(recipe.prompt_column),
+            completion_column=recipe.completion_column,
+            system_column=recipe.system_column,
         )
 
     @cached_property

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from shardsmith.inputs.columns import TEXT_AS_BYTES, Columns, choose_in_schema, select
+from shardsmith.inputs.columns import TEXT_AS_BYTES, ColumnError, Columns, choose_in_schema, no_columns
 from shardsmith.inputs.layout import Part, Rows, Wanted, evenly
+from shardsmith.inputs.selecting import select
 
 STREAM_MAGIC = b"\xff\xff\xff\xff"
 FILE_MAGIC = b"ARROW1"
@@ -22,7 +23,14 @@ def _open(file: io.BufferedReader) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]
 
 
 def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]:
-    return choose_in_schema(_open(file)[0], wanted), [Part(file.seek(0, io.SEEK_END))]
+    schema, batches = _open(file)
+    try:
+        columns = choose_in_schema(schema, wanted)
+    except ColumnError:
+        if any(map(len, batches)):
+            raise
+        columns = no_columns(wanted)
+    return columns, [Part(file.seek(0, io.SEEK_END))]
 
 
 def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
@@ -31,11 +39,12 @@ def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) 
 
 def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     is_stream = not file.peek(len(FILE_MAGIC)).startswith(FILE_MAGIC)
-    for batch in _open(file)[1]:
+    for batch in filter(len, _open(file)[1]):
         # Arrow trusts a file's offsets and indices.
         for name in columns.names:
             _as_bytes(batch[name]).validate(full=True)
-        yield select(batch, columns), file.tell() / part.size
+        for selected in select(batch, columns):
+            yield selected, file.tell() / part.size
     # A stream has no footer. Cut between batches, or followed by more, it would read as complete.
     if is_stream:
         end = file.tell()

@@ -1,4 +1,4 @@
-"""Which columns of a table to read, and those columns in the types that the rest of the flow knows."""
+"""Choose the columns of a file that hold its text, its conversations or its token ids."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -7,14 +7,20 @@ import pyarrow as pa
 
 from shardsmith.batch import ENDS, STARTS
 from shardsmith.errors import DataError, did_you_mean, some_of
-from shardsmith.formats.provenance import packed_edges
-from shardsmith.inputs.layout import Wanted, as_text
+from shardsmith.inputs.layout import Wanted
 from shardsmith.rules.columns import PER_TOKEN
 
 TEXT_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 PAIR = {"prompt": "prompt", "completion": "completion"}
 _TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
 _CHAT_NAMES = ("messages", "conversations", "conversation")
+MEDIA_NAMES = ("image", "images", "video", "videos", "audio", "audios")
+# The optional parts of a conversation, each with the names that its column may have. The first name that is there wins.
+OPTIONAL_PARTS = {
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+}
 _IDS_NAMES = ("input_ids", "token_ids", "tokens", "ids")
 _EDGE = pa.bool_(), pa.list_(pa.bool_())
 _PER_ROW = {STARTS: _EDGE, ENDS: _EDGE, "piece": (pa.int32(),)}
@@ -32,9 +38,13 @@ class Columns:
     others: tuple[str, ...] = ()
     """Masks, labels and our own marks, which keep their names."""
     unused: tuple[str, ...] = ()
-    """Lists beside the ids that the output will not have."""
+    """Lists beside the ids, or columns beside a conversation, that the output will not have."""
     chat: dict[str, str] = field(default_factory=dict)
     """The parts of a conversation, by the names that `chat.messages` knows -> their columns."""
+    more_prompts: tuple[str, ...] = ()
+    """The columns whose text follows that of the `prompt` part, each after a blank line."""
+    media: tuple[str, ...] = ()
+    """The columns that attach images, video or sound to a conversation."""
     may_gain_text: bool = False
     """Whether token rows may yet turn out to have `text` or `messages`, to be compared with."""
 
@@ -48,7 +58,7 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        names = self.ids, self.text, self.id, *self.others, *self.chat.values()
+        names = self.ids, self.text, self.id, *self.others, *self.chat.values(), *self.more_prompts, *self.media
         return list(dict.fromkeys(name for name in names if name))
 
 
@@ -56,8 +66,8 @@ def choose_columns(names: Collection[str], wanted: Wanted) -> Columns:
     ids = sorted((name for name in names if name.lower() == "id"), reverse=True)
     id = ids[0] if ids else None
     if wanted.tokens is None:
-        if chat := _chat_columns(names, wanted):
-            return Columns(None, id, chat=chat | {name: name for name in ("system", "tools") if name in names})
+        if conversation := _conversation_columns(names, wanted):
+            return _with_optional_parts(replace(conversation, id=id), names, wanted)
         return Columns(_the_one(names, wanted.text_column, _TEXT_NAMES, "text"), id)
     main = _the_one(names, wanted.tokens.ids_column, _IDS_NAMES, "ids")
     checked = not wanted.tokens.ignore_text and (wanted.text_column or "text" in names)
@@ -66,9 +76,38 @@ def choose_columns(names: Collection[str], wanted: Wanted) -> Columns:
     return Columns(text, id, main, tuple(name for name in (*PER_TOKEN, *_PER_ROW) if name in names), chat=chat)
 
 
-def _chat_columns(names: Collection[str], wanted: Wanted) -> dict[str, str]:
+def _has_text(names: Collection[str]) -> bool:
+    return any(name.strip().lower() in _TEXT_NAMES for name in names)
+
+
+def _conversation_columns(names: Collection[str], wanted: Wanted) -> Columns | None:
+    """Find the columns of a conversation's messages. Return None for a file of text."""
     if wanted.text_column:
-        return {}
+        return None
+    if wanted.prompt_columns:
+        first, *more = (_the_one(names, name, (), "prompt") for name in wanted.prompt_columns)
+        completion = _the_one(names, wanted.completion_column, (), "completion")
+        return Columns(None, None, chat={"prompt": first, "completion": completion}, more_prompts=tuple(more))
+    if chat := _chat_columns(names, wanted):
+        return Columns(None, None, chat=chat)
+    if "instruction" in names and "output" in names and not _has_text(names):
+        # Alpaca's layout, in which only some rows have an `input`.
+        return Columns(None, None, chat={"prompt": "instruction", "completion": "output"}, more_prompts=("input",))
+    return None
+
+
+def _with_optional_parts(columns: Columns, names: Collection[str], wanted: Wanted) -> Columns:
+    chat = dict(columns.chat)
+    for part, usual in OPTIONAL_PARTS.items():
+        if found := [name for name in usual if name in names and name not in columns.names]:
+            chat[part] = found[0]
+    if wanted.system_column:
+        chat["system"] = _the_one(names, wanted.system_column, (), "system")
+    columns = replace(columns, chat=chat, media=tuple(name for name in MEDIA_NAMES if name in names))
+    return replace(columns, unused=tuple(name for name in names if name not in columns.names))
+
+
+def _chat_columns(names: Collection[str], wanted: Wanted) -> dict[str, str]:
     pair = PAIR if all(name in names for name in PAIR) else {}
     if wanted.chat_column in pair:
         return pair
@@ -96,14 +135,17 @@ def _the_one(names: Collection[str], wanted: str | None, usual: tuple[str, ...],
     if len(likely) == 1:
         return likely[0]
     other = ("text", "`run` takes text") if what == "ids" else ("input_ids", "`repair` and `verify` take ids")
-    raise ColumnError(
-        f"it is not clear which of its columns holds the {what}: {found}. Name it with --{what}-column."
-        + (f" Or change the command: {other[1]}." if other[0] in names else "")
-    )
+    remedy = f"Name it with --{what}-column."
+    if other[0] in names:
+        remedy += f" Or change the command: {other[1]}."
+    elif what == "text":
+        remedy += " For questions and answers, give --prompt-column and --completion-column."
+    raise ColumnError(f"it is not clear which of its columns holds the {what}: {found}. {remedy}")
 
 
 def choose_in_schema(schema: pa.Schema, wanted: Wanted) -> Columns:
     columns = choose_columns(schema.names, wanted)
+    columns = replace(columns, more_prompts=tuple(name for name in columns.more_prompts if name in schema.names))
     for name in columns.names:
         if schema.names.count(name) > 1:
             raise ColumnError(f"it has two columns named {name!r}. Rename one of them.")
@@ -113,9 +155,15 @@ def choose_in_schema(schema: pa.Schema, wanted: Wanted) -> Columns:
         if values not in (*TEXT_AS_BYTES, *TEXT_AS_BYTES.values(), pa.null()):
             remedy = "Name another with --text-column" + (", or add --ignore-text." if columns.ids else ".")
             raise ColumnError(f"its column {columns.text!r} holds {kind}, not text. {remedy}")
+    if columns.more_prompts:
+        for name in columns.chat["prompt"], *columns.more_prompts:
+            if pa.types.is_nested(kind := schema.field(name).type):
+                raise ColumnError(
+                    f"its column {name!r} holds {kind}, and only text is joined. Correct --prompt-column."
+                )
     if not columns.ids:
         return columns
-    lists = [each.name for each in schema if _is_list(each.type)]
+    lists = [each.name for each in schema if is_list(each.type)]
     # A class label is one number for the row, and no loss mask.
     others = [
         name
@@ -124,52 +172,25 @@ def choose_in_schema(schema: pa.Schema, wanted: Wanted) -> Columns:
     ]
     for name in columns.ids, *(name for name in others if name in PER_TOKEN):
         if not _holds_integers(kind := schema.field(name).type, is_mask=name not in (columns.ids, "labels")):
-            nested = _is_list(kind) and _is_list(kind.value_type)
+            nested = is_list(kind) and is_list(kind.value_type)
             remedy = "Tokenize without return_tensors, or flatten it." if nested else "Cast it, or name another."
             raise ColumnError(f"its column {name!r} holds {kind}, not lists of integers. {remedy}")
     unused = tuple(name for name in lists if name not in (columns.ids, *others))
     return replace(columns, others=tuple(others), unused=unused)
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def no_columns(wanted: Wanted) -> Columns:
+    """The columns of a file without rows, which need not have any."""
+    return Columns(None, None, "input_ids") if wanted.tokens else Columns(wanted.text_column or "text", None)
+
+
+def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _holds_integers(kind: pa.DataType, is_mask: bool) -> bool:
-    if not _is_list(kind):
+    if not is_list(kind):
         return bool(kind == pa.null())
     items = kind.value_type
     also = is_mask and (pa.types.is_boolean(items) or pa.types.is_floating(items))
     return bool(pa.types.is_integer(items) or items == pa.null() or also)
-
-
-def select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
-    selected = {}
-    if columns.text:
-        text = table[columns.text]
-        if pa.types.is_dictionary(text.type):
-            text = text.dictionary.cast(pa.large_binary()).take(text.indices)
-        selected["text"] = text.cast(pa.large_binary())
-    if columns.id:
-        selected["id"] = as_text(table[columns.id])
-    if columns.chat:
-        selected["chat"] = pa.StructArray.from_arrays(
-            [_decoded(table[name]) for name in columns.chat.values()], list(columns.chat)
-        )
-    if columns.ids:
-        selected["input_ids"] = _as_lists(table[columns.ids])
-    for name in columns.others:
-        if name in PER_TOKEN:
-            selected[name] = _as_lists(table[name])
-        else:
-            selected[name] = packed_edges(len(table)) if _is_list(table[name].type) else table[name]
-    return pa.record_batch(selected)
-
-
-def _decoded(values: pa.Array) -> pa.Array:
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
-
-
-def _as_lists(values: pa.Array) -> pa.Array:
-    untyped = values.type == pa.null() or values.type.value_type == pa.null()
-    return values.cast(pa.large_list(pa.int64() if untyped else values.type.value_type))

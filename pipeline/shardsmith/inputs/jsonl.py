@@ -14,12 +14,15 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.batch import ENDS, STARTS, offsets_of
+from shardsmith.digests import digest
 from shardsmith.errors import DataError
-from shardsmith.inputs.columns import PAIR, Columns, choose_columns
-from shardsmith.inputs.jsonl_chat import plain_conversations
+from shardsmith.inputs.columns import MEDIA_NAMES, Columns, choose_columns, no_columns
+from shardsmith.inputs.jsonl_chat import conversation_json, plain_conversations
 from shardsmith.inputs.jsonl_lines import Lines, as_str, batches
 from shardsmith.inputs.jsonl_text import plain_documents
 from shardsmith.inputs.layout import Part, Rows, Wanted
+from shardsmith.inputs.selecting import media_fault
+from shardsmith.ledger import LINE_BYTES, LINE_ROWS, TYPICAL_ROW_BYTES
 from shardsmith.rules.columns import PER_TOKEN
 
 _JSON_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
@@ -35,7 +38,8 @@ _EXCERPT_CHARS = 200
 _ESCAPED = 6
 _OTHER_FIELDS = 16 << 20
 _MISSING = object()
-_SCHEMA = pa.schema({"text": pa.large_binary(), "id": pa.string(), "reason": pa.string(), "detail": pa.string()})
+_FAULT = {"reason": pa.string(), "detail": pa.string(), LINE_BYTES: pa.int64(), LINE_ROWS: pa.int64()}
+_SCHEMA = pa.schema({"text": pa.large_binary(), "id": pa.string(), **_FAULT})
 
 
 def _parse(line: bytes) -> Any:
@@ -54,14 +58,15 @@ def _syntax(error: Exception) -> str:
 
 
 def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]:
-    whole = Part(file.seek(0, io.SEEK_END))
+    file_bytes = file.seek(0, io.SEEK_END)
     file.seek(0)
     names: dict[str, bool] = {}
-    first, fault, size = "", "", 0
+    first, fault, size, starts = "", "", 0, []
     lines = itertools.chain.from_iterable(batches(file, _PROBE_LINE_BYTES, _PROBE_STEP))
     for number, line in itertools.islice(lines, _PROBE_ROWS):
         first = first or as_str(line[:_PROBE_STEP])
-        if "\0" in first[:4] or _JSON_ARRAY.match(first):
+        starts.append(line[:_PROBE_STEP])
+        if _is_binary(first) or _JSON_ARRAY.match(first):
             break
         try:
             row = _parse(line)
@@ -78,24 +83,28 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
     if first and not names:
         raise DataError(_not_json_lines(first, fault))
     if not first:
-        return Columns(None, None, "input_ids") if wanted.tokens else Columns(wanted.text_column or "text", None), [
-            whole
-        ]
+        return no_columns(wanted), [Part(file_bytes)]
     columns = choose_columns(names, wanted)
     if columns.ids:
         others = tuple(name for name in columns.others if names[name])
         unused = tuple(name for name, is_list in names.items() if is_list and name not in (columns.ids, *others))
         may_gain_text = not (wanted.tokens and wanted.tokens.ignore_text)
         columns = replace(columns, others=others, unused=unused, may_gain_text=may_gain_text)
-    if columns.chat:
-        columns = replace(columns, chat=columns.chat | {"system": "system", "tools": "tools"})
-    # An id may first appear on any line.
-    return replace(columns, id=columns.id or "id"), [whole]
+    # An id or an image may first appear on any line.
+    columns = replace(columns, id=columns.id or "id", media=MEDIA_NAMES if columns.needs_template else ())
+    return columns, [Part(file_bytes, first_lines=digest(b"".join(starts))[:16])]
+
+
+def _is_binary(first_line: str) -> bool:
+    """An archive of JSON Lines has lines that parse, but its headers would swallow the first row of each member."""
+    return "\0" in (first_line[:4] if first_line.lstrip().startswith("{") else first_line)
 
 
 def _not_json_lines(first: str, fault: str) -> str:
     if first.startswith(("\udcff\udcfe", "\udcfe\udcff", "{\0", "\0{")):
         return "it is UTF-16 or UTF-32, and JSON Lines must be UTF-8. Save it as UTF-8."
+    if first.encode(errors="surrogateescape")[257:262] == b"ustar" or first.startswith("PK\3\4"):
+        return "it is a tar or zip archive. Extract it, and name the files that it holds."
     if first.lstrip().startswith("[") or first.strip() == "{":
         return "it is JSON, but not one object on each line. Convert it to JSON Lines, or leave it out."
     if first.lstrip().startswith("{") and fault:
@@ -116,40 +125,41 @@ class _Row(NamedTuple):
     id: str | None
     reason: str | None = None
     detail: str | None = None
+    line_bytes: int | None = None
+    line_rows: int | None = None
     tokens: dict[str, Any] | None = None
     chat: bytes | None = None
 
 
 def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
     if len(line) > limit:
-        return _fault(number, line, None, "too_large", f"over {limit:,} bytes (--max-document-bytes)")
+        return _unparsed(number, line, columns, "too_large", f"over {limit:,} bytes (--max-document-bytes)")
     try:
         row = _parse(line)
     except (ValueError, RecursionError) as error:
-        return _fault(number, line, None, "invalid_json", _syntax(error))
+        return _unparsed(number, line, columns, "invalid_json", _syntax(error))
     if not isinstance(row, dict):
-        return _fault(number, line, None, "invalid_json", "not a JSON object")
+        return _unparsed(number, line, columns, "invalid_json", "not a JSON object")
     if columns.may_gain_text and ((not columns.text and "text" in row) or (not columns.chat and "messages" in row)):
         chat_columns = {"messages": "messages"} if "messages" in row else {}
         columns = replace(columns, text=columns.text or "text", chat=columns.chat or chat_columns)
     text, id = row.get(columns.text, None if columns.ids or columns.chat else _MISSING), _as_text(row.get(columns.id))
     if text is not None and not isinstance(text, str):
         return _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
+    if media := next((name for name in columns.media if row.get(name)), None):
+        return _fault(number, line, id, *media_fault(media))
     try:
-        # One file may hold both layouts.
-        chat = (
-            msgspec.json.encode({part: row.get(name) for part, name in (PAIR | columns.chat).items()})
-            if columns.chat
-            else None
-        )
+        chat = conversation_json(row, columns) if columns.chat else None
         tokens = _tokens(row, columns.ids) if columns.ids else None
-        return _Row(None if text is None else text.encode(), id, None, None, tokens, chat)
+        return _Row(None if text is None else text.encode(), id, tokens=tokens, chat=chat)
     except UnicodeEncodeError as error:
         return _fault(number, line, id, "invalid_utf8", f"a stray byte or lone surrogate at character {error.start:,}")
-    except OverflowError:
-        return _fault(number, line, id, "id_out_of_range", "a number that does not fit in 64 bits")
-    except TypeError as error:
-        return _fault(number, line, id, "invalid_ids", str(error))
+    except _BadIds as error:
+        return _fault(number, line, id, *error.args)
+
+
+class _BadIds(Exception):
+    """A field does not hold token ids. The arguments are the reject reason and its detail."""
 
 
 def _tokens(row: dict[str, Any], ids: str) -> dict[str, Any]:
@@ -164,20 +174,32 @@ def _tokens(row: dict[str, Any], ids: str) -> dict[str, Any]:
 
 def _integers(items: Any, field: str, is_mask: bool) -> "array.array[int]":
     if not isinstance(items, list) or (items and isinstance(items[0], bool) and not is_mask):
-        raise TypeError(f"no list of integers in the field {field!r}")
+        raise _BadIds("invalid_ids", f"no list of integers in the field {field!r}")
     # Unlike NumPy, this refuses 1.5 and "1".
-    with suppress(TypeError):
+    with suppress(TypeError, OverflowError):
         return array.array("q", items)
     # A list that has passed through a float array is written as 1.0, 0.0.
     for item in items:
         if not isinstance(item, int) and not (isinstance(item, float) and item.is_integer()):
-            raise TypeError(f"the field {field!r} holds {json.dumps(item)[:40]}, which is not an integer")
-    return array.array("q", map(int, items))
+            raise _BadIds("invalid_ids", f"the field {field!r} holds {json.dumps(item)[:40]}, which is not an integer")
+    try:
+        return array.array("q", map(int, items))
+    except OverflowError:
+        raise _BadIds("id_out_of_range", "a number that does not fit in 64 bits") from None
 
 
 def _fault(number: int, line: bytes, id: str | None, reason: str, detail: str) -> _Row:
     excerpt = as_str(line[: 4 * _EXCERPT_CHARS])[:_EXCERPT_CHARS].rstrip()
-    return _Row(excerpt.encode(errors="replace"), id, reason, f"line {number}: {detail}")
+    return _Row(excerpt.encode(errors="replace"), id, reason, f"line {number}: {detail}", len(line), 1)
+
+
+def _unparsed(number: int, line: bytes, columns: Columns, reason: str, detail: str) -> _Row:
+    """A line that cannot be parsed may be many rows that lost their line breaks, or were overwritten."""
+    key = re.escape(json.dumps(columns.main[0], ensure_ascii=False).encode(errors="replace"))
+    rows = sum(1 for _ in re.finditer(key + rb"\s*:", line))
+    if not rows or b"\0" in line:
+        rows = max(rows, 1 + len(line) // TYPICAL_ROW_BYTES)
+    return _fault(number, line, None, reason, detail)._replace(line_rows=rows)
 
 
 def _as_text(id: Any) -> str | None:
@@ -198,7 +220,7 @@ def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
             for piece in pieces
         ]
         [batch] = pa.concat_tables(tables, promote_options="default").combine_chunks().to_batches()
-    elif plain := plain_conversations(lines.values.to_pylist(), columns.chat, id):
+    elif plain := plain_conversations(lines.values.to_pylist(), columns):
         batch = pa.record_batch({"chat": plain[0], "id": pa.array(map(_as_text, plain[1]), pa.string())})
     else:
         batch = _one_by_one(lines, columns, limit)

@@ -1,20 +1,40 @@
-"""Lines of JSON that are plain conversations, straight to the columns that Parquet would give."""
+"""Conversations in JSON Lines. Plain ones go straight to the columns that Parquet would give."""
 
 import functools
 import itertools
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import pyarrow as pa
 
 from shardsmith.batch import offsets_of
-from shardsmith.inputs.columns import PAIR
+from shardsmith.inputs.columns import OPTIONAL_PARTS, PAIR, Columns
+from shardsmith.inputs.selecting import PROMPT_SEPARATOR
+
+
+def conversation_json(row: dict[str, Any], columns: Columns) -> bytes:
+    """Encode the parts of a row's conversation as one JSON object."""
+    # One file may hold both layouts, and an optional part may first appear on any line.
+    parts = {part: _plain(row.get(name)) for part, name in (PAIR | columns.chat).items()}
+    for part, names in OPTIONAL_PARTS.items():
+        if not parts.get(part):
+            parts[part] = next((row[name] for name in names if row.get(name) and name not in columns.names), None)
+    prompts = [text for text in (parts["prompt"], *(_plain(row.get(name)) for name in columns.more_prompts)) if text]
+    if columns.more_prompts and prompts:
+        # Anything but text stays a list, which the rules for messages then judge.
+        parts["prompt"] = PROMPT_SEPARATOR.join(prompts) if all(isinstance(each, str) for each in prompts) else prompts
+    return msgspec.json.encode(parts)
+
+
+def _plain(value: Any) -> Any:
+    """A number, such as the answer to a sum, becomes its text."""
+    return str(value) if type(value) in (int, float) else value
 
 
 @functools.cache
-def _decoder(parts: tuple[tuple[str, str], ...], id: str, speaker: str, said: str) -> Any:
+def _decoder(parts: tuple[tuple[str, str], ...], others: tuple[str, ...], id: str, speaker: str, said: str) -> Any:
     message = msgspec.defstruct(
         "Message",
         [("role", str), ("content", str)],
@@ -23,18 +43,22 @@ def _decoder(parts: tuple[tuple[str, str], ...], id: str, speaker: str, said: st
         gc=False,
     )
     kinds: dict[str, Any] = {"messages": list[message], **dict.fromkeys(PAIR, str)}  # type: ignore[valid-type]
-    # Any other part makes a row more than plain.
-    fields: list[Any] = [(part, kinds[part]) if part in kinds else (part, None, None) for part, _ in parts]
-    return msgspec.json.Decoder(
-        msgspec.defstruct("Row", [*fields, ("id", Any, None)], rename={**dict(parts), "id": id}, gc=False)
-    )
+    fields: list[Any] = [(part, kinds[part]) for part, _ in parts]
+    # A value in any of the other fields makes a row more than plain.
+    absent = {f"other{number}": name for number, name in enumerate(others)}
+    fields += [(name, Literal[""] | None, None) for name in absent]
+    rename = {**dict(parts), **absent, "id": id}
+    return msgspec.json.Decoder(msgspec.defstruct("Row", [*fields, ("id", Any, None)], rename=rename, gc=False))
 
 
-def plain_conversations(lines: list[bytes], parts: dict[str, str], id: str) -> tuple[pa.Array, list[Any]] | None:
-    """The `chat` column and the ids; or None, unless every line is one."""
+def plain_conversations(lines: list[bytes], columns: Columns) -> tuple[pa.Array, list[Any]] | None:
+    """Return the `chat` column and the ids, or None unless every line is a plain conversation."""
+    parts = {part: name for part, name in columns.chat.items() if part not in OPTIONAL_PARTS}
+    id = columns.id or "id"
+    others = {*columns.names, *itertools.chain(*OPTIONAL_PARTS.values())} - {id, *parts.values()}
     for names in ("role", "content"), ("from", "value"):
         try:
-            rows = list(map(_decoder(tuple(parts.items()), id, *names).decode, lines))
+            rows = list(map(_decoder(tuple(parts.items()), tuple(sorted(others)), id, *names).decode, lines))
         except (ValueError, RecursionError):
             continue
         ids = [row.id for row in rows]

@@ -1,9 +1,12 @@
 """The lines of a file, plain or compressed, in batches. No Python object is made for a line that opens with `{`."""
 
 import codecs
+import gzip
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +14,10 @@ import pyarrow as pa
 from shardsmith.batch import Offsets, as_binary, raw_bytes
 from shardsmith.inputs.layout import BATCH_BYTES
 
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_GZIP = b"\x1f\x8b"
+_ZSTD = b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"
+# Among lines that end in a line feed, a lone CR is whitespace, unless it stands between two objects.
+_CR_BETWEEN_OBJECTS = re.compile(rb'\}[ \t]*\r(?=\s*(?:\xef\xbb\xbf)?\{\s*")')
 _BUFFER_BYTES = 1 << 16
 # The text layer copies what it reads several times, which costs little while that stays in the CPU's cache.
 _STEP_BYTES = 1 << 18
@@ -46,14 +52,16 @@ def batches(file: io.BufferedReader, limit: int, batch_bytes: int = BATCH_BYTES)
     A batch ends with the line that fills it. Blank lines fill nothing, so they move no batch's bounds,
     and so no shard's.
     """
-    head = file.peek(4)
-    codec = next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
-    stream = pa.CompressedInputStream(file, codec) if codec else file
-    # Latin-1 leaves bytes as they are, so all that this does is make line ends alike.
-    text = io.TextIOWrapper(io.BufferedReader(stream, _BUFFER_BYTES), encoding="latin-1")
+    stream = io.BufferedReader(_decompressed(file), _BUFFER_BYTES)
+    head = stream.peek(_BUFFER_BYTES)
+    ends_in_cr = b"\r" in head and b"\n" not in head and _CR_BETWEEN_OBJECTS.search(head) is not None
+    # Latin-1 leaves bytes as they are, so all that this does is find the ends of lines.
+    text = io.TextIOWrapper(stream, encoding="latin-1", newline=None if ends_in_cr else "\n")
     held: list[Lines] = []
     size, number = 0, 1
     while block := _whole_lines(text, min(batch_bytes - size, _STEP_BYTES), limit):
+        if b"\r" in block:
+            block = _CR_BETWEEN_OBJECTS.sub(b"}\n", block.replace(b"\r\n", b"\n"))
         lines = _split(block.removeprefix(codecs.BOM_UTF8) if number == 1 else block, number)
         number += len(lines)
         if len(lines := _without_blanks(lines, limit)):
@@ -64,6 +72,14 @@ def batches(file: io.BufferedReader, limit: int, batch_bytes: int = BATCH_BYTES)
             held, size = [], 0
     if held:
         yield _joined(held)
+
+
+def _decompressed(file: io.BufferedReader) -> Any:
+    head = file.peek(4)
+    if head.startswith(_GZIP):
+        # Unlike Arrow's reader, this one accepts the zeros with which tapes and block devices pad a file.
+        return gzip.GzipFile(fileobj=file)
+    return pa.CompressedInputStream(file, "zstd") if head.startswith(_ZSTD) else file
 
 
 def _whole_lines(text: io.TextIOWrapper, size: int, limit: int) -> bytes:

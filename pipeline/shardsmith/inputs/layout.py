@@ -30,6 +30,9 @@ class Wanted:
     eos: int
     size: int
     """Of the vocabulary."""
+    prompt_columns: tuple[str, ...] = ()
+    completion_column: str | None = None
+    system_column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Part:
     tokens: int = 0
     text_bytes: int = 0
     """In its row groups, going by the footer."""
+    first_lines: str = ""
+    """A digest of the start of JSON Lines, which a copy shares however it is compressed."""
 
 
 def opening(parts: list[Part], size: int) -> Part:
@@ -89,9 +94,7 @@ def evenly(batches: Rows) -> Rows:
         if batch.nbytes <= 2 * BATCH_BYTES:
             pieces = [batch]
         else:
-            ends = np.cumsum(sum(map(_sizes, batch.columns), np.full(len(batch), 32)))
-            cuts = np.unique([0, *ends.searchsorted(np.arange(BATCH_BYTES, ends[-1], BATCH_BYTES)) + 1, len(batch)])
-            pieces = [batch.slice(start, end - start) for start, end in itertools.pairwise(cuts)]
+            pieces = cut_by_size(batch, sum(map(_sizes, batch.columns), np.zeros(len(batch), np.int64)))
         before, rows = share, 0
         for piece in pieces:
             held.append(piece)
@@ -102,6 +105,13 @@ def evenly(batches: Rows) -> Rows:
                 held, size = [], 0
     if held:
         yield pa.concat_batches(held), share
+
+
+def cut_by_size(batch: pa.RecordBatch, row_bytes: Offsets) -> list[pa.RecordBatch]:
+    """Slice a batch whose rows have these sizes into pieces of about `BATCH_BYTES`."""
+    ends = np.cumsum(row_bytes + 32)
+    cuts = np.unique([0, *ends.searchsorted(np.arange(BATCH_BYTES, ends[-1], BATCH_BYTES)) + 1, len(batch)])
+    return [batch.slice(start, end - start) for start, end in itertools.pairwise(cuts)]
 
 
 def _sizes(values: pa.Array) -> Offsets:

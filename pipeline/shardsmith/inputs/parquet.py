@@ -4,24 +4,36 @@ import io
 import math
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.inputs.columns import Columns, choose_in_schema, select
+from shardsmith.inputs.columns import ColumnError, Columns, choose_in_schema, no_columns
 from shardsmith.inputs.layout import BATCH_BYTES, Part, Rows, Wanted, evenly
+from shardsmith.inputs.selecting import select
 
 # Up to this size a part is fetched in a few large requests. A larger one is streamed.
 _PREFETCH_BYTES = 64 << 20
 _STREAM_BYTES = 8 << 20
 _TINY_BYTES = 16 << 10
-# The footer hides how large dictionary-encoded or uneven rows really are. So few are decoded
-# at a time, and the size of those decides how many come next.
-_FIRST_ROWS = 8
-_MOST_ROWS = 1024
+# Few rows are decoded at first, and their size decides how many come next.
+_FIRST_ROWS, _MOST_ROWS = 8, 1024
+# The rows of one step may all repeat the longest value of a dictionary. Even so, a step is to stay below this size.
+_WORST_STEP_BYTES = 64 << 20
+# Steps of fewer ordinary bytes than this cost more in calls than in decoding.
+_FAIR_STEP_BYTES, _SMALLEST_STEP_BYTES = 64 << 10, 8 << 10
+_FEW_ROWS = 32
+_REPEATING_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
 
 
 def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]:
     parquet = pq.ParquetFile(file)
-    columns = choose_in_schema(parquet.schema_arrow, wanted)
+    try:
+        columns = choose_in_schema(parquet.schema_arrow, wanted)
+    except ColumnError:
+        if parquet.metadata.num_rows:
+            raise
+        return no_columns(wanted), [Part(0, 0, 0)]
     chunks = _main_sizes(parquet, columns)
     text_bytes = sum(chunk.text for chunk in chunks)
     # Even parts, so that a file just over the limit does not leave a tiny one.
@@ -46,11 +58,16 @@ class _Size(NamedTuple):
     """A token stands for about three bytes of it."""
 
 
-def _main_sizes(parquet: pq.ParquetFile, columns: Columns) -> list[_Size]:
+def _leaves(parquet: pq.ParquetFile, names: list[str]) -> list[int]:
+    """The numbers of the stored columns that make up these columns."""
     paths = [column.path for column in parquet.schema]
     # A list's items lie some levels below its name.
-    below = tuple(f"{name}." for name in columns.main if name not in paths)
-    leaves = [index for index, path in enumerate(paths) if path in columns.main or path.startswith(below)]
+    below = tuple(f"{name}." for name in names if name not in paths)
+    return [index for index, path in enumerate(paths) if path in names or path.startswith(below)]
+
+
+def _main_sizes(parquet: pq.ParquetFile, columns: Columns) -> list[_Size]:
+    leaves = _leaves(parquet, columns.main)
     sizes = []
     for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
         chunks = list(map(group.column, leaves))
@@ -72,12 +89,54 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     parquet = pq.ParquetFile(
         file, pre_buffer=prefetch, buffer_size=0 if small else _STREAM_BYTES, page_checksum_verification=True
     )
-    most = min(max(part.rows * BATCH_BYTES // max(part.text_bytes, 1), 1), _MOST_ROWS)
+    held: list[pa.RecordBatch] = []
+    rows = size = 0
+    # A column of the dictionary type keeps its values short until `select`, and joining batches would merge them.
+    schema = parquet.schema_arrow
+    expanded = [name for name in columns.names if not pa.types.is_dictionary(schema.field(name).type)]
+    most, may_join = _rows_in_step(file, parquet, expanded, part), expanded == columns.names
     # No row is larger than all the text together.
     first = min(most, max(BATCH_BYTES // max(part.text_bytes, 1), _FIRST_ROWS))
-    rows = 0
     for batch in parquet.iter_batches(first, list(part.row_groups), columns.names, use_threads=False):
-        rows += len(batch)
-        selected = select(batch, columns)
-        parquet.reader.set_batch_size(min(most, max(len(batch) * BATCH_BYTES // max(selected.nbytes, 1), 1)))
-        yield selected, rows / part.rows
+        held.append(batch)
+        rows, size = rows + len(batch), size + (batch_bytes := batch.nbytes)
+        step = len(batch) * BATCH_BYTES // max(batch_bytes, 1) if may_join else most
+        parquet.reader.set_batch_size(min(max(step, 1), most))
+        if size >= BATCH_BYTES * 3 // 4 or rows >= part.rows or not may_join:
+            for selected in select(held[0] if len(held) == 1 else pa.concat_batches(held), columns):
+                yield selected, rows / part.rows
+            held, size = [], 0
+
+
+def _rows_in_step(file: io.BufferedReader, parquet: pq.ParquetFile, names: list[str], part: Part) -> int:
+    """Decide the most rows to decode at a time. The footer does not say how large a repeated value makes its rows."""
+    row_bytes = max(part.text_bytes // (part.rows or 1), 1)
+    step = min(max(BATCH_BYTES // row_bytes, 1), _MOST_ROWS)
+    leaves = _leaves(parquet, names)
+    for group in part.row_groups:
+        for chunk in map(parquet.metadata.row_group(group).column, leaves):
+            if chunk.physical_type != "BYTE_ARRAY" or _REPEATING_ENCODINGS.isdisjoint(chunk.encodings):
+                continue
+            # No value is larger than its whole chunk. A few rows at a time are safe enough, if they are long.
+            safe = _WORST_STEP_BYTES // max(chunk.total_uncompressed_size, 1)
+            safe = max(safe, min(_FAIR_STEP_BYTES // row_bytes, _FEW_ROWS), 1)
+            if safe < step and safe * row_bytes < _SMALLEST_STEP_BYTES and chunk.has_dictionary_page:
+                safe = max(_WORST_STEP_BYTES // _longest_in_dictionary(file, parquet, group, chunk.path_in_schema), 1)
+            step = min(step, safe)
+    return step
+
+
+def _longest_in_dictionary(file: io.BufferedReader, parquet: pq.ParquetFile, group: int, path: str) -> int:
+    options = {"read_dictionary": [path], "pre_buffer": False, "buffer_size": _FAIR_STEP_BYTES}
+    reader = pq.ParquetFile(file, metadata=parquet.metadata, **options)
+    # The first rows bring the whole dictionary with them.
+    first = next(reader.iter_batches(_FEW_ROWS, [group], [path], use_threads=False), None)
+    return max(map(_longest, first.columns), default=1) if first else 1
+
+
+def _longest(values: pa.Array) -> int:
+    if pa.types.is_dictionary(values.type):
+        return int(pc.max(pc.binary_length(values.dictionary)).as_py() or 1)
+    if pa.types.is_struct(values.type):
+        return max(map(_longest, values.flatten()), default=1)
+    return _longest(values.values) if pa.types.is_nested(values.type) else 1

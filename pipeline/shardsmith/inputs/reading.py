@@ -1,5 +1,6 @@
 """Read any input file. A binary shard is known by its suffix, and a table by its first bytes."""
 
+import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -41,7 +42,7 @@ def _bad_content() -> Iterator[None]:
         yield
     except MemoryError:
         raise DataError("it is damaged, or one block of it does not fit in memory. Write it again.") from None
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())[:200].rstrip(".")
         if "too much memory for decoding" in cause:
             raise DataError("its zstd window is over 128 MiB. Compress it again without --long.") from None

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.batch import Batch, raw_bytes
-from shardsmith.ledger import Ledger
+from shardsmith.ledger import LINE_BYTES, LINE_ROWS, Ledger
 
 
 def screen(batch: Batch, max_bytes: int, ledger: Ledger) -> Batch:
@@ -32,7 +32,9 @@ def drop_unparsed(batch: Batch, ledger: Ledger) -> Batch:
         rows = pc.indices_nonzero(pc.equal(batch.rows["reason"], reason))
         details = batch.rows["detail"].take(rows).to_pylist()
         batch = ledger.drop(batch, reason, dict(zip(rows.to_pylist(), details, strict=True)))
-    return replace(batch, rows=batch.rows.drop_columns(["reason", "detail"]))
+    return replace(
+        batch, rows=batch.rows.drop_columns(list(filter(batch.has, ["reason", "detail", LINE_BYTES, LINE_ROWS])))
+    )
 
 
 def decode(batch: Batch, ledger: Ledger) -> Batch:
