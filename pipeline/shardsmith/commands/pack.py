@@ -15,6 +15,7 @@ from shardsmith.execution.task import AnyUnit, Outcome, Task
 from shardsmith.options import Settings
 from shardsmith.output import card
 from shardsmith.output.catalog import scratch_explained
+from shardsmith.output.frozen import DIGESTS
 from shardsmith.output.schema import CARD, CLAIM, FORMAT_VERSION, TOKENIZER, Claim, Manifest, Origin, Record, decode
 from shardsmith.output.store import Store
 from shardsmith.packing import plan
@@ -110,7 +111,7 @@ class _Shuffle:
 
 
 def _withdraw(output: Location, tokenizer_files: Iterable[str], had_folder: bool) -> None:
-    for name in *(f"{TOKENIZER}/{name}" for name in tokenizer_files), CARD, CLAIM:
+    for name in *(f"{TOKENIZER}/{name}" for name in (*tokenizer_files, DIGESTS)), CARD, CLAIM:
         (output / name).remove()
     if output.is_local:
         with suppress(OSError):

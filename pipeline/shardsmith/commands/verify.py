@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from shardsmith.chat.stored import usable_chat
 from shardsmith.commands.findings import Judge, finding_of
 from shardsmith.commands.prospect import Prospect, as_asked
 from shardsmith.commands.remedies import FRAMING, flags, migrate_command, repair_command
@@ -20,9 +21,11 @@ from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums
 from shardsmith.inputs.shard_contents import REPACK
 from shardsmith.options import Settings
-from shardsmith.output import card
+from shardsmith.output.blend_check import check_blends
+from shardsmith.output.card_check import card_faults
 from shardsmith.output.finished import Finished, is_output, miscounted
-from shardsmith.output.schema import MANIFEST, TOKENIZER, Shard
+from shardsmith.output.frozen import tokenizer_fault, tokenizer_faults
+from shardsmith.output.schema import MANIFEST, TOKENIZER, Head, Shard
 from shardsmith.packing.checking import PackedFlow
 from shardsmith.recipe import Recipe, TokenRows
 from shardsmith.result import Finding, Verification
@@ -100,9 +103,41 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
     for shard, _ in shards:
         if shard.path not in faulty:
             report.findings += [finding_of(MANIFEST, fault) for fault in _miscounts(shard, *seen[shard.path], recipe)]
-    for name, data in card.guides(manifest, output.folder, has_id=False).items():
-        if name != "README.md" and (output.folder / name).read() != data:
-            report.notes.append(f"{name} does not list these shards at this place. A rerun writes it anew.")
+    _check_other_files(output, encoder, [unit for unit, _ in seen.values()], settings, report)
+
+
+def _check_other_files(
+    output: Finished, encoder: Encoder, units: list[Unit], settings: Settings, report: Verification
+) -> None:
+    """Check what a trainer reads apart from the shards: the frozen tokenizer, the dataset card and the blends."""
+    faults = tokenizer_faults(output.folder, encoder.spec.files)
+    if not faults and _has_other_template(output.head, encoder, settings):
+        cause = "its chat template is missing, or is not the one that the conversations were rendered with"
+        faults.append((TOKENIZER, tokenizer_fault(cause)))
+    # The card and the blends are judged by the manifest, so a fault of the manifest would be blamed on them too.
+    if all(finding.shard != MANIFEST for finding in report.findings):
+        faults += card_faults(output.manifest, output.folder, {unit.layout.columns.id is not None for unit in units})
+        blend_faults, notes = check_blends(output.manifest, output.folder, settings["input_storage_options"])
+        faults += blend_faults
+        report.notes += notes
+    report.findings += [finding_of(path, fault) for path, fault in faults]
+
+
+def _has_other_template(manifest: Head, encoder: Encoder, settings: Settings) -> bool:
+    """Compare the frozen chat template with the digest that the manifest has for the conversations."""
+    if manifest.chat is None:
+        return False
+    chat = usable_chat(encoder, as_asked(manifest, settings))
+    if chat is None:
+        return True
+    if chat.recipe.template == manifest.chat.template:
+        return False
+    # The digest also covers the tokens that the template names, and two of them may rightly be others by now:
+    # `pack --pad` sets the pad, and the BOS may have come from a model's config.json, which is not frozen.
+    text = "".join(chat.source.templates.values())
+    pad_was_set = manifest.origins and manifest.asked.pad is not None and "pad_token" in text
+    bos_is_unknown = "bos_token" in text and "bos_token" not in chat.source.variables
+    return not (pad_was_set or bos_is_unknown)
 
 
 def _compare(output: Finished, encoder: Encoder, settings: Settings, report: Verification) -> None:

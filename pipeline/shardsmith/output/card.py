@@ -40,8 +40,9 @@ def _of(manifest: Manifest, split: Split) -> list[Shard]:
 
 
 def notes(format: str, folder: Location) -> list[str]:
-    spaced = format == "megatron" and not _blend_root(folder)
-    return ["Megatron splits its blend file on spaces, so that lists paths from the output folder."] * spaced
+    if format == "megatron" and not _blend_root(folder):
+        return ["Megatron splits its blend file on spaces, so that lists paths from the output folder."]
+    return []
 
 
 def _blend_root(folder: Location) -> str:
@@ -86,19 +87,28 @@ def _packing(manifest: Manifest) -> list[str]:
     return lines
 
 
-def _front_matter(manifest: Manifest, has_id: bool) -> list[str]:
-    # Shards are named one by one: a glob would also match those of an unfinished run, in another order.
-    # The features are stated, so that shards with and without `id` load together.
-    features = [
+def splits(manifest: Manifest) -> dict[str, list[Shard]]:
+    """Return the shards of each split that has any, under the name that `datasets` gives the split."""
+    named = {"train": _of(manifest, "train"), "validation": _of(manifest, "val")}
+    return {name: shards for name, shards in named.items() if shards}
+
+
+def features(manifest: Manifest, has_id: bool) -> list[dict[str, str]]:
+    """Return the columns of the Parquet shards, as a dataset card states them."""
+    return [
         {"name": field.name, "list": str(field.type.value_type)}
         if pa.types.is_list(field.type)
         else {"name": field.name, "dtype": str(field.type)}
         for field in parquet.schema_of(ShardSpec(manifest.recipe, manifest.tokenizer, manifest.masked, has_id))
     ]
+
+
+def _front_matter(manifest: Manifest, has_id: bool) -> list[str]:
+    # Shards are named one by one: a glob would also match those of an unfinished run, in another order.
+    # The features are stated, so that shards with and without `id` load together.
     files = []
-    for name, shards in ("train", _of(manifest, "train")), ("validation", _of(manifest, "val")):
-        if shards:
-            files += [f"  - split: {name}", "    path:", *(f"    - {shard.path}" for shard in shards)]
+    for name, shards in splits(manifest).items():
+        files += [f"  - split: {name}", "    path:", *(f"    - {shard.path}" for shard in shards)]
     return [
         "---",
         "configs:",
@@ -106,7 +116,7 @@ def _front_matter(manifest: Manifest, has_id: bool) -> list[str]:
         "  data_files:",
         *files,
         "dataset_info:",
-        f"  features: {json.dumps(features)}",
+        f"  features: {json.dumps(features(manifest, has_id))}",
         "---",
         "",
     ]

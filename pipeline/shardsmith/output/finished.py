@@ -10,11 +10,11 @@ import msgspec
 
 from shardsmith.digests import checksum
 from shardsmith.errors import ConfigError, some_of
-from shardsmith.formats import provenance
+from shardsmith.formats import FORMATS, provenance
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums, damaged
-from shardsmith.inputs.shard_files import side_names
+from shardsmith.inputs.shard_files import is_trainer_cache, side_names
 from shardsmith.options import Settings
 from shardsmith.output.schema import CLAIM, MANIFEST, TOKENIZER, Claim, Head, Manifest, Shard, Stored, decode
 from shardsmith.storage import Location, Stat, for_each
@@ -27,8 +27,8 @@ from shardsmith.tokenizer.sources import read_folder
 
 _Kind = TypeVar("_Kind", bound=Head)
 _HEAD_BYTES = 1 << 20
-# Not those below them, where Megatron keeps its cache.
-_GLOBBED = ("shards", "shards/train", "shards/val")
+_SHARD_FOLDERS = ("shards", "shards/train", "shards/val")
+_SHARD_SUFFIXES = (*(each.suffix for each in FORMATS.values()), ".idx", ".ds.index", ".ds.loss", ".mask", ".csv.gz")
 _RERUN = "Run the command that made it again."
 
 
@@ -163,9 +163,24 @@ class Finished:
         ]
 
     def strays(self) -> list[str]:
-        """The files that the manifest does not list, but that a trainer that globs would read."""
+        """Return the files that the manifest does not list, but that a glob or a recursive reader would find."""
         unlisted = self._found.keys() - {file.path for file in self.manifest.shard_files}
-        return sorted(path for path in unlisted if posixpath.dirname(path) in _GLOBBED and "/." not in path)
+        return sorted(path for path in unlisted if path.startswith("shards/") and self._may_be_read(path))
+
+    def _may_be_read(self, path: str) -> bool:
+        kind = FORMATS[self.head.recipe.format]
+        if "/." in path:
+            # Of the trainers, only datatrove has a glob that matches hidden names.
+            return kind.name == "datatrove" and path.endswith(kind.suffix)
+        # Megatron keeps its index cache in `.npy` files beside and below the shards.
+        if kind.name == "megatron" and (path.endswith(".npy") or is_trainer_cache(path)):
+            return False
+        if posixpath.dirname(path) in _SHARD_FOLDERS or path.endswith(_SHARD_SUFFIXES):
+            return True
+        # pyarrow and Spark read a folder's Parquet files whatever their names are.
+        return (
+            kind.name == "parquet" and self._found[path].size > 4 and (self.folder / path).read_range(0, 4) == b"PAR1"
+        )
 
     def faults(self) -> list[tuple[str, ShardFault]]:
         """What is wrong with the folder, short of reading the shards. Each fault comes with its file."""

@@ -11,6 +11,7 @@ from shardsmith.formats.megatron import BLEND, SPLIT_BLEND
 from shardsmith.output import card
 from shardsmith.output.catalog import Listing
 from shardsmith.output.encoding import as_json, bundle_pieces, bundled, manifest_pieces
+from shardsmith.output.frozen import DIGESTS, digests_file
 from shardsmith.output.lease import turn
 from shardsmith.output.schema import (
     CARD,
@@ -164,13 +165,15 @@ class Store:
 
     def _claim_with(self, tokenizer_files: dict[str, bytes], sign_of_life: Location) -> None:
         new = self._claim is None or self._claim.recipe != self.recipe
-        if new and self._claim:
-            # An earlier recipe that never made a shard.
-            for_each(Location.remove, [self.folder / TOKENIZER / name for name in FILE_NAMES], [self.folder])
+        frozen = {}
+        if new or self._stale(tokenizer_files):
+            # The tokenizer is written whole, so that its folder holds just the files that its digests cover.
+            frozen = tokenizer_files | {DIGESTS: digests_file(tokenizer_files)}
+            old = [f"{TOKENIZER}/{name}" for name in (DIGESTS, *FILE_NAMES) if new or name not in tokenizer_files]
+            for_each(Location.remove, [self.folder / path for path in old if self._has(path)], [self.folder])
         if new:
             (self.folder / CLAIM).write(as_json(Claim(format_version=FORMAT_VERSION, recipe=self.recipe)))
-        names = tokenizer_files if new else self._stale(tokenizer_files)
-        files = [(self.folder / TOKENIZER / name, tokenizer_files[name]) for name in names] + [(sign_of_life, b"")]
+        files = [(self.folder / TOKENIZER / name, data) for name, data in frozen.items()] + [(sign_of_life, b"")]
         files += [] if self._has(CARD) else [(self.folder / CARD, card.UNFINISHED)]
         for_each(lambda file: file[0].write(file[1]), files, [self.folder])
 
