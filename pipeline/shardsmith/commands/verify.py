@@ -114,8 +114,8 @@ def _check_other_files(
     if not faults and _has_other_template(output.head, encoder, settings):
         cause = "its chat template is missing, or is not the one that the conversations were rendered with"
         faults.append((TOKENIZER, tokenizer_fault(cause)))
-    # The card and the blends are judged by the manifest, so a fault of the manifest would be blamed on them too.
-    if all(finding.shard != MANIFEST for finding in report.findings):
+    # What follows is judged by the manifest, so a fault of the manifest would be blamed on it too.
+    if not any(finding.shard == MANIFEST or finding.kind == "wrong_split" for finding in report.findings):
         faults += card_faults(output.manifest, output.folder, {unit.layout.columns.id is not None for unit in units})
         blend_faults, notes = check_blends(output.manifest, output.folder, settings["input_storage_options"])
         faults += blend_faults

@@ -178,9 +178,7 @@ class Finished:
         if posixpath.dirname(path) in _SHARD_FOLDERS or path.endswith(_SHARD_SUFFIXES):
             return True
         # pyarrow and Spark read a folder's Parquet files whatever their names are.
-        return (
-            kind.name == "parquet" and self._found[path].size > 4 and (self.folder / path).read_range(0, 4) == b"PAR1"
-        )
+        return kind.name == "parquet" and File(self.folder / path, self._found[path]).head(4) == b"PAR1"
 
     def faults(self) -> list[tuple[str, ShardFault]]:
         """What is wrong with the folder, short of reading the shards. Each fault comes with its file."""
