@@ -2,7 +2,7 @@
 
 from shardsmith._version import __version__
 from shardsmith.api import doctor, migrate, pack, repair, report, run, show, tokenize, verify
-from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError
+from shardsmith.errors import ConfigError, DataError, InternalError, ShardsmithError, StorageError
 from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
 from shardsmith.viewing.result import Report, Showing
 
@@ -11,6 +11,7 @@ __all__ = [
     "ConfigError",
     "DataError",
     "Diagnosis",
+    "InternalError",
     "Migration",
     "Packing",
     "Report",

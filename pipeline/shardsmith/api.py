@@ -50,6 +50,7 @@ def run(
     except that None means "not given". Nothing is printed unless `progress` is true.
 
     Raises `DataError`, `ConfigError` or `StorageError`. Finished work is kept for the next call.
+    Any other exception is a bug in shardsmith. A bug in a worker process is raised as `InternalError`.
     """
     given = {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}
     if _is_dataset(inputs):
@@ -133,7 +134,7 @@ def doctor(
     config: _Path | None = None,
     **options: Unpack[DoctorOptions],
 ) -> Diagnosis:
-    """Explain a tokenizer, and what in it can go wrong in training. It raises only if that cannot be loaded."""
+    """Explain a tokenizer, and what in it can go wrong in training. It raises only if that cannot be used."""
     settings = resolve("doctor", {"tokenizer": tokenizer, **options}, config)
     return cast(Diagnosis, perform("doctor", settings))
 

@@ -1,11 +1,16 @@
 """The errors a user can meet. Each class is one exit code, and each message ends in a remedy."""
 
 import difflib
-import re
-from collections.abc import Iterable, Mapping
+import errno
+import traceback
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
+from shardsmith.redaction import redact as redact
+from shardsmith.redaction import secrets_in_environment
 from shardsmith.result import Result, Tokenized, Verification
+
+_EXHAUSTED = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN}
 
 
 class ShardsmithError(Exception):
@@ -14,6 +19,10 @@ class ShardsmithError(Exception):
     exit_code: ClassVar[int]
     result: Result | Verification | Tokenized | None = None
     """What the command had done or found when it failed, if it got as far as counting."""
+
+    def __init__(self, message: str) -> None:
+        # Any message may quote a URL, so the credentials are removed in this one place.
+        super().__init__(redact(message))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Errors travel through Ray, and a subclass's constructor may take more than the message.
@@ -42,10 +51,36 @@ class StorageError(ShardsmithError):
     exit_code = 3
 
 
-def redact(text: str) -> str:
-    """Remove the user, password and query from every URL in the text."""
-    text = re.sub(r"(?<=://)([^/\s]*|[^/\s:]*:(?!\d+/)\S*)@", "", text)
-    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+class InternalError(RuntimeError):
+    """A bug in shardsmith that showed in another process. The message is that process's traceback.
+
+    It is no `ShardsmithError`, so that no handler of bad data or failing storage can catch it. A bug in the
+    caller's own process is raised as whatever exception it is.
+    """
+
+    exit_code: ClassVar[int] = 4
+
+
+def format_bug(error: BaseException, secrets: Iterable[str] = ()) -> str:
+    """Return an exception's traceback without credentials."""
+    return redact("".join(traceback.format_exception(error)).rstrip(), [*secrets, *secrets_in_environment()])
+
+
+def classify(error: BaseException) -> ShardsmithError | InternalError:
+    """Decide what an exception that nothing has handled means. The result can be sent to another process."""
+    if isinstance(error, ShardsmithError | InternalError):
+        return error
+    if isinstance(error, MemoryError):
+        return StorageError("The process ran out of memory. Give it more, or lower --workers, then run again.")
+    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        return StorageError(f"The machine ran out of a resource: {error.strerror}. Free some, then run again.")
+    return InternalError(format_bug(error))
+
+
+def passed_through(error: BaseException, packages: Collection[str]) -> bool:
+    """Return whether an exception was raised inside a call into one of these packages."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.partition(".")[0] in packages for module in modules)
 
 
 def printable(text: str) -> str:

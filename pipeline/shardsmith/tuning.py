@@ -3,6 +3,13 @@
 import gc
 import os
 import sys
+import threading
+
+BORROWING = threading.RLock()
+"""Hold this while a setting of the caller's process, such as the warning filters, is changed for a moment.
+
+Two threads that each saved and restored such a setting could otherwise leave it changed for good.
+"""
 
 
 def tune_process() -> None:

@@ -43,5 +43,5 @@ def flags(settings: Settings, names: tuple[str, ...]) -> list[str]:
         elif value is True and name != "bos":
             words.append(f"--{flag}")
         elif value is not False and value not in (None, []):
-            words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+            words += [f"--{flag}", *(redact(str(item)) for item in (value if isinstance(value, list) else [value]))]
     return words
