@@ -9,6 +9,7 @@ from shardsmith.errors import ShardsmithError, StorageError
 from shardsmith.execution.flow import Map, Unit
 from shardsmith.execution.isolation import Crashing, Isolation
 from shardsmith.execution.task import Advance, AnyUnit, Outcome, Task
+from shardsmith.storage import Stalled
 
 # The storage client has its own quick retries. These outlast a restart or a spell of throttling.
 _PAUSES = (1.0, 4.0)
@@ -53,12 +54,17 @@ class Attempts(Generic[AnyUnit, Outcome]):
 
     def process(self, unit: AnyUnit, advance: Advance, each: Map = map) -> Outcome:
         furthest = _Furthest(advance)
+        has_stalled = False
         for pause in _PAUSES:
             try:
                 return self._once(unit, furthest, each)
             except Crashing:
                 raise
-            except StorageError:
+            except StorageError as error:
+                # Each stall takes its whole time limit, so only the first earns another try.
+                if has_stalled and isinstance(error, Stalled):
+                    raise
+                has_stalled |= isinstance(error, Stalled)
                 for _ in range(int(pause * 10)):
                     time.sleep(0.1)
                     advance(0, 0)  # It raises when the run has been stopped.

@@ -5,13 +5,14 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from shardsmith.digests import digest
-from shardsmith.errors import ConfigError, DataError, redact
+from shardsmith.errors import ConfigError, DataError
 from shardsmith.formats.base import File, Files
 from shardsmith.inputs import shard_files
+from shardsmith.redaction import redact_url
 from shardsmith.storage import Location, Stat
 
 DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?|bin|ds|npy))+$", re.IGNORECASE)
@@ -82,7 +83,7 @@ def list_inputs(
             raise ConfigError(f"The input {root} is the output or lies inside it. Choose another output folder.")
         folder, found = _expand(root, shards_of is not None)
         real = root.real_paths(found)
-        names = {path: _relative(path, folder) for path in sorted(found) if not real[path].startswith(inside_output)}
+        names = _relative(root, folder, (path for path in sorted(found) if not real[path].startswith(inside_output)))
         outputs = _outputs(root, names, output_marker)
         # A file that is named outright is read, whatever it is called.
         passed_over = set() if root.path in found else set(_not_data(root, names, found, outputs))
@@ -92,7 +93,7 @@ def list_inputs(
             chosen |= {file.location.path: file for path in outputs for file in shards_of(root.at(path.rstrip("/")))}
             passed_over = {path for path in names.keys() - chosen.keys() - used if not path.startswith(outputs)}
         ignored += [name for path, name in names.items() if path in passed_over]
-        if not (names := {path: _relative(path, folder) for path in chosen}):
+        if not (names := _relative(root, folder, chosen)):
             kinds = "token shards, " if shards_of else ""
             raise ConfigError(
                 f"The input {root} holds no data files. Give {kinds}Parquet, JSON Lines or a saved dataset."
@@ -102,15 +103,15 @@ def list_inputs(
             if real[path] in seen:
                 del names[path]
             seen.add(real[path])
-        prefixes = _prefixes(_printable(redact(folder)), endings)
+        prefixes = _prefixes(_printable(redact_url(folder)), endings)
         prefix = next(p for p in prefixes if not any(p + name in files for name in names.values()))
         for path, name in names.items():
             files[prefix + name] = replace(chosen[path], source=prefix + name, root=number, prefix=prefix)
     return list(files.values()), ignored
 
 
-def _relative(path: str, folder: str) -> str:
-    return _printable(redact(path)[len(redact(folder)) :].removeprefix("/"))
+def _relative(root: Location, folder: str, paths: Iterable[str]) -> dict[str, str]:
+    return {path: _printable(name) for path, name in root.names_below(folder, paths).items()}
 
 
 def _as_shards(

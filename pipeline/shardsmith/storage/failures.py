@@ -1,22 +1,53 @@
 """A file system's failure as an error of ours: of the right kind, with a remedy, and without credentials."""
 
 import errno
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from shardsmith.errors import ConfigError, ShardsmithError, StorageError, redact
+from shardsmith.errors import ConfigError, ShardsmithError, StorageError, passed_through
+from shardsmith.redaction import redact, secrets_in
 
 # botocore's errors, by name, so that a local run need not import it.
 _SETUP_ERRORS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
 _SETUP_ERRNOS = {errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.EXDEV}
-_SECRET_OPTION = re.compile("key|secret|token|password|credential|connection_string", re.IGNORECASE)
 
 
-def explained(error: Exception, attempt: str, fs: Any, refused: type[ShardsmithError]) -> ShardsmithError:
+def is_storage_failure(error: Exception, fs: Any) -> bool:
+    """Return whether the operating system or a file system's library raised an exception. If not, it is our bug."""
+    if isinstance(error, OSError):
+        return True
+    if isinstance(error, ShardsmithError | MemoryError) or isinstance(fs, LocalFileSystem):
+        return False
+    # Clients raise classes of their own, and meet a wrong option or a strange answer with any class at all.
+    packages = {kind.__module__.partition(".")[0] for kind in type(fs).__mro__}
+    return passed_through(error, packages - {"shardsmith"})
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_network_trouble(error: Exception) -> bool:
+    return any(isinstance(cause, TimeoutError | ConnectionError | StorageError) for cause in _causes(error))
+
+
+def cause_of(error: Exception, path: str, options: object) -> str:
+    """Return a library's own words for a failure. It may quote a part of a URL, or a server may echo a secret."""
+    # A time-out is often wrapped in an exception that says less.
+    timeouts = [str(cause) for cause in _causes(error) if isinstance(cause, TimeoutError) and str(cause)]
+    cause = timeouts[-1] if timeouts else getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return " ".join(redact(cause, secrets_in([path, options])).split()).rstrip(".")
+
+
+def explained(error: Exception, attempt: str, fs: Any, path: str, refused: type[ShardsmithError]) -> ShardsmithError:
     """`refused` is for a missing or forbidden file."""
+    # fsspec takes every failure of a web server for a missing file.
+    if isinstance(error, FileNotFoundError) and "http" in fs.protocol and isinstance(error.__cause__, OSError):
+        error = error.__cause__
     is_local = isinstance(fs, LocalFileSystem)
     kind: type[ShardsmithError] = refused
     # The retry of an upload whose last answer was lost. s3fs takes it for a missing file.
@@ -32,15 +63,4 @@ def explained(error: Exception, attempt: str, fs: Any, refused: type[ShardsmithE
         kind, remedy = ConfigError, "Check the path, the credentials and the storage options."
     else:
         kind, remedy = StorageError, "Check the storage, then run again; finished work is kept."
-    cause = redact(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
-    for secret in _secrets(fs.storage_options):
-        cause = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", cause)
-    return kind(f"{attempt}: {' '.join(cause.split())}. {remedy}")
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and value and _SECRET_OPTION.search(name):
-            yield value
+    return kind(f"{attempt}: {cause_of(error, path, fs.storage_options)}. {remedy}")

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from fsspec.utils import glob_translate
 
-from shardsmith.errors import ConfigError, redact
+from shardsmith.errors import ConfigError
+from shardsmith.redaction import redact_url
+from shardsmith.storage.metering import request
 
 # What tells two versions of a file apart, by the names that file systems use. The first present wins.
 _VERSION_KEYS = (
@@ -72,9 +74,13 @@ def is_s3(fs: Any) -> bool:
     return "s3" in fs.protocol and not getattr(fs, "version_aware", True)
 
 
+def _ask(fs: Any, path: str, method: str, *arguments: Any, **options: Any) -> Any:
+    return request(fs, f"Cannot list {redact_url(fs.unstrip_protocol(path))}", method, *arguments, **options)
+
+
 def remote_files(fs: Any, path: str) -> Found:
     if not is_s3(fs):
-        yield from _only_files(fs, fs.find(path, detail=True))
+        yield from _only_files(fs, _ask(fs, path, "find", path, detail=True))
         return
     files = _s3_files(fs, path)
     yield from _s3_object(fs, path) if (first := next(files, None)) is None else [first]
@@ -88,7 +94,7 @@ def remote_matches(fs: Any, folder: str, pattern: str) -> Found:
         found = remote_files(fs, folder)
         yield from (file for file in found if wanted.match(re.sub("/+", "/", file[0][len(folder) :]).lstrip("/")))
         return
-    matched = fs.glob(f"{glob.escape(folder)}/{pattern}", detail=True)
+    matched = _ask(fs, folder, "glob", f"{glob.escape(folder)}/{pattern}", detail=True)
     yield from _only_files(fs, matched)
     for path in (path for path, info in matched.items() if info.get("type") == "directory"):
         yield from remote_files(fs, path)
@@ -100,30 +106,35 @@ def _only_files(fs: Any, listed: Mapping[str, Mapping[str, Any]]) -> Found:
     for path, given in listed.items():
         # Some servers list a folder as a file, and a web server's listing has only names.
         if given.get("type") != "directory" and not path.endswith("/"):
-            if (info := fs.info(path) if given.get("size") is None else given)["size"] is None:
-                raise ConfigError(f"The server does not say how large {redact(path)} is. Copy it to other storage.")
+            info = _ask(fs, path, "info", path) if given.get("size") is None else given
+            if info.get("size") is None:
+                raise ConfigError(f"The server does not say how large {redact_url(path)} is. Copy it to other storage.")
             yield path, stat_of(info)
 
 
 def _s3_files(fs: Any, path: str) -> Found:
     # s3fs gathers the whole listing first, at a kilobyte for each key.
     bucket, key, _ = fs.split_path(path)
-    request = {"Bucket": bucket, "Prefix": key and f"{key}/", **fs.req_kw}
+    query = {"Bucket": bucket, "Prefix": key and f"{key}/", **fs.req_kw}
     while True:
-        page = fs.call_s3("list_objects_v2", **request)
+        page = _ask(fs, path, "call_s3", "list_objects_v2", **query)
         for item in page.get("Contents", []):
             if not item["Key"].endswith("/"):
                 yield f"{bucket}/{item['Key']}", stat_of({"size": item["Size"], "ETag": item.get("ETag")})
         if not page.get("IsTruncated"):
             return
-        request["ContinuationToken"] = page["NextContinuationToken"]
+        if "NextContinuationToken" not in page:
+            raise OSError("the server cut its listing short, and did not say where it goes on")
+        query["ContinuationToken"] = page["NextContinuationToken"]
 
 
 def _s3_object(fs: Any, path: str) -> Found:
     bucket, key, _ = fs.split_path(path)
     with suppress(FileNotFoundError):
         if key:
-            head = fs.call_s3("head_object", Bucket=bucket, Key=key, **fs.req_kw)
+            head = _ask(fs, path, "call_s3", "head_object", Bucket=bucket, Key=key, **fs.req_kw)
             # Some servers keep a folder once it is empty, and answer for it.
+            if "ContentLength" not in head:
+                raise OSError("the server does not say how large the object is")
             if "directory" not in head.get("ContentType", ""):
                 yield path, stat_of({"size": head["ContentLength"], "ETag": head.get("ETag")})

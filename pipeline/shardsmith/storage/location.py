@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,9 +16,11 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, redact
+from shardsmith.digests import digest
+from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, passed_through
+from shardsmith.redaction import redact_url
 from shardsmith.storage import local
-from shardsmith.storage.failures import explained
+from shardsmith.storage.failures import cause_of, explained, is_network_trouble, is_storage_failure
 from shardsmith.storage.listing import (
     Found,
     Stat,
@@ -29,13 +32,12 @@ from shardsmith.storage.listing import (
     remote_matches,
     stat_of,
 )
+from shardsmith.storage.metering import metered_options, request
 from shardsmith.storage.ranges import Ranges
 from shardsmith.storage.scratch import Scratch, scratch_name, sweep
 
 _CREATE_TRIES = 3
 _HELD_BYTES = 256 << 10
-# One upload takes all 10 that botocore has by default, and whatever else is due would wait for its end.
-_S3_CONNECTIONS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,23 +49,28 @@ class Location:
 
     @classmethod
     def of(cls, url: str, options: Mapping[str, Any] | None = None) -> "Location":
-        if re.match(r"s3a?://[^/]*:.*@", url):
+        if re.match(r"s3a?://([^/]*:.*|[^/?]*)@", url):
             raise ConfigError("An S3 URL cannot hold credentials. Use the AWS variables or the storage options.")
         if scheme := re.match(r"(\w\w+):/(?!/)", url):
             raise ConfigError(
                 f"A URL starts with {scheme[1]}://, not {scheme[0]}. In Python, give a str and not a Path."
             )
-        options = {"use_listings_cache": False, **(options or {})}
+        _refuse_unusable(url)
+        options = _with_our_options(url, options or {})
         try:
-            if re.match("s3a?://", url):
-                options["config_kwargs"] = {"max_pool_connections": _S3_CONNECTIONS, **options.get("config_kwargs", {})}
             fs, path = fsspec.core.url_to_fs(url, **options)
-        except (ImportError, OSError, TypeError, ValueError) as error:
-            raise ConfigError(redact(f"Cannot open {url} ({error}). Check the URL and its options.")) from None
+        except Exception as error:
+            if not passed_through(error, ["fsspec"]):
+                raise
+            # Some file systems connect at once, and an archive is read at once.
+            attempt = f"Cannot open {redact_url(url)} ({cause_of(error, url, options)})."
+            if is_network_trouble(error):
+                raise StorageError(f"{attempt} Check the server, then run again.") from None
+            raise ConfigError(f"{attempt} Check the URL and its options.") from None
         return cls(fs, path.rstrip("/") or path)
 
     def __str__(self) -> str:
-        return self.path if self.is_local else redact(self.fs.unstrip_protocol(self.path))
+        return self.path if self.is_local else redact_url(self.fs.unstrip_protocol(self.path))
 
     def __truediv__(self, name: str) -> "Location":
         return self.at(f"{self.path.rstrip('/')}/{name}")
@@ -82,6 +89,23 @@ class Location:
     def real_paths(self, paths: Iterable[str]) -> dict[str, str]:
         return local.real_paths(paths) if self.is_local else {path: self.at(path).real_path() for path in paths}
 
+    def names_below(self, folder: str, paths: Iterable[str]) -> dict[str, str]:
+        """Return each path's name relative to a folder. The names hold no credentials, and no two are equal."""
+        if self.is_local:
+            return {path: path[len(folder) :].removeprefix("/") for path in paths}
+        start = len(redact_url(folder))
+        names = {path: redact_url(path)[start:].removeprefix("/") for path in paths}
+        # An object store's path has no scheme. A `?` in a listed key is part of its name, but a typed one is a query.
+        if self.path in names and "://" not in self.path and "?" in self.path:
+            names[self.path] = str(self).rpartition("/")[2]
+        # A web page may link to several files that differ only in their queries.
+        repeated = {name for name, count in Counter(names.values()).items() if count > 1}
+        for path, name in names.items():
+            if name in repeated:
+                stem, suffix = re.split(r"(?=\.[^/]*$|$)", name, maxsplit=1)
+                names[path] = f"{stem}~{digest(os.fsencode(path))[:12]}{suffix}"
+        return names
+
     def files(self) -> dict[str, Stat]:
         """This file, or every file below this folder, by full path. Empty when nothing is there."""
         return dict(self.walk())
@@ -96,7 +120,7 @@ class Location:
 
     def is_folder(self) -> bool:
         with self._explained("list"):
-            return bool(self.fs.isdir(self.path))
+            return bool(self._request("list", "isdir"))
 
     def matches(self, pattern: str) -> dict[str, Stat]:
         """The files that a glob matches below this folder, and those in the folders that it matches."""
@@ -106,7 +130,7 @@ class Location:
 
     def stat(self) -> Stat:
         with self._explained("read", DataError):
-            return local_stat(os.stat(self.path)) if self.is_local else stat_of(self.fs.info(self.path))
+            return local_stat(os.stat(self.path)) if self.is_local else stat_of(self._request("read", "info"))
 
     def modified(self) -> float:
         """As a timestamp, or 0 where the file system does not say."""
@@ -118,7 +142,7 @@ class Location:
         """The whole file, or None when there is none."""
         with self._explained("read"), suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
             # Otherwise s3fs asks for the size first.
-            return bytes(self.fs.cat_file(self.path, **({"max_concurrency": 1} if is_s3(self.fs) else {})))
+            return bytes(self._request("read", "cat_file", **({"max_concurrency": 1} if is_s3(self.fs) else {})))
         return None
 
     def read_range(self, start: int, end: int) -> bytes:
@@ -126,7 +150,7 @@ class Location:
             if self.is_local:
                 with local.opened_at(self.path, start) as file:
                     return file.read(end - start)
-            data = bytes(self.fs.cat_file(self.path, start=start, end=end))
+            data = bytes(self._request("read", "cat_file", start=start, end=end))
         if len(data) > end - start:
             raise DataError(f"The server of {self} does not send parts of a file. Copy it to other storage.")
         return data
@@ -182,7 +206,7 @@ class Location:
             if self.is_local:
                 local.in_folder(posixpath.dirname(self.path), partial(os.replace, scratch.name, self.path))
             else:
-                self.fs.put_file(scratch.name, self.path)
+                request(self.fs, f"Cannot write {self}", "put_file", scratch.name, self.path)
                 scratch.discard()
 
     def create(self, data: bytes) -> bool:
@@ -190,7 +214,7 @@ class Location:
         with self._explained("write"):
             for _ in range(_CREATE_TRIES):
                 try:
-                    self.fs.pipe_file(self.path, data, mode="create")
+                    self._request("write", "pipe_file", data, mode="create")
                     return True
                 except OSError as error:
                     # Servers word the refusal differently, and a retry may have met its own first try.
@@ -211,11 +235,12 @@ class Location:
         """On the server, where both are on the same one."""
         if not self.is_local and self.fs == source.fs:
             with self._explained("write"):
+                # A server sends next to nothing while it copies, so this request has no meter.
                 self.fs.cp_file(source.path, self.path)
             return
         with self.at(self.path.rpartition("/")[0]).spool() as scratch:
             with source._explained("copy"):
-                source.fs.get_file(source.path, scratch.name)
+                source._request("copy", "get_file", scratch.name)
             self.publish(scratch)
 
     def write(
@@ -246,16 +271,19 @@ class Location:
 
     def remove(self) -> None:
         with self._explained("remove"), suppress(FileNotFoundError):
-            self.fs.rm_file(self.path)
+            self._request("remove", "rm_file")
 
     @contextmanager
     def _explained(self, verb: str, refused: type[ShardsmithError] = ConfigError) -> Iterator[None]:
         try:
             yield
-        except ShardsmithError:
-            raise
         except Exception as error:
-            raise explained(error, f"Cannot {verb} {self}", self.fs, refused) from None
+            if not is_storage_failure(error, self.fs):
+                raise
+            raise explained(error, f"Cannot {verb} {self}", self.fs, self.path, refused) from None
+
+    def _request(self, verb: str, method: str, *arguments: Any, **options: Any) -> Any:
+        return request(self.fs, f"Cannot {verb} {self}", method, self.path, *arguments, **options)
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,6 +298,28 @@ class _Held(Location):
 
     def open(self, size: int, buffer_bytes: int) -> io.BufferedReader:
         return io.BufferedReader(io.BytesIO(self.data), min(buffer_bytes, size))
+
+
+def _with_our_options(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    first, *inner = (fsspec.utils.get_protocol(link + "://") for link in url.split("::"))
+    options = metered_options(first, {"use_listings_cache": False, **given})
+    # In a chained URL, the options of each inner file system stand under its protocol.
+    for protocol in inner:
+        if isinstance(own := options.get(protocol, {}), dict) and (metered := metered_options(protocol, own)):
+            options[protocol] = metered
+    return options
+
+
+def _refuse_unusable(url: str) -> None:
+    try:
+        is_usable = b"\0" not in os.fsencode(url)
+    except UnicodeEncodeError:
+        is_usable = False
+    if not is_usable:
+        raise ConfigError(f"The path {redact_url(url)!r} holds a character that no path can have. Correct it.")
+    # A local path is printed as it is, so one that only looks like a URL with a query must not get that far.
+    if not is_remote(url) and redact_url(url) != url and not os.path.lexists(url.partition("://")[2]):
+        raise ConfigError(f"{redact_url(url)} is a local path, and cannot have a query or a user. Remove that part.")
 
 
 def is_remote(url: str) -> bool:
