@@ -1,10 +1,12 @@
 """`doctor`: what a tokenizer is, and what in it can go wrong in training."""
 
 from shardsmith.chat.examination import examine
+from shardsmith.errors import ConfigError
 from shardsmith.options import Settings
 from shardsmith.result import Diagnosis, SpecialTokens, Symptom
 from shardsmith.tokenizer import model, special, symptoms
 from shardsmith.tokenizer.backend import id_bits
+from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.loading import Opened, encoder_for, open_tokenizer
 
 _ORDER = ("error", "warning", "note")
@@ -12,6 +14,15 @@ _ORDER = ("error", "warning", "note")
 
 def doctor(settings: Settings) -> Diagnosis:
     opened = open_tokenizer(settings["tokenizer"], [], for_bulk=False)
+    try:
+        return _diagnose(opened, settings)
+    except LibraryError as error:
+        raise ConfigError(
+            f"The tokenizer {opened.name} fails on a test text: {error}. Correct the file, or download it again."
+        ) from None
+
+
+def _diagnose(opened: Opened, settings: Settings) -> Diagnosis:
     backend, claims = opened.backend, opened.claims
     vocabulary = backend.build_vocabulary()
     declared = {role: special.stated(backend, claims, role) for role in ("bos", "eos", "pad")}

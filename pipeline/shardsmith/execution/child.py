@@ -49,6 +49,9 @@ class Child:
             last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise Died(status, redact(last)[:300]) from None
 
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
     def hang_up(self) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError):
@@ -86,7 +89,8 @@ class Parent:
         return self._inbox.get()
 
     def send(self, message: object) -> None:
-        pickle.dump(message, self._answers)
+        # A message that cannot be pickled must leave nothing in the pipe, or the report of that bug would be lost.
+        self._answers.write(pickle.dumps(message))
         self._answers.flush()
 
     def hang_up(self) -> None:

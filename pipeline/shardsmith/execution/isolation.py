@@ -2,29 +2,36 @@
 
 A crash proves nothing by itself: machines are taken away, and processes are killed for their neighbours' memory.
 So a row is given up only when it alone has crashed two fresh processes, under a parent that lived to see it.
+A signal from outside, such as SIGTERM, never counts against a row.
+
+SIGKILL can be either. The kernel and programs such as earlyoom send it to a process that takes too much memory,
+and people and schedulers send it for reasons of their own. Its sender cannot be known, so it needs more proof:
+the row must end five fresh processes in a row, while an idle process that started just before them stays alive.
 """
 
 import os
 import pickle
 import queue
 import signal
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardsmith.errors import ShardsmithError, StorageError
+from shardsmith.errors import StorageError, classify
 from shardsmith.execution.child import Child, Died, Parent
 from shardsmith.tuning import tune_process
 
 _PROOFS = 2
+_PROOFS_OF_A_KILL = 5
 _UNEXPLAINED_CRASHES = 3
 # More than this in one unit is a fault of the machine or a library, and good documents must not pay for it.
 _MOST_CRASHERS = 16
 # Each fresh process narrows the suspects by this factor.
 _PIECES = 256
+# A process gets these signals for what it has done itself.
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
 
 
 class Crashing(StorageError):
@@ -35,7 +42,8 @@ class Crashing(StorageError):
 class _Crash(Exception):
     how: str
     rows: range | None
-    """Those that the rules were working on."""
+    """The rows that may be to blame: those that the rules were working on, unless the signal came from outside."""
+    signal_number: int | None
 
 
 class Isolation:
@@ -56,34 +64,40 @@ class Isolation:
             try:
                 outcome = _ask(child, unit, None, new_try())
             except _Crash as crash:
-                last = crash
+                crashes = [crash]
             else:
                 self._idle.put(child)
                 return outcome
-            proof = self._single_out(unit, last) if may_reject else None
-            if proof and proof.rows and len(unit.crashers) < _MOST_CRASHERS:
-                cause = f"it alone crashed a fresh process twice ({proof.how})"
-                unit = replace(unit, crashers=(*unit.crashers, (proof.rows.start, cause)))
-            elif proof or (unexplained := unexplained + 1) == _UNEXPLAINED_CRASHES:
-                name = unit.file.source if hasattr(unit, "file") else "one unit"
-                blame = f"more than {_MOST_CRASHERS} documents do so" if proof else "no single document does so"
-                raise Crashing(
-                    f"The work on {name} keeps crashing its process ({last.how}), and {blame}. "
-                    "Check the memory, the installation and the file, then run again; finished work is kept."
-                )
+            if may_reject and (row := self._single_out(unit, crashes)) is not None:
+                if len(unit.crashers) == _MOST_CRASHERS:
+                    raise _keeps_crashing(unit, crashes[-1], f"more than {_MOST_CRASHERS} documents do so")
+                cause = f"it alone crashed a fresh process twice ({crashes[-1].how})"
+                unit = replace(unit, crashers=(*unit.crashers, (row, cause)))
+                continue
+            # The trials repeat one crash, but each signal from outside is an event of its own.
+            unexplained += max(sum(map(_may_be_from_outside, crashes)), 1)
+            if unexplained >= _UNEXPLAINED_CRASHES:
+                raise _keeps_crashing(unit, crashes[-1], "no single document does so")
 
-    def _single_out(self, unit: Any, crash: _Crash) -> _Crash | None:
-        """The last crash of the row that is proven to cause them, if one is."""
-        alone = 0
-        while crash.rows and alone < _PROOFS:
-            alone += len(crash.rows) == 1
-            try:
-                with closing(self._start()) as child:
-                    _ask(child, unit, crash.rows, lambda *_: None)
-                return None
-            except _Crash as again:
-                crash = again
-        return crash if crash.rows else None
+    def _single_out(self, unit: Any, crashes: list[_Crash]) -> int | None:
+        """Return the row that is proven to cause the crash, if one is. The trials' crashes are added to the list."""
+        alone, needed, witness = 0, _PROOFS, None
+        with ExitStack() as held:
+            while (rows := crashes[-1].rows) and alone < needed:
+                alone += len(rows) == 1
+                if crashes[-1].signal_number == signal.SIGKILL and witness is None:
+                    witness = held.enter_context(closing(self._start()))
+                try:
+                    with closing(self._start()) as child:
+                        _ask(child, unit, rows, lambda *_: None)
+                    return None
+                except _Crash as again:
+                    crashes.append(again)
+                if crashes[-1].signal_number == signal.SIGKILL:
+                    needed = _PROOFS_OF_A_KILL
+                if witness and not witness.is_alive():
+                    return None
+        return rows.start if rows else None
 
     def _start(self) -> Child:
         child = Child(__name__)
@@ -115,9 +129,28 @@ def _ask(child: Child, unit: Any, suspects: range | None, advance: Callable[[int
         child.close()
         if not isinstance(error, Died):
             raise
-        killed = error.status < 0
-        how = signal.strsignal(-error.status) if killed else error.last_words or f"exit status {error.status}"
-        raise _Crash(str(how).lower(), rows) from None
+        if error.status >= 0:
+            raise _Crash((error.last_words or f"exit status {error.status}").lower(), rows, None) from None
+        number = -error.status
+        suspected = rows if number in _FAULTS or number == signal.SIGKILL else None
+        raise _Crash(str(signal.strsignal(number)).lower(), suspected, number) from None
+
+
+def _may_be_from_outside(crash: _Crash) -> bool:
+    return crash.signal_number is not None and crash.signal_number not in _FAULTS
+
+
+def _keeps_crashing(unit: Any, last: _Crash, blame: str) -> Crashing:
+    name = unit.file.source if hasattr(unit, "file") else "one unit"
+    if _may_be_from_outside(last) and last.signal_number != signal.SIGKILL:
+        return Crashing(
+            f"A signal from outside ({last.how}) keeps stopping the process that works on {name}. "
+            "No document is to blame. Find out what sends the signal, then run again; finished work is kept."
+        )
+    return Crashing(
+        f"The work on {name} keeps crashing its process ({last.how}), and {blame}. "
+        "Check the memory, the installation and the file, then run again; finished work is kept."
+    )
 
 
 class _Acquitted(Exception):
@@ -152,26 +185,26 @@ def _serve(parent: Parent, task: Any, unit: Any, suspects: range | None) -> Any:
 
 
 def main() -> None:
+    # The parent must see SIGINT as the signal that it is, and not as an exception in our code.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     tune_process()
     # When memory runs out, the kernel should take this process and not the one that watches it.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     parent = Parent()
     try:
-        from shardsmith.tokenizer.library import threads_per_call
+        from shardsmith.tokenizer.library import one_thread
 
-        with threads_per_call(1):
+        with one_thread:
             task = pickle.loads(parent.receive())
             while True:
                 parent.send(("done", _serve(parent, task, *pickle.loads(parent.receive()))))
     except MemoryError:
         os.write(2, b"\nout of memory\n")
         os._exit(1)
-    except ShardsmithError as error:
-        parent.send(("error", error))
-    except BaseException:
-        # A bug of ours is no document's fault.
-        parent.send(("error", RuntimeError(traceback.format_exc())))
+    except BaseException as error:
+        # A bug of ours is no document's fault, so it must not look like a crash.
+        parent.send(("error", classify(error)))
     finally:
         parent.hang_up()
 

@@ -11,7 +11,7 @@ from typing import Any
 from shardsmith.execution.attempts import Attempts
 from shardsmith.execution.bundles import bundle
 from shardsmith.execution.task import Advance, AnyUnit, Outcome
-from shardsmith.tokenizer.library import threads_per_call
+from shardsmith.tokenizer.library import one_thread
 
 
 def run_in_threads(
@@ -52,7 +52,7 @@ def run_in_threads(
             pool.submit(task.process_all, some, advance_or_stop, each).add_done_callback(finished.put)
 
     waiting = iter(bundles)
-    with threads_per_call(1), ThreadPoolExecutor(workers) as spare, ThreadPoolExecutor(workers * lanes) as pool:
+    with one_thread, ThreadPoolExecutor(workers) as spare, ThreadPoolExecutor(workers * lanes) as pool:
         try:
             submit(8 * workers * lanes)
             while unfinished:

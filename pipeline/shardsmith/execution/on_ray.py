@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
-from shardsmith.errors import ConfigError, ShardsmithError, StorageError
+from shardsmith.errors import ConfigError, InternalError, ShardsmithError, StorageError
 from shardsmith.execution.bundles import bundle
 from shardsmith.execution.child import Child, Died
 from shardsmith.execution.ray_actor import Done, Work, for_hire, packed, unpacked
@@ -40,7 +40,7 @@ class RayExecutor(ExitStack):
             return
         try:
             parts = urlsplit(f"//{address}")
-            if "://" in address or not parts.hostname or not parts.port:
+            if any(sign in address for sign in "/@?") or not parts.hostname or not parts.port:
                 raise ValueError(address)
             socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
         except ValueError:
@@ -78,7 +78,7 @@ def _through(driver: Child, work: Work, last: bool) -> Generator[Done]:
     work.tasks.clear()
     try:
         for done in iter(driver.receive, None):
-            if isinstance(done, ShardsmithError):
+            if isinstance(done, ShardsmithError | InternalError):
                 raise done
             yield done
     except Died as died:

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardsmith.errors import ConfigError, ShardsmithError
+from shardsmith.errors import ConfigError, InternalError, ShardsmithError, classify
 from shardsmith.execution.metrics import counts_of
 from shardsmith.result import Counts
 from shardsmith.tuning import tune_process
@@ -76,7 +76,7 @@ class Hired:
 
         from shardsmith.execution.attempts import Attempts
         from shardsmith.execution.task import libraries
-        from shardsmith.tokenizer.library import threads_per_call
+        from shardsmith.tokenizer.library import one_thread
 
         versions, job = pickle.loads(self._pickled)
         if libraries() != versions:
@@ -85,11 +85,17 @@ class Hired:
                 "Install the same versions on every node."
             )
         # Ray does not limit Rust thread pools, and each actor has one core.
-        self._held.enter_context(threads_per_call(1))
+        self._held.enter_context(one_thread)
         # Ray gives a restarted actor the tasks that it died on, and one of them may be why.
         with warnings.catch_warnings(action="ignore"):  # It uses a deprecated property of Ray's own.
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
-        attempts = Attempts(pickle.loads(job), isolate=restarted)
+        try:
+            task = pickle.loads(job)
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"A Ray worker lacks the module {error.name}. Install the same packages on every node."
+            ) from None
+        attempts = Attempts(task, isolate=restarted)
         attempts.task.check_node()
         return attempts
 
@@ -110,11 +116,14 @@ class Actor:
 
         return pa.table({"done": [pickle.dumps(self._run(task)) for task in batch["task"].to_pylist()]})
 
-    def _run(self, task: bytes) -> Done | ShardsmithError:
+    def _run(self, task: bytes) -> Done | ShardsmithError | InternalError:
+        """Return a failure as a value, so that Ray neither logs it nor takes it for trouble of its own."""
         steps: list[tuple[int, int]] = []
         try:
             outcomes = self._job.process(unpacked(task), lambda *step: steps.append(step))
-        except ShardsmithError as error:
-            return error
-        size, tokens = sum(size for size, _ in steps), sum(tokens for _, tokens in steps)
-        return Done(len(outcomes), size, tokens, counts_of(outcomes), packed(outcomes))
+            size, tokens = sum(size for size, _ in steps), sum(tokens for _, tokens in steps)
+            return Done(len(outcomes), size, tokens, counts_of(outcomes), packed(outcomes))
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A Rust panic is not an Exception.
+            return classify(error)

@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
-from shardsmith.errors import ConfigError, ShardsmithError, StorageError
+from shardsmith.errors import ConfigError, InternalError, ShardsmithError, StorageError, format_bug
 from shardsmith.execution.metrics import Metrics
 from shardsmith.execution.ray_actor import Actor, Done, Work
+from shardsmith.tuning import BORROWING
 
 # Without a limit, Ray would retry a unit that kills its actor for ever. But until it has given up on a lost node,
 # which can take a minute, it also spends a retry on each failure to reach the actor, at most 5 seconds apart.
@@ -43,6 +44,11 @@ def require_shared(paths: dict[str, str]) -> None:
 
 def map_on_actors(work: Work) -> Generator[Done]:
     """Tasks finish in any order."""
+    with explained():
+        yield from drain(_mapped(work))
+
+
+def _mapped(work: Work) -> Any:
     import ray.data
 
     require_shared(work.shared)
@@ -68,19 +74,20 @@ def map_on_actors(work: Work) -> Generator[Done]:
     # A unit gives no output until it is done, and a huge gzip file can take hours.
     dataset.context.execution_no_progress_timeout_s = -1
     dataset.context.print_on_execution_start = False
-    with explained():
-        yield from drain(dataset)
+    return dataset
 
 
 def on_actors(dataset: Any, actor: type, **options: Any) -> Any:
     """`map_batches` with a limit on retries, and with a context that can be changed without changing the caller's."""
-    with warnings.catch_warnings():
+    with BORROWING, warnings.catch_warnings():
         # Ray 2.61 warns of extra options, though it has no other way to set this one.
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         mapped = type(dataset).copy(dataset, _deep_copy=True)
         mapped = mapped.map_batches(actor, batch_format="pyarrow", max_task_retries=_RETRIES, **options)
     # Whatever is passed over would be rows that no one has accounted for.
     mapped.context.max_errored_blocks = 0
+    # Otherwise Ray wraps an actor's exception in one of its own, and a bug would look like trouble with the cluster.
+    mapped.context.raise_original_map_exception = True
     return mapped
 
 
@@ -89,7 +96,7 @@ def drain(dataset: Any) -> Generator[Done]:
     metrics = Metrics()
     for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
         for done in map(pickle.loads, cast(Any, batch)["done"].to_pylist()):
-            if isinstance(done, ShardsmithError):
+            if isinstance(done, ShardsmithError | InternalError):
                 raise done
             metrics.add(done.units, done.size, done.counts)
             yield done
@@ -97,6 +104,7 @@ def drain(dataset: Any) -> Generator[Done]:
 
 @contextmanager
 def explained(*passing: type[Exception]) -> Iterator[None]:
+    """Turn Ray's own failures into a `StorageError`, and a bug that Ray only reports into an `InternalError`."""
     from ray.exceptions import RayError
 
     try:
@@ -104,8 +112,25 @@ def explained(*passing: type[Exception]) -> Iterator[None]:
     except passing:
         raise
     except RayError as error:
+        if _is_bug(error):
+            raise InternalError(format_bug(error)) from None
         cause = str(getattr(error, "cause", None) or error).strip().splitlines()
         raise StorageError(
             f"Ray could not finish the job: {type(error).__name__}: {' '.join(cause)[:300]} "
             "Check that every node has shardsmith and enough memory, then run again; finished work is kept."
         ) from None
+
+
+def _is_bug(error: Exception) -> bool:
+    """Return whether the code on an actor raised an exception that neither Ray nor the node is to blame for."""
+    from ray.exceptions import RayActorError, RayError, RayTaskError
+
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        # Ray keeps only the text of that exception.
+        return "ModuleNotFoundError" not in str(error)
+    if not isinstance(error, RayTaskError):
+        return False
+    cause: BaseException = error
+    while isinstance(cause, RayTaskError):
+        cause = cause.cause
+    return not isinstance(cause, RayError | ImportError | MemoryError | OSError | KeyboardInterrupt | SystemExit)

@@ -8,12 +8,11 @@ its process has died, and everything here ends.
 import shutil
 import tempfile
 import threading
-import traceback
 from contextlib import suppress
 
 import psutil
 
-from shardsmith.errors import ShardsmithError
+from shardsmith.errors import StorageError, classify, passed_through
 from shardsmith.execution import ray_session
 from shardsmith.execution.child import Parent
 from shardsmith.execution.ray_data import map_on_actors
@@ -44,12 +43,20 @@ def main() -> None:
             if last and address:
                 ray_session.leave()
             parent.send(None)
-    except ShardsmithError as error:
-        parent.send(error)
-    except Exception:
-        traceback.print_exc()
+    except (KeyboardInterrupt, SystemExit):
+        # Ray turns SIGTERM into SystemExit. The parent reports an early end as trouble with the cluster.
+        raise
+    except BaseException as error:
+        parent.send(_explain(error))
     finally:
         parent.hang_up()
+
+
+def _explain(error: BaseException) -> Exception:
+    # Ray reports some losses of its cluster with Python's own exceptions.
+    if isinstance(error, OSError) and passed_through(error, ["ray"]):
+        return StorageError(f"Ray stopped early ({error}). Run again; finished work is kept.")
+    return classify(error)
 
 
 def _clean_up(folder: str, private: bool) -> None:

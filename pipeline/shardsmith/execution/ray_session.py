@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from shardsmith.errors import StorageError
+from shardsmith.errors import StorageError, redact
 
 # Only unit descriptions, records and one copy of the tokenizer pass through it.
 _OBJECT_STORE_BYTES = 512 << 20
+# `ray.init` reports trouble with many classes, a bare `Exception` among them. These mean that we called it wrongly.
+_WRONG_CALL = (TypeError, LookupError, AttributeError, NameError)
 
 
 @contextmanager
@@ -51,7 +53,14 @@ def start(cpus: int, folder: str) -> None:
         # A private instance has none, and on two cores they take more than a second to start.
         mock.patch("ray._private.node.Node.start_monitor").start()
         mock.patch("ray._private.node.Node.start_log_monitor").start()
-        ray.init(address="local", num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, _temp_dir=folder, **safe)
+        try:
+            ray.init(address="local", num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, _temp_dir=folder, **safe)
+        except _WRONG_CALL:
+            raise
+        except Exception as error:
+            raise StorageError(
+                f"Ray could not start: {_briefly(error)} Check the memory and TMPDIR, or use --executor local."
+            ) from None
         importing.join()
     resources = ray.data.ExecutionResources.from_resource_dict(ray.cluster_resources())
     fixed_size = mock.Mock(try_trigger_scaling=lambda: None, get_total_resources=lambda: resources)
@@ -66,11 +75,17 @@ def join(address: str) -> None:
 
     try:
         ray.init(address=address)
+    except _WRONG_CALL:
+        raise
     except Exception as error:
         raise StorageError(
-            f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:300]} "
+            f"Cannot join the Ray cluster at {address}: {_briefly(error)} "
             "Check that it runs this version of Ray and Python, and RAY_AUTH_TOKEN if it needs one."
         ) from None
+
+
+def _briefly(error: Exception) -> str:
+    return " ".join(redact(str(error)).split())[:300]
 
 
 def leave() -> None:

@@ -19,8 +19,9 @@ from shardsmith.options import Settings
 from shardsmith.output.schema import CLAIM, MANIFEST, TOKENIZER, Claim, Head, Manifest, Shard, Stored, decode
 from shardsmith.storage import Location, Stat, for_each
 from shardsmith.tokenizer import special
-from shardsmith.tokenizer.backend import Backend, LibraryError, library_errors
+from shardsmith.tokenizer.backend import Backend
 from shardsmith.tokenizer.encoder import Encoder, open_backend
+from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.loading import encoder_for, open_tokenizer
 from shardsmith.tokenizer.ranks import SETTINGS_FILE
 from shardsmith.tokenizer.sources import read_folder
@@ -110,8 +111,7 @@ class Finished:
             if SETTINGS_FILE in files:
                 # The fast form of a tiktoken encoding takes a second or two to load, and only helps to encode.
                 files.pop("tokenizer.json", None)
-            with library_errors():
-                backend = open_backend(files, [])
+            backend = open_backend(files, [])
         self._check_identity(backend)
         return backend
 
@@ -119,7 +119,7 @@ class Finished:
     def _loading_tokenizer(self) -> Iterator[None]:
         try:
             yield
-        except (ConfigError, KeyError, LibraryError):
+        except (ConfigError, LibraryError):
             raise damaged(f"{self.folder / TOKENIZER} holds no tokenizer that loads", "bad_tokenizer") from None
 
     def _check_identity(self, backend: Backend) -> None:

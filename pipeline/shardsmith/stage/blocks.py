@@ -15,7 +15,7 @@ from ray.exceptions import RayTaskError
 from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.commands.conversations import for_conversations
 from shardsmith.digests import digest
-from shardsmith.errors import ConfigError, DataError, ShardsmithError
+from shardsmith.errors import ConfigError, DataError, InternalError, ShardsmithError, classify
 from shardsmith.execution.flow import Flow, Unit
 from shardsmith.execution.ray_actor import Hired, for_hire
 from shardsmith.execution.ray_data import explained, on_actors
@@ -111,8 +111,16 @@ class _Tokenize:
         self._hired = hire()
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        if len(block):
-            yield self._hired.job().on_block(block, lambda unit: self._hired.process([unit], lambda *_: None)[0])
+        if not len(block):
+            return
+        try:
+            done = self._hired.job().on_block(block, lambda unit: self._hired.process([unit], lambda *_: None)[0])
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:
+            # The driver can then tell a bug of ours from one in the caller's own steps.
+            raise classify(error) from None
+        yield done
 
 
 def map_blocks(dataset: ray.data.Dataset, stage: Stage, workers: int | None) -> ray.data.Dataset:
@@ -130,7 +138,6 @@ def map_blocks(dataset: ray.data.Dataset, stage: Stage, workers: int | None) -> 
         num_cpus=int(not shares),
     )
     mapped.context.execution_options.preserve_order = True
-    mapped.context.raise_original_map_exception = True
     return mapped
 
 
@@ -141,6 +148,6 @@ def own_errors() -> Iterator[None]:
         try:
             yield
         except RayTaskError as error:
-            if isinstance(error.cause, ShardsmithError):
+            if isinstance(error.cause, ShardsmithError | InternalError):
                 raise error.cause from None
             raise

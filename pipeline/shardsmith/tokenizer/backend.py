@@ -1,7 +1,6 @@
 """What shardsmith needs from a tokenizer library."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -9,7 +8,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardsmith.batch import Ids, Offsets
-from shardsmith.errors import ShardsmithError
 from shardsmith.tokenizer.anatomy import Anatomy
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
@@ -22,20 +20,6 @@ MAX_ID = (1 << 24) - 1
 
 def id_bits(size: int) -> int:
     return 16 if size <= 1 << 16 else 32
-
-
-class LibraryError(Exception):
-    """A tokenizer library refused its input, or panicked on it."""
-
-
-@contextmanager
-def library_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ShardsmithError, MemoryError, KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # A Rust panic is not an Exception.
-        raise LibraryError(str(error)[:300] or type(error).__name__) from None
 
 
 class Backend(Protocol):

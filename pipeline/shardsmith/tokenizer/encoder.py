@@ -13,7 +13,8 @@ from shardsmith.batch import Batch, Flags, Ids, Offsets, flatten
 from shardsmith.errors import ConfigError
 from shardsmith.ledger import Ledger
 from shardsmith.result import SpecialTokens
-from shardsmith.tokenizer.backend import Backend, Files, LibraryError, library_errors
+from shardsmith.tokenizer.backend import Backend, Files
+from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.ranks import SETTINGS_FILE, Definition
 from shardsmith.tokenizer.spotting import Spotter
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
@@ -22,6 +23,8 @@ from shardsmith.tokenizer.vocabulary import Vocabulary
 
 def open_backend(files: Files, allowed: Sequence[str]) -> Backend:
     if SETTINGS_FILE not in files:
+        if "tokenizer.json" not in files:
+            raise LibraryError("there is no tokenizer.json")
         return TokenizersBackend(files["tokenizer.json"], allowed)
     from shardsmith.tokenizer.tiktoken_backend import TiktokenBackend
 
@@ -148,8 +151,7 @@ class Encoder:
         sequences = list(map(batch.sequence, range(len(batch)))) if matched else []
         for row in matched:
             try:
-                with library_errors():
-                    sequences[row] = self.backend.encode_without(texts[row].as_py(), self._reserved)
+                sequences[row] = self.backend.encode_without(texts[row].as_py(), self._reserved)
             except LibraryError as error:
                 failures[row] = str(error)
             spelled[row] = True
@@ -160,8 +162,7 @@ class Encoder:
     def _encode_apart(self, texts: pa.Array, first: int, failures: dict[int, str]) -> tuple[Ids, Offsets]:
         """Halve a batch that fails, so that the failure costs only the row that causes it."""
         try:
-            with library_errors():
-                return self.backend.encode_column(texts)
+            return self.backend.encode_column(texts)
         except LibraryError as error:
             if len(texts) <= 1:
                 failures[first] = str(error)

@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 
 from shardsmith.batch import Ids, Offsets, as_texts, offsets_of, raw_bytes
 from shardsmith.tokenizer import library
-from shardsmith.tokenizer.backend import LibraryError, library_errors
+from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.file import Sections, added_token, parsed
+from shardsmith.tokenizer.head_start import compile_parsed
 from shardsmith.tokenizer.patterns import FRAGMENTS
 
 Encode = Callable[[pa.Array], tuple[Ids, Offsets]]
@@ -31,7 +32,7 @@ _JOINED_ROWS = 512
 
 
 def compiled_from(spec: Sections) -> library.Compiled:
-    return library.parse(msgspec.json.encode(spec)).compile()
+    return compile_parsed(library.parse(msgspec.json.encode(spec)))
 
 
 def agree(first: Encode, second: Encode, texts: list[str]) -> bool:
@@ -58,7 +59,7 @@ class Shortcut:
             # With 0.x nearly all the time goes to what no shortcut avoids.
             if self._worth < 0 and self._prepare and not library.IS_OLD:
                 prepare, self._prepare = self._prepare, None
-                with suppress(LibraryError), library_errors():
+                with suppress(LibraryError):
                     self._encode = prepare()
             return self._encode
 

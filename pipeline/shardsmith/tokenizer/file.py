@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from shardsmith.result import Token
+from shardsmith.tokenizer.failures import library_errors
 
 Sections = dict[str, Any]
 """An object's members. Those that were read are left unparsed: a vocabulary takes 0.2 s to parse in full."""
@@ -27,13 +28,17 @@ class ModelSettings(msgspec.Struct):
 
 
 def sections_of(json: bytes | str | msgspec.Raw) -> Sections:
-    return msgspec.json.decode(json, type=dict[str, msgspec.Raw])
+    with library_errors():
+        return msgspec.json.decode(json, type=dict[str, msgspec.Raw])
 
 
 def parsed(sections: Sections, key: str) -> Any:
     """None if it is missing."""
     value = sections.get(key)
-    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+    if not isinstance(value, msgspec.Raw):
+        return value
+    with library_errors():
+        return msgspec.json.decode(value)
 
 
 def is_version_2(sections: Sections) -> bool:

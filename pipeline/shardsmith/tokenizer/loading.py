@@ -4,12 +4,14 @@ import codecs
 import json
 from dataclasses import dataclass, replace
 
-from shardsmith.errors import ConfigError, redact
+from shardsmith.errors import ConfigError
 from shardsmith.options import Settings, TiktokenSettings
+from shardsmith.redaction import redact_url
 from shardsmith.result import SpecialTokens
 from shardsmith.tokenizer import conversion, library, ranks, sources, special
-from shardsmith.tokenizer.backend import MAX_ID, Backend, Files, LibraryError, library_errors
+from shardsmith.tokenizer.backend import MAX_ID, Backend, Files
 from shardsmith.tokenizer.encoder import Encoder, Spec
+from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.file import make_repeatable, with_template
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 
@@ -44,7 +46,7 @@ def open_tokenizer(
     """
     if isinstance(given, str) and given.startswith("tiktoken:") and found is None:
         given = TiktokenSettings(base=given.removeprefix("tiktoken:"))
-    name = redact(given if isinstance(given, str) else f"tiktoken:{given.get('base') or given.get('ranks')}")
+    name = redact_url(given if isinstance(given, str) else f"tiktoken:{given.get('base') or given.get('ranks')}")
     if found is None:
         found = sources.fetch(given) if isinstance(given, str) else {}
     claims = special.Claims(
@@ -54,14 +56,14 @@ def open_tokenizer(
     )
     notes: list[str] = []
     try:
-        with library_errors():
-            if not isinstance(given, str) or ranks.SETTINGS_FILE in found:
-                definition = ranks.Definition.from_files(found) if isinstance(given, str) else ranks.define(given)
-                backend, files = _tiktoken(
-                    replace(definition, convert=definition.convert and for_bulk), allowed, claims, notes
-                )
-            else:
-                backend, files = _tokenizers(found["tokenizer.json"], allowed, claims, notes)
+        if not isinstance(given, str) or ranks.SETTINGS_FILE in found:
+            definition = ranks.Definition.from_files(found) if isinstance(given, str) else ranks.define(given)
+            definition = replace(definition, convert=definition.convert and for_bulk)
+            backend, files = _tiktoken(definition, allowed, claims, notes)
+        elif "tokenizer.json" in found:
+            backend, files = _tokenizers(found["tokenizer.json"], allowed, claims, notes)
+        else:
+            raise LibraryError("there is no tokenizer.json")
     except LibraryError as error:
         raise ConfigError(
             f"Cannot load the tokenizer {name}: {error}. It must be a complete tokenizer.json whose parts "
@@ -117,8 +119,10 @@ def _tiktoken(
     if not claims.by_name["tokenizer_config.json"]:
         ends = [token for token in definition.special if special.letters(token) == "endoftext"]
         claims.by_name |= {f"tiktoken's end-of-text token {token}": {"eos_token": token} for token in ends}
-    elif bos := claims.by_name["tokenizer_config.json"].get("bos_token"):
+    elif bos := special.spellings(claims, "bos").get("tokenizer_config.json"):
         # A frozen encoding names a BOS only if its run added one.
+        if bos not in definition.special:
+            raise LibraryError(f"its BOS token {bos!r} is not one of its special tokens")
         claims.before = [definition.special[bos]]
     files = definition.to_files()
     if converted := conversion.convert(definition):

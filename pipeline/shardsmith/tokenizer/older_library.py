@@ -14,6 +14,7 @@ import numpy as np
 import tokenizers
 
 from shardsmith.batch import Ids
+from shardsmith.tokenizer.failures import LibraryError, library_errors
 from shardsmith.tokenizer.file import Sections, is_version_2, parsed, sections_of
 from shardsmith.tokenizer.patterns import GPT2, PORTABLE, split_by
 
@@ -26,8 +27,13 @@ class Tokenizer:
     def __init__(self, json: bytes) -> None:
         self._given = sections_of(json)
         if is_version_2(self._given):
-            json = msgspec.json.encode(_as_version_1(self._given))
-        self._tokenizer = cast(Any, tokenizers.Tokenizer).from_str(json.decode())
+            # No library has checked this file yet, so any part of it may be missing or of another type.
+            try:
+                json = msgspec.json.encode(_as_version_1(self._given))
+            except (KeyError, TypeError, AttributeError) as error:
+                raise LibraryError(f"it is not a valid file of version 2.0 ({error!r})") from None
+        with library_errors():
+            self._tokenizer = cast(Any, tokenizers.Tokenizer).from_str(json.decode())
         self._tokenizer.encode_special_tokens = True
 
     def compile(self) -> "Compiled":
@@ -44,11 +50,12 @@ class Tokenizer:
 
     def _template(self) -> _Step:
         """Whatever the kind of post-processor, its ids are those around a text that are not the text's."""
-        text = self._tokenizer.encode("", add_special_tokens=False)
+        with library_errors():
+            text = self._tokenizer.encode("", add_special_tokens=False)
         text.pad(1, pad_id=(mark := (1 << 32) - 1))
-        return {
-            "single": [{"seq": "A"} if id == mark else {"ids": [id]} for id in self._tokenizer.post_process(text).ids]
-        }
+        with library_errors():
+            framed = self._tokenizer.post_process(text)
+        return {"single": [{"seq": "A"} if id == mark else {"ids": [id]} for id in framed.ids]}
 
 
 class Compiled:
@@ -60,7 +67,8 @@ class Compiled:
 
     def encode(self, texts: list[str]) -> list[Ids]:
         # Only the calls for batches release the GIL.
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        with library_errors():
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
 
@@ -106,7 +114,7 @@ def _as_version_2(spec: Sections) -> Sections:
         spaces = {"type": "PrefixSpace"} if last["add_prefix_space"] else spaces
         steps += [split_by(GPT2)] * last["use_regex"]
     if odd := {"Metaspace", "ByteLevel"}.intersection(step["type"] for step in steps):
-        raise ValueError(f"its split rule has a {odd.pop()} step in an unusual place")
+        raise LibraryError(f"its split rule has a {odd.pop()} step in an unusual place")
     rule = {"type": "Sequence", "pretokenizers": steps} if steps else None
     return {"version": "2.0", "piece_normalizer": spaces, "pre_tokenizer": rule, "model": model}
 
@@ -123,7 +131,7 @@ def _as_version_1(spec: Sections) -> Sections:
         if spaces.get("whitespace_match") == "any_unicode":
             # This also splits, which makes no difference only to a model that joins nothing.
             if prepend != "always" or not (splits or parsed(model, "merges") == []):
-                raise ValueError("its handling of spaces needs tokenizers 1.x")
+                raise LibraryError("its handling of spaces needs tokenizers 1.x")
             first.insert(0, {"type": "WhitespaceSplit"})
         steps = first + steps
     if parsed(model, "byte_level"):
@@ -138,6 +146,6 @@ def _split_as_version_1(step: _Step) -> _Step:
         return step
     if isinstance(regex := step["pattern"].get("Regex"), dict):
         if regex.get("syntax") != "oniguruma" and regex["pattern"] not in PORTABLE:
-            raise ValueError("its split pattern is in a regex dialect that needs tokenizers 1.x")
+            raise LibraryError("its split pattern is in a regex dialect that needs tokenizers 1.x")
         step = step | {"pattern": {"Regex": regex["pattern"]}}
     return {"behavior": "Isolated", "invert": False} | step

@@ -1,20 +1,20 @@
 """A tiktoken encoding as plain data: from a name or a ranks file, checked, and to and from files."""
 
 import binascii
-import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
 
-from shardsmith.errors import ConfigError, StorageError, did_you_mean
+from shardsmith.errors import ConfigError, StorageError, did_you_mean, passed_through
 from shardsmith.options import TiktokenSettings
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import MAX_ID, Files
+from shardsmith.tokenizer.downloads import named_encoding
+from shardsmith.tokenizer.failures import library_errors
 
 SETTINGS_FILE = "tiktoken.json"
 RANKS_FILE = "ranks.tiktoken"
-_DOWNLOAD_SECONDS = 120
 
 
 class _Stored(msgspec.Struct):
@@ -32,7 +32,8 @@ class Definition:
 
     @classmethod
     def from_files(cls, files: Files) -> "Definition":
-        stored = msgspec.json.decode(files[SETTINGS_FILE], type=_Stored)
+        with library_errors():
+            stored = msgspec.json.decode(files[SETTINGS_FILE], type=_Stored)
         ranks = _parse_ranks(files.get(RANKS_FILE, b""), RANKS_FILE)
         return cls(ranks, stored.pattern, stored.special_tokens, stored.convert)
 
@@ -115,23 +116,15 @@ def _named(name: str) -> tuple[dict[bytes, int], str, dict[str, int]]:
     known = tiktoken.list_encoding_names()
     if name not in known:
         raise ConfigError(f"tiktoken has no encoding {name!r}.{did_you_mean(name, known)} It knows {', '.join(known)}.")
-    outcome: list[tiktoken.Encoding | Exception] = []
-
-    def load() -> None:
-        try:
-            outcome.append(tiktoken.get_encoding(name))
-        except Exception as error:
-            outcome.append(error)
-
-    # tiktoken downloads with no time-out. A daemon thread can be left behind.
-    thread = threading.Thread(target=load, daemon=True)
-    thread.start()
-    thread.join(_DOWNLOAD_SECONDS)
-    if not outcome or isinstance(outcome[0], Exception):
-        cause = type(outcome[0]).__name__ if outcome else f"no answer in {_DOWNLOAD_SECONDS} s"
+    try:
+        encoding = named_encoding(name)
+    except (OSError, ValueError) as error:
+        # The network's failures are OSErrors, and tiktoken reports a damaged download with a ValueError.
+        if not passed_through(error, ["tiktoken"]):
+            raise
         raise StorageError(
-            f"tiktoken could not download {name} ({cause}). "
+            f"tiktoken could not download {name} ({type(error).__name__}). "
             "Try again, or set TIKTOKEN_CACHE_DIR to a folder that holds the encoding."
-        )
+        ) from None
     # These attributes are how tiktoken's README says to extend an encoding.
-    return outcome[0]._mergeable_ranks, outcome[0]._pat_str, outcome[0]._special_tokens
+    return encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens

@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shardsmith.errors import ConfigError, StorageError
+from shardsmith.errors import ConfigError, ShardsmithError, StorageError, passed_through
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import Files
+from shardsmith.tokenizer.downloads import hub_snapshot
 from shardsmith.tokenizer.ranks import RANKS_FILE, SETTINGS_FILE
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -58,13 +59,13 @@ def read_folder(folder: Location) -> Files:
 
 
 def _download(name: str, repo: str, revision: str | None) -> str:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub import errors
 
     try:
-        with disable_progress_bars():
-            return str(snapshot_download(repo, revision=revision, allow_patterns=list(FILE_NAMES)))
+        return hub_snapshot(repo, revision, FILE_NAMES)
     except Exception as error:
+        if isinstance(error, ShardsmithError) or not passed_through(error, ["huggingface_hub"]):
+            raise
         answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         status = getattr(answer, "status_code", None)
         if status in (400, 401, 403, 404) or isinstance(error, errors.HFValidationError):
@@ -83,7 +84,7 @@ def parse_config(data: bytes | None, name: str) -> dict[str, Any]:
     try:
         # The standard parser, because transformers writes `Infinity` into some of these.
         config = {} if data is None else json.loads(data)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{name} is not valid JSON: {error}. Correct it, or download it again.") from None
     if not isinstance(config, dict):
         raise ConfigError(f"{name} does not hold a JSON object. Check that it is the right file.")

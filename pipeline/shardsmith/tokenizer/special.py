@@ -11,6 +11,7 @@ from shardsmith.tokenizer.backend import Backend
 
 # By their letters alone. Not every name with "pad" in it: <|fim_pad|> and <|image_pad|> carry meaning.
 _PAD_NAMES = ("pad", "padding", "padtoken", "finetunerightpadid")
+_LOOKS_SPECIAL = re.compile(r"<.*\w.*>|\[.*\w.*\]")
 TURN_ENDS = ("imend", "eotid", "eomid", "endofturn", "endofturntoken", "end", "eot", "return", "call")
 
 
@@ -61,10 +62,10 @@ def resolve(backend: Backend, claims: Claims, options: Settings) -> SpecialToken
     eos = _chosen(backend, "--eos", options["eos"]) if options["eos"] is not None else _eos(backend, claims)
     bos = _bos(backend, claims, options["bos"])
     for role, token in ("BOS", bos), ("EOS", eos):
-        if token and _is_ordinary(backend, token):
+        if token and _is_ordinary(backend, token) and token.text not in _unmarked(backend, claims, role.lower()):
             raise Unsettled(
                 f"{token.text!r} ({token.origin}) is ordinary text, and cannot be {role}.",
-                f"Give --{role.lower()} the spelling of a special token: {_candidates(backend)}.",
+                f"Give --{role.lower()} the spelling of a special token: {_choices(backend, claims, role.lower())}.",
                 token.origin if token.origin.startswith("--") else None,
             )
     for spelling in options["allow_special"]:
@@ -83,12 +84,35 @@ def _is_ordinary(backend: Backend, token: Token) -> bool:
         return False
     # `--bos none` must not open every document with that word. Some files do not mark their `</s>` as
     # special, so its look or a declaration will do; but one character could not be spelled without itself.
-    looks_special = re.fullmatch(r"<.*\w.*>|\[.*\w.*\]", token.text)
+    looks_special = _LOOKS_SPECIAL.fullmatch(token.text)
     return len(token.text) == 1 or (token.origin.startswith("--") and not looks_special)
 
 
 def _candidates(backend: Backend) -> str:
     return some_of(map(repr, sorted(backend.special, key=backend.special.__getitem__)))
+
+
+def _unmarked(backend: Backend, claims: Claims, role: str) -> dict[str, str]:
+    """Return the added tokens that a file names for this role but that are not marked special, each with that file."""
+    origins: dict[str, str] = {}
+    for token in stated(backend, claims, role):
+        if token.text in backend.added and token.text not in backend.special and len(token.text) > 1:
+            origins.setdefault(token.text, token.origin)
+    return origins
+
+
+def _choices(backend: Backend, claims: Claims, role: str) -> str:
+    """List the tokens that could have this role, for a message. Those that a file names come first."""
+    named = {}
+    for token in stated(backend, claims, role):
+        if token.text in backend.special:
+            named[token.text] = f"{token.text!r} (named by {token.origin})"
+    for text, origin in _unmarked(backend, claims, role).items():
+        named[text] = f"{text!r} (named by {origin}, but not marked as special)"
+    # Some files mark no token as special, and their control tokens are then among the added ones.
+    others = backend.special or {text: id for text, id in backend.added.items() if _LOOKS_SPECIAL.fullmatch(text)}
+    unnamed = [repr(text) for text in sorted(others, key=others.__getitem__) if text not in named]
+    return some_of([*named.values(), *unnamed])
 
 
 def listed(tokens: list[Token]) -> str:
@@ -151,12 +175,13 @@ def _eos(backend: Backend, claims: Claims) -> Token:
         if backend.token_to_id(text) is None:
             raise Unsettled(
                 f"{origin} declares the EOS token {text!r}, which is not in the vocabulary.",
-                f"Choose one with --eos: {_candidates(backend)}.",
+                f"Choose one with --eos: {_choices(backend, claims, 'eos')}.",
             )
     tokens = declared(backend, claims, "eos") or from_ids(backend, claims.after, "the post-processor")
     if not tokens:
         raise Unsettled(
-            "The tokenizer does not say which token ends a document.", f"Choose one with --eos: {_candidates(backend)}."
+            "The tokenizer does not say which token ends a document.",
+            f"Choose one with --eos: {_choices(backend, claims, 'eos')}.",
         )
     return _the_one(tokens, "EOS")
 
@@ -169,7 +194,9 @@ def _bos(backend: Backend, claims: Claims, wanted: str | bool | None) -> Token |
     # A declared BOS is not enough unless asked for: GPT-2 and SmolLM declare one and add none.
     tokens = from_ids(backend, claims.before, "the post-processor")
     if wanted and not (tokens := tokens or declared(backend, claims, "bos")):
-        raise ConfigError(f"The tokenizer declares no BOS token. Name one with --bos: {_candidates(backend)}.")
+        raise ConfigError(
+            f"The tokenizer declares no BOS token. Name one with --bos: {_choices(backend, claims, 'bos')}."
+        )
     return _the_one(tokens, "BOS") if tokens else None
 
 

@@ -16,8 +16,9 @@ from shardsmith.digests import digest
 from shardsmith.errors import ConfigError
 from shardsmith.tokenizer import library
 from shardsmith.tokenizer.anatomy import Anatomy
-from shardsmith.tokenizer.backend import Files, LibraryError, library_errors
+from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.conversion import as_json
+from shardsmith.tokenizer.failures import LibraryError, library_errors
 from shardsmith.tokenizer.ranks import RANKS_FILE, Definition
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
@@ -38,12 +39,13 @@ class TiktokenBackend:
         self._definition = definition
         self._files = files
         self._allowed = set(allowed)
-        self._encoding = tiktoken.Encoding(
-            "shardsmith",
-            pat_str=definition.pattern,
-            mergeable_ranks=definition.ranks,
-            special_tokens=definition.special,
-        )
+        with library_errors():
+            self._encoding = tiktoken.Encoding(
+                "shardsmith",
+                pat_str=definition.pattern,
+                mergeable_ranks=definition.ranks,
+                special_tokens=definition.special,
+            )
         self.special = self.added = definition.special
         self.size = self._encoding.n_vocab
         self.base_size = len(definition.ranks)
@@ -124,13 +126,13 @@ class TiktokenBackend:
         return files | (self._converted.renamed(names) if self._converted else {})
 
     def _own_ids(self, text: str) -> NDArray[np.integer]:
-        return self._encoding.encode_to_numpy(text, allowed_special=self._allowed, disallowed_special=())
+        with library_errors():
+            return self._encoding.encode_to_numpy(text, allowed_special=self._allowed, disallowed_special=())
 
     def _own_ids_if_any(self, text: str) -> NDArray[np.integer]:
         """tiktoken is faster than tokenizers 0.x, but its regex engine gives up on a million spaces."""
         try:
-            with library_errors():
-                return self._own_ids(text)
+            return self._own_ids(text)
         except LibraryError:
             return cast(TokenizersBackend, self._converted).encode([text])[0]
 

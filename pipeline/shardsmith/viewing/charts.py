@@ -15,6 +15,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from shardsmith.tuning import BORROWING
 from shardsmith.viewing.figures import Share, Spread
 from shardsmith.viewing.text import columns, percent, visible
 
@@ -136,7 +137,7 @@ def shards(spread: Spread) -> Markup:
 @contextmanager
 def _axes(height: float, left: float, bottom: float) -> Iterator[Axes]:
     """Margins are in inches. They are fixed, as fitting them takes longer than all the drawing."""
-    with matplotlib.rc_context(), warnings.catch_warnings():
+    with BORROWING, matplotlib.rc_context(), warnings.catch_warnings():
         # The caller's own style may ask for LaTeX, or for white on white.
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
