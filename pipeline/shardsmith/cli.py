@@ -7,18 +7,30 @@ import json
 import re
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, cast, get_args, get_origin
 
 import msgspec
 
 from shardsmith._version import __version__
 from shardsmith.commands import perform
-from shardsmith.config import resolve
-from shardsmith.errors import ConfigError, ShardsmithError, did_you_mean, printable, redact
+from shardsmith.config import read_value, resolve
+from shardsmith.errors import (
+    ConfigError,
+    InternalError,
+    ShardsmithError,
+    classify,
+    did_you_mean,
+    format_bug,
+    passed_through,
+    printable,
+)
 from shardsmith.log import log_event
 from shardsmith.options import Settings, choices, describe_options
+from shardsmith.redaction import redact, secrets_in
 from shardsmith.result import Comparison, Diagnosis, Result, Verification
 from shardsmith.summary import summarize
 from shardsmith.tuning import forgo_pandas, tune_process
@@ -26,7 +38,11 @@ from shardsmith.viewing.result import Report, Showing
 from shardsmith.viewing.terminal import present, until_the_reader_leaves
 
 _Result = Result | Verification | Diagnosis | Comparison | Showing | Report
-_EXIT_CODES = "exit codes: 0 done; 1 the data is at fault; 2 the call or config is; 3 storage or cluster trouble"
+_EXIT_CODES = (
+    "exit codes: 0 done; 1 the data is at fault; 2 the call or config is; 3 storage or cluster trouble; "
+    "4 a bug in shardsmith"
+)
+_BUG = f"This is a bug in shardsmith {__version__}. Please report it with the traceback. Finished work is kept."
 _TOKENIZER = "a Hub id[@revision], a folder, a tokenizer.json or tiktoken:NAME"
 # Name -> its arguments, its line in the list, and its description.
 _COMMANDS = {
@@ -74,47 +90,78 @@ _COMMANDS = {
     ),
 }
 _OPPOSITES = {"bos": "documents have no BOS token", "windows": "rows are whole documents, even if many have one length"}
+# These flags do not decide the data, so a script may give one and let its caller override it.
+_LAST_WINS = {"workers", "executor", "ray_address", "log_format", "max_reject_rows", "max_reject_share"}
+_LAST_WINS |= {"output", "color", "count", "max_tokens"}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{redact(message)}. See `{self.prog} --help`.")
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
 
 def _word_or_bool(word: str) -> str | bool:
     return {"true": True, "false": False}.get(word.lower(), word)
 
 
-class _KeyValue(argparse.Action):
+class _Once(argparse.Action):
+    """A flag with one value. argparse would keep the last of two values without a word."""
+
     def __call__(self, parser: argparse.ArgumentParser, space: argparse.Namespace, text: Any, flag: Any = None) -> None:
-        key, equals, value = text.partition("=")
-        if not equals:
-            parser.error(f"{flag} takes KEY=VALUE")
-        # A secret that is all digits must stay text, so only these are read as JSON.
-        if value.startswith("{"):
-            with suppress(ValueError):
-                value = json.loads(value)
-        else:
-            value = _word_or_bool(value)
+        value = self.const if self.nargs == 0 else text
+        earlier = getattr(space, self.dest)
+        if earlier is not None and earlier != value and self.dest not in _LAST_WINS:
+            name = self.dest.replace("_", "-")
+            if self.dest in _OPPOSITES and False in (earlier, value):
+                raise ConfigError(f"--{name} and --no-{name} contradict each other. Drop one.")
+            raise ConfigError(f"--{name} is given twice, as {earlier!r} and as {value!r}. Drop one.")
+        setattr(space, self.dest, value)
+
+
+def _key_and_value(parser: argparse.ArgumentParser, flag: str, text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        parser.error(f"{flag} takes KEY=VALUE")
+    return key, value
+
+
+class _TemplateVariable(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, space: argparse.Namespace, text: Any, flag: Any = None) -> None:
+        key, written = _key_and_value(parser, flag, text)
+        value, earlier = read_value(written), getattr(space, self.dest) or {}
+        # To Python 0 equals false, but a template can tell them apart.
+        if key in earlier and repr(earlier[key]) != repr(value):
+            raise ConfigError(f"{flag} gives {key} twice, as {earlier[key]!r} and as {value!r}. Drop one.")
+        setattr(space, self.dest, earlier | {key: value})
+
+
+class _StorageOption(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, space: argparse.Namespace, text: Any, flag: Any = None) -> None:
+        key, written = _key_and_value(parser, flag, text)
+        # A secret that is all digits must stay text, so only true, false and JSON objects are converted.
+        value = _word_or_bool(written)
+        if written.startswith("{"):
+            with suppress(json.JSONDecodeError):
+                value = json.loads(written)
         setattr(space, self.dest, (getattr(space, self.dest) or {}) | {key: value})
 
 
 def _add_option(parser: argparse.ArgumentParser, name: str, kind: Any, about: str, extra: dict[str, Any]) -> None:
-    how: dict[str, Any] = {"metavar": extra["metavar"]}
+    how: dict[str, Any] = {"action": _Once, "metavar": extra["metavar"]}
     if kind in (bool, bool | None):
-        how = {"action": "store_const", "const": True}
+        how = {"action": _Once, "nargs": 0, "const": True}
     elif bool in get_args(kind):
         how |= {"type": _word_or_bool}
     elif get_origin(kind) is list:
         how |= {"action": "extend", "nargs": "+"}
     elif get_origin(kind) is dict:
-        how |= {"action": _KeyValue}
+        how |= {"action": _TemplateVariable if name == "chat_template_kwargs" else _StorageOption}
     elif choices(kind):
-        how = {"metavar": "|".join(choices(kind))}
+        how |= {"metavar": "|".join(choices(kind))}
     default = f" (default: {extra['default']})" if extra["default"] else ""
     parser.add_argument(f"--{name.replace('_', '-')}", help=about + default, **how)
     if name in _OPPOSITES:
-        parser.add_argument(f"--no-{name}", dest=name, action="store_const", const=False, help=_OPPOSITES[name])
+        parser.add_argument(f"--no-{name}", dest=name, action=_Once, nargs=0, const=False, help=_OPPOSITES[name])
 
 
 def _add_arguments(command: argparse.ArgumentParser, name: str) -> None:
@@ -126,10 +173,12 @@ def _add_arguments(command: argparse.ArgumentParser, name: str) -> None:
         command.add_argument("inputs", nargs="*", metavar=usage.split()[0].rstrip("."), help=place)
         if "-o " in usage:
             what = "page" if name == "report" else "output folder"
-            command.add_argument("-o", "--output", help=f"the {what}, local or a URL")
+            command.add_argument("-o", "--output", action=_Once, help=f"the {what}, local or a URL")
         if "-t " in usage:
-            command.add_argument("-t", "--tokenizer", help=_TOKENIZER)
-    command.add_argument("--config", metavar="FILE", help="a YAML file with any of these settings; flags win")
+            command.add_argument("-t", "--tokenizer", action=_Once, help=_TOKENIZER)
+    command.add_argument(
+        "--config", action=_Once, metavar="FILE", help="a YAML file with any of these settings; flags win"
+    )
     command.add_argument("--json", action="store_true", help="print the result on stdout as one JSON object")
     for option, described in describe_options(name).items():
         _add_option(command, option, *described)
@@ -183,24 +232,107 @@ def _interrupt(number: int, _: object) -> NoReturn:
     raise KeyboardInterrupt(number)
 
 
-def _log_ending(command: str | None, result: _Result | None, message: str | None, code: int) -> None:
-    if result:
-        log_event("result", command=command, **msgspec.to_builtins(result))
-    if message:
-        log_event("error", "error", command=command, message=message, exit_code=code)
+@dataclass
+class _Ending:
+    """How a command ended, and how that is to be reported."""
+
+    as_json: bool
+    json_log: bool
+    command: str | None = None
+    secrets: list[str] = field(default_factory=list)
+    result: _Result | None = None
+    message: str | None = None
+    traceback: str | None = None
+    code: int = 0
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self.message = "Interrupted. Finished work is kept; run the same command to go on."
+            self.code = 128 + (error.args[0] if error.args else signal.SIGINT)
+            return
+        meaning = classify(error)
+        self.code = meaning.exit_code
+        if isinstance(meaning, ShardsmithError):
+            self.result, self.message = cast("_Result | None", meaning.result), str(meaning)
+        else:
+            self.result, self.message = None, _BUG
+            is_remote = isinstance(error, InternalError)
+            self.traceback = redact(str(error), self.secrets) if is_remote else format_bug(error, self.secrets)
 
 
-def _print_ending(result: _Result | None, message: str | None, as_json: bool) -> None:
+def _log_ending(ending: _Ending) -> None:
+    if ending.result:
+        log_event("result", command=ending.command, **msgspec.to_builtins(ending.result))
+    if ending.message:
+        details = {"traceback": ending.traceback} if ending.traceback else {}
+        log_event("error", "error", command=ending.command, message=ending.message, exit_code=ending.code, **details)
+
+
+def _print_ending(ending: _Ending) -> None:
+    result = ending.result
     if isinstance(result, Showing | Report):
-        if not as_json:
+        if not ending.as_json:
             present(result)
-    elif result:
+    elif isinstance(result, Diagnosis) and not ending.as_json:
         # A diagnosis is the command's whole product, so it can be piped to a pager.
-        piped = isinstance(result, Diagnosis) and not as_json
-        print(printable(summarize(result)), file=sys.stdout if piped else sys.stderr)
+        with until_the_reader_leaves():
+            print(printable(summarize(result)))
+    elif result:
+        print(printable(summarize(result)), file=sys.stderr)
+    if ending.traceback:
+        print(printable(ending.traceback), file=sys.stderr)
     # A failed verification has said it all.
-    if message and not isinstance(result, Verification):
-        print(printable(f"shardsmith: error: {message}"), file=sys.stderr)
+    if ending.message and not isinstance(result, Verification):
+        print(printable(f"shardsmith: error: {ending.message}"), file=sys.stderr)
+
+
+def _report(ending: _Ending) -> None:
+    # Standard error may be a pipe whose reader has left, which changes nothing about the outcome.
+    with suppress(BrokenPipeError):
+        if ending.json_log:
+            _log_ending(ending)
+        else:
+            _print_ending(ending)
+    if ending.as_json:
+        printed = msgspec.to_builtins(ending.result) or {}
+        if ending.message:
+            printed |= {"error": ending.message, "exit_code": ending.code}
+        if ending.traceback:
+            printed |= {"traceback": ending.traceback}
+        with until_the_reader_leaves():
+            print(json.dumps(printed, indent=2))
+
+
+def _secrets_of(settings: Settings) -> list[str]:
+    """Return the credentials in the storage options, and those in the URLs of any setting."""
+    return list(secrets_in([value for name, value in settings.items() if name != "chat_template_kwargs"]))
+
+
+def _perform(arguments: list[str], ending: _Ending) -> None:
+    given = _parse(arguments)
+    command, config, _ = given.pop("command"), given.pop("config"), given.pop("json")
+    ending.command, ending.secrets = command, list(secrets_in(list(given.values())))
+    settings = resolve(command, given, config)
+    ending.json_log, ending.secrets = settings["log_format"] == "json", _secrets_of(settings)
+    _start_on_tokenizer(command, settings)
+    result = ending.result = perform(command, settings, show_progress=True)
+    if (isinstance(result, Diagnosis) and not result.ok) or (isinstance(result, Comparison) and not result.holds):
+        ending.code = 1
+
+
+def _collect_bugs_of_threads() -> list[BaseException]:
+    """Return a list that receives whatever ends a background thread of ours. Python would only print it."""
+    bugs: list[BaseException] = []
+
+    def collect(failure: threading.ExceptHookArgs) -> None:
+        error = failure.exc_value
+        if error and not isinstance(error, OSError) and passed_through(error, ["shardsmith"]):
+            bugs.append(error)
+        elif error:
+            threading.__excepthook__(failure)
+
+    threading.excepthook = collect
+    return bugs
 
 
 def main() -> int:
@@ -209,32 +341,23 @@ def main() -> int:
     forgo_pandas()
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, _interrupt)
-    result: _Result | None = None
-    command, message, code = None, None, 0
-    # Until the settings are known, so that an error in them is logged like any other.
-    json_log = "--log-format json" in " ".join(arguments).replace("=", " ")
+    bugs_of_threads = _collect_bugs_of_threads()
+    # The log format is guessed until the settings are known, so that an error in them is logged like any other.
+    ending = _Ending("--json" in arguments, json_log="--log-format json" in " ".join(arguments).replace("=", " "))
     try:
-        given = _parse(arguments)
-        command, config, _ = given.pop("command"), given.pop("config"), given.pop("json")
-        settings = resolve(command, given, config)
-        json_log = settings["log_format"] == "json"
-        _start_on_tokenizer(command, settings)
-        result = perform(command, settings, show_progress=True)
-        if (isinstance(result, Diagnosis) and not result.ok) or (isinstance(result, Comparison) and not result.holds):
-            code = 1
-    except ShardsmithError as error:
-        result, message, code = cast("_Result | None", error.result), str(error), error.exit_code
-    except KeyboardInterrupt as stop:
-        message = "Interrupted. Finished work is kept; run the same command to go on."
-        code = 128 + stop.args[0]
-    if json_log:
-        _log_ending(command, result, message, code)
-    else:
-        _print_ending(result, message, "--json" in arguments)
-    if "--json" in arguments:
-        failure = {"error": message, "exit_code": code} if message else {}
-        with until_the_reader_leaves():
-            print(json.dumps((msgspec.to_builtins(result) or {}) | failure, indent=2))
+        _perform(arguments, ending)
+    except SystemExit:
+        raise
+    except BaseException as error:  # A Rust panic is not an Exception.
+        ending.fail(error)
+    if bugs_of_threads:
+        ending.fail(bugs_of_threads[0])
+    try:
+        _report(ending)
+    except (Exception, KeyboardInterrupt) as error:
+        ending.result = None
+        ending.fail(error)
+        _report(ending)
     # The interpreter would otherwise search every object for garbage on its way out.
     gc.freeze()
-    return code
+    return ending.code

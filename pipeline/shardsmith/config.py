@@ -152,6 +152,28 @@ def _refuse_conflicts(command: str, settings: Settings) -> None:
         raise ConfigError("--ray-address names a cluster, but the executor is 'local'. Drop one of the two.")
 
 
+def read_value(text: str) -> Any:
+    """Return what the VALUE of a flag's KEY=VALUE means in a config file.
+
+    >>> [read_value(text) for text in ("0", "null", "[1, a]", "'0'", "Note: be brief # always")]
+    [0, None, [1, 'a'], '0', 'Note: be brief # always']
+
+    Text is kept just as it was typed, even where YAML would see a comment in it or refuse it.
+    """
+    import yaml
+
+    resolver: Any = yaml.resolver.Resolver()
+    is_text = resolver.resolve(yaml.ScalarNode, text.strip(), (True, False)) == resolver.DEFAULT_SCALAR_TAG
+    if is_text and not text.lstrip().startswith(("[", "{", "'", '"', "!!")):
+        return text
+    try:
+        (value,) = yaml.safe_load(f"- {text}")
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return text
+    # In `[a]: b`, or `"a": b`, YAML sees a mapping that no one meant.
+    return text if isinstance(value, dict) and not text.lstrip().startswith("{") else value
+
+
 def _read_yaml(path: Path) -> dict[str, Any]:
     import yaml
 
