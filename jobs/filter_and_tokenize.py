@@ -7,6 +7,7 @@ It joins the cluster that it runs on. The rows stream from the filter into shard
 
 import argparse
 import sys
+import traceback
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -36,6 +37,10 @@ def main() -> int:
     except shardsmith.ShardsmithError as error:
         print(error, file=sys.stderr)
         return error.exit_code
+    except Exception:
+        # Any other exception is a bug. Python would exit 1, which blames the data.
+        traceback.print_exc()
+        return shardsmith.InternalError.exit_code
     print(f"Verified {result.kept:,} documents in {result.tokens:,} tokens; rejects: {result.rejects}")
     return 0
 

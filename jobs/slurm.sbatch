@@ -5,6 +5,7 @@
 #
 # Several nodes form a Ray cluster that lives as long as the job. Slurm requeues the job after pre-emption or the loss
 # of a node, and this script does so after exit code 3 and before the time limit. Each start resumes the last.
+# Exit codes 1 (the data), 2 (the call) and 4 (a bug in shardsmith) end the job, as a retry would fail again.
 #
 #SBATCH --job-name=shardsmith
 #SBATCH --ntasks-per-node=1

@@ -17,6 +17,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -199,6 +200,17 @@ def _interrupt(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
 
 
+def _is_bug(error: Exception) -> bool:
+    """Return whether this script raised the exception itself, and not the network or Ray's client."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not isinstance(error, OSError) and not any(module.startswith("ray.") for module in modules)
+
+
+def _redact(text: str) -> str:
+    """Remove the user info and the query from every URL."""
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"(?<=://)\S*@", "", text))
+
+
 def main() -> int:
     given = parse(sys.argv[1:])
     signal.signal(signal.SIGTERM, _interrupt)
@@ -223,7 +235,11 @@ def main() -> int:
         if type(error).__name__ == "AuthenticationError":
             _say("error: The cluster refuses this client. Set RAY_AUTH_MODE=token and the cluster's RAY_AUTH_TOKEN.")
             return 2
-        cause = re.sub(r"(?<=://)\S*@", "", " ".join(str(error).split()))[:500].rstrip(".")
+        if _is_bug(error):
+            print(_redact(traceback.format_exc()), end="", file=sys.stderr)
+            _say("error: This is a bug in submit.py. Please report it with the traceback.")
+            return 4
+        cause = _redact(" ".join(str(error).split()))[:500].rstrip(".")
         _say(f"error: {type(error).__name__}: {cause}. Check the cluster, then run again; finished work is kept.")
         return 3
 

@@ -204,6 +204,7 @@ def test_one_slurm_node_needs_no_cluster(slurm, tmp_path, out):
     [
         (1, {}, False),
         (2, {}, False),
+        (4, {}, False),
         (3, {"SLURM_RESTART_COUNT": "4"}, True),
         (3, {"SLURM_RESTART_COUNT": "5"}, False),
         (3, {"state": "COMPLETING"}, False),
@@ -239,6 +240,14 @@ KUBERNETES = {
     for path in ROOT.glob("jobs/kuberay/*.yaml")
     for resource in yaml.safe_load_all(path.read_text())
 }
+
+
+def test_the_nightly_job_does_not_retry_a_bug():
+    rules = KUBERNETES["CronJob"]["spec"]["jobTemplate"]["spec"]["podFailurePolicy"]["rules"]
+    final = [code for rule in rules if rule["action"] == "FailJob" for code in rule["onExitCodes"]["values"]]
+    assert (4 in final, 3 in final) == (True, False)
+
+
 CLUSTERS = [KUBERNETES["RayJob"]["spec"]["rayClusterSpec"], KUBERNETES["RayCluster"]["spec"]]
 SERVICES = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()

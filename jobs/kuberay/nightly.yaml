@@ -20,9 +20,9 @@ spec:
         rules:
           - action: Ignore
             onPodConditions: [{type: DisruptionTarget, status: "True"}]
-          # The data, the settings, no shardsmith on the head, or `ray job stop`.
+          # The data, the settings, a bug in shardsmith, no shardsmith on the head, or `ray job stop`.
           - action: FailJob
-            onExitCodes: {containerName: submit, operator: In, values: [1, 2, 127, 143]}
+            onExitCodes: {containerName: submit, operator: In, values: [1, 2, 4, 127, 143]}
       template:
         spec:
           restartPolicy: Never

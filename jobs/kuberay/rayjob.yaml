@@ -5,7 +5,8 @@ metadata:
   name: shardsmith
 spec:
   entrypoint: shardsmith run --config /etc/shardsmith/job.yaml --log-format json
-  # Each retry gets a new cluster and resumes. A RayJob cannot choose by exit code, so 1 and 2 are retried too, in vain.
+  # Each retry gets a new cluster and resumes. A RayJob cannot choose by exit code, so 1, 2 and 4 are retried too,
+  # in vain. Set this to 0 to retry nothing, or use nightly.yaml, which can choose.
   backoffLimit: 2
   activeDeadlineSeconds: 86400
   shutdownAfterJobFinishes: true
