@@ -194,8 +194,6 @@ def _result(
             f"{cut:,} conversation(s) go on in another row, where an answer does not see its prompt. To avoid that, "
             f"make the input with --max-length {packing.seq_len} and pack by best fit."
         )
-    if len({origin.manifest for origin in manifest.origins}) < len(manifest.origins):
-        notes.append("Some inputs are copies of each other, so their documents are repeated.")
     if packing.val_fraction and not splits["val"].documents:
         notes.append("No document was held out, so there is no validation shard. Raise --val-fraction.")
     notes += card.notes(manifest.recipe.format, output)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardsmith.digests import digest
 from shardsmith.errors import ConfigError, DataError, some_of
 from shardsmith.execution.worker import no_room_for_masks
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.options import FormatName, Settings
 from shardsmith.output.finished import Finished, is_output, overlap
+from shardsmith.output.lineage import inputs_digest
+from shardsmith.packing.duplicates import refuse_duplicates
 from shardsmith.packing.plan import SHUFFLE_VERSION, Source
 from shardsmith.recipe import PackRecipe, TokenRows
 from shardsmith.storage import Location
@@ -29,11 +30,13 @@ class Packable:
 
 
 def examine(settings: Settings, target: Location) -> Packable:
-    """It reads no shard, and writes nothing."""
+    """Open the inputs, and refuse any that do not go together. Nothing is written."""
     outputs = [_open(Location.of(url, settings["input_storage_options"]), target) for url in settings["inputs"]]
     lead = next((output for output in outputs if output.head.chat), outputs[0])
     _refuse_mixing(outputs, lead, settings)
     name = _format(outputs, settings)
+    if not settings["allow_duplicates"]:
+        refuse_duplicates(outputs)
     kind, heads = FORMATS[name], [output.head for output in outputs]
     tokenizer = lead.frozen_tokenizer(settings if settings["pad"] is not None else None).spec
     sources = [
@@ -47,8 +50,7 @@ def examine(settings: Settings, target: Location) -> Packable:
         seed=settings["seed"],
         val_fraction=settings["val_fraction"],
         shard_tokens=settings["shard_tokens"],
-        # A shard's name holds a digest of its files.
-        inputs=digest(msgspec.json.encode([(each.origin, each.file.source) for each in sources]))[:16],
+        inputs=inputs_digest([output.manifest for output in outputs]),
         shuffle_version=SHUFFLE_VERSION,
     )
     same_format = all(head.recipe.format == name and head.recipe.dtype == lead.head.recipe.dtype for head in heads)
@@ -78,17 +80,13 @@ def _open(folder: Location, target: Location) -> Finished:
     output = Finished(folder)
     output.refuse_packed("pack")
     output.require(output.manifest.shard_files)
-    for fault in output.manifest_faults():
-        raise DataError(f"Cannot pack {folder}, whose manifest is damaged: {fault}")
+    if faults := output.manifest_faults():
+        raise DataError(f"Cannot pack {folder}, whose manifest is damaged: {faults[0]}")
     return output
 
 
 def _refuse_mixing(outputs: list[Finished], lead: Finished, settings: Settings) -> None:
-    seen = set()
     for output in outputs:
-        if (place := output.folder.real_path()) in seen:
-            raise ConfigError(f"{output.folder} is given twice, which would repeat its documents. Give it once.")
-        seen.add(place)
         own, other, both = output.head, lead.head, f"{lead.folder} and {output.folder}"
         identity = other.recipe.tokenizer
         parts = [
@@ -104,7 +102,9 @@ def _refuse_mixing(outputs: list[Finished], lead: Finished, settings: Settings) 
                 f"Only one of {both} takes {some_of(map(repr, differing))} in a text for a special token. "
                 "Make them with the same --allow-special, or pack them apart."
             )
-        roles = ["bos", "eos"] + ["pad"] * (bool(settings["seq_len"]) and settings["pad"] is None)
+        roles = ["bos", "eos"]
+        if settings["seq_len"] and settings["pad"] is None:
+            roles.append("pad")
         for role in roles:
             ids = [getattr(head.recipe, f"{role}_id") for head in (other, own)]
             if ids[0] != ids[1]:

@@ -7,6 +7,7 @@ import msgspec
 
 from shardsmith.chat.stored import usable_chat
 from shardsmith.commands.findings import Judge, finding_of
+from shardsmith.commands.origins import OriginCheck
 from shardsmith.commands.prospect import Prospect, as_asked
 from shardsmith.commands.remedies import FRAMING, flags, migrate_command, repair_command
 from shardsmith.commands.sources import list_sources, without_bystanders
@@ -103,23 +104,28 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
     for shard, _ in shards:
         if shard.path not in faulty:
             report.findings += [finding_of(MANIFEST, fault) for fault in _miscounts(shard, *seen[shard.path], recipe)]
-    _check_other_files(output, encoder, [unit for unit, _ in seen.values()], settings, report)
+    _check_tokenizer_files(output, encoder, settings, report)
+    # These checks go by the manifest, so a fault of the manifest would be blamed on other files too.
+    if not any(finding.shard == MANIFEST or finding.kind == "wrong_split" for finding in report.findings):
+        _check_card_and_blends(output, [unit for unit, _ in seen.values()], settings, report)
+        origins = OriginCheck(settings["input_storage_options"])
+        origins.check(output)
+        report.findings += origins.findings
+        report.notes += origins.notes
 
 
-def _check_other_files(
-    output: Finished, encoder: Encoder, units: list[Unit], settings: Settings, report: Verification
-) -> None:
-    """Check what a trainer reads apart from the shards: the frozen tokenizer, the dataset card and the blends."""
+def _check_card_and_blends(output: Finished, units: list[Unit], settings: Settings, report: Verification) -> None:
+    faults = card_faults(output.manifest, output.folder, {unit.layout.columns.id is not None for unit in units})
+    blend_faults, notes = check_blends(output.manifest, output.folder, settings["input_storage_options"])
+    report.findings += [finding_of(path, fault) for path, fault in faults + blend_faults]
+    report.notes += notes
+
+
+def _check_tokenizer_files(output: Finished, encoder: Encoder, settings: Settings, report: Verification) -> None:
     faults = tokenizer_faults(output.folder, encoder.spec.files)
     if not faults and _has_other_template(output.head, encoder, settings):
         cause = "its chat template is missing, or is not the one that the conversations were rendered with"
         faults.append((TOKENIZER, tokenizer_fault(cause)))
-    # What follows is judged by the manifest, so a fault of the manifest would be blamed on it too.
-    if not any(finding.shard == MANIFEST or finding.kind == "wrong_split" for finding in report.findings):
-        faults += card_faults(output.manifest, output.folder, {unit.layout.columns.id is not None for unit in units})
-        blend_faults, notes = check_blends(output.manifest, output.folder, settings["input_storage_options"])
-        faults += blend_faults
-        report.notes += notes
     report.findings += [finding_of(path, fault) for path, fault in faults]
 
 

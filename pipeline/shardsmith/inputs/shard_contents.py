@@ -85,9 +85,13 @@ class ShardContents:
     def ends_row(self, place: int) -> bool:
         return bool(place + 1 == len(self._sequences) or self._sequences[place + 1] != self._sequences[place])
 
+    def pieces(self) -> Iterator[Batch]:
+        """Yield all pieces, in stored order."""
+        return map(self._pieces, range(len(self._blocks[0]) - 1))
+
     def documents(self) -> Iterator[Batch]:
         """Pieces joined again. A document has the `sequence` of its first piece, and comes when its last is read."""
-        stored = map(self._pieces, range(len(self._blocks[0]) - 1))
+        stored = self.pieces()
         if "piece" not in self.origins.schema.names:
             yield from stored
             return
