@@ -213,7 +213,7 @@ def test_inputs_of_any_layout_give_whole_documents_that_name_their_origin(corpus
     for folder, options in zip(inputs, layouts, strict=True):
         shardsmith.run(corpus, folder, GPT2, **options)
     before = contents(tmp_path)
-    assert shardsmith.pack(inputs, out).format == "parquet"
+    assert shardsmith.pack(inputs, out, allow_duplicates=True).format == "parquet"
     assert unpacked(out) == {(origin, *key[1:]): ids for origin in range(3) for key, ids in expected.items()}
     assert len(pieces(out)) == 1500
     listed = manifest(out)
@@ -300,7 +300,9 @@ def test_shards_of_many_row_groups_and_memory_that_does_not_grow(tmp_path, monke
     peaks = []
     for count in 1, 10:
         tracemalloc.start()
-        shardsmith.pack(inputs[:count], tmp_path / f"out-{count}", workers=1, shard_tokens=1 << 30)
+        shardsmith.pack(
+            inputs[:count], tmp_path / f"out-{count}", workers=1, shard_tokens=1 << 30, allow_duplicates=True
+        )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0] < 2 * 10 * sum(map(len, lists))
