@@ -98,6 +98,7 @@ def memory(work: Path, sample: Path) -> None:
     copies = [shutil.copytree(sample, work / f"copy-{number}", copy_function=os.link) for number in range(10)]
     for inputs in copies[:1], copies:
         command = shardsmith("pack", *inputs, "-o", OUTPUT, "--val-fraction", "0.01", "--executor", "local")
+        command += ["--allow-duplicates"]
         runs = [measure(command + more, watch_memory=True) for more in ([], ["--format=parquet", "--seq-len=2048"])]
         row(f"{json.loads(runs[0].stdout)['tokens'] / 1e6:,.0f}", *(f"{run.peak_bytes / 1e6:.0f}" for run in runs))
 

@@ -218,6 +218,20 @@ def test_a_stray_shard_is_found_at_any_depth(golden, tmp_path, name, stray):
     assert stray in shardsmith.report(output, tmp_path / "page.html").notes[0]
 
 
+@pytest.mark.parametrize(("name", "guide"), [("parquet", "README.md"), ("megatron", "blend.txt"), ("olmo", None)])
+def test_a_shard_that_is_still_pending_must_be_where_its_trainer_looks(golden, name, guide):
+    output = golden / "outputs" / name
+    (output / "pending/shards").mkdir(parents=True)
+    for path in output.glob("shards/b-*"):
+        path.rename(output / "pending/shards" / path.name)
+    for path in output / "manifest.json", output / (guide or "README.md"):
+        path.write_text(path.read_text().replace("shards/b-", "pending/shards/b-"))
+    if guide:
+        assert shardsmith.verify(output).documents == 8
+    else:
+        assert found(output) == [("incomplete", manifest(output)["shards"][1]["path"])]
+
+
 def test_files_that_no_trainer_reads_are_no_strays(golden):
     prefix = manifest(golden / "outputs/megatron")["shards"][0]["path"].removesuffix(".bin")
     caches = [

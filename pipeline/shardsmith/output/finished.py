@@ -76,10 +76,16 @@ class Finished:
 
     @cached_property
     def _found(self) -> dict[str, Stat]:
-        """Only the folders of shards and logs are listed: that of the records is as large again."""
+        """List only the folders that hold shards and logs, because the folder of the records is as large again."""
         names = ["shards", *(name for name in ("rejects", "repairs") if getattr(self.manifest, name))]
+        if self._pending():
+            names.append("pending")
         start = len(self.folder.path)
         return {path[start:].lstrip("/"): stat for name in names for path, stat in (self.folder / name).walk()}
+
+    def _pending(self) -> list[Shard]:
+        """Return the shards that a commit has listed, but has not yet moved into `shards/`."""
+        return [shard for shard in self.manifest.shards if shard.path.startswith("pending/")]
 
     def refuse_packed(self, command: str) -> None:
         """For a command that would undo the shuffle, mix the splits or lose the way back to the source rows."""
@@ -192,6 +198,11 @@ class Finished:
         for path in self.strays():
             cause = "the manifest does not list it, but a trainer that globs would read it"
             found.append((path, ShardFault("stray_shard", cause, "Move it away, or finish the run that wrote it.")))
+        # The card and the blend name a shard wherever it is. The other trainers read the folder `shards/`.
+        if self.head.recipe.format not in ("parquet", "megatron"):
+            for shard in self._pending():
+                cause = "a run was interrupted before it moved this shard into shards/, where the trainer looks"
+                found.append((shard.path, ShardFault("incomplete", cause, _RERUN)))
         return found + self._log_faults() + [(MANIFEST, fault) for fault in self.manifest_faults()]
 
     def _log_faults(self) -> list[tuple[str, ShardFault]]:
