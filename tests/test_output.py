@@ -55,7 +55,7 @@ def test_a_record_holds_a_length_histogram(run_on, out):
 def test_datasets_loads_the_shards_alone_and_in_order(tmp_path, out, options):
     write(tmp_path / "z/test.parquet", ["a", None])
     write(tmp_path / "y/train.parquet", ["b"], id=[5])
-    shardsmith.run([tmp_path / "z", tmp_path / "y"], out, GPT2, **options)
+    shardsmith.run([tmp_path / "z", tmp_path / "y"], out, GPT2, split="all", **options)
     loaded = load_dataset(out)
     assert [row[:2] for row in loaded["input_ids"]] == [[64, GPT2_EOS], [65, GPT2_EOS]]
     assert list(loaded["id"]) == [None, "5"]
@@ -225,7 +225,7 @@ def bad_rows(good, bad, empty=0):
     return [b"a"] * good + [b"\xff"] * bad + [None] * empty
 
 
-@pytest.mark.parametrize("counts", [(1, 100, 500), (1919, 101)])
+@pytest.mark.parametrize("counts", [(40, 100, 500), (1919, 101)])
 def test_rejects_must_pass_both_limits_to_fail_a_run(run_on, counts):
     assert run_on(bad_rows(*counts)).complete
 
@@ -259,7 +259,7 @@ def test_a_failed_incremental_run_leaves_the_last_output_valid(tmp_path, out):
     before = ids(out)
     write(tmp_path / "in/edited.parquet", ["c"])
     for number in range(3):
-        write(tmp_path / f"in/new-{number}.parquet", bad_rows(10, 50))
+        write(tmp_path / f"in/new-{number}.parquet", bad_rows(10, 50)[number:] + [b"b"] * number)
     for _ in range(2):
         with pytest.raises(shardsmith.DataError, match="in this run: 150 of 181 rows"):
             shardsmith.run(tmp_path / "in", out, GPT2)

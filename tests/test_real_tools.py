@@ -46,7 +46,7 @@ def dolma(trainers):
 def assert_clean(path, out, expected, tokenizer=GPT2, **options):
     report = shardsmith.verify(path, tokenizer, deep=True, **options)
     assert report.tokens == report.reencoded_tokens == sum(map(len, expected))
-    assert shardsmith.repair(path, out, tokenizer, **options).repairs == {}
+    assert shardsmith.repair(path, out, tokenizer, split="all", **options).repairs == {}
     assert sorted(ids(out)) == sorted(expected)
     return report
 
@@ -164,7 +164,7 @@ def test_llmc_puts_its_delimiter_first_and_lets_documents_span_files(folder, out
     for number, start in enumerate(range(0, len(stream), size)):
         write_llmc(folder / f"web_{'train' if number else 'val'}_{number:06}.bin", stream[start : start + size], dtype)
     assert shardsmith.verify(folder, GPT2.parent / name, deep=True).formats == ["llmc"]
-    assert shardsmith.repair(folder, out, GPT2.parent / name).rejected == 0
+    assert shardsmith.repair(folder, out, GPT2.parent / name, split="all").rejected == 0
     in_order = sorted(rows(out), key=lambda row: (row["source"][-10:], row["row"]))
     assert joined(row["input_ids"] for row in in_order) == joined(framed(oracle, name, TEXTS, eos, bos))
     assert shardsmith.verify(out).ok

@@ -71,7 +71,10 @@ def odd_texts(folder):
     [("smollm", {}), ("mistral", {"format": "megatron"}), ("gpt2", {"pad_to": 32}), ("t5", {"max_length": 20})],
 )
 def test_text_gives_the_bytes_that_it_gives_alone(tmp_path, joined, name, options):
-    source, options = odd_texts(tmp_path / "in"), options | {"max_document_bytes": 2000, "workers": 1}
+    source, options = (
+        odd_texts(tmp_path / "in"),
+        options | {"max_document_bytes": 2000, "workers": 1, "allow_duplicates": True},
+    )
     result = shardsmith.run(source, tmp_path / "a", MATERIAL / name, **options)
     alone(shardsmith.run, source, tmp_path / "b", MATERIAL / name, **options)
     assert sum(joined) > FILES / 2 and max(joined) > 2

@@ -13,11 +13,13 @@ from shardsmith.commands.sources import list_sources
 from shardsmith.commands.write import Run, write
 from shardsmith.errors import ConfigError, DataError, some_of
 from shardsmith.execution.executors import Executors
-from shardsmith.execution.plan import absent
+from shardsmith.execution.plan import absent, displaced_sources
 from shardsmith.inputs.listing import InputFile
 from shardsmith.migration.flow import Earlier, NeedsSource
 from shardsmith.migration.job import migration_job
 from shardsmith.options import Settings
+from shardsmith.output.budget import Account
+from shardsmith.output.catalog import Records
 from shardsmith.output.finished import Finished, is_output, overlap
 from shardsmith.output.schema import MANIFEST, Input, Manifest, Parent
 from shardsmith.output.store import Store
@@ -55,19 +57,23 @@ def migrate(settings: Settings, show_progress: bool) -> Comparison | Migration:
     parent = Parent(
         path=str(folder), manifest=old.checksum, tokenizer=old.manifest.tokenizer, verdict=comparison.verdict
     )
+    # The old run settled every doubt about its inputs.
+    settled = prospect.settings | {"allow_duplicates": True, "split": "all"}
     if old.manifest.recipe.token_rows:
         # It was made from ids, so those are all that there is.
         as_input = {
             "from_tokenizer": settings["inputs"][0],
             "input_storage_options": settings["output_storage_options"],
         }
-        result = write(cast(Settings, prospect.settings | as_input), True, show_progress, parent)
+        result = write(cast(Settings, settled | as_input), True, show_progress, parent)
         return _report(result, comparison, 0, [], [])
 
-    sources = prospect.settings | {"inputs": settings["source"] or old.manifest.asked.inputs}
+    sources = settled | {"inputs": settings["source"] or old.manifest.asked.inputs}
     files, earlier, changed, missing = _inputs(old, sources, bool(settings["source"]), output, comparison.holds)
     job = partial(migration_job, folder)
-    run = Run(sources, output, Executors(settings, show_progress), started, "Migrating", parent, job)
+    run = Run(
+        sources, output, Executors(settings, show_progress), started, "Migrating", parent, job, _accepted(earlier)
+    )
     try:
         result = run.carry_out(replace(prospect.flow, earlier=earlier), files, [])
     except DataError as error:
@@ -85,11 +91,25 @@ def migrate(settings: Settings, show_progress: bool) -> Comparison | Migration:
     return _report(result, comparison, sum(record.needs_source for record in run.records), changed, missing)
 
 
+def _accepted(earlier: dict[str, tuple[list[Earlier], bool]]) -> dict[str, Account]:
+    records = Records({source: number for number, source in enumerate(earlier)})
+    for units, _ in earlier.values():
+        for unit in units:
+            records.add(unit.record)
+    return {source: records.account(source) for source in earlier}
+
+
 def _inputs(
     old: Finished, settings: Settings, was_named: bool, output: Location, holds: bool
 ) -> tuple[list[InputFile], dict[str, tuple[list[Earlier], bool]], list[str], list[str]]:
     """The old run's inputs; their old units; and the sources that have changed, and are missing."""
     present = _present(old.manifest, settings, was_named, output)
+    if displaced := displaced_sources(list(present.values()), old.manifest.inputs):
+        raise ConfigError(
+            f"These are not the files that {old.folder} was made from, though they have their names: "
+            f"{some_of((str(present[source].location) for source in sorted(displaced)), 5)}. Give --source the place "
+            "of the original inputs. To take in other documents, migrate first, then repeat `run` with --prune."
+        )
     records = defaultdict(list)
     for record in sorted(Store(old.folder, old.manifest.recipe).records(), key=lambda record: record.part):
         records[record.source, record.fingerprint].append(record)

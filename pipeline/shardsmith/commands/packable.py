@@ -79,6 +79,7 @@ def _open(folder: Location, target: Location) -> Finished:
         raise ConfigError(f"The packed output must lie outside {folder}, which stays as it is. Choose another folder.")
     output = Finished(folder)
     output.refuse_packed("pack")
+    output.refuse_later_keys()
     output.require(output.manifest.shard_files)
     if faults := output.manifest_faults():
         raise DataError(f"Cannot pack {folder}, whose manifest is damaged: {faults[0]}")

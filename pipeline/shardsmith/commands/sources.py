@@ -1,19 +1,55 @@
 """The input files that the settings name."""
 
+import os
+
 from shardsmith.errors import DataError
 from shardsmith.inputs.columns import ColumnError
 from shardsmith.inputs.layout import Wanted
-from shardsmith.inputs.listing import InputFile, list_inputs
+from shardsmith.inputs.listing import InputFile, list_inputs, original_of
 from shardsmith.inputs.reading import probe
+from shardsmith.inputs.splits import choose_split
+from shardsmith.inputs.tables import TableFinder
 from shardsmith.options import Settings
 from shardsmith.output.finished import shards_of
 from shardsmith.output.schema import CLAIM
 from shardsmith.storage import Location
 
 
-def list_sources(settings: Settings, output: Location | None, of_tokens: bool) -> tuple[list[InputFile], list[str]]:
+def list_sources(
+    settings: Settings, output: Location | None, of_tokens: bool, tables: TableFinder | None = None
+) -> tuple[list[InputFile], list[str]]:
+    """List every data file of the inputs, and name the other files."""
     roots = [Location.of(url, settings["input_storage_options"]) for url in settings["inputs"]]
-    return list_inputs(roots, output, CLAIM, shards_of if of_tokens else None)
+    return list_inputs(roots, output, CLAIM, shards_of if of_tokens else None, tables)
+
+
+def choose_sources(settings: Settings, output: Location, of_tokens: bool) -> tuple[list[InputFile], list[str]]:
+    """List the files that the user meant to train on, and name the others. Raise where that is in doubt."""
+    files, ignored = list_sources(settings, output, of_tokens, None if settings["ignore_table_log"] else TableFinder())
+    files, other_splits = choose_split(files, settings["split"])
+    # A shell's glob names each file outright, backups too.
+    paths = {file.location.path for file in files}
+    repeats = {file.source for file in files if original_of(file.location.path) in paths}
+    if not settings["allow_duplicates"]:
+        repeats |= _hard_links([file for file in files if file.source not in repeats])
+    return [file for file in files if file.source not in repeats], ignored + other_splits + sorted(repeats)
+
+
+def _hard_links(files: list[InputFile]) -> set[str]:
+    """Find the sources that are only another name for an earlier file."""
+    links, seen = set(), set()
+    for file in files:
+        if file.location.is_local and file.stat.size:
+            try:
+                status = os.stat(file.location.path)  # noqa: PTH116
+            except OSError:
+                continue  # Reading the file will give the cause.
+            # Some network file systems give many files one inode number.
+            inode = status.st_dev, status.st_ino, file.fingerprint
+            if status.st_nlink > 1 and inode in seen:
+                links.add(file.source)
+            seen.add(inode)
+    return links
 
 
 def without_bystanders(files: list[InputFile], wanted: Wanted) -> tuple[list[InputFile], list[str]]:

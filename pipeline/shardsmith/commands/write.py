@@ -1,49 +1,51 @@
 """`run` and `repair`: text or token rows to shards. Plan, execute, judge, commit."""
 
-import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import msgspec
 
 from shardsmith.commands.conversations import with_chat
-from shardsmith.commands.sources import list_sources, without_bystanders
+from shardsmith.commands.sources import choose_sources, without_bystanders
 from shardsmith.errors import ConfigError, DataError, some_of
+from shardsmith.execution.copies import refuse_copies
 from shardsmith.execution.doubts import doubts
 from shardsmith.execution.estimate import estimate
 from shardsmith.execution.executors import Executors
 from shardsmith.execution.flow import Flow
 from shardsmith.execution.plan import Plan, make_plan, missing_inputs
+from shardsmith.execution.preview import preview_texts
 from shardsmith.execution.token_flow import TokenFlow
 from shardsmith.execution.worker import Job, Unreadable, no_room_for_masks
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.inputs.listing import InputFile
+from shardsmith.inputs.splits import held_out_sources
 from shardsmith.migration.converting import converting
 from shardsmith.options import Settings
 from shardsmith.output import card
+from shardsmith.output.budget import Account
 from shardsmith.output.catalog import scratch_explained
 from shardsmith.output.schema import CLAIM, Asked, Parent, Record
 from shardsmith.output.store import Store
 from shardsmith.output.verdict import build_manifest, refuse_rejects, refuse_unreadable
 from shardsmith.recipe import Recipe, TokenRows
 from shardsmith.result import Result, total
+from shardsmith.rules.suspicion import TextCheck
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import id_bits
 from shardsmith.tokenizer.loading import load
 from shardsmith.tokenizer.model import read_model, too_few_rows
-
-_HELD_OUT = re.compile(r"(^|[/_])(val|valid|validation)[-_./]")
 
 
 def write(settings: Settings, of_tokens: bool, show_progress: bool, parent: Parent | None = None) -> Result:
     started = time.monotonic()
     with ExitStack() as held:
         output = Location.of(settings["output"], settings["output_storage_options"])
-        files, ignored = list_sources(settings, output, of_tokens)
+        files, ignored = choose_sources(settings, output, of_tokens)
         executors = Executors(settings, show_progress)
         ray = held.enter_context(executors.ray)
         # A first run surely has work, so Ray can start while the tokenizer loads.
@@ -68,6 +70,8 @@ class Run:
     doing: str
     parent: Parent | None = None
     job: Callable[[Flow, Location, ShardSpec], Job] = Job
+    accepted: Mapping[str, Account] = field(default_factory=dict)
+    """For a migration, what became of each source in the old output. That much is no new loss."""
     records: Iterable[Record] = ()
     """Once it has ended: those of the whole output."""
     failures: list[Unreadable] = field(default_factory=list)
@@ -81,15 +85,22 @@ class Run:
         plan = make_plan(files, store, flow, settings["prune"])
         plan.kept = [file.source for file in missing]
         _refuse_doubts(plan, flow)
+        if not settings["allow_duplicates"]:
+            refuse_copies(files, plan, flow.reader.wanted)
+        preview_texts(plan.units, flow)
         flow, chat = with_chat(flow, plan, settings, output)
         spec = ShardSpec(flow.recipe, flow.encoder.spec.name, _is_masked(plan, flow.recipe, output))
-        job = self.job(flow, output, spec)
+        job = replace(self.job(flow, output, spec), stages=store.has_manifest)
 
         self.records = records = plan.finished
         frozen = flow.encoder.spec.files | (chat.files if chat else {})
         parent = self.parent or (store.manifest.parent if store.manifest else None)
         manifest = partial(build_manifest, files, records, flow.recipe, flow.encoder, _asked(settings), parent)
         result = _planned(job, plan, executors.choose(plan.units), len(files), ignored)
+        if settings["split"] is None and 0 < len(held_out := held_out_sources(files)) < len(files):
+            result.notes.append(
+                f"These are named like held-out data, but no input is named `train`: {some_of(held_out, 3)}"
+            )
         has_work, is_dry = bool(plan.units), settings["dry_run"]
         is_current = (
             bool(records) and not (has_work or plan.unreadable) and store.is_committed(manifest(), records, frozen)
@@ -99,13 +110,13 @@ class Run:
                 result.estimate = estimate(job, plan.units)
             elif not is_current and (has_work or records):
                 executors.check(plan.units)
-                held.enter_context(store.claimed(frozen))
+                held.enter_context(store.claimed(frozen, records))
                 self._work(job, plan, store.was_cut_short)
             _count(result, plan)
             try:
                 refuse_unreadable(plan.unreadable)
                 if not (is_dry and has_work):
-                    refuse_rejects(records, store, settings)
+                    refuse_rejects(records, store, {**self.accepted, **plan.accepted}, settings)
                 if not (is_dry or is_current):
                     store.commit(manifest(), records)
                 result.complete = not is_dry
@@ -145,7 +156,8 @@ def flow_for(settings: Settings, of_tokens: bool, may_widen: bool = False) -> Fl
     dtype = FORMATS[settings["format"]].dtype_for(size, asked)
     recipe = Recipe.of(settings, encoder.backend.identity(), encoder.spec.special, dtype, of_tokens)
     if not of_tokens:
-        return Flow(encoder, recipe, settings["text_column"])
+        text_check = TextCheck.of(encoder, settings["text_column"], settings["keep_special_text"])
+        return Flow(encoder, recipe, settings["text_column"], text_check=text_check)
     flow = TokenFlow.of(encoder, recipe, settings, settings["text_column"])
     return converting(flow, settings) if settings["from_tokenizer"] else flow
 
@@ -175,12 +187,10 @@ def _planned(job: Job, plan: Plan, executor: str, files: int, ignored: list[str]
         "Changed inputs, whose shards are replaced": plan.changed,
         "Missing inputs, whose shards are kept": plan.kept,
         "Pruned inputs, whose shards are removed": plan.gone,
-        "Columns that the output does not have": sorted({n for unit in plan.units for n in unit.layout.columns.unused}),
     }
-    sources = {unit.file.source for unit in plan.units}
-    if len(held_out := sorted(filter(_HELD_OUT.search, sources))) < len(sources):
-        lists["These look held out, but share the output with the other inputs"] = held_out
     notes = [f"{heading}: {some_of(names, 3)}" for heading, names in lists.items() if names]
+    if unused := sorted({name for unit in plan.units for name in unit.layout.columns.unused}):
+        notes.append(f"Columns that the output does not have: {some_of(unused, 20)}")
     notes += card.notes(recipe.format, job.output)
     return Result(
         tokens=plan.finished.tokens,

@@ -1,6 +1,5 @@
 """From an input file to proven, framed documents: the order of the rules for text, and what all flows share."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +17,7 @@ from shardsmith.recipe import Recipe
 from shardsmith.rules import tokens
 from shardsmith.rules.roundtrip import check_roundtrip
 from shardsmith.rules.survey import Habits
+from shardsmith.rules.suspicion import TextCheck, sample_of
 from shardsmith.rules.text import screen
 from shardsmith.tokenizer.encoder import Encoder
 
@@ -60,6 +60,8 @@ class Flow:
     text_column: str | None = None
     chat: ChatEncoder | None = None
     """Only once an input is known to hold conversations."""
+    text_check: TextCheck | None = None
+    """For the start of each file. A migration has none, since its inputs were accepted before."""
 
     @property
     def reader(self) -> "Flow":
@@ -118,7 +120,12 @@ class Flow:
         file = unit.file.held()
         if not unit.index:
             check_sums(file)
-        return itertools.starmap(Read, read(file, unit.layout, unit.part, self.wanted))
+        check, column = (None if unit.index else self.text_check), unit.layout.columns.text
+        for rows, share in read(file, unit.layout, unit.part, self.wanted):
+            if check and column:
+                check.refuse(sample_of(rows.rows["text"]), column, str(file.location))
+                check = None
+            yield Read(rows, share)
 
     def is_row_by_row(self, unit: Unit) -> bool:
         """Whether `apply` makes the same of each row, whatever else is in its batch."""

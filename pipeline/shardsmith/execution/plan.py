@@ -7,6 +7,7 @@ from shardsmith.execution.flow import Flow, Unit
 from shardsmith.inputs.columns import ColumnError
 from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import tail_digest
+from shardsmith.output.budget import Account
 from shardsmith.output.catalog import Records
 from shardsmith.output.schema import Input
 from shardsmith.output.store import Store
@@ -24,6 +25,8 @@ class Plan:
     """Sources whose shards are to be removed."""
     kept: list[str] = field(default_factory=list)
     """Sources that are gone, and whose shards stay."""
+    accepted: dict[str, Account] = field(default_factory=dict)
+    """For each changed source, what became of the version that the manifest lists."""
 
 
 def absent(listed: Input, near: Location, fingerprint: str) -> InputFile:
@@ -43,7 +46,7 @@ def missing_inputs(files: list[InputFile], store: Store) -> list[InputFile]:
 def make_plan(files: list[InputFile], store: Store, flow: Flow, prune: bool) -> Plan:
     committed = store.manifest.inputs if store.manifest else []
     order = {file.source: index for index, file in enumerate(files)}
-    displaced = _displaced(files, committed)
+    displaced = displaced_sources(files, committed)
     plan = Plan(Records(order))
     plan.changed = [
         old.source
@@ -53,7 +56,11 @@ def make_plan(files: list[InputFile], store: Store, flow: Flow, prune: bool) -> 
     gone = {old.source for old in committed if old.kept and old.source not in order}
     # For each file, a bit for each finished part; and the number of its parts, once a record has told.
     done, parts = [0] * len(files), [-1] * len(files)
+    edited = set(plan.changed) - displaced
+    earlier, old_versions = Records(order), {old.source: old.fingerprint for old in committed if old.source in edited}
     for record in store.records():
+        if old_versions.get(record.source) == record.fingerprint:
+            earlier.add(record)
         if (index := order.get(record.source)) is None:
             gone.update([record.source] if record.shards else [])
         elif (
@@ -66,6 +73,7 @@ def make_plan(files: list[InputFile], store: Store, flow: Flow, prune: bool) -> 
             done[index] |= 1 << record.part
             parts[index] = record.parts
     plan.gone = sorted(gone)
+    plan.accepted = {source: earlier.account(source) for source in earlier.by_source}
     if not prune:
         refuse_losses(displaced, plan.gone, store)
     pending = [file for file, bits, count in zip(files, done, parts, strict=True) if bits.bit_count() != count]
@@ -93,7 +101,7 @@ def make_plan(files: list[InputFile], store: Store, flow: Flow, prune: bool) -> 
     return plan
 
 
-def _displaced(files: list[InputFile], committed: list[Input]) -> set[str]:
+def displaced_sources(files: list[InputFile], committed: list[Input]) -> set[str]:
     """Sources whose name has passed to another file, as opposed to a file that was moved or edited."""
     now = {file.source: file for file in files}
     moved = [(now[old.source], old) for old in committed if old.source in now and now[old.source].place != old.place]

@@ -1,9 +1,10 @@
 """The work on one unit that ends in published files."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+import msgspec
 import numpy as np
 
 from shardsmith.batch import Batch, raw_bytes
@@ -13,7 +14,7 @@ from shardsmith.execution.task import Advance, Task, libraries, reporting
 from shardsmith.execution.together import sift_together
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
-from shardsmith.ledger import Ledger
+from shardsmith.ledger import Ledger, Loss
 from shardsmith.output.publish import UnitWriter, publish_record, require_visible
 from shardsmith.output.schema import FORMAT_VERSION, Record, length_histogram, recorded
 from shardsmith.result import Counts
@@ -35,6 +36,8 @@ class Job(Task[Unit, Record | Unreadable]):
     flow: Flow
     output: Location
     spec: ShardSpec
+    stages: bool = field(default=False, kw_only=True)
+    """Whether shards wait in the output's `pending` folder until the commit."""
     rejects_crashers: ClassVar[bool] = True
 
     def check_node(self) -> None:
@@ -58,7 +61,7 @@ class Job(Task[Unit, Record | Unreadable]):
             return batch
 
         try:
-            with UnitWriter(self.output, unit.file.source, self.spec, ledger) as writer:
+            with UnitWriter(self.output, unit.file.source, self.spec, ledger, self.stages) as writer:
                 counts = counted(self.flow, unit, ledger, advance, each, keep)
                 writer.finish()
         except DataError as error:
@@ -90,6 +93,7 @@ class Job(Task[Unit, Record | Unreadable]):
             shards=writer.shards,
             rejects=writer.logs["rejects"],
             repairs=writer.logs["repairs"],
+            loss=msgspec.UNSET if ledger.loss == Loss() else ledger.loss,
         )
         publish_record(self.output, record)
         return record

@@ -12,14 +12,25 @@ from shardsmith.digests import digest
 from shardsmith.errors import ConfigError, DataError
 from shardsmith.formats.base import File, Files
 from shardsmith.inputs import shard_files
+from shardsmith.inputs.tables import TableFinder
 from shardsmith.redaction import redact_url
 from shardsmith.storage import Location, Stat
 
 DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?|bin|ds|npy))+$", re.IGNORECASE)
 _MARKER_FILE = re.compile(r"_(common_)?metadata|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _LIKELY_MARKER = re.compile(r"_.*|(readme|licen[sc]e|notice)([._-].*)?", re.IGNORECASE)
+# What editors, download tools and people leave beside a file, as in `x.jsonl.bak`. The group is the original's name.
+_LEFTOVER = re.compile(
+    r"(.+?)(~|\.~\d+~|\.(part|partial|crdownload|download|incomplete|inprogress|_copying_|gstmp|aria2|lock|swp|save)"
+    r"|\.(bak|backup|orig|old|tmp|temp))",
+    re.IGNORECASE,
+)
+_DATED_LEFTOVER = re.compile(
+    r"(.+\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?|bin|ds|npy))[._-](bak|backup|orig|old|tmp|temp)(?![a-z]).*",
+    re.IGNORECASE,
+)
 _HUB_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
-_MARKER_FOLDERS = {"_temporary", "_delta_log", "_spark_metadata", "__MACOSX", "__pycache__"}
+_MARKER_FOLDERS = {"_temporary", "_delta_log", "_change_data", "_spark_metadata", "__MACOSX", "__pycache__"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +51,8 @@ class InputFile:
     """What its source has in front, to set it apart from the files of earlier inputs."""
     former_place: str | None = None
     """For a file that is no longer there."""
+    saved_split: str | None = None
+    """The split that it belongs to, if it lies in a saved `DatasetDict`."""
     is_snapshot: bool = False
     """Whether all its files are in memory, and were as listed when they were fetched."""
 
@@ -66,12 +79,18 @@ ShardsOf = Callable[[Location], list[InputFile]]
 
 
 def list_inputs(
-    roots: list[Location], output: Location | None, output_marker: str, shards_of: ShardsOf | None
+    roots: list[Location],
+    output: Location | None,
+    output_marker: str,
+    shards_of: ShardsOf | None,
+    tables: TableFinder | None = None,
 ) -> tuple[list[InputFile], list[str]]:
     """The files to read, in input order, and the names of those passed over.
 
     A folder that holds `output_marker` is an output of shardsmith. It is never read as text.
     To list token shards instead, give `shards_of`, which lists such a folder.
+    Without an `output`, the files are being checked, so a link inside an input is listed beside its target, as a
+    trainer's glob would list it. With `tables`, the files of a table are refused.
     """
     files: dict[str, InputFile] = {}
     ignored: list[str] = []
@@ -87,7 +106,13 @@ def list_inputs(
         outputs = _outputs(root, names, output_marker)
         # A file that is named outright is read, whatever it is called.
         passed_over = set() if root.path in found else set(_not_data(root, names, found, outputs))
-        chosen = {path: InputFile("", root.at(path), found[path]) for path in names if path not in passed_over}
+        chosen = {
+            path: InputFile("", root.at(path), found[path], saved_split=_saved_split(path, found))
+            for path in names
+            if path not in passed_over
+        }
+        if tables:
+            tables.refuse(root, chosen, found if folder == root.path else None)
         if shards_of:
             chosen, used = _as_shards(root, chosen, found)
             chosen |= {file.location.path: file for path in outputs for file in shards_of(root.at(path.rstrip("/")))}
@@ -102,12 +127,25 @@ def list_inputs(
         for path in sorted(names, key=lambda path: not real[path].endswith(names[path])):
             if real[path] in seen:
                 del names[path]
-            seen.add(real[path])
+            elif output:
+                seen.add(real[path])
+        seen.update(real[path] for path in names)
         prefixes = _prefixes(_printable(redact_url(folder)), endings)
         prefix = next(p for p in prefixes if not any(p + name in files for name in names.values()))
         for path, name in names.items():
             files[prefix + name] = replace(chosen[path], source=prefix + name, root=number, prefix=prefix)
     return list(files.values()), ignored
+
+
+def original_of(path: str) -> str | None:
+    """If this is a backup or an unfinished download, return the path of the file that it stands for."""
+    leftover = _DATED_LEFTOVER.fullmatch(path) or _LEFTOVER.fullmatch(path)
+    return leftover[1] if leftover else None
+
+
+def _saved_split(path: str, found: dict[str, Stat]) -> str | None:
+    dataset, split = posixpath.split(posixpath.dirname(path))
+    return split if f"{dataset}/dataset_dict.json" in found else None
 
 
 def _relative(root: Location, folder: str, paths: Iterable[str]) -> dict[str, str]:
@@ -184,7 +222,7 @@ def _is_marker(name: str, file: Location, stat: Stat) -> bool:
     *folders, last = parts = name.split("/")
     if any(part.startswith(".") for part in parts) or not _MARKER_FOLDERS.isdisjoint(folders):
         return True
-    if last in _HUB_METADATA or _MARKER_FILE.fullmatch(last):
+    if last in _HUB_METADATA or _MARKER_FILE.fullmatch(last) or original_of(last):
         return True
     if not _LIKELY_MARKER.fullmatch(last) or DATA_SUFFIX.search(last):
         return False

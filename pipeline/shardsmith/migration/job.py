@@ -11,7 +11,7 @@ from shardsmith.execution.worker import Job, Unreadable
 from shardsmith.formats import datatrove
 from shardsmith.formats.base import ShardSpec
 from shardsmith.migration.flow import EarlierUnit, MigrationFlow
-from shardsmith.output.publish import publish_record
+from shardsmith.output.publish import destination, publish_record
 from shardsmith.output.schema import Record, Shard, Stored
 from shardsmith.storage import Location
 
@@ -37,7 +37,7 @@ class MigrationJob(Job):
         return record
 
     def _copy(self, file: Stored) -> Stored:
-        (self.output / file.path).copy_from(self.parent / file.path)
+        destination(self.output, file.path, self.stages).copy_from(self.parent / file.path)
         return file
 
     def _copy_shard(self, shard: Shard) -> Shard:
@@ -45,7 +45,8 @@ class MigrationJob(Job):
         for side in shard.side_files:
             if side.path.endswith(datatrove.METADATA):
                 # It names the tokenizer.
-                (self.output / side.path).write(data := datatrove.metadata(self.spec, shard.tokens))
+                data = datatrove.metadata(self.spec, shard.tokens)
+                destination(self.output, side.path, self.stages).write(data)
                 sides.append(Stored(path=side.path, bytes=len(data), checksum=checksum([data])))
             else:
                 sides.append(self._copy(side))

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import msgspec
 
 from shardsmith.errors import StorageError
+from shardsmith.ledger import Loss
+from shardsmith.output.budget import Account
 from shardsmith.output.schema import Record
 from shardsmith.recipe import ChatRecipe
 from shardsmith.result import Counts, add_to
@@ -71,6 +73,7 @@ class Records(_Scratch):
         self.by_source: dict[str, Counts] = defaultdict(Counts)
         self.versions: dict[str, tuple[str, str]] = {}
         """Source -> its fingerprint and tail."""
+        self._losses: dict[str, Loss] = {}
         self.libraries: dict[str, set[str]] = defaultdict(set)
         self.read: set[tuple[str, str | None]] = set()
         """Each input format with its text column."""
@@ -83,6 +86,8 @@ class Records(_Scratch):
         self._database.execute("INSERT INTO records VALUES (?, ?, ?)", row)
         add_to(self.by_source[record.source], record.counts)
         self.versions[record.source] = record.fingerprint, record.tail
+        if record.loss:
+            self._losses[record.source] = self._losses.get(record.source, Loss()) + record.loss
         for library, version in record.libraries.items():
             self.libraries[library].add(version)
         self.read.add((record.input_format, record.text_column))
@@ -93,6 +98,9 @@ class Records(_Scratch):
         self.shards += len(record.shards)
         self.tokens += record.counts.tokens
         self.retokenized += record.retokenized
+
+    def account(self, source: str) -> Account:
+        return Account(self.by_source[source], self._losses.get(source, Loss()), self.versions[source][1])
 
     def __len__(self) -> int:
         return self.units

@@ -16,7 +16,19 @@ from shardsmith.inputs.listing import InputFile
 from shardsmith.inputs.reading import check_sums, damaged
 from shardsmith.inputs.shard_files import is_trainer_cache, side_names
 from shardsmith.options import Settings
-from shardsmith.output.schema import CLAIM, MANIFEST, TOKENIZER, Claim, Head, Manifest, Shard, Stored, decode
+from shardsmith.output.schema import (
+    CLAIM,
+    MANIFEST,
+    PENDING,
+    TOKENIZER,
+    Claim,
+    Head,
+    Manifest,
+    Shard,
+    Stored,
+    decode,
+    refuse_unknown_keys,
+)
 from shardsmith.storage import Location, Stat, for_each
 from shardsmith.tokenizer import special
 from shardsmith.tokenizer.backend import Backend
@@ -85,7 +97,12 @@ class Finished:
 
     def _pending(self) -> list[Shard]:
         """Return the shards that a commit has listed, but has not yet moved into `shards/`."""
-        return [shard for shard in self.manifest.shards if shard.path.startswith("pending/")]
+        return [shard for shard in self.manifest.shards if shard.path.startswith(f"{PENDING}/")]
+
+    def refuse_later_keys(self) -> None:
+        """A command that derives another output from this one would drop the keys of a later version."""
+        for name, kind in (CLAIM, Claim), (MANIFEST, Manifest):
+            refuse_unknown_keys((self.folder / name).read() or b"", kind, self.folder / name)
 
     def refuse_packed(self, command: str) -> None:
         """For a command that would undo the shuffle, mix the splits or lose the way back to the source rows."""
@@ -267,5 +284,6 @@ def shards_of(folder: Location) -> list[InputFile]:
     """An output's shards as the input of another command."""
     output = Finished(folder)
     output.refuse_packed("repair")
+    output.refuse_later_keys()
     output.require(output.manifest.shard_files)
     return list(map(output.input, output.manifest.shards))

@@ -17,7 +17,7 @@ from shardsmith.formats import FORMATS, datatrove, parquet
 from shardsmith.formats.base import NewFile, ShardSpec
 from shardsmith.ledger import Ledger
 from shardsmith.output.encoding import as_json
-from shardsmith.output.schema import CLAIM, Record, Shard, Stored, file_name
+from shardsmith.output.schema import CLAIM, PENDING, Record, Shard, Stored, file_name
 from shardsmith.recipe import Recipe
 from shardsmith.rules.padding import pad
 from shardsmith.rules.tokens import split
@@ -42,9 +42,9 @@ class OpenFile:
 class Publisher(ExitStack):
     """Leaving the `with` block discards whatever has not been published."""
 
-    def __init__(self, folder: Location, source: str) -> None:
+    def __init__(self, folder: Location, source: str, stages: bool = False) -> None:
         super().__init__()
-        self._folder, self._source = folder, source
+        self._folder, self._source, self._stages = folder, source, stages
 
     def open_shard(self, spec: ShardSpec, first_row: int) -> OpenFile:
         writer = FORMATS[spec.recipe.format].writer
@@ -76,15 +76,15 @@ class Publisher(ExitStack):
         stem = file_name(folder, self._source, file.first_row, name, "")
         # The token file last, so that whoever globs for it finds its side files.
         for suffix, scratch in reversed(file.scratch.items()):
-            (self._folder / (stem + suffix)).publish(scratch)
+            destination(self._folder, stem + suffix, self._stages).publish(scratch)
         return [Stored(path=stem + suffix, bytes=size, checksum=summed) for suffix, (size, summed) in measured.items()]
 
 
 class UnitWriter(Publisher):
     """Call `finish` to publish what is still open."""
 
-    def __init__(self, folder: Location, source: str, spec: ShardSpec, ledger: Ledger) -> None:
-        super().__init__(folder, source)
+    def __init__(self, folder: Location, source: str, spec: ShardSpec, ledger: Ledger, stages: bool = False) -> None:
+        super().__init__(folder, source, stages)
         self._ledger = ledger
         self._shard: OpenFile | None = None
         self._logs: dict[str, OpenFile] = {}
@@ -143,6 +143,11 @@ class UnitWriter(Publisher):
         if self._shard:
             self.shards.append(self.publish_shard(self._shard, "shards"))
             self._shard = None
+
+
+def destination(output: Location, path: str, stages: bool) -> Location:
+    """Say where a worker puts the file that its record lists under this path."""
+    return output / (f"{PENDING}/{path}" if stages and path.startswith("shards/") else path)
 
 
 def publish_record(output: Location, record: Record) -> None:

@@ -1,7 +1,9 @@
 """The JSON files of an output, and the names of its other files."""
 
 import re
-from typing import Any, TypeVar
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 import msgspec
 import numpy as np
@@ -11,6 +13,7 @@ from shardsmith.batch import Offsets
 from shardsmith.digests import digest
 from shardsmith.errors import ConfigError
 from shardsmith.inputs.listing import DATA_SUFFIX
+from shardsmith.ledger import Loss
 from shardsmith.options import Dtype, Split
 from shardsmith.recipe import ChatRecipe, Recipe
 from shardsmith.result import Counts, SpecialTokens, Verdict
@@ -22,8 +25,12 @@ MANIFEST = "manifest.json"
 RECORDS = "records.json"
 CARD = "README.md"
 TOKENIZER = "tokenizer"
+PENDING = "pending"
+"""A rerun writes its shards below this folder, so that `shards/` never holds an old and a new version together."""
 
-_OURS = re.compile(r"(shards|shards/train|shards/val|rejects|repairs|records)/[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}")
+_OURS = re.compile(
+    r"(shards|shards/train|shards/val|pending/shards|rejects|repairs|records)/[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}"
+)
 _FIRST_ROW = re.compile(r"-(\d{10,})-[0-9a-f]{16}\.")
 _MUCH_PADDING = 0.05
 
@@ -90,6 +97,8 @@ class Record(Versioned, kw_only=True):
     cut_documents: int = 0
     """Those that `pack` divided among several rows."""
     cut_conversations: int = 0
+    loss: Loss | msgspec.UnsetType = msgspec.UNSET
+    """It is left out where nothing was lost. An unset field is not written, so stored records keep their bytes."""
 
     @property
     def path(self) -> str:
@@ -217,6 +226,32 @@ def decode(data: bytes, kind: type[_Kind], where: Location) -> _Kind:
             f"{where} has format version {version}, and this shardsmith knows {FORMAT_VERSION}. Upgrade shardsmith."
         )
     return msgspec.json.decode(data, type=kind)
+
+
+def refuse_unknown_keys(data: bytes, kind: type[Versioned], where: Location) -> None:
+    """A later version may add a key that changes what the shards mean, and rewriting the file would drop it."""
+    try:
+        msgspec.json.decode(data, type=_keys_only(kind))
+    except msgspec.ValidationError as error:
+        if "unknown field" in str(error):
+            raise ConfigError(
+                f"{where} was written by a later shardsmith ({error}), so this one cannot write to that output or "
+                "derive another from it. Upgrade shardsmith."
+            ) from None
+    except msgspec.DecodeError:
+        pass  # The reader of the file reports damage.
+
+
+@cache
+def _keys_only(hint: Any) -> Any:
+    """Make a type that refuses any key that `hint` and its parts do not have, and accepts any value."""
+    if isinstance(hint, type) and issubclass(hint, Struct):
+        fields = [(field.name, _keys_only(field.type), None) for field in msgspec.structs.fields(hint)]
+        return msgspec.defstruct(hint.__name__, fields, forbid_unknown_fields=True, gc=False)
+    parts = [part for part in map(_keys_only, get_args(hint)) if part is not msgspec.Raw]
+    if parts and get_origin(hint) is list:
+        return list[parts[0]]  # type: ignore[valid-type]
+    return parts[0] | None if parts and get_origin(hint) in (Union, UnionType) else msgspec.Raw
 
 
 def file_name(folder: str, source: str, first_row: int, hex_digest: str, suffix: str) -> str:

@@ -1,9 +1,12 @@
 """An output folder as the driver sees it: claim it, find what is finished, commit."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
+
+import msgspec
 
 from shardsmith.digests import checksum
 from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, some_of
@@ -18,6 +21,7 @@ from shardsmith.output.schema import (
     CLAIM,
     FORMAT_VERSION,
     MANIFEST,
+    PENDING,
     RECORDS,
     TOKENIZER,
     Claim,
@@ -25,16 +29,20 @@ from shardsmith.output.schema import (
     Input,
     Manifest,
     Record,
+    Shard,
+    Stored,
     Versioned,
     decode,
     is_ours,
+    refuse_unknown_keys,
 )
 from shardsmith.recipe import Recipe
 from shardsmith.storage import SCRATCH_PREFIX, Location, for_each, is_scratch, scratch_name, together
 from shardsmith.tokenizer.sources import FILE_NAMES, TEMPLATE_FILES
 
 _Kind = TypeVar("_Kind", bound=Versioned)
-_OWN_NAMES = {CLAIM, CARD, MANIFEST, TOKENIZER, "shards", "rejects", "repairs", "records", RECORDS, BLEND, SPLIT_BLEND}
+_OWN_FOLDERS = {TOKENIZER, PENDING, "shards", "rejects", "repairs", "records"}
+_OWN_NAMES = {CLAIM, CARD, MANIFEST, RECORDS, BLEND, SPLIT_BLEND, *_OWN_FOLDERS}
 _REQUESTS_AT_A_TIME = 4096
 _BUNDLE_BUFFER = 16 << 20
 
@@ -48,12 +56,15 @@ class Committed(Head, kw_only=True):
 class Store:
     """Opening a store reads, and refuses another recipe. It writes nothing."""
 
-    def __init__(self, folder: Location, recipe: Recipe) -> None:
+    def __init__(self, folder: Location, recipe: Recipe, *, read_only: bool = False) -> None:
         self.folder = folder
         self.recipe = recipe
         self._files = self._list()
         self._claim_json, manifest = together(folder, self._reader(CLAIM), self._reader(MANIFEST))
         self._claim = self._decode(CLAIM, self._claim_json, Claim)
+        if not read_only:
+            refuse_unknown_keys(self._claim_json or b"", Claim, folder / CLAIM)
+            refuse_unknown_keys(manifest or b"", Manifest, folder / MANIFEST)
         if self._claim is None:
             self._refuse_foreign_files()
         elif self._claim.recipe != recipe and self._is_bound():
@@ -67,6 +78,8 @@ class Store:
         self._manifest_sum = None if manifest is None else checksum([manifest])
         self.was_cut_short = self._files.holds(SCRATCH_PREFIX)
         """Whether a run has died here since the last commit, or is still at work."""
+        self.has_manifest = manifest is not None
+        self.has_shards = self._files.holds("shards/")
 
     def _list(self) -> Listing:
         def sizes() -> Iterator[tuple[str, int]]:
@@ -141,11 +154,27 @@ class Store:
             yield from (self._decode_if_sound(path, data, Record) for path, data in zip(paths, read, strict=True))
 
     def is_whole(self, record: Record) -> bool:
-        return all(self._files.size(file.path) == file.bytes for file in record.files)
+        return all(self._files.size(file.path) == file.bytes or self._is_pending(file) for file in record.files)
+
+    def _is_pending(self, file: Stored) -> bool:
+        return self._files.size(f"{PENDING}/{file.path}") == file.bytes
+
+    def located(self, shard: Shard) -> Shard:
+        """Return the shard with the paths at which its files are now."""
+
+        def path_of(file: Stored) -> str:
+            return f"{PENDING}/{file.path}" if self._is_pending(file) else file.path
+
+        sides = [msgspec.structs.replace(side, path=path_of(side)) for side in shard.side_files]
+        return msgspec.structs.replace(shard, path=path_of(shard), side_files=sides)
 
     @contextmanager
-    def claimed(self, tokenizer_files: dict[str, bytes]) -> Iterator[None]:
-        """Bind the folder to this recipe, before any shard is written, and hold it for one run."""
+    def claimed(self, tokenizer_files: dict[str, bytes], finished: Iterable[Record] | None = None) -> Iterator[None]:
+        """Bind the folder to this recipe, before any shard is written, and hold it for one run.
+
+        Until the first commit, workers write straight into `shards/`. So if the run's `finished` records are given,
+        other shards are removed from there first: the run may write another version of them.
+        """
         # Only a run that dies leaves this behind.
         sign_of_life = self.folder / scratch_name()
         with self.folder.locked():
@@ -157,11 +186,36 @@ class Store:
                     raise StorageError(f"Another run has just changed {self.folder}. Run again when it has ended.")
                 check()
                 self._claim_with(tokenizer_files, sign_of_life)
+                if finished is not None and self.has_shards and not (self.folder / MANIFEST).files():
+                    self._remove_shards_except((file for record in finished for file in record.files), check)
             try:
                 yield
             finally:
                 with suppress(ShardsmithError):
                     sign_of_life.remove()
+                    self._withdraw_if_overtaken()
+
+    def _withdraw_if_overtaken(self) -> None:
+        """If another run has made the first commit, this run's shards may repeat the documents of that one's."""
+        if self.has_manifest or self.folder.is_local or not (self.folder / MANIFEST).files():
+            return
+        with turn(self.folder) as check:
+            self._files = self._list()
+            if manifest := self._decode(MANIFEST, (self.folder / MANIFEST).read(), Manifest):
+                self._remove_shards_except(manifest.shard_files, check)
+
+    def _remove_shards_except(self, files: Iterable[Stored], check: Callable[[], None]) -> None:
+        self._files.forget_wants()
+        for file in files:
+            self._files.want(file.path)
+        self._remove([path for path in self._files.unwanted("shards/") if is_ours(path)], check)
+
+    def _remove(self, paths: list[str], check: Callable[[], None]) -> None:
+        def remove(path: str) -> None:
+            check()
+            (self.folder / path).remove()
+
+        for_each(remove, paths, [self.folder])
 
     def _claim_with(self, tokenizer_files: dict[str, bytes], sign_of_life: Location) -> None:
         new = self._claim is None or self._claim.recipe != self.recipe
@@ -186,8 +240,8 @@ class Store:
             or (name in TEMPLATE_FILES.values() and (self.folder / TOKENIZER / name).read() != data)
         ]
 
-    def _match(self, manifest: Manifest, records: Iterable[Record]) -> tuple[list[str], list[str], dict[str, bytes]]:
-        """The sources that lack a file, the files that no record lists, and the guides that are out of date."""
+    def _match(self, records: Iterable[Record]) -> tuple[list[str], list[str], bool]:
+        """Find the sources that lack a file, the files that no record lists, and whether a shard has an `id`."""
         self._files.forget_wants()
         lost, has_id = set(), False
         for record in records:
@@ -196,19 +250,21 @@ class Store:
             has_id |= record.has_id
             if not self.is_whole(record):
                 lost.add(record.source)
-        strays = [path for path in self._files.unwanted() if is_ours(path) or is_scratch(path)]
-        guides = card.guides(manifest, self.folder, has_id=has_id)
+        return sorted(lost), [path for path in self._files.unwanted() if is_ours(path) or is_scratch(path)], has_id
+
+    def _outdated(self, guides: dict[str, bytes]) -> dict[str, bytes]:
         alike = [path for path, data in guides.items() if self._files.size(path) == len(data)]
-        for path, stored in zip(alike, together(self.folder, *map(self._sum, alike)), strict=True):
-            if stored == checksum([guides[path]]):
-                del guides[path]
-        return sorted(lost), strays, guides
+        stored = dict(zip(alike, together(self.folder, *map(self._sum, alike)), strict=True))
+        return {path: data for path, data in guides.items() if stored.get(path) != checksum([data])}
 
     def is_committed(self, manifest: Manifest, records: Iterable[Record], tokenizer_files: dict[str, bytes]) -> bool:
         """Whether a commit would change nothing, so that the folder need not be listed again."""
         if checksum(manifest_pieces(manifest)) != self._manifest_sum or not self._has(RECORDS):
             return False
-        return not (self._stale(tokenizer_files) or any(self._match(manifest, records)))
+        lost, strays, has_id = self._match(records)
+        if lost or strays or self._stale(tokenizer_files):
+            return False
+        return not self._outdated(card.guides(manifest, self.folder, has_id=has_id))
 
     def commit(self, manifest: Manifest, records: Iterable[Record]) -> None:
         """Make the output complete, and only then remove what the new manifest no longer lists.
@@ -222,24 +278,50 @@ class Store:
             # Another run's manifest may list inputs that this one has never seen.
             if claim is None or claim.recipe != self.recipe or last not in (self._manifest_sum, ours):
                 raise StorageError(f"Another run has taken over {self.folder}. Run again when it has ended.")
-            lost, strays, guides = self._match(manifest, records)
+            lost, strays, has_id = self._match(records)
             if lost:
                 raise StorageError(
                     f"Shards of {some_of(lost)} are not in {self.folder}, though they were written. "
                     "Check that nothing else changes the output, then run again."
                 )
 
-            def write(file: tuple[str, bytes | Iterable[bytes]]) -> None:
-                (self.folder / file[0]).write(file[1], check)
+            def write(files: Mapping[str, bytes | Iterable[bytes]]) -> None:
+                for_each(lambda path: (self.folder / path).write(files[path], check), files, [self.folder])
 
-            def remove(path: str) -> None:
-                check()
-                (self.folder / path).remove()
-
+            pending = self._pending_files(manifest)
+            replaced = [path for path in strays if path.startswith("shards/")]
+            guides = card.guides(manifest, self.folder, has_id=has_id)
+            if pending and replaced:
+                # The old shards must leave `shards/` before the new ones enter, and a manifest must be valid all along.
+                interim = msgspec.structs.replace(manifest, shards=list(map(self.located, manifest.shards)))
+                write(card.guides(interim, self.folder, has_id=has_id))
+                write({MANIFEST: manifest_pieces(interim)})
+                self._remove(replaced, check)
+                strays, last = [path for path in strays if not path.startswith("shards/")], None
+            else:
+                guides = self._outdated(guides)
+            for_each(lambda files: self._promote(files, check), pending, [self.folder])
             files: dict[str, bytes | Iterable[bytes]] = dict(guides)
             if not self._has(RECORDS) or self._sum(RECORDS)() != checksum(bundle_pieces(records)):
                 files[RECORDS] = bundle_pieces(records)
-            for_each(write, files.items(), [self.folder])
+            write(files)
             if last != ours:
-                write((MANIFEST, manifest_pieces(manifest)))
-            for_each(remove, strays, [self.folder])
+                write({MANIFEST: manifest_pieces(manifest)})
+            self.has_manifest = True
+            self._remove(strays, check)
+        if self.folder.is_local:
+            with suppress(OSError):
+                Path(self.folder.path, PENDING, "shards").rmdir()
+                Path(self.folder.path, PENDING).rmdir()
+
+    def _pending_files(self, manifest: Manifest) -> list[list[Stored]]:
+        """List the files of each shard that has some in the `pending` folder."""
+        if not self._files.holds(f"{PENDING}/"):
+            return []
+        return [files for shard in manifest.shards if (files := list(filter(self._is_pending, shard.files)))]
+
+    def _promote(self, files: list[Stored], check: Callable[[], None]) -> None:
+        """Give a shard's files their final names. The token file goes last, so that it never lacks its side files."""
+        for file in reversed(files):
+            check()
+            (self.folder / file.path).link_to(self.folder / PENDING / file.path)

@@ -1,10 +1,11 @@
 """Whether a run's records may become a manifest, and the manifest that they make."""
 
-import itertools
+from collections.abc import Mapping
 
 from shardsmith.errors import DataError, tally
 from shardsmith.inputs.listing import InputFile
 from shardsmith.options import Settings
+from shardsmith.output.budget import Account, Budget
 from shardsmith.output.catalog import Records
 from shardsmith.output.schema import FORMAT_VERSION, Asked, Input, Manifest, Parent, Shard, Stored
 from shardsmith.output.store import Store
@@ -24,8 +25,11 @@ def refuse_unreadable(unreadable: dict[str, str]) -> None:
         raise DataError("\n".join([heading, *lines[:20], *more]))
 
 
-def refuse_rejects(records: Records, store: Store, settings: Settings) -> None:
-    """Refuse to complete an output whose rejects point at a fault in the data or the tokenizer."""
+def refuse_rejects(records: Records, store: Store, accepted: Mapping[str, Account], settings: Settings) -> None:
+    """Refuse to complete an output whose rejects point at a fault in the data or the tokenizer.
+
+    `accepted` has the earlier versions of files that have changed, as the last manifest took them in.
+    """
     look = f"See {store.folder / 'rejects'} for each row's cause."
     result = total(records.by_source.values())
     if "text_mismatch" in result.rejects:
@@ -33,28 +37,15 @@ def refuse_rejects(records: Records, store: Store, settings: Settings) -> None:
     refuse_nothing_kept(result, look)
     # Work that no manifest has accepted yet counts as this run's, so a plain rerun fails again.
     committed = store.manifest.inputs if store.manifest else []
-    accepted = {old.source for old in committed if records.versions.get(old.source) == (old.fingerprint, old.tail)}
-    new = {source: records.by_source[source] for source in sorted(records.by_source.keys() - accepted)}
-    for name, counts in itertools.chain(new.items(), [("this run", total(new.values()))]):
-        refuse_too_many(counts, name, settings, look)
+    same = {old.source for old in committed if records.versions.get(old.source) == (old.fingerprint, old.tail)}
+    new = {source: records.account(source) for source in sorted(records.by_source.keys() - same)}
+    Budget(settings["max_reject_rows"], settings["max_reject_share"], look).enforce(new, accepted, "this run")
 
 
 def refuse_nothing_kept(counts: Counts, look: str) -> None:
     if not counts.kept:
         raise DataError(
             f"No document was kept: {tally(counts.rejects)}. {look}" if counts.rows else "The input has no rows."
-        )
-
-
-def refuse_too_many(counts: Counts, name: str, settings: Settings, look: str) -> None:
-    most_rows, most_share = settings["max_reject_rows"], settings["max_reject_share"]
-    faulty = counts.rejected - counts.rejects.get("empty", 0)
-    if faulty > most_rows and faulty > most_share * counts.rows:
-        rejects = tally(dict(sorted(counts.rejects.items())))
-        raise DataError(
-            f"Too many rejects in {name}: {faulty:,} of {counts.rows:,} rows ({rejects}), over both "
-            f"{most_rows:,} rows and {most_share * 100:g}%. {look} Mend the data or the tokenizer; or, to accept "
-            "the loss, run again with a higher --max-reject-share."
         )
 
 

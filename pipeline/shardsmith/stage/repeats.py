@@ -17,20 +17,23 @@ from shardsmith.recipe import Recipe
 from shardsmith.storage import Location
 
 
-def repeated(names: list[tuple[str, str]], output: Location, recipe: Recipe, tokenizer: str) -> Iterator[Record]:
+def repeated(
+    names: list[tuple[str, str]], output: Location, recipe: Recipe, tokenizer: str, stages: bool
+) -> Iterator[Record]:
     """Write each finished source of these pairs again, under the other name."""
     if not names:
         return
     wanted = {first for first, _ in names}
-    firsts = {record.source: record for record in Store(output, recipe).records() if record.source in wanted}
+    store = Store(output, recipe)
+    firsts = {record.source: record for record in store.records() if record.source in wanted}
     for name, source in names:
         first, ledger = firsts[name], Ledger()
-        with UnitWriter(output, source, ShardSpec(recipe, tokenizer, first.masked), ledger) as writer:
+        with UnitWriter(output, source, ShardSpec(recipe, tokenizer, first.masked), ledger, stages) as writer:
             for file in first.rejects:
                 rejects = pq.read_table(pa.BufferReader((output / file.path).read_range(0, file.bytes)))
                 ledger.carry(rejects.set_column(0, "source", pa.repeat(source, len(rejects))))
             for shard in first.shards:
-                for documents in ShardContents(as_input(output, shard), recipe).documents():
+                for documents in ShardContents(as_input(output, store.located(shard)), recipe).documents():
                     writer.write(documents.with_column("source", pa.repeat(source, len(documents))))
             writer.finish()
         for shard in writer.shards:

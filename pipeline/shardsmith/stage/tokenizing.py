@@ -17,10 +17,11 @@ from shardsmith.execution.task import Advance, Task
 from shardsmith.execution.worker import counted
 from shardsmith.formats import parquet
 from shardsmith.formats.base import ShardSpec
-from shardsmith.ledger import REJECT_SCHEMA, Ledger
+from shardsmith.ledger import REJECT_SCHEMA, Ledger, Loss
 from shardsmith.options import Settings
+from shardsmith.output.budget import Account, Budget
 from shardsmith.output.publish import as_stored
-from shardsmith.output.verdict import refuse_nothing_kept, refuse_too_many
+from shardsmith.output.verdict import refuse_nothing_kept
 from shardsmith.result import Counts, Tokenized, total
 from shardsmith.stage.blocks import Flows, map_blocks, own_errors
 
@@ -35,6 +36,7 @@ class _About(msgspec.Struct):
     """In the first of the rows that come of a block. Ray may cut those apart, and join them with others."""
 
     counts: Counts
+    loss: Loss
     token_columns: list[str]
     reject_columns: list[str]
 
@@ -43,6 +45,7 @@ class _Outcome(NamedTuple):
     tokens: pa.Table
     rejects: pa.Table
     counts: Counts
+    loss: Loss
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,11 @@ class _Tokenizing(Task[Unit, _Outcome]):
             return documents
 
         counts = counted(flow, unit, ledger, advance, each, keep)
-        return _Outcome(pa.Table.from_batches(tokens, schema), pa.concat_tables(rejects), counts)
+        return _Outcome(pa.Table.from_batches(tokens, schema), pa.concat_tables(rejects), counts, ledger.loss)
 
     def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
         unit = self.flows.unit(block)
-        tokens, rejects, counts = process(unit)
+        tokens, rejects, counts, loss = process(unit)
         others = block.drop_columns(unit.layout.columns.main).replace_schema_metadata()
         ours = {name: tokens[name] for name in tokens.column_names if name not in _NOT_GIVEN}
         if taken := sorted({*ours, _REASON, _DETAIL, _ABOUT}.intersection(block.column_names)):
@@ -78,7 +81,7 @@ class _Tokenizing(Task[Unit, _Outcome]):
         why = {_REASON: rejects["reason"], _DETAIL: rejects["detail"]}
         dropped = pa.table({name: _take(block[name], rejects["row"]) for name in block.column_names} | why)
         both = pa.concat_tables([kept, dropped], promote_options="default")
-        about = msgspec.json.encode(_About(counts, kept.column_names, dropped.column_names))
+        about = msgspec.json.encode(_About(counts, loss, kept.column_names, dropped.column_names))
         return both.append_column(_ABOUT, pa.chunked_array([[about], pa.nulls(len(both) - 1, pa.binary())]))
 
 
@@ -122,7 +125,8 @@ def tokenize(dataset: ray.data.Dataset, settings: Settings) -> Tokenized:
     look = "The error's `result.rejects` has each row's cause."
     try:
         refuse_nothing_kept(counts, look)
-        refuse_too_many(counts, "the dataset", settings, look)
+        accounts = {f"block {number}": Account(block.counts, block.loss) for number, block in enumerate(blocks)}
+        Budget(settings["max_reject_rows"], settings["max_reject_share"], look).enforce(accounts, {}, "the dataset")
     except DataError as error:
         error.result = result
         raise

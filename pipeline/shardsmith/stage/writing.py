@@ -41,12 +41,13 @@ class _Writing(Task[Unit, Record | Unreadable]):
     masked: bool
     """Whether the output's earlier shards are."""
     finished: frozenset[str]
+    stages: bool
     rejects_crashers: ClassVar[bool] = True
 
     def _job(self, unit: Unit | None) -> Job:
         flow = self.flows.for_unit(unit) if unit else self.flows.text
         masked = self.masked or bool(unit and unit.layout.has_mask and FORMATS[flow.recipe.format].holds_mask)
-        return Job(flow, self.output, ShardSpec(flow.recipe, flow.encoder.spec.name, masked))
+        return Job(flow, self.output, ShardSpec(flow.recipe, flow.encoder.spec.name, masked), stages=self.stages)
 
     def check_node(self) -> None:
         self._job(None).check_node()
@@ -79,7 +80,9 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
     repeats: list[tuple[str, str]] = []
     seen: Counter[str] = Counter()
     written: dict[str, tuple[int, int]] = {}
-    stage = _Writing(flows, output, any(masked), frozenset(finished))
+    # Only the end of the dataset shows which earlier shards hold the same rows in other blocks.
+    stages = store.has_manifest or store.has_shards
+    stage = _Writing(flows, output, any(masked), frozenset(finished), stages)
     own = flows.chat.files if isinstance(flows.chat, Chat) else {}
     with store.claimed(flow.encoder.spec.files | own), own_errors():
         require_shared(local_witnesses(settings))
@@ -97,12 +100,15 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
                 repeats.append((source, files[-1].source))
             elif record:
                 written[source] = len(record.shards), record.counts.tokens
-        for record in repeated(repeats, output, flow.recipe, flow.encoder.spec.name):
+        for record in repeated(repeats, output, flow.recipe, flow.encoder.spec.name, stages):
             written[record.source] = len(record.shards), record.counts.tokens
 
     if not (settings["prune"] or settings["keep_missing"]):
         _refuse_lost_blocks(files, with_shards, output)
-    run = Run(settings, output, Executors(settings, show_progress=False), started, "Tokenizing")
+    # A dataset may repeat a block on purpose, as a union with itself does.
+    run = Run(
+        settings | {"allow_duplicates": True}, output, Executors(settings, show_progress=False), started, "Tokenizing"
+    )
     result = run.carry_out(flow, files, [])
     result.shards_written = sum(shards for shards, _ in written.values())
     result.tokens_written = sum(tokens for _, tokens in written.values())

@@ -50,7 +50,11 @@ def committed_records(output: Finished) -> list[Record]:
         if _make(records := decode(bundle.read() or b"", Bundle, bundle).records, manifest):
             return records
     # A run died between writing the copy and the manifest, or the copy was lost.
-    by_path = {file.path: record for record in Store(output.folder, manifest.recipe).records() for file in record.files}
+    by_path = {
+        file.path: record
+        for record in Store(output.folder, manifest.recipe, read_only=True).records()
+        for file in record.files
+    }
     listed = (by_path.get(file.path) for file in (*manifest.shards, *manifest.rejects))
     if not _make(records := list({id(record): record for record in listed if record}.values()), manifest):
         raise DataError(
@@ -75,7 +79,11 @@ def latest_records(folder: Location, output: Finished | None) -> tuple[list[Reco
         recipe = decode((folder / CLAIM).read() or b"", Claim, folder / CLAIM).recipe
     except ValueError:
         raise DataError(f"{folder / CLAIM} is missing or damaged. Restore it.") from None
-    pending = [record for record in Store(folder, recipe).records() if record.files and record.path not in known]
+    pending = [
+        record
+        for record in Store(folder, recipe, read_only=True).records()
+        if record.files and record.path not in known
+    ]
     versions: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
     for record in committed + sorted(pending, key=lambda record: (record.source, record.part)):
         versions[record.source][record.fingerprint].append(record)

@@ -1,0 +1,125 @@
+"""The reject budget: how much of its input a run may lose and still complete."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from humanize import naturalsize
+
+from shardsmith.errors import DataError, some_of, tally
+from shardsmith.ledger import TOKEN_BYTES, TYPICAL_ROW_BYTES, Loss
+from shardsmith.result import Counts, total
+
+# A file that keeps less than this has lost nearly everything, even if its rows were only empty.
+_NEARLY_NOTHING = 0.05
+_FEWEST_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Account:
+    """What became of the rows of one input file, or of several."""
+
+    counts: Counts = field(default_factory=Counts)
+    loss: Loss = field(default_factory=Loss)
+    tail: str = ""
+    """The digest that tells this version of the file from another."""
+
+    @property
+    def empty_rows(self) -> int:
+        return self.counts.rejects.get("empty", 0)
+
+    @property
+    def lost_rows(self) -> int:
+        return self.counts.rejected - self.empty_rows + self.loss.hidden_rows
+
+    @property
+    def kept_bytes(self) -> int:
+        return self.counts.text_bytes or TOKEN_BYTES * self.counts.tokens
+
+    @property
+    def is_nearly_all_lost(self) -> bool:
+        rows = self.counts.rows + self.loss.hidden_rows
+        return rows >= _FEWEST_ROWS and self.counts.kept < _NEARLY_NOTHING * rows
+
+
+def add_up(accounts: Iterable[Account]) -> Account:
+    accounts = list(accounts)
+    return Account(total(each.counts for each in accounts), sum((each.loss for each in accounts), Loss()))
+
+
+@dataclass(frozen=True)
+class Budget:
+    rows: int
+    share: float
+    advice: str
+    """A sentence that says where to find the cause of each reject."""
+
+    def enforce(self, files: Mapping[str, Account], accepted: Mapping[str, Account], whole: str) -> None:
+        """Raise a `DataError` if the files lose too much.
+
+        `accepted` has the earlier versions of some files, and `whole` is the name of all the files in a message.
+        """
+        added, rewritten = {}, {}
+        for source, account in files.items():
+            if source not in accepted:
+                added[source] = account
+            elif _has_only_grown(account, accepted[source]):
+                added[source] = _difference(account, accepted[source])
+            else:
+                rewritten[source] = account
+        judged = added | rewritten
+        for source, account in judged.items():
+            self._check(account, source if account is files[source] else f"the new rows of {source}")
+        self._check(add_up(judged.values()), whole)
+        # Neither a large file that was rewritten nor a large good one may hide many small bad ones.
+        self._check(add_up(added.values()), f"the new rows of {whole}")
+        ruined = {source: account for source, account in judged.items() if account.is_nearly_all_lost}
+        self._check(add_up(ruined.values()), some_of(ruined, 3))
+
+    def _check(self, account: Account, name: str) -> None:
+        rows = account.lost_rows + (account.empty_rows if account.is_nearly_all_lost else 0)
+        all_rows = rows + account.counts.kept
+        # However large it is, one bad row does not stop a job.
+        size, most_bytes = account.loss.bytes - account.loss.largest, self.rows * TYPICAL_ROW_BYTES
+        if rows > self.rows and rows > self.share * all_rows:
+            lost, floor = f"{rows:,} of {all_rows:,} rows", f"{self.rows:,} rows"
+        elif size > most_bytes and size > self.share * (size + account.kept_bytes):
+            all_bytes = account.loss.bytes + account.kept_bytes
+            lost, floor = f"{naturalsize(account.loss.bytes)} of {naturalsize(all_bytes)}", naturalsize(most_bytes)
+        else:
+            return
+        causes = tally(dict(sorted(account.counts.rejects.items())))
+        if account.loss.hidden_rows:
+            causes += f"; broken lines of {naturalsize(account.loss.bytes)} hold many rows each"
+        remedy = "Mend the data or the tokenizer"
+        if account.is_nearly_all_lost and account.empty_rows > account.lost_rows:
+            remedy = "Check that the text is in the column that was read (--text-column)"
+        raise DataError(
+            f"Too many rejects in {name}: {lost} ({causes}), over both {floor} and {self.share * 100:g}%. "
+            f"{self.advice} {remedy}; or, to accept the loss, run again with a higher --max-reject-share."
+        )
+
+
+def _has_only_grown(now: Account, then: Account) -> bool:
+    """Whether a file may still hold all the rows that it had: it was touched, or rows were added to it."""
+    if now.counts.rows == then.counts.rows and now.tail != then.tail:
+        return False
+    return now.counts.kept >= then.counts.kept and now.counts.rejected >= then.counts.rejected
+
+
+def _difference(now: Account, then: Account) -> Account:
+    def more(name: str) -> int:
+        return max(int(getattr(now.counts, name) - getattr(then.counts, name)), 0)
+
+    rejects = {name: count - then.counts.rejects.get(name, 0) for name, count in now.counts.rejects.items()}
+    counts = Counts(
+        rows=more("rows"),
+        kept=more("kept"),
+        rejected=more("rejected"),
+        tokens=more("tokens"),
+        text_bytes=more("text_bytes"),
+        rejects={name: count for name, count in rejects.items() if count > 0},
+    )
+    if not counts.rejected:
+        return Account(counts)
+    size, hidden_rows = now.loss.bytes - then.loss.bytes, now.loss.hidden_rows - then.loss.hidden_rows
+    return Account(counts, Loss(max(size, 0), min(now.loss.largest, max(size, 0)), max(hidden_rows, 0)))
