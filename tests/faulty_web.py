@@ -18,6 +18,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if server.manner == "silent":
             server.closing.wait()
             return
+        if self.command == "PUT":
+            self.receive_body()
         data = server.files.get("*") if data is None else data
         if data is None:
             # Real servers quote the request in their refusals too.
@@ -38,6 +40,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self.send_body(data)
 
     do_GET = do_HEAD = do_PUT = do_CONNECT = answer
+
+    def receive_body(self):
+        """Take an upload at about 8 MB/s."""
+        left = int(self.headers["Content-Length"])
+        while left and (piece := self.rfile.read(min(left, 400_000))):
+            left -= len(piece)
+            self.server.closing.wait(0.05)
 
     def send_body(self, data):
         server = self.server

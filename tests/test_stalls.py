@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
@@ -91,6 +92,20 @@ def test_a_slow_transfer_may_take_longer_than_the_limit(out):
         assert time.monotonic() - started > 3
         shardsmith.run(f"{web.url}/t.jsonl", out, GPT2)
     assert ids(out) == [[64, 50256]] * 9000
+
+
+def test_a_slow_upload_may_take_longer_than_the_limit(monkeypatch):
+    monkeypatch.setenv("SHARDSMITH_STALL_SECONDS", "2")
+    with Web({"*": b""}) as web:
+        started = time.monotonic()
+        Location.of("s3://b/k", {"endpoint_url": web.url}).write(bytes(32_000_000))
+    assert time.monotonic() - started > 4
+
+
+def test_a_request_may_wait_for_a_free_connection():
+    with Web({"*": LINES}, "slow") as web, ThreadPoolExecutor(2) as pool:
+        place = Location.of("s3://b/k", {"endpoint_url": web.url, "config_kwargs": {"max_pool_connections": 1}})
+        assert list(pool.map(Location.read, [place, place])) == [LINES, LINES]
 
 
 def hub(manner, tokenizer):

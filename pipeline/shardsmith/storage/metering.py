@@ -93,18 +93,21 @@ async def _http_client(**options: Any) -> Any:
 
 def metered_options(protocol: str, options: dict[str, Any]) -> dict[str, Any]:
     """Return the storage options with ours added. Those of the user win."""
-    if protocol in ("s3", "s3a") and isinstance(config := options.get("config_kwargs", {}), dict):
+    config = options.get("config_kwargs", {})
+    # Another session class may not be built on aiohttp.
+    if protocol in ("s3", "s3a") and isinstance(config, dict) and "http_session_cls" not in config:
         connector = {"socket_factory": _open_socket, **(config.get("connector_args") or {})}
         config = {"max_pool_connections": _S3_CONNECTIONS, **config, "connector_args": connector}
         return options | {"config_kwargs": config}
-    if protocol in ("http", "https") and "connector" not in options.get("client_kwargs", ()):
+    if protocol in ("http", "https") and "connector" not in (options.get("client_kwargs") or ()):
         return {"get_client": _http_client, **options}
     return options
 
 
 def request(fs: Any, attempt: str, method: str, *arguments: Any, **options: Any) -> Any:
     """Call a method of a file system. If its sockets are ours, raise `Stalled` once the call makes no headway."""
-    config = fs.storage_options.get("config_kwargs") or {}
+    config = fs.storage_options.get("config_kwargs")
+    config = config if isinstance(config, dict) else {}
     is_ours = (config.get("connector_args") or {}).get("socket_factory") is _open_socket
     if not (is_ours or fs.storage_options.get("get_client") is _http_client):
         return getattr(fs, method)(*arguments, **options)
@@ -113,7 +116,8 @@ def request(fs: Any, attempt: str, method: str, *arguments: Any, **options: Any)
     for name in "connect_timeout", "read_timeout":
         if isinstance(config.get(name), int | float):
             seconds = max(seconds, config[name] + _SECONDS_FOR_A_RETRY)
-    meter = Meter(seconds)
+    # The server is not to blame while a request waits for credentials, or for a free connection.
+    meter = Meter(seconds, is_queued=True)
 
     async def metered() -> Any:
         _current.set(meter)

@@ -37,7 +37,9 @@ def stall_seconds() -> float:
 class Meter:
     """Measures one transfer. The transfer has stalled once it moves less than 1 kB/s for `seconds`."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, is_queued: bool = False) -> None:
+        """The clock of a transfer that `is_queued` starts with its first connection or byte."""
+        self._is_queued = is_queued
         self.seconds = seconds
         self.given_up = False
         self._last_byte = self._window_start = time.monotonic()
@@ -45,6 +47,7 @@ class Meter:
 
     def add(self, size: int) -> None:
         """Count bytes that were sent or received."""
+        self._leave_queue()
         self._last_byte = time.monotonic()
         self._window_bytes += size
         if self._window_bytes >= _LEAST_BYTES_PER_SECOND * self.seconds:
@@ -57,11 +60,19 @@ class Meter:
 
     def note_connection(self) -> None:
         """A client that connects after a long silence has timed out, and the bytes that it fetches are no headway."""
+        self._leave_queue()
         if time.monotonic() - self._last_byte > self.seconds / 2:
             self._timeouts += 1
             self._last_byte = time.monotonic()
 
+    def _leave_queue(self) -> None:
+        if self._is_queued:
+            self.note_answer()
+            self._is_queued = False
+
     def has_stalled(self) -> bool:
+        if self._is_queued:
+            return False
         return time.monotonic() - self._window_start > self.seconds or self._timeouts > 1
 
     def describe_stall(self) -> str:
