@@ -85,9 +85,13 @@ def test_a_bug_in_preparing_a_shortcut_is_not_passed_over(run_on, monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["verify", "show"])
-def test_a_bug_in_loading_a_stored_tokenizer_is_no_finding(command, finished, monkeypatch):
-    plant(monkeypatch, "tokenizer.tokenizers_backend._sentencepiece_decoder", KeyError)
-    with pytest.raises(KeyError, match="planted"):
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [("tokenizer.tokenizers_backend._sentencepiece_decoder", KeyError), ("output.finished.decode", ValueError)],
+)
+def test_a_bug_in_opening_an_output_is_no_finding(target, kind, command, finished, monkeypatch):
+    plant(monkeypatch, target, kind)
+    with pytest.raises(kind, match="planted"):
         getattr(shardsmith, command)(finished)
 
 

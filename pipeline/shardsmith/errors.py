@@ -6,9 +6,14 @@ import traceback
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
+import msgspec
+
 from shardsmith.redaction import redact as redact
 from shardsmith.redaction import secrets_in_environment
 from shardsmith.result import Result, Tokenized, Verification
+
+UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError)
+"""What msgspec raises for a damaged file. Any other `ValueError` is a bug of ours."""
 
 _EXHAUSTED = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN}
 

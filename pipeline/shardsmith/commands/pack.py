@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from shardsmith.commands.packable import Packable, examine
-from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError
+from shardsmith.errors import UNDECODABLE, ConfigError, DataError, ShardsmithError, StorageError
 from shardsmith.execution.executors import Executors
 from shardsmith.execution.task import AnyUnit, Outcome, Task
 from shardsmith.options import Settings
@@ -59,7 +59,7 @@ def _refuse_other_shuffle(output: Location, version: int) -> None:
     """Refuse to add to shards that another shuffle made. `Store` would too, but its remedy cannot be followed."""
     try:
         stored = decode((output / CLAIM).read() or b"", Claim, output / CLAIM).recipe.packing
-    except ValueError:
+    except UNDECODABLE:
         return
     if stored and stored.shuffle_version != version and (output / "shards").files():
         raise ConfigError(

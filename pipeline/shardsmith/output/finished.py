@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from shardsmith.digests import checksum
-from shardsmith.errors import ConfigError, some_of
+from shardsmith.errors import UNDECODABLE, ConfigError, some_of
 from shardsmith.formats import FORMATS, provenance
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.inputs.listing import InputFile
@@ -70,7 +70,7 @@ class Finished:
     def _decode(self, data: bytes, kind: type[_Kind]) -> _Kind:
         try:
             return decode(data, kind, self.folder / MANIFEST)
-        except ValueError as error:
+        except UNDECODABLE as error:
             raise ShardFault("bad_manifest", f"{self.folder / MANIFEST} is damaged ({error})", _RERUN) from None
 
     @cached_property
@@ -156,7 +156,7 @@ class Finished:
         manifest, folder = self.head, self.folder
         try:
             claim = decode((folder / CLAIM).read() or b"", Claim, folder / CLAIM)
-        except ValueError:
+        except UNDECODABLE:
             raise ShardFault("bad_manifest", f"{folder / CLAIM} is missing or damaged", "Restore it.") from None
         recipe, tokens = manifest.recipe, manifest.special_tokens
         ids = [token.id if token else None for token in (tokens.bos, tokens.eos, tokens.pad)]

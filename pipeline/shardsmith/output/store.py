@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from shardsmith.digests import checksum
-from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, some_of
+from shardsmith.errors import UNDECODABLE, ConfigError, DataError, ShardsmithError, StorageError, some_of
 from shardsmith.formats.megatron import BLEND, SPLIT_BLEND
 from shardsmith.output import card
 from shardsmith.output.catalog import Listing
@@ -113,7 +113,7 @@ class Store:
     def _decode(self, path: str, data: bytes | None, kind: type[_Kind]) -> _Kind | None:
         try:
             return None if data is None else decode(data, kind, self.folder / path)
-        except ValueError as error:
+        except UNDECODABLE as error:
             raise DataError(f"{self.folder / path} is damaged ({error}). Restore it, or use a new output.") from None
 
     def _decode_if_sound(self, path: str, data: bytes | None, kind: type[_Kind]) -> _Kind | None:

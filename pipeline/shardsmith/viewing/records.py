@@ -3,7 +3,7 @@
 from collections import defaultdict
 from contextlib import suppress
 
-from shardsmith.errors import ConfigError, DataError
+from shardsmith.errors import UNDECODABLE, ConfigError, DataError
 from shardsmith.formats.base import ShardFault
 from shardsmith.options import Settings
 from shardsmith.output.finished import Finished, is_output
@@ -46,7 +46,7 @@ def complete_output(folder: Location) -> Finished:
 def committed_records(output: Finished) -> list[Record]:
     """The manifest's records, in its order. They usually take one request, and no listing."""
     manifest, bundle = output.manifest, output.folder / RECORDS
-    with suppress(ValueError):
+    with suppress(*UNDECODABLE):
         if _make(records := decode(bundle.read() or b"", Bundle, bundle).records, manifest):
             return records
     # A run died between writing the copy and the manifest, or the copy was lost.
@@ -77,7 +77,7 @@ def latest_records(folder: Location, output: Finished | None) -> tuple[list[Reco
         return committed, True
     try:
         recipe = decode((folder / CLAIM).read() or b"", Claim, folder / CLAIM).recipe
-    except ValueError:
+    except UNDECODABLE:
         raise DataError(f"{folder / CLAIM} is missing or damaged. Restore it.") from None
     pending = [
         record

@@ -25,7 +25,7 @@ def parquet_file(folder: Location, file: Stored) -> Iterator[pq.ParquetFile]:
     try:
         with location.open(file.bytes, _BUFFER_BYTES) as stream:
             yield pq.ParquetFile(stream)
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise damaged(f"{location} is damaged ({' '.join(str(error).split())[:120]})") from None
 
 
