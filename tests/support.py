@@ -1,7 +1,9 @@
 """What the tests share: inputs to write, ways to run, and plain readers of an output."""
 
+import functools
 import json
 import random
+import re
 import shutil
 import struct
 import subprocess
@@ -100,6 +102,13 @@ PROSE = ["the", "river", "runs", "past", "an", "old", "mill,", "and", "It's", "q
 def prose(count, seed=0, longest=60):
     """Texts that every tokenizer and tool keeps as they are: Dolma, for one, strips their edges."""
     return [f"{text.strip()} end" for text in documents(count, PROSE, seed, longest)]
+
+
+@functools.cache
+def gpt2_words():
+    """The ids of whole words with a space before them. In any order, they are what GPT-2 gives for their text."""
+    vocabulary = json.loads((GPT2 / "tokenizer.json").read_text())["model"]["vocab"]
+    return sorted(id for piece, id in vocabulary.items() if re.fullmatch("Ġ[a-z]{3,}", piece))
 
 
 def framed(oracle, name, texts, eos, bos=None):

@@ -29,6 +29,7 @@ from support import (
     cli,
     contents,
     framed,
+    gpt2_words,
     manifest,
     prose,
     write,
@@ -142,7 +143,7 @@ def test_best_fit_in_runs_equals_best_fit_one_by_one(case):
 )
 @settings(max_examples=10)
 def test_no_token_is_lost_or_repeated(tmp_path_factory, lengths, seq_len, strategy, shard_tokens, window, seed):
-    folder, numbers = tmp_path_factory.mktemp("property"), itertools.count(1000)
+    folder, numbers = tmp_path_factory.mktemp("property"), itertools.cycle(gpt2_words())
     lists = [[*itertools.islice(numbers, length), GPT2_EOS] for length in lengths]
     shardsmith.repair(write_datatrove(folder / "in/x.ds", lists), folder / "tokens", GPT2)
     options = {"seq_len": seq_len, "strategy": strategy} if seq_len else {}

@@ -23,6 +23,7 @@ from support import (
     cli,
     contents,
     framed,
+    gpt2_words,
     ids,
     joined,
     prose,
@@ -56,7 +57,7 @@ def repair(tmp_path, out):
 
 def distinct_rows(count, length, seed=0):
     seeded = random.Random(seed)
-    return [[seeded.randrange(300, 30_000) for _ in range(length)] for _ in range(count)]
+    return [[seeded.choice(gpt2_words()) for _ in range(length)] for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -243,11 +244,9 @@ def test_a_pile_up_of_few_long_rows_is_seen_however_the_file_is_divided(tmp_path
 
 
 def test_lengths_that_meet_by_chance_are_no_pile_up(tmp_path, out):
-    seeded = np.random.default_rng(0)
+    seeded, words = np.random.default_rng(0), np.array(gpt2_words())
     for number in range(60):
-        write_megatron(
-            tmp_path / f"in/{number}", [seeded.integers(300, 9000, n) for n in seeded.integers(20, 200, 150)]
-        )
+        write_megatron(tmp_path / f"in/{number}", [seeded.choice(words, n) for n in seeded.integers(20, 200, 150)])
     assert shardsmith.repair(tmp_path / "in", out, GPT2, format="megatron").repairs == {"eos_appended": 9000}
 
 

@@ -263,7 +263,7 @@ def test_conversations_show_their_trained_share_and_their_padding(tmp_path, out,
 
 def test_repaired_token_rows_have_no_bytes_and_are_compared_by_length(tmp_path, out, html, opened):
     for number, length in enumerate([9, 10, 11, 300]):
-        write_rows(tmp_path / f"in/{number}.parquet", [[5] * length] * 30 + [[5] * length + [50256] * 2])
+        write_rows(tmp_path / f"in/{number}.parquet", [[257] * length] * 30 + [[257] * length + [50256] * 2])
     shardsmith.repair(tmp_path / "in", out, GPT2, format="megatron", windows=False)
     assert [(each.source, each.value) for each in shardsmith.report(out, html).outliers] == [("3.parquet", 301)]
     with opened(html) as page:

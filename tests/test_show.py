@@ -194,7 +194,8 @@ def test_pieces_and_padding_are_told_from_a_real_eos(run_on, out):
 def test_a_shard_of_several_blocks_is_entered_in_the_middle(tmp_path):
     source = write_rows(tmp_path / "in.parquet", [[100 + row] * 600_000 + [GPT2_EOS] for row in range(5)])
     for format in "parquet", "llmc":
-        shardsmith.repair(source, tmp_path / format, GPT2, format=format, max_length=400_000, shard_bytes=1 << 30)
+        options = {"max_length": 400_000, "shard_bytes": 1 << 30, "input_pad_id": "none", "noncanonical": "keep"}
+        shardsmith.repair(source, tmp_path / format, GPT2, format=format, **options)
         assert len(shard_paths(tmp_path / format)) == 1
         document = one(tmp_path / format, offset=3 * 600_001 + 400_000, max_tokens=4)
         assert (document.row, document.length, document.mark.position) == (3, 600_001, 400_000)

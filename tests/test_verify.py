@@ -273,12 +273,12 @@ def test_bos_missing_in_one_shard_of_three(tmp_path, oracle, name, eos, bos):
 
 def test_shards_that_stand_out(tmp_path, clean, oracle):
     for part in range(3):
-        write_datatrove(tmp_path / f"{part}.ds", clean)
+        write_datatrove(tmp_path / f"{part}.ds", clean[part:])
     write_datatrove(tmp_path / "3.ds", framed(oracle, "gpt2", ["한국어 문장입니다 " * 9] * 30, E))
     (note,) = shardsmith.verify(tmp_path, GPT2).notes
     assert note.startswith("In bytes per token")
     assert "3.ds" in note
-    write_datatrove(tmp_path / "1.ds", clean, "<u4")
+    write_datatrove(tmp_path / "1.ds", clean[1:], "<u4")
     assert [(each.kind, each.shard) for each in faults(tmp_path, GPT2)] == [("mixed_shards", "1.ds")]
 
 

@@ -129,6 +129,13 @@ class TokenRowOptions(TypedDict, total=False):
         _about("the type of the ids in binary shards (default: what the files show)"),
     ]
     ignore_index: Annotated[bool, _about("find the documents of binary shards by EOS, not by their index", False)]
+    header_bytes: Annotated[
+        Whole | None, _about("skip N bytes at the start of binary shards that have no index or known header", None, "N")
+    ]
+    noncanonical: Annotated[
+        Literal["keep", "drop"] | None,
+        _about("what to do with rows whose ids are not those that the tokenizer gives for their text (default: fail)"),
+    ]
     input_pad_id: Annotated[
         int | Literal["none"] | None, _about("the id that pads rows without a mask, or `none`", None, "ID")
     ]
@@ -179,7 +186,7 @@ class MigrateOptions(DoctorOptions, _Executing, _Judging, _Storing, _Decoding, t
     source: Annotated[list[str], _about("where the old run's inputs are now (default: where they were)", [], "INPUT")]
 
 
-class VerifyOptions(_Reading, _Executing, TokenRowOptions, total=False):
+class VerifyOptions(_Reading, _Executing, TokenRowOptions, _Repeating, total=False):
     deep: Annotated[bool, _about("decode and re-encode every document, not only a sample", False)]
     seed: Annotated[Whole, _about("chooses the sample", 0, "N")]
 

@@ -38,6 +38,8 @@ class TokenRows(msgspec.Struct, frozen=True, kw_only=True):
     input_pad_id: int | Literal["none"] | None = None
     windows: bool | None = None
     truncated_at: int | None = None
+    header_bytes: int | None = None
+    noncanonical: Literal["keep", "drop"] | None = None
 
 
 class ChatRecipe(msgspec.Struct, frozen=True, kw_only=True):

@@ -25,6 +25,7 @@ _FAULTS = {
     "leading_eos_removed": ("leading_eos", "start with EOS {eos}"),
     "eos_unmasked": ("eos_masked", "have a real EOS or end of turn that is masked, so the model never learns to stop"),
     "padding_unmasked": ("padding_unmasked", "are padded, with no mask to hide the padding"),
+    "only_padding": ("padding_unmasked", "are nothing but padding or filler, with no mask to hide it"),
     "padding_trained": ("padding_trained", "have labels on their padding"),
     "wrong_pad_token": ("wrong_pad_token", "are padded with an id that is no special token"),
     "padding_stripped": ("wrong_padding", "are not padded as the recipe says"),
@@ -32,12 +33,14 @@ _FAULTS = {
 }
 _NOTES = {
     "eos_inside": "hold an EOS before their end, as packed and chat rows do",
-    "double_inside": "hold two EOS or two BOS in a row before their end, which `repair` leaves there",
+    "double_inside": "hold two EOS or two BOS in a row before their end",
     "empty": "are empty",
     "leading_eos_removed": "have EOS before them, where it serves as BOS",
     "eos_appended": "lack EOS because their file puts its delimiter first; `repair` would add it",
-    "different_ids": "re-encode differently, which is not enough to blame the tokenizer",
+    "different_ids": "re-encode differently, in too few ids to blame the tokenizer, or as --noncanonical allows",
 }
+# The formats whose trainers read ids from the first byte on.
+_HEADERLESS = {"olmo": "OLMo", "nanogpt": "nanoGPT"}
 
 
 def finding_of(shard: str | None, error: DataError, repair: str | None = None) -> Finding:
@@ -100,12 +103,21 @@ class Judge:
         for fault in seen.error, *self._doubts(unit):
             if fault:
                 yield finding_of(seen.source, fault, self.repair)
-        if unit.layout.kind == "olmo" and unit.layout.binary and (header := unit.layout.binary.stream.start):
-            cause = f"it starts with a NumPy header of {header} bytes, which OLMo would train on as ids"
+        if (shard := unit.layout.binary) is None:
+            return
+        if shard.format in _HEADERLESS and shard.stream.start and self.stated.header_bytes is None:
+            trainer = _HEADERLESS[shard.format]
+            cause = f"it starts with a NumPy header of {shard.stream.start} bytes, which {trainer} would read as ids"
             yield Finding(kind="numpy_header", shard=seen.source, cause=cause, remedy=self.repair)
+        if not shard.tokens:
+            cause = "it holds no tokens, and trainers that map their shards into memory crash on an empty one"
+            remedy = "Remove it with its side files, and take it out of any list of shards."
+            yield Finding(kind="empty_shard", shard=seen.source, cause=cause, remedy=remedy)
 
     def _is_fault(self, name: str, unit: Unit, seen: Seen, pooled: bool) -> bool:
         if name == "different_ids":
+            if self.stated.noncanonical == "keep":
+                return False
             # Padding and seams differ too, so those doubts come first.
             return (pooled or self._differs([seen])) and not self._doubts(unit)
         if name.endswith("_inside") and name in _NOTES:
@@ -114,9 +126,9 @@ class Judge:
             return True
         shard = unit.layout.binary
         starts_with_eos = "leading_eos_removed" in seen.marks and not seen.marks["leading_eos_removed"].first
-        if shard and not shard.indexed and (shard.format == "llmc" or starts_with_eos):
+        if shard and not shard.indexed and (shard.format == "llmc" or shard.edges.opens_with_bos or starts_with_eos):
             # There the next delimiter, or the end of the data, closes a document.
-            return name not in ("eos_appended", "leading_eos_removed", "empty")
+            return name not in ("eos_appended", "leading_eos_removed", "empty", "padding_stripped")
         return name not in ("empty", "padding_stripped") and not (
             name == "leading_eos_removed" and outliers.is_opened(seen)
         )
@@ -133,7 +145,8 @@ class Judge:
             cause = f"that were decoded give other ids when encoded again; {mark.detail}"
             remedy = (
                 "Another tokenizer or split rule made them, or they were overwritten. If the model uses another "
-                "tokenizer, verify with that; otherwise tokenize the text again with `shardsmith run`."
+                "tokenizer, verify with that; otherwise tokenize the text again with `shardsmith run`. If the ids are "
+                "meant to be so, as when a model sampled them, add --noncanonical keep."
             )
         elif name in _FAULTS:
             kind, words = _FAULTS[name]

@@ -69,7 +69,7 @@ def notes(shards: Shards) -> Iterator[str]:
         if unit.layout.kind != "llmc" and (b := unit.layout.binary) and not b.indexed
     ]
     if flat:
-        yield f"Documents were found by EOS in these, which have no index: {some_of(flat, 5)}."
+        yield f"Documents were found by their delimiter in these, which have no index: {some_of(flat, 5)}."
     # Nothing is known of the EOS in rejected rows, and only rows that were kept are encoded again.
     kept_some = any(seen.counts["reencoded"] for _, seen in shards)
     if kept_some and not any(seen.counts["closed"] or not seen.counts["tokens"] for _, seen in shards):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from shardsmith.chat.stored import usable_chat
+from shardsmith.commands.copies import find_copies
 from shardsmith.commands.findings import Judge, finding_of
 from shardsmith.commands.origins import OriginCheck
 from shardsmith.commands.prospect import Prospect, as_asked
@@ -86,10 +87,11 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
     encoder = output.frozen_tokenizer()
     if settings["tokenizer"] or flags(settings, FRAMING):
         _compare(output, encoder, settings, report)
+    stated = manifest.recipe.token_rows or TokenRows()
     recipe = msgspec.structs.replace(
         manifest.recipe,
         text_column=None,
-        token_rows=TokenRows(),
+        token_rows=TokenRows(noncanonical=settings["noncanonical"] or stated.noncanonical),
         # A document at the limit has grown by its BOS and EOS, and a padded row by more.
         max_document_bytes=1 << 31,
     )
@@ -205,6 +207,8 @@ def _inspect(
             report.findings.append(finding_of(file.source, outcome, repair))
     findings, notes = Judge(list(shards.values()), encoder, flow.stated, repair, ours is not None).verdict()
     report.findings += findings
+    if not (ours or settings["allow_duplicates"]):
+        report.findings += find_copies(shards, units, flow, executors)
     report.notes += encoder.spec.notes + notes
 
     whole = Seen("")

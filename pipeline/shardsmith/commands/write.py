@@ -18,7 +18,7 @@ from shardsmith.execution.executors import Executors
 from shardsmith.execution.flow import Flow
 from shardsmith.execution.plan import Plan, make_plan, missing_inputs
 from shardsmith.execution.preview import preview_texts
-from shardsmith.execution.token_flow import TokenFlow
+from shardsmith.execution.repair_flow import RepairFlow
 from shardsmith.execution.worker import Job, Unreadable, no_room_for_masks
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
@@ -57,6 +57,8 @@ def write(settings: Settings, of_tokens: bool, show_progress: bool, parent: Pare
             ray.start()
         flow = flow_for(settings, of_tokens)
         files, bystanders = without_bystanders(files, flow.reader.wanted)
+        if isinstance(flow, RepairFlow):
+            flow = flow.sized_for(files)
         run = Run(settings, output, executors, started, "Repairing" if of_tokens else "Tokenizing", parent)
         return run.carry_out(flow, files, ignored + bystanders)
 
@@ -158,7 +160,7 @@ def flow_for(settings: Settings, of_tokens: bool, may_widen: bool = False) -> Fl
     if not of_tokens:
         text_check = TextCheck.of(encoder, settings["text_column"], settings["keep_special_text"])
         return Flow(encoder, recipe, settings["text_column"], text_check=text_check)
-    flow = TokenFlow.of(encoder, recipe, settings, settings["text_column"])
+    flow = RepairFlow.of(encoder, recipe, settings, settings["text_column"])
     return converting(flow, settings) if settings["from_tokenizer"] else flow
 
 

@@ -2,13 +2,14 @@
 
 from shardsmith.formats.base import ShardFault
 from shardsmith.recipe import TokenRows
+from shardsmith.rules.filler import Filler
 from shardsmith.rules.survey import Habits
 from shardsmith.tokenizer.encoder import Encoder
 
 
 def doubts(habits: Habits | None, encoder: Encoder, stated: TokenRows, even_slight: bool = False) -> list[ShardFault]:
     def named(id: int) -> str:
-        text = encoder.backend.id_to_token(id)
+        text = encoder.backend.id_to_token(id) if 0 <= id < encoder.backend.size else None
         return f"id {id} ({text!r})" if text else f"id {id}"
 
     if habits is None:
@@ -22,6 +23,8 @@ def doubts(habits: Habits | None, encoder: Encoder, stated: TokenRows, even_slig
         remedy = f"If that is padding, add {flags}; if it is text, add --input-pad-id none."
         # The rows' real lengths and endings are not known until this is settled.
         return [ShardFault("padding_suspected", cause, remedy, flags=flags)]
+    if habits.run:
+        return [_doubt_run(habits.run, named(habits.run.id))]
     found = []
     pile, settled = habits.pile_up, stated.windows is not None or stated.truncated_at
     if pile and pile.is_open and (pile.telling or even_slight) and not settled:
@@ -42,3 +45,18 @@ def doubts(habits: Habits | None, encoder: Encoder, stated: TokenRows, even_slig
         remedy = f"Add --eos {text!r} to keep that ending, or --eos {eos.text!r} to have EOS after it."
         found.append(ShardFault("other_eos", cause, remedy))
     return found
+
+
+def _doubt_run(run: Filler, name: str) -> ShardFault:
+    ids = f"a run of {run.length:,} times {name}" if run.length > 1 else f"{name} before it, as others have"
+    if run.inside:
+        cause = f"document {run.row:,} has {ids} in the middle of its text, so part of it seems to be overwritten"
+        remedy = (
+            "Restore the file, or tokenize the text again. To go on without that, add --input-pad-id none, "
+            "and --noncanonical drop to reject what cannot be text."
+        )
+        return ShardFault("filler", cause, remedy, run.row)
+    cause = f"document {run.row:,} has {ids}, which seems to be padding or filler, and no mask hides it"
+    flags = f"--input-pad-id {run.id}"
+    remedy = f"If that is padding, add {flags}; if it is text, add --input-pad-id none."
+    return ShardFault("padding_suspected", cause, remedy, run.row, flags)

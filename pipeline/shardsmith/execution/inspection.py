@@ -10,12 +10,13 @@ import xxhash
 
 from shardsmith.batch import CHAT, ENDS, STARTS, Batch
 from shardsmith.errors import DataError
+from shardsmith.execution.digesting import outline
 from shardsmith.execution.flow import Flow, Map, Unit
 from shardsmith.execution.task import Advance, Task, reporting
 from shardsmith.execution.together import sift_together
 from shardsmith.ledger import Entries, Ledger
 from shardsmith.rules import reencode, tokens
-from shardsmith.rules.columns import padding_in
+from shardsmith.rules.columns import padding_in, unpack
 
 # A sample is taken once this much of it is due, from the start of each chosen document.
 _SMALLEST_SAMPLE = 1 << 13
@@ -40,6 +41,8 @@ class Seen:
     highest: int = -1
     pad: int | None = None
     error: DataError | None = None
+    outline: int = 0
+    """A cheap digest of the documents, which is equal for shards that hold the same ones."""
 
     def mark(self, name: str, mark: Mark) -> None:
         old = self.marks.get(name, mark._replace(rows=0))
@@ -52,6 +55,7 @@ class Seen:
         self.highest = max(self.highest, other.highest)
         self.pad = other.pad if self.pad is None else self.pad
         self.error = self.error or other.error
+        self.outline = (self.outline + other.outline) % (1 << 64)
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,9 @@ class Inspection(Task[Unit, Seen]):
                 if self.made_from_text and not (unit.file.is_chat or rows.has(CHAT)):
                     framing = encoder.roles.bos, encoder.roles.eos
                     batch = tokens.check_inside(batch, encoder.forbidden, ledger, framing)
-                _enter(seen, ledger.settle())
+                _enter(seen, entries := ledger.settle())
+                _mark_filler_rows(seen, rows, entries)
+                seen.outline = (seen.outline + outline(batch)) % (1 << 64)
                 if self.sample is None:
                     self._reencode(seen, batch)
                 elif (due := self.sample * (share - sampled)) >= _SMALLEST_SAMPLE or not sampled or share == 1:
@@ -97,6 +103,7 @@ class Inspection(Task[Unit, Seen]):
         hidden, pad = padding_in(rows)
         lengths = np.asarray(stored)
         seen.counts.update(rows=len(rows), later_pieces=later_pieces or 0, tokens=int(lengths.sum()) - hidden)
+        seen.counts["kept"] += len(batch)
         seen.counts["closed"] += int(np.count_nonzero(batch.flags(ENDS)))
         if batch.has(CHAT):
             seen.counts["conversations"] += batch.rows[CHAT].true_count
@@ -129,6 +136,16 @@ def _enter(seen: Seen, entries: Entries) -> None:
         for reason in entries.rejects["reason"].unique().to_pylist():
             rejects = entries.rejects.filter(pc.field("reason") == reason)
             seen.mark(reason, Mark(len(rejects), rejects["row"][0].as_py(), rejects["detail"][0].as_py()))
+
+
+def _mark_filler_rows(seen: Seen, rows: Batch, entries: Entries) -> None:
+    """An empty document is its BOS and EOS. A longer row with no text is filler, which a trainer reads."""
+    if entries.rejects is None or not len(empty := entries.rejects.filter(pc.field("reason") == "empty")["row"]):
+        return
+    rows = unpack(rows.filter(np.isin(rows.rows["row"].to_numpy(), empty.to_numpy())), Ledger())
+    visible = rows.lengths if rows.attention is None else rows.count(rows.attention)
+    if len(numbers := rows.rows["row"].to_numpy()[visible > 2]):
+        seen.mark("only_padding", Mark(len(numbers), int(numbers[0]), ""))
 
 
 def _sample(batch: Batch, tokens: float, random: np.random.Generator) -> Batch:

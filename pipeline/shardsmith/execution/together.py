@@ -66,7 +66,11 @@ def _sift(
 ) -> dict[int, tuple[Batch, Batch, Ledger]]:
     firsts = offsets_of(list(map(len, group.values())))
     joined, ledger = concatenate(list(group.values())).with_column("row", np.arange(firsts[-1])), Ledger()
-    kept = flow.apply(joined, example, ledger)
+    try:
+        kept = flow.apply(joined, example, ledger)
+    except DataError:
+        # Each file then goes through the rules alone, so that only the faulty one fails.
+        return {}
     # Only lines of JSON show their masks this late, and the rules for those look at a whole batch.
     if kept.mask is not None or kept.has(CHAT) or joined.has("attention_mask"):
         return {}

@@ -66,7 +66,11 @@ class File:
 
 
 Files = dict[str, File]
-"""A shard's files by role: `data`, and any of `index`, `mask`, `metadata` and `provenance`."""
+"""A shard's files by role: `data`, and any of `index`, `mask`, `metadata` and `provenance`.
+
+If there is a `label_index`, the `mask` is a GPT-NeoX label shard, and not a byte for each token.
+`previous` and `next` are the neighbours of a numbered file.
+"""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import struct
 import pyarrow as pa
 
 from shardsmith.batch import Offsets
-from shardsmith.formats.base import File, Files, Format, NewFile, ShardFault, ShardSpec, Stream
+from shardsmith.formats.base import Files, Format, NewFile, ShardFault, ShardSpec, Stream
 from shardsmith.formats.flat import FlatWriter
 
 _HEADER = struct.Struct("<3i1012x")
@@ -24,9 +24,8 @@ class _Writer(FlatWriter):
         self.data.write(_HEADER.pack(*_KINDS[self.spec.recipe.dtype], lengths.sum()))
 
 
-def is_llmc(data: File) -> bool:
-    head = data.head(12).ljust(12, b"\xff")
-    magic, version, _ = struct.unpack("<3i", head)
+def is_llmc(head: bytes) -> bool:
+    magic, version = struct.unpack("<2i", head[:8].ljust(8, b"\xff"))
     # Two 16-bit ids can spell a date too, but hardly with a small number after it.
     return any(magic == known for known, _ in _KINDS.values()) or (magic in _MAGICS and 0 < version < 16)
 

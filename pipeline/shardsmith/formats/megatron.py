@@ -25,6 +25,7 @@ from shardsmith.formats.flat import FlatWriter
 
 BLEND = "blend.txt"
 SPLIT_BLEND = "blend-per-split.json"
+LABELS = "_label_document.bin"
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
@@ -81,6 +82,30 @@ def _header(index: File) -> _Header:
     return _Header(_DTYPES[code], sequences, bounds - 1)
 
 
+def _sides(name: str) -> dict[str, str]:
+    stem = name.removesuffix(".bin")
+    names = {f"{stem}.idx": "index"}
+    if stem.endswith("_document") and not name.endswith(LABELS):
+        # GPT-NeoX names the labels of X_text_document X_label_document, or X_text_label_document.
+        for prefix in stem.removesuffix("_document"), stem.removesuffix("_text_document"):
+            if prefix != stem:
+                names |= {prefix + LABELS: "mask", prefix + LABELS.replace(".bin", ".idx"): "label_index"}
+    return names
+
+
+def check_labels(files: Files) -> str:
+    """Check that a GPT-NeoX label shard has the documents of its token shard. Return the type of its labels."""
+    labels, index = files.get("mask"), files.get("label_index")
+    remedy = "Restore the label shard. If it holds no labels of this shard, move it to another folder."
+    if labels is None or index is None or "index" not in files:
+        raise ShardFault("bad_mask", "its GPT-NeoX label shard lacks a .bin or an .idx", remedy)
+    own, theirs = _header(files["index"]), _header(index)
+    if own[1:] != theirs[1:]:
+        cause = f"{labels.name} holds labels for {theirs.documents:,} documents, not for its {own.documents:,}"
+        raise ShardFault("bad_mask", cause, remedy)
+    return theirs.dtype
+
+
 def _describe(files: Files) -> Stream:
     return Stream(_header(files["index"]).dtype, files["index"].name) if "index" in files else Stream()
 
@@ -135,7 +160,7 @@ FORMAT = Format(
     ".bin",
     "int32",
     writer=_Writer,
-    sides=lambda name: {name.removesuffix(".bin") + ".idx": "index"},
+    sides=_sides,
     describe=_describe,
     index=_index,
     usage=f"Give Megatron-LM `--data-args-path {BLEND}` and a `--split`.",

@@ -1,8 +1,6 @@
 """OLMo and Dolma: ids in a `.npy` that has no NumPy header, and one line for each document in `.csv.gz`."""
 
 import gzip
-import io
-import math
 
 import numpy as np
 import pyarrow as pa
@@ -10,12 +8,11 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from shardsmith.batch import Offsets, offsets_of
-from shardsmith.formats.base import Files, Format, Index, NewFile, ShardFault, ShardSpec, Stream, bad_index
-from shardsmith.formats.flat import FlatWriter
+from shardsmith.formats.base import Files, Format, Index, NewFile, ShardSpec, Stream, bad_index
+from shardsmith.formats.flat import FlatWriter, describe_saved_array
 
 # Not `.npy`, or a trainer's glob would take the mask for tokens.
 _MASK = ".mask"
-_HEADER_BYTES = 1 << 12
 _BLOCK_BYTES = 1 << 20
 
 
@@ -49,27 +46,6 @@ def _sides(name: str) -> dict[str, str]:
         if part in name:
             names[name.replace(part, "labels_mask")] = "mask"
     return names
-
-
-def _describe(files: Files) -> Stream:
-    """A file from `np.save` can be read, though OLMo-core would take its header for ids."""
-    data = files["data"]
-    head = io.BytesIO(data.head(_HEADER_BYTES))
-    if not head.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
-        return Stream()
-    try:
-        major, _ = np.lib.format.read_magic(head)
-        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, by_column, dtype = read(head)
-    except Exception:  # NumPy lets the errors of Python's own parser through.
-        raise ShardFault("bad_header", "its NumPy header is damaged", "Restore the file.") from None
-    if dtype.kind not in "iu" or not dtype.isnative or by_column or len(shape) not in (1, 2) or min(shape) < 0:
-        cause = f"it holds a NumPy array of {dtype} with the shape {shape}, not a run or rows of integers"
-        raise ShardFault("bad_header", cause, "Leave it out, or save the ids in C order.")
-    if max(shape) > data.size:
-        raise ShardFault("bad_header", "its NumPy header counts more ids than the file has bytes", "Restore the file.")
-    row_length = shape[1] if len(shape) == 2 else None
-    return Stream(dtype.name, "its NumPy header", head.tell(), math.prod(shape), row_length)
 
 
 def _index(files: Files, stream: Stream, document: int, token: int) -> Index:
@@ -110,7 +86,7 @@ FORMAT = Format(
     scans_for_eos=True,
     writer=_Writer,
     sides=_sides,
-    describe=_describe,
+    describe=describe_saved_array,
     index=_index,
     usage=f"Give OLMo-core the paths `{{shards}}/*.npy` with this dtype; a `{_MASK}` beside one is its label mask.",
 )

@@ -3,7 +3,8 @@
 import posixpath
 import re
 
-from shardsmith.formats import FORMATS, provenance
+from shardsmith.errors import ConfigError
+from shardsmith.formats import FORMATS, foreign, provenance
 from shardsmith.formats.base import File, Files
 from shardsmith.storage import Location, Stat, for_each
 
@@ -46,8 +47,19 @@ def with_companions(root: Location, found: dict[str, Stat]) -> dict[str, Stat]:
     return found | {path: files[path] for path, files in zip(missing, listings, strict=True) if path in files}
 
 
+def _refuse_other_formats(root: Location, paths: list[str]) -> None:
+    """Name a format of token data that cannot be read. Beside binary shards, such a file is only passed over."""
+    if any(map(is_token_file, paths)):
+        return
+    for path in paths:
+        if words := foreign.describe_by_name(path):
+            raise ConfigError(f"{root.at(path)} is {words[0]}, which shardsmith does not read. {words[1]}")
+
+
 def group(root: Location, paths: list[str], found: dict[str, Stat]) -> tuple[dict[str, Files], set[str]]:
     """Token file -> its side files by role; and the paths that are side files."""
+
+    _refuse_other_formats(root, paths)
 
     def file(path: str) -> File:
         return File(root.at(path), found[path])
@@ -60,7 +72,7 @@ def group(root: Location, paths: list[str], found: dict[str, Stat]) -> tuple[dic
     shards = {
         path: {role: file(side) for side, role in names.items()} for path, names in sides.items() if path not in taken
     }
-    # llm.c lets a document run on from one numbered file into the next.
+    # llm.c and LitGPT let a document run on from one numbered file into the next.
     numbered = {
         (match[1], int(match[2])): path for path in shards if not shards[path] and (match := _NUMBERED.fullmatch(path))
     }

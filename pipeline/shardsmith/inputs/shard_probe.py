@@ -1,15 +1,17 @@
 """Open a binary token shard: settle the width of its ids, check its index against its data, and divide it."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
 from shardsmith.batch import Ids
-from shardsmith.formats import FORMATS, llmc, provenance
+from shardsmith.formats import FORMATS, foreign, litdata, litgpt, llmc, megatron, provenance
 from shardsmith.formats.base import BY_EOS, INDEX_ROWS, Files, Format, Index, ShardFault, Stream, bad_index, wrong_width
 from shardsmith.inputs.layout import Part, Wanted
+from shardsmith.inputs.shard_edges import Edges, Flat, find_edges
+from shardsmith.rules.columns import IGNORED_LABEL
 
 _SAMPLE_BYTES = 1 << 17
 # Read as pairs, 16-bit ids of real text are far above any vocabulary.
@@ -18,6 +20,7 @@ _LARGE_VOCABULARY = 1 << 18
 _BEYOND_16_BITS = (1 << 16) + 1024
 _LOWEST_FILLER = -100
 _ENOUGH_IDS = 256
+_FEWEST_LABELS = 8
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,10 @@ class Binary:
     dtype: str
     tokens: int
     indexed: bool
-    opens_with_bos: bool = False
-    """Whether it has no EOS, and a BOS before each document."""
-    cut_start: bool = False
-    cut_end: bool = False
+    edges: Edges = field(default_factory=Edges)
+    """What the ends of a file without an index show."""
+    label_dtype: str | None = None
+    """The type of the labels, if the loss mask is a GPT-NeoX label shard."""
 
     @property
     def may_be_chunked(self) -> bool:
@@ -45,11 +48,18 @@ def format_of(files: Files) -> Format:
         return FORMATS["datatrove" if name.endswith(".ds") else "olmo"]
     if "index" in files:
         return FORMATS["megatron"]
-    return FORMATS["llmc" if llmc.is_llmc(files["data"]) else "nanogpt"]
+    head = files["data"].head(8)
+    if llmc.is_llmc(head):
+        return FORMATS["llmc"]
+    if head.startswith(litgpt.MAGIC):
+        return FORMATS["litgpt"]
+    return FORMATS["litdata" if litdata.is_chunk(files["data"], head) else "nanogpt"]
 
 
 def index_of(files: Files, shard: Binary, document: int, token: int) -> Index:
-    if "index" in files and (read := FORMATS[shard.format].index):
+    if shard.format == "litdata" and (read := FORMATS[shard.format].index):
+        yield from read(files, replace(shard.stream, dtype=shard.dtype), document, token)
+    elif "index" in files and (read := FORMATS[shard.format].index):
         yield from read(files, shard.stream, document, token)
     elif length := shard.stream.row_length:
         for start in range(token, shard.tokens, INDEX_ROWS * length):
@@ -62,19 +72,32 @@ def index_of(files: Files, shard: Binary, document: int, token: int) -> Index:
 def probe(files: Files, wanted: Wanted) -> tuple[Binary, list[Part]]:
     assert wanted.tokens
     data, kind, given = files["data"], format_of(files), wanted.tokens.input_dtype
+    if data.name.endswith(megatron.LABELS):
+        cause = "it is named like a GPT-NeoX label shard, and the shard of its tokens is not among the inputs"
+        raise ShardFault("label_shard", cause, "List that shard too. If this one holds text, rename it.")
+    label_dtype = None
+    if "label_index" in files or (data.name.endswith(".bin") and "mask" in files):
+        label_dtype = megatron.check_labels(files)
     if wanted.tokens.ignore_index:
         files = {role: file for role, file in files.items() if role not in ("index", "metadata", "provenance")}
     elif kind.name == "nanogpt" and re.search(r"_(document|sentence)\.bin$", data.name):
         raise bad_index("it is named like a Megatron shard, but has no .idx")
     stream = kind.describe(files)
+    has_index = "index" in files or "provenance" in files
+    if not (has_index or stream.start) and (header := wanted.tokens.header_bytes):
+        if header > data.size:
+            raise ShardFault("bad_header", f"it has only {data.size:,} bytes", "Check --header-bytes.")
+        stream = replace(stream, start=header)
     if given:
         stream = replace(stream, dtype=given, declared_in="--input-dtype")
     payload = data.size - stream.start
     sample = data.array(np.uint8, stream.start, min(payload, _SAMPLE_BYTES))
+    if not (has_index or stream.start):
+        foreign.refuse_other_format(sample.tobytes())
     likely = _likely_dtype(sample, payload, kind, wanted.size)
     dtype = stream.dtype or likely
-    indexed = "index" in files or "provenance" in files or bool(stream.row_length)
-    shard = Binary(kind.name, stream, dtype, payload // np.dtype(dtype).itemsize, indexed)
+    indexed = has_index or bool(stream.row_length) or (kind.name == "litdata" and not wanted.tokens.ignore_index)
+    shard = Binary(kind.name, stream, dtype, payload // np.dtype(dtype).itemsize, indexed, label_dtype=label_dtype)
 
     parts = _divide(files, shard, wanted) if indexed else [Part(payload, tokens=shard.tokens)]
     counted = sum(part.tokens for part in parts) if indexed else stream.tokens
@@ -90,9 +113,27 @@ def probe(files: Files, wanted: Wanted) -> tuple[Binary, list[Part]]:
         )
         remedy = "Check -t. If it is right, tokenize the text again; or add --input-dtype uint16 if none was so high."
         raise ShardFault("wrong_width", cause, remedy)
-    if not indexed and kind.name == "llmc":
-        shard = _with_seams(files, shard, _as(sample, dtype), wanted)
+    if wanted.tokens.input_pad_id is None:
+        _refuse_labels(_as(sample, dtype), wanted)
+    if not indexed:
+        flat = Flat(files, kind.name, stream.start, shard.tokens, _as(sample, dtype))
+        shard = replace(shard, edges=find_edges(flat, wanted))
+        if (grid := shard.edges.grid) and (wanted.tokens.windows or wanted.tokens.truncated_at == grid.length):
+            shard = replace(shard, stream=replace(stream, row_length=grid.length), indexed=True, edges=Edges())
+            parts = _divide(files, shard, wanted)
     return shard, [replace(part, size=part.tokens * np.dtype(dtype).itemsize) for part in parts]
+
+
+def _refuse_labels(ids: Ids, wanted: Wanted) -> None:
+    """A file of labels under any name has runs of -100. Its other rows would pass for documents."""
+    ignored = np.array(IGNORED_LABEL).astype(ids.dtype)
+    if ids.itemsize > 1 and not 0 <= int(ignored) < wanted.size and np.count_nonzero(ids == ignored) >= _FEWEST_LABELS:
+        raise ShardFault(
+            "label_shard",
+            f"it holds runs of {IGNORED_LABEL}, so it seems to be the labels of another shard",
+            f"Leave it out, or name the pair X_text_document and X_label_document, as GPT-NeoX does. If that value is "
+            f"padding, add --input-pad-id {int(ignored)}.",
+        )
 
 
 def _dtype_of(width: float, kind: Format, size: int = _LARGE_VOCABULARY) -> str | None:
@@ -169,31 +210,9 @@ def _check_size(files: Files, shard: Binary, payload: int, counted: int | None, 
         raise ShardFault("cut_short", cause, "Copy or write it again.")
     if counted is not None and stream.tokens not in (None, shard.tokens):
         raise bad_index(f"{stream.declared_in} counts {stream.tokens:,} ids, but the data holds {shard.tokens:,}")
-    if "mask" in files and files["mask"].size != shard.tokens:
-        cause = f"{files['mask'].name} has {files['mask'].size:,} bytes for {shard.tokens:,} ids, not one for each"
+    each = np.dtype(shard.label_dtype or "uint8").itemsize
+    if "mask" in files and files["mask"].size != shard.tokens * each:
+        cause = f"{files['mask'].name} has {files['mask'].size:,} bytes for {shard.tokens:,} ids, not {each} for each"
         raise ShardFault("bad_mask", cause, "Restore it.")
     if rows is not None and "provenance" in files and provenance.count(files["provenance"]) != rows:
         raise bad_index(f"{files['provenance'].name} does not have the index's {rows:,} rows")
-
-
-def _with_seams(files: Files, shard: Binary, sample: Ids, wanted: Wanted) -> Binary:
-    """llm.c puts its delimiter before each document, and fills each file to the brim."""
-    if not shard.tokens:
-        return shard
-    width = np.dtype(shard.dtype).itemsize
-
-    def id_at(role: str, start: int) -> int | None:
-        file = files.get(role)
-        if file is None or file.size < shard.stream.start + width:
-            return None
-        return int(file.array(shard.dtype, start % file.size, 1)[0])
-
-    delimiters = (wanted.bos, wanted.eos)
-    closed = id_at("data", -width) == wanted.eos
-    before, after = id_at("previous", -width), id_at("next", shard.stream.start)
-    return replace(
-        shard,
-        opens_with_bos=wanted.bos is not None and not closed and wanted.eos not in sample,
-        cut_start=sample[0] not in delimiters and (not closed if before is None else before != wanted.eos),
-        cut_end=not closed and after is not None and after not in delimiters,
-    )

@@ -6,12 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import ENDS, STARTS, Batch, Ids, Offsets
+from shardsmith.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets
 from shardsmith.errors import DataError
 from shardsmith.formats import provenance
 from shardsmith.formats.base import Files, ShardFault
 from shardsmith.inputs.layout import Part, Wanted, as_text
+from shardsmith.inputs.shard_edges import Grid
 from shardsmith.inputs.shard_probe import Binary, index_of
+from shardsmith.rules.columns import IGNORED_LABEL
+from shardsmith.rules.filler import BEFORE_FILLER
 from shardsmith.rules.tokens import too_large
 
 BATCH_TOKENS = 1 << 20
@@ -30,9 +33,23 @@ def _ids(files: Files, shard: Binary, start: int, count: int) -> Ids:
     return files["data"].array(shard.dtype, shard.stream.start + start * np.dtype(shard.dtype).itemsize, count)
 
 
-def _batch(files: Files, rows: pa.RecordBatch, ids: Ids, start: int, ends: Offsets) -> Batch:
-    mask = files["mask"].array(np.uint8, start, len(ids)) != 0 if "mask" in files else None
-    batch = Batch(rows, ids, np.append(0, ends - start), mask)
+def _mask(files: Files, shard: Binary, ids: Ids, start: int) -> Flags | None:
+    if "mask" not in files:
+        return None
+    if shard.label_dtype is None:
+        flags: Flags = files["mask"].array(np.uint8, start, len(ids)) != 0
+        return flags
+    labels = files["mask"].array(shard.label_dtype, start * np.dtype(shard.label_dtype).itemsize, len(ids))
+    trained: Flags = labels != np.array(IGNORED_LABEL).astype(labels.dtype)
+    if len(wrong := np.flatnonzero(trained & (labels != ids))):
+        at = int(wrong[0])
+        cause = f"token {start + at:,} is id {ids[at]}, but {files['mask'].name} gives it the label {labels[at]}"
+        raise ShardFault("bad_mask", cause, f"Write each label as {IGNORED_LABEL} or as its own id, unshifted.")
+    return trained
+
+
+def _batch(files: Files, shard: Binary, rows: pa.RecordBatch, ids: Ids, start: int, ends: Offsets) -> Batch:
+    batch = Batch(rows, ids, np.append(0, ends - start), _mask(files, shard, ids, start))
     if not batch.has(provenance.PADDING):
         return batch
     padding = np.minimum(rows[provenance.PADDING].to_numpy(), batch.lengths)
@@ -63,20 +80,23 @@ def _by_index(files: Files, shard: Binary, part: Part, wanted: Wanted, most: int
                 fault = {"reason": ["too_large"], "detail": [detail]}
                 yield Batch.of_rows(pa.RecordBatch.from_pydict(rows.to_pydict() | fault)), end
             else:
-                yield _batch(files, rows, _ids(files, shard, token, end - token), token, ends[at:to]), end
+                yield _batch(files, shard, rows, _ids(files, shard, token, end - token), token, ends[at:to]), end
             at, token = to, end
         if (row := row + len(ends)) >= stop:
             return
 
 
 def _by_delimiter(files: Files, shard: Binary, part: Part, wanted: Wanted, most: int) -> Iterator[tuple[Batch, int]]:
-    token, count = 0, most
-    while token < shard.tokens:
-        ids = _ids(files, shard, token, min(count, shard.tokens - token))
+    token, count, edges = 0, most, shard.edges
+    stop = shard.tokens - edges.filler
+    while token < stop:
+        ids = _ids(files, shard, token, min(count, stop - token))
+        if edges.grid and wanted.tokens and wanted.tokens.windows is None:
+            _refuse_full_rows(ids, token, edges.grid, wanted)
         cuts = _cuts(ids, shard, wanted)
-        if is_last := token + len(ids) == shard.tokens:
-            spans = (shard.cut_start and "previous" in files) or shard.cut_end
-            if not (token or spans or wanted.eos in ids or (shard.opens_with_bos and wanted.bos in ids)):
+        if is_last := token + len(ids) == stop:
+            spans = (edges.cut_start and "previous" in files) or edges.cut_end
+            if not (token or spans or wanted.eos in ids or (edges.opens_with_bos and wanted.bos in ids)):
                 raise _unbounded("it", shard, wanted)
             cuts = np.append(cuts, len(ids))
         if not len(cuts):
@@ -85,25 +105,49 @@ def _by_delimiter(files: Files, shard: Binary, part: Part, wanted: Wanted, most:
             count = min(4 * count, longest + 1)
             continue
         starts, ends = np.ones((2, len(cuts)), bool)
-        starts[0], ends[-1] = token or not shard.cut_start, not (is_last and shard.cut_end)
+        starts[0], ends[-1] = token or not edges.cut_start, not (is_last and edges.cut_end)
         rows = pa.record_batch({STARTS: starts, ENDS: ends})
-        yield _batch(files, rows, ids[: cuts[-1]], token, cuts + token), token + int(cuts[-1])
+        if is_last and edges.filler:
+            rows = rows.append_column(BEFORE_FILLER, pa.array(np.arange(len(cuts)) == len(cuts) - 1))
+        yield _batch(files, shard, rows, ids[: cuts[-1]], token, cuts + token), token + int(cuts[-1])
         token, count = token + int(cuts[-1]), most
+
+
+def _refuse_full_rows(ids: Ids, token: int, grid: Grid, wanted: Wanted) -> None:
+    """In a file of padded rows, a row with no EOS was either cut short or goes on in the next row."""
+    starts = np.arange(grid.length - token % grid.length, len(ids), grid.length)
+    full = (ids[starts - 1] != wanted.eos) & (ids[starts - 1] != grid.pad)
+    if wanted.bos is not None and wanted.bos in ids:
+        full &= ids[starts] == wanted.bos
+    if full.any():
+        flags = f"--truncated-at {grid.length}"
+        raise ShardFault(
+            "pile_up",
+            f"it consists of padded rows of {grid.length:,} ids, and the row that ends at token "
+            f"{token + starts[full.argmax()]:,} has no EOS, so it would be joined with the next",
+            f"Add {flags} if each row starts a document, or --no-windows if a long document goes on in the next row.",
+            flags=flags,
+        )
 
 
 def _cuts(ids: Ids, shard: Binary, wanted: Wanted) -> Offsets:
     """Where documents start, after the first. A run of delimiters stays with one document, to be collapsed."""
-    delimiter = wanted.bos if shard.opens_with_bos else wanted.eos
+    delimiter = wanted.bos if shard.edges.opens_with_bos else wanted.eos
     at: Offsets = np.flatnonzero(ids == delimiter)
     if not len(at):
         return at
     breaks = np.flatnonzero(np.diff(at) > 1)
     firsts, lasts = at[np.append(0, breaks + 1)], at[np.append(breaks, len(at) - 1)]
-    if shard.opens_with_bos:
+    if shard.edges.opens_with_bos:
+        # Filler before the first BOS is no document, so it stays with the first one.
+        if not shard.edges.cut_start and firsts[0] and (ids[: firsts[0]] == ids[0]).all():
+            firsts = firsts[1:]
         starts: Offsets = firsts[firsts > 0]
         return starts
     # Where one token is both, the last of several opens the next document.
-    cuts: Offsets = (lasts + 1 - ((lasts > firsts) & (wanted.bos == wanted.eos)))[(firsts > 0) & (lasts + 1 < len(ids))]
+    after = lasts + 1 - ((lasts > firsts) & (wanted.bos == wanted.eos))
+    # An EOS at the very start opens the first document, unless it ends one from the previous file.
+    cuts: Offsets = after[((firsts > 0) | shard.edges.cut_start) & (lasts + 1 < len(ids))]
     return cuts
 
 

@@ -12,6 +12,7 @@ from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order
 from shardsmith.digests import digest
 from shardsmith.errors import ConfigError
 from shardsmith.execution.flow import Flow, Unit
+from shardsmith.execution.repair_flow import check_canonical
 from shardsmith.execution.token_flow import TokenFlow
 from shardsmith.inputs.layout import Wanted
 from shardsmith.inputs.listing import InputFile
@@ -43,7 +44,7 @@ def converting(flow: Flow, settings: Settings) -> Flow:
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertingFlow(Flow):
-    old: Flow
+    old: TokenFlow
     change: Change
     accept_decoded: bool
 
@@ -86,6 +87,8 @@ class ConvertingFlow(Flow):
 
     def apply(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
         batch, was, now = self.old.apply(rows, unit, ledger), self.old.encoder.roles, self.encoder.roles
+        if not unit.file.checksums:
+            batch = check_canonical(batch, self.old, unit, ledger)
         # Each tokenizer has its own BOS, or none.
         opened = batch.flags(STARTS) & (batch.firsts == (-1 if was.bos is None else was.bos)) & (batch.lengths > 1)
         batch = batch.trim(opened.astype(np.int64), np.zeros(len(batch), np.int64))

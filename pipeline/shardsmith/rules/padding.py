@@ -11,6 +11,7 @@ from shardsmith.tokenizer.encoder import Roles
 
 _AS_WANTED = "padded_as_wanted"
 _MOST_ROUNDS = 16
+_MOST_SPACING = 16
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,11 @@ def _tails(batch: Batch, roles: Roles, padder: Padder | None, stated: TokenRows)
     runs = run_lengths(batch.ids, last, -1, batch.lengths, unclosed)
     after_eos = (runs < batch.lengths) & (batch.ids_at(last - runs) == roles.eos) & (not stated.windows)
     # After the closing EOS, one id over and over is no document.
-    filler = after_eos & (runs > 2) & ~among(edge, roles.spacing) & (stated.input_pad_id is None)
+    filler = after_eos & (runs > 2) & (stated.input_pad_id is None)
+    # An EOS that opens the row closes nothing.
+    filler &= runs + 1 < batch.lengths
+    # A chat template may write a little whitespace there.
+    filler &= ~among(edge, roles.spacing) | (runs > _MOST_SPACING)
     tails: Offsets = runs * (known | filler | (special & (after_eos | ((runs > 1) & ~equal(edge, roles.unknown)))))
     return tails
 

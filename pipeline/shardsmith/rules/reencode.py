@@ -17,6 +17,8 @@ _FEWEST = 8
 _LOSSY_SHARE = 0.05
 _SEAM_SHARE = 0.01
 _SHOWN = 6
+_WINDOW, _WINDOW_STEP = 64, 1 << 14
+_RUN = 48
 
 
 class Difference(NamedTuple):
@@ -43,6 +45,23 @@ def differences(batch: Batch, encoder: Encoder) -> list[Difference]:
         else:
             found[row] = Difference(row, len(wrong), _detail(stored, at, start[number] - batch.offsets[row], encoder))
     return list(found.values())
+
+
+def windows_differ(batch: Batch, encoder: Encoder) -> bool:
+    """Whether any of some short, evenly spaced windows differs. The last one ends where the batch does."""
+    size = len(batch.ids)
+    starts = np.append(np.arange(0, size, _WINDOW_STEP), max(size - _WINDOW, 0))
+    lengths = np.minimum(batch.offsets[batch.rows_of(starts) + 1] - starts, _WINDOW)
+    offsets = offsets_of(lengths)
+    at = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+    mask = None if batch.mask is None else batch.mask[at]
+    return bool(differences(Batch(pa.record_batch({"start": starts}), batch.ids[at], offsets, mask), encoder))
+
+
+def can_repeat(id: int, encoder: Encoder) -> bool:
+    """Whether any text gives a long run of this id. GPT-2 gives none of `!`, because it merges those into `!!`."""
+    run = Batch(pa.record_batch({"start": [0]}), np.full(_RUN, id), np.array([0, _RUN]))
+    return bool(np.count_nonzero(encoder.encode_texts(_texts(run, encoder)).ids == id) > _RUN // 2)
 
 
 def _unequal(stretches: Batch, again: Batch, numbers: Offsets) -> Offsets:

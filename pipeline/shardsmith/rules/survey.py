@@ -7,6 +7,7 @@ import numpy as np
 from shardsmith.batch import ENDS, Batch, among, equal, run_lengths
 from shardsmith.ledger import Ledger
 from shardsmith.recipe import TokenRows
+from shardsmith.rules.filler import Filler
 from shardsmith.rules.labels import leaves_untrained, train_eos
 from shardsmith.rules.padding import Padder, strip_masked, strip_unmasked
 from shardsmith.rules.tokens import edge_runs
@@ -44,6 +45,12 @@ class Habits(NamedTuple):
     ending: int | None = None
     chunk: int | None = None
     leaves_untrained: bool = False
+    between: int | None = None
+    """An id that pads between documents."""
+    run: Filler | None = None
+    """A run of one id that seems to be no text."""
+    is_complete: bool = False
+    """Whether the survey saw every row of the file."""
 
 
 def survey(batch: Batch, roles: Roles, stated: TokenRows, chunked_tokens: int | None) -> Habits:
@@ -80,7 +87,13 @@ def _common_padder(batch: Batch, roles: Roles) -> Padder | None:
         values, counts = np.unique(ids[in_run], return_counts=True)
         if (rows := counts.max(initial=0)) < 2:
             continue
+        # Rows are padded on one side. If about as many end in a run, the runs at their starts are indentation.
+        if left and rows <= 2 * np.count_nonzero(even & (batch.lasts == batch.ids_at(batch.offsets[1:] - 2))):
+            continue
         id = int(values[counts.argmax()])
+        # A few rows of code may be indented and have the same length. Padding gives nearly all rows such a neighbour.
+        if id in roles.spacing and np.count_nonzero(even) < max(_FEWEST_CUTS, 0.75 * len(batch)):
+            continue
         runs = runs[in_run & (ids == id)]
         if rows < len(batch) / 10 and np.count_nonzero(runs >= _LONG_RUN) < _FEWEST_CUTS:
             continue

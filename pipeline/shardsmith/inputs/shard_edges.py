@@ -1,0 +1,212 @@
+"""The two ends of a binary shard that has no index: its delimiter, its seams with other files, and its filler."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsmith.batch import Ids
+from shardsmith.formats import foreign
+from shardsmith.formats.base import Files
+from shardsmith.inputs.layout import Wanted
+
+# These formats fill each file to the brim, so a document may run on into the next file.
+_BRIMFUL = ("llmc", "litgpt")
+_TAIL_IDS = 1 << 13
+_LONGEST_READ = 1 << 22
+_SHORTEST_FILLER_AT_A_CUT = 8
+_SHORTEST_ROW = 16
+_UNLIKELY = 1e6
+
+
+class Grid(NamedTuple):
+    """The file consists of rows of one length, which are padded with one id."""
+
+    length: int
+    pad: int
+
+
+@dataclass(frozen=True)
+class Edges:
+    opens_with_bos: bool = False
+    """Whether a BOS before each document is what divides the file."""
+    cut_start: bool = False
+    cut_end: bool = False
+    filler: int = 0
+    """How many ids at the end of the file are one id over and over, after the last document."""
+    filler_id: int | None = None
+    is_guess: bool = False
+    """Whether nothing but its content says that the file holds only ids."""
+    grid: Grid | None = None
+    may_have_footer: bool = False
+    """Whether such a file goes on after its last EOS."""
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A run of ids in a file, with its first ids at hand."""
+
+    files: Files
+    format: str
+    start: int
+    tokens: int
+    sample: Ids
+
+    def read(self, token: int, count: int) -> Ids:
+        return self.files["data"].array(self.sample.dtype, self.start + token * self.sample.itemsize, count)
+
+    def last_ids(self, end: int, count: int) -> Ids:
+        start = max(end - count, 0)
+        return self.sample[start:end] if end <= len(self.sample) else self.read(start, end - start)
+
+
+def find_edges(flat: Flat, wanted: Wanted) -> Edges:
+    """Raise a `ShardFault` if the file has a header or a footer of an unknown kind."""
+    if not flat.tokens:
+        return Edges()
+    assert wanted.tokens
+    tail = flat.last_ids(flat.tokens, _TAIL_IDS)
+    edges = Edges(
+        opens_with_bos=_opens_with_bos(flat.sample, wanted),
+        grid=_find_grid(flat, wanted),
+        is_guess=not flat.start and wanted.tokens.header_bytes is None,
+    )
+    if flat.format in _BRIMFUL or edges.opens_with_bos:
+        edges = _with_seams(flat, edges, int(tail[-1]), wanted)
+    if not edges.cut_end and (filler := _count_filler(flat, edges, tail, wanted)):
+        edges = replace(edges, filler=filler, filler_id=int(tail[-1]))
+    if edges.is_guess and not edges.cut_start:
+        _refuse_header(flat, edges, wanted)
+    if edges.is_guess and not (edges.filler or edges.opens_with_bos or tail[-1] == wanted.eos):
+        _refuse_footer(flat, tail, wanted)
+        edges = replace(edges, may_have_footer=True)
+    return edges
+
+
+def _run_starts(ids: Ids, id: int | None) -> Ids:
+    at = np.flatnonzero(ids == (-1 if id is None else id))
+    return at[np.diff(at, prepend=-2) > 1]
+
+
+def _find_grid(flat: Flat, wanted: Wanted) -> Grid | None:
+    """Find whether the runs of one id after EOS all end at multiples of one length, which chance does not explain."""
+    ids = flat.sample
+    starts = _run_starts(ids[:-2], wanted.eos) + 1
+    starts = starts[ids[starts] == ids[starts + 1]]
+    if len(starts) < 2:
+        return None
+    values, counts = np.unique(ids[starts], return_counts=True)
+    pad = int(values[counts.argmax()])
+    others = np.append(np.flatnonzero(ids != pad), len(ids))
+    ends = others[others.searchsorted(starts[ids[starts] == pad])]
+    ends = ends[ends < len(ids)]
+    length = int(np.gcd.reduce(ends, initial=flat.tokens))
+    is_sure = length >= _SHORTEST_ROW and len(ends) * np.log(length) >= np.log(_UNLIKELY)
+    return Grid(length, pad) if is_sure else None
+
+
+def _opens_with_bos(sample: Ids, wanted: Wanted) -> bool:
+    """A stream that has only BOS may still hold an EOS now and then: as filler, or where a text spelled one."""
+    if wanted.bos in (None, wanted.eos):
+        return False
+    ends = len(_run_starts(sample, wanted.eos))
+    return not ends or len(_run_starts(sample, wanted.bos)) > 4 * ends
+
+
+def _with_seams(flat: Flat, edges: Edges, last: int, wanted: Wanted) -> Edges:
+    width = flat.sample.itemsize
+
+    def id_at(role: str, start: int) -> int | None:
+        file = flat.files.get(role)
+        if file is None or file.size < flat.start + width:
+            return None
+        return int(file.array(flat.sample.dtype, start % file.size, 1)[0])
+
+    delimiters = (wanted.bos, wanted.eos)
+    closed = last == wanted.eos
+    before, after = id_at("previous", -width), id_at("next", flat.start)
+    if before is None:
+        # Where the delimiter comes first, a file that starts without it starts inside a document.
+        follows_text = not closed and (flat.format == "llmc" or (flat.format == "litgpt" and edges.opens_with_bos))
+    else:
+        follows_text = before != wanted.eos
+    # Where the delimiter comes last, the next file may hold nothing more of a document than its EOS.
+    goes_on = after is not None and after not in delimiters
+    if flat.format == "litgpt" and after == wanted.eos:
+        goes_on = True
+    return replace(
+        edges,
+        opens_with_bos=edges.opens_with_bos and (wanted.bos in flat.sample or not closed),
+        cut_start=follows_text and (flat.sample[0] not in delimiters or _starts_with_lone_eos(flat, before, wanted)),
+        cut_end=not closed and goes_on,
+    )
+
+
+def _starts_with_lone_eos(flat: Flat, before: int | None, wanted: Wanted) -> bool:
+    return flat.format == "litgpt" and before is not None and bool(flat.sample[0] == wanted.eos)
+
+
+def _count_filler(flat: Flat, edges: Edges, tail: Ids, wanted: Wanted) -> int:
+    """Count the run of one id with which the file ends, if that run follows the last document."""
+    id, end = int(tail[-1]), flat.tokens
+    if id == wanted.eos:
+        return 0
+    while not len(others := np.flatnonzero(tail != id)):
+        end -= len(tail)
+        if not end:
+            return 0
+        tail = flat.last_ids(end, min(4 * len(tail), _LONGEST_READ))
+    count = flat.tokens - (end - len(tail) + int(others[-1]) + 1)
+    if id == wanted.bos:
+        # A file that is filled to the brim may end with the BOS of a document that it has no room for.
+        return count if count > 1 else 0
+    if tail[others[-1]] != wanted.eos:
+        return 0
+    if id == 0 or not 0 <= id < wanted.size or (wanted.bos != wanted.eos and flat.sample[0] == wanted.bos):
+        return count
+    # Where the delimiter comes first, what follows the last one is a document.
+    if flat.sample[0] == wanted.eos:
+        return 0
+    return count if count >= (_SHORTEST_FILLER_AT_A_CUT if flat.format in _BRIMFUL else 2) else 0
+
+
+def _refuse_header(flat: Flat, edges: Edges, wanted: Wanted) -> None:
+    sample = flat.sample
+    if sample[0] == wanted.bos and sample[0] != wanted.eos and sample[1:2].all():
+        return
+    starts = _run_starts(sample, wanted.bos if edges.opens_with_bos else wanted.eos)
+    # A header may hold the delimiter's id by chance, as when that is 0.
+    head = sample[: max(int(starts[0]) if len(starts) else 0, _TAIL_IDS // 8)]
+    # A file with no delimiter and a file that starts with filler each get an error that says so.
+    if (not len(starts) and len(sample) == flat.tokens) or len(head) < 4 or (head[:16] == head[0]).all():
+        return
+    evidence = foreign.find_structure(head.tobytes(), head, flat.files["data"].size, _last_lengths(starts))
+    if evidence:
+        raise foreign.unknown_header(evidence)
+    first = sample[: int(starts[0])] if len(starts) else sample[:0]
+    if len(set(first.tolist())) > 1:
+        if edges.opens_with_bos:
+            raise foreign.unknown_header(f"{len(first):,} ids stand before its first BOS")
+        if ((first[:16] < 0) | (first[:16] >= wanted.size)).any() and int(sample[len(first) :].max()) < wanted.size:
+            raise foreign.unknown_header("its first ids are not in the vocabulary")
+    if wanted.bos not in (None, wanted.eos) and len(opening := np.flatnonzero(first == wanted.bos)):
+        before = first[: opening[-1]]
+        if len(set(before.tolist()) - {wanted.bos}) > 1 or 0 < len(before) == len(set(before.tolist())):
+            raise foreign.unknown_header(f"{len(before):,} ids stand before the BOS of its first document")
+
+
+def _last_lengths(starts: Ids) -> Ids:
+    """Return the lengths of a few documents that are far enough from the start to be no part of a header."""
+    return np.diff(starts[-6:-1])
+
+
+def _refuse_footer(flat: Flat, tail: Ids, wanted: Wanted) -> None:
+    ends = np.flatnonzero(tail == wanted.eos)
+    if not len(ends) or len(rest := tail[ends[-1] + 1 :]) < 2 or rest[0] == wanted.bos or (rest == rest[0]).all():
+        return
+    size = flat.files["data"].size
+    evidence = foreign.find_structure(rest.tobytes(), rest, size, np.diff(ends[-6:-1]))
+    if not evidence and wanted.bos is not None and (tail[ends[:-1] + 1] == wanted.bos).any():
+        evidence = "it has neither the BOS nor the EOS that the documents have"
+    if evidence:
+        raise foreign.unknown_footer(evidence, size - rest.nbytes)
