@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import corpora
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from measuring import HERE, MATERIAL, OUTPUT, measure, row, shardsmith, table
@@ -22,24 +23,24 @@ _ROUNDS = 3
 _GPT2 = ["-t", MATERIAL / "gpt2"]
 
 
-def _tiny_files(corpus: Path, folder: Path) -> Path:
+def tiny_files(corpus: Path, folder: Path) -> Path:
     """Three documents in each, of up to 1,000 characters."""
-    rows = pq.read_table(sorted(corpus.rglob("*.parquet"))[-1], columns=["id", "text"])
+    rows = corpora.load(corpus)[-3 * _FILES :]
     rows = rows.set_column(1, "text", pc.utf8_slice_codeunits(rows["text"], 0, 1000))
     folder.mkdir()
     for number in range(_FILES):
-        pq.write_table(rows.slice(3 * number % (len(rows) - 3), 3), folder / f"{number:05}.parquet")
+        pq.write_table(rows.slice(3 * number, 3), folder / f"{number:05}.parquet")
     return folder
 
 
 def tiny(given: argparse.Namespace, scratch: Path) -> None:
-    command = shardsmith("run", _tiny_files(given.corpus, scratch / "in"), "-o", OUTPUT, *_GPT2)
+    command = shardsmith("run", tiny_files(given.corpus, scratch / "in"), "-o", OUTPUT, *_GPT2)
     seconds = statistics.median(measure(command).seconds for _ in range(_ROUNDS))
     print(f"\n{_FILES:,} tiny files on local disk: {seconds:.1f} s, {_FILES / seconds:,.0f} files/s")
 
 
 def rerun(given: argparse.Namespace, scratch: Path) -> None:
-    files = _tiny_files(given.corpus, scratch / "in")
+    files = tiny_files(given.corpus, scratch / "in")
     with seaweedfs() as s3:
         bucket = s3.bucket()
         s3.fs.put(f"{files}/", f"{bucket}/in/", recursive=True)
