@@ -1,8 +1,10 @@
 """A server that is silent, stalls or trickles is given up at a stated limit. One that is only slow is not."""
 
+import gc
 import json
 import os
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,6 +108,21 @@ def test_a_request_may_wait_for_a_free_connection():
     with Web({"*": LINES}, "slow") as web, ThreadPoolExecutor(2) as pool:
         place = Location.of("s3://b/k", {"endpoint_url": web.url, "config_kwargs": {"max_pool_connections": 1}})
         assert list(pool.map(Location.read, [place, place])) == [LINES, LINES]
+
+
+def test_what_was_read_does_not_wait_for_the_garbage_collector():
+    with Web({"*": bytes(4_000_000)}) as web:
+        place = Location.of(f"{web.url}/t")
+        place.read()
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for _ in range(10):
+                place.read()
+            assert tracemalloc.get_traced_memory()[0] < 10_000_000
+        finally:
+            tracemalloc.stop()
+            gc.enable()
 
 
 def hub(manner, tokenizer):

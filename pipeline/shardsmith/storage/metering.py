@@ -119,12 +119,16 @@ def request(fs: Any, attempt: str, method: str, *arguments: Any, **options: Any)
     # The server is not to blame while a request waits for credentials, or for a free connection.
     meter = Meter(seconds, is_queued=True)
 
-    async def metered() -> Any:
-        _current.set(meter)
-        return await getattr(fs, f"_{method}")(*arguments, **options)
+    # The two futures refer to each other, so a result of many megabytes in them would wait for the garbage collector.
+    results: list[Any] = []
 
-    answer = asyncio.run_coroutine_threadsafe(metered(), fs.loop)
+    async def metered() -> None:
+        _current.set(meter)
+        results.append(await getattr(fs, f"_{method}")(*arguments, **options))
+
+    done = asyncio.run_coroutine_threadsafe(metered(), fs.loop)
     try:
-        return meter.wait_for(answer, attempt)
+        meter.wait_for(done, attempt)
     finally:
-        answer.cancel()
+        done.cancel()
+    return results.pop()

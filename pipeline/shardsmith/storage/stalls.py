@@ -16,6 +16,8 @@ _VARIABLE = "SHARDSMITH_STALL_SECONDS"
 # The S3 client repeats a request after 15 silent seconds, and that second try should get its chance.
 _DEFAULT_SECONDS = 20.0
 _LEAST_BYTES_PER_SECOND = 1000
+# TLS sends a few bytes as it closes a connection that has timed out, and those do not end a silence.
+_FAREWELL_BYTES = 100
 
 
 class Stalled(StorageError):
@@ -48,10 +50,12 @@ class Meter:
     def add(self, size: int) -> None:
         """Count bytes that were sent or received."""
         self._leave_queue()
-        self._last_byte = time.monotonic()
+        now = time.monotonic()
+        if size > _FAREWELL_BYTES:
+            self._last_byte = now
         self._window_bytes += size
         if self._window_bytes >= _LEAST_BYTES_PER_SECOND * self.seconds:
-            self._window_start, self._window_bytes = self._last_byte, 0
+            self._window_start, self._window_bytes = now, 0
 
     def note_answer(self) -> None:
         """Start a new window, so that a long series of small requests does not look like a trickle."""
