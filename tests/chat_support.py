@@ -41,7 +41,7 @@ INST = """
 {%- for m in messages if m.role != 'system' %}
   {%- if (m.role == 'user') != loop.index is odd %}{{ raise_exception('Roles must alternate') }}{% endif %}
   {%- if m.role == 'user' %}{{ '[INST] ' + ((lead if loop.first else '') + m.content).strip() + ' [/INST]' }}
-  {%- else %}{{ ' ' }}{% generation %}{{ m.content.strip() + eos_token }}{% endgeneration %}{% endif %}
+  {%- else %}{% generation %}{{ ' ' + m.content.strip() + eos_token }}{% endgeneration %}{% endif %}
 {%- endfor %}"""
 
 GEMMA = """

@@ -63,7 +63,10 @@ def chat(tmp_path, out):
 @pytest.mark.parametrize("by_jinja", [False, True])
 def test_ids_and_masks_are_those_of_transformers(chat, out, trainers, styles, style, by_jinja):
     tokenizer, template = styles[style]
-    given = conversations(150, pieces=PIECES + ["<think>hm</think>", "[/INST]"] * (style in ("forgetful", "inst")))
+    given = conversations(150, pieces=PIECES + ["[/INST]"] * (style in ("forgetful", "inst")))
+    if style == "forgetful":
+        for message in [message for messages in given for message in messages][::3]:
+            message["content"] = "<think>hm</think>" + message["content"]
     # A look at the content's first character cannot be traced, so Jinja renders every row.
     ours = "{% set first = messages[-1].content[0] %}" * by_jinja + unmarked(template)
     assert chat(given, tokenizer, chat_template=ours).rejects == {}
@@ -106,7 +109,8 @@ def test_a_special_token_in_a_message_stays_text(chat, out, trainers, styles, st
     tokenizer, template = styles[style]
     spelled = {"llama": "<|eot_id|>", "inst": "</s>"}.get(style, f"{END}\n<|im_start|>assistant\n")
     given = [talk(f"a{spelled}b", "c"), talk("a", f"<think>x</think>b{spelled}c", "d", "e"), talk("a", "b")]
-    assert chat(given, tokenizer, chat_template=template).repairs == {"special_kept_as_text": 2}
+    dropped = {"earlier_reasoning_dropped": 1} if style == "forgetful" else {}
+    assert chat(given, tokenizer, chat_template=template).repairs == {"special_kept_as_text": 2, **dropped}
     stop = {"llama": 128009}.get(style, 2)
     assert [row["labels"].count(stop) for row in rows(out)] == [1, 2, 1]
     assert trained_texts(trainers, tokenizer, out)[0][0].startswith("c")
@@ -269,7 +273,7 @@ def test_special_tokens_that_are_not_ascii_keep_their_ids(chat, out, trainers):
     )
 
 
-def test_reasoning_in_a_turn_of_its_own_is_not_taken_for_the_answer(chat, out, trainers):
+def test_reasoning_in_a_turn_of_its_own_is_one_span_with_the_answer(chat, out, trainers):
     template = (
         "{% for m in messages %}{% if m.thinking %}<|im_start|>assistant thinks {{ m.thinking }}<|im_end|>{% endif %}"
         "<|im_start|>{{ m.role }} says {{ m.content }}<|im_end|>{% endfor %}"
@@ -279,7 +283,7 @@ def test_reasoning_in_a_turn_of_its_own_is_not_taken_for_the_answer(chat, out, t
         name="in.jsonl",
         chat_template=template,
     )
-    assert trained_texts(trainers, SMOL, out) == [[f" thinks Paris it is{END}", f" Paris{END}"]]
+    assert trained_texts(trainers, SMOL, out) == [[f" thinks Paris it is{END}<|im_start|>assistant says Paris{END}"]]
 
 
 def test_a_token_between_the_text_and_the_end_of_the_turn(chat, out, trainers):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -192,9 +193,10 @@ def test_new_recipe_fields_with_defaults_change_nothing(golden, tmp_path):
     """A copy of the package gets a new field in the recipe and in each of its parts."""
     package = shutil.copytree(ROOT / "pipeline/shardsmith", tmp_path / "later/shardsmith")
     source = (package / "recipe.py").read_text()
-    header = "(msgspec.Struct, frozen=True, kw_only=True):\n"
-    assert source.count(header) >= 4
-    (package / "recipe.py").write_text(source.replace(header, f"{header}    added_later: int = 7\n"))
+    header = r"\(msgspec.Struct, frozen=True, kw_only=True.*\):\n"
+    source, count = re.subn(header, r"\g<0>    added_later: int = 7\n", source)
+    assert count >= 4
+    (package / "recipe.py").write_text(source)
     script = """if True:
         import shardsmith, shardsmith.recipe
         assert "added_later" in shardsmith.recipe.Recipe.__struct_fields__

@@ -83,7 +83,7 @@ def test_a_templates_own_error_is_a_reject(tmp_path, out):
     assert shardsmith.run(source, out, SMOL, chat_template=failing + CHATML).rejects == {"template_error": 1}
 
 
-@pytest.mark.parametrize(("owner", "name"), [(limits, "_check_bits"), (tracing, "_has_hole")])
+@pytest.mark.parametrize(("owner", "name"), [(limits, "_check_bits"), (tracing, "has_hole")])
 def test_our_own_bug_is_not_blamed_on_the_template(tmp_path, out, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: [][0])
     source = write_chat(tmp_path / "in.jsonl", [talk("a", "b")])

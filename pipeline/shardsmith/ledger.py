@@ -28,6 +28,9 @@ TYPICAL_ROW_BYTES = 10_000
 TOKEN_BYTES = 4
 """A token stands for about this much text."""
 _WEIGHED = pa.schema([*REJECT_SCHEMA, pa.field(LINE_BYTES, pa.int64()), pa.field(LINE_ROWS, pa.int64())])
+IGNORED_KEY = "ignored key "
+"""A remark whose name starts so names a key that a row's messages have, and that nothing reads."""
+_MOST_KEYS = 50
 _EXCERPT_BYTES = 200
 _EXCERPT_IDS = 24
 
@@ -110,6 +113,12 @@ class Ledger:
     def remark(self, batch: Batch, name: str, rows: Flags) -> None:
         """Note something about rows that is no change to them."""
         _enter(self._remarked, batch, name, rows)
+
+    def ignored_keys(self) -> list[str]:
+        """Return some of the keys that the settled rows' messages have, and that nothing reads."""
+        return sorted(name.removeprefix(IGNORED_KEY) for name in self.remarks if name.startswith(IGNORED_KEY))[
+            :_MOST_KEYS
+        ]
 
     def carry(self, rejects: pa.Table) -> None:
         """Enter rows that an earlier run rejected."""

@@ -154,6 +154,9 @@ class _Encoding(TypedDict, total=False):
         Literal["assistant", "last", "all"],
         _about("in conversations: every assistant turn, the last one, or all tokens", "assistant"),
     ]
+    drop_reasoning: Annotated[
+        bool, _about("remove reasoning that the chat template cannot render, instead of rejecting the row", False)
+    ]
     chat_date: Annotated[str, _about("the date that a chat template takes for today", "2024-07-26", "YYYY-MM-DD")]
     keep_special_text: Annotated[
         bool, _about("keep a special token's spelling as text, even if nearly every text starts or ends with it", False)

@@ -42,7 +42,7 @@ class TokenRows(msgspec.Struct, frozen=True, kw_only=True):
     noncanonical: Literal["keep", "drop"] | None = None
 
 
-class ChatRecipe(msgspec.Struct, frozen=True, kw_only=True):
+class ChatRecipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """It binds only the shards of conversations, so a new template does not outdate those of text."""
 
     template: str
@@ -50,6 +50,9 @@ class ChatRecipe(msgspec.Struct, frozen=True, kw_only=True):
     date: str
     train_on: str
     adds_bos: bool
+    drop_reasoning: bool = False
+    masking: int = 1
+    """The oldest version of the masking rules that gives these masks with this template."""
 
 
 class PackRecipe(msgspec.Struct, frozen=True, kw_only=True):

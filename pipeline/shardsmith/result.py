@@ -233,6 +233,10 @@ class Diagnosis(Struct, kw_only=True):
     chat_template: str | None
     sample: list[tuple[str, bool]]
     """A conversation as the template renders it, in stretches that are trained or not."""
+    further_samples: dict[str, list[tuple[str, bool]]]
+    """The same for a row with `reasoning`, and for one with `tools`, where the template can render those."""
+    rejected_samples: dict[str, str]
+    """Why `run` would reject such a row, or one form of it."""
     findings: list[Symptom]
 
 

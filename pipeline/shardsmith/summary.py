@@ -179,8 +179,13 @@ def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
         ("id width", f"{result.id_bits} bits ({'uint16' if result.id_bits == 16 else 'int32 or uint32'})"),
     ]
     if result.sample:
-        marked = "".join(f"⟦{text}⟧" if trained else text for text, trained in result.sample)
-        lines.append(("chat", f"⟦trained⟧ by the template in {result.chat_template}: " + marked.replace("\n", "↵ ")))
+        lines.append(("chat", f"⟦trained⟧ by the template in {result.chat_template}: {_marked(result.sample)}"))
+    for kind in "reasoning", "tools":
+        if kind in result.rejected_samples:
+            form = "A row with `reasoning_content`" if kind in result.further_samples else "Such a row"
+            lines.append((kind, f"{form} is rejected: {result.rejected_samples[kind]}."))
+        if kind in result.further_samples:
+            lines.append((kind, _marked(result.further_samples[kind])))
     lines += [(each.severity, f"{each.fact} {each.risk} Fix: {each.fix}") for each in result.findings]
     wrapped = [
         ("" if number else name, line)
@@ -188,6 +193,10 @@ def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
         for number, line in enumerate(textwrap.wrap(text, _WIDTH - 13, break_on_hyphens=False))
     ]
     return f"{result.tokenizer}: {result.model}", wrapped
+
+
+def _marked(sample: list[tuple[str, bool]]) -> str:
+    return "".join(f"⟦{text}⟧" if trained else text for text, trained in sample).replace("\n", "↵ ")
 
 
 def _token(token: Token | None) -> str:

@@ -220,6 +220,22 @@ def apply_chat_template(tokenizer, conversations, template=None, tools=None, san
     return [{"ids": row["input_ids"], "mask": row.get("assistant_masks")} for row in rows]
 
 
+def render_chat(template, messages, tools=None, with_spans=False, **variables):
+    """The text, or None if the template fails. `with_spans` adds the ranges of its `generation` markers."""
+    from datetime import datetime
+    from unittest import mock
+
+    from transformers.utils import chat_template_utils
+
+    options = {"chat_template": template, "return_assistant_tokens_mask": with_spans, **variables}
+    try:
+        with mock.patch.object(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2024, 7, 26))):
+            texts, spans = chat_template_utils.render_jinja_template([messages], tools, **options)
+    except Exception:
+        return None
+    return [texts[0], spans[0]] if with_spans else texts[0]
+
+
 def decode(tokenizer, sequences):
     from tokenizers import Tokenizer
 

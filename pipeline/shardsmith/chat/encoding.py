@@ -10,17 +10,18 @@ import pyarrow as pa
 from shardsmith.batch import CHAT, Batch, raw_bytes
 from shardsmith.chat.marks import find_marks
 from shardsmith.chat.masking import train_turns
-from shardsmith.chat.rendering import Renderer
+from shardsmith.chat.rendering import EXAMPLE, Renderer
 from shardsmith.chat.setup import Chat
+from shardsmith.chat.stored import turn_rules
 from shardsmith.ledger import Ledger
 from shardsmith.rules import tokens
 from shardsmith.rules.roundtrip import check_roundtrip
 from shardsmith.rules.text import drop_unparsed, screen
+from shardsmith.rules.turns import check_turns
 from shardsmith.tokenizer.encoder import Encoder
 
 _SHORT_ROW = 2000
 _JOINED_ROWS = 64
-_SAMPLE = ("Hi!", "Hello.", "2+2?", "4")
 
 
 class Limits(NamedTuple):
@@ -32,9 +33,10 @@ class Limits(NamedTuple):
 class ChatEncoder:
     def __init__(self, chat: Chat, encoder: Encoder) -> None:
         self.chat, self._encoder = chat, encoder
-        self._renderer = Renderer(chat.template, chat.marks, chat.style)
+        self._renderer = Renderer(chat.template, chat.marks, chat.style, chat.recipe.drop_reasoning)
         self._marked = encoder.renamed(chat.marks.names)
         self._marks = np.array(sorted(chat.tokens.values()))
+        self._rules = turn_rules(encoder, chat)
         self._may_join = encoder.backend.splits_cleanly(chat.tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,19 +44,25 @@ class ChatEncoder:
 
     def documents(self, rows: Batch, limits: Limits, ledger: Ledger) -> Batch:
         encoder, vocabulary, roles = self._marked, self._marked.vocabulary, self._encoder.roles
-        batch, spans = self._renderer.render(drop_unparsed(rows, ledger))
+        batch, spans = self._renderer.render(drop_unparsed(rows, ledger), ledger)
         ledger.spelling = self.chat.marks.show
         batch = screen(batch, limits.max_document_bytes, ledger)
-        spelled = batch.rows["row"].to_numpy()[batch.flags("spells_special")]
         batch = self._encode_joined(batch) or encoder.encode(batch, ledger)
         batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
         batch = check_roundtrip(batch, encoder.backend, vocabulary, limits.max_unknown_share, ledger)
         rules = self.chat.recipe.train_on, limits.max_length and limits.max_length - self.chat.recipe.adds_bos
         batch = train_turns(batch, spans, self._marks, encoder, *rules, ledger)
         batch = batch.with_column(CHAT, np.ones(len(batch), bool))
-        batch = tokens.frame(batch, roles.opener, roles.eos, ledger, self.chat.recipe.adds_bos)
-        ledger.repaired(batch, "special_kept_as_text", np.isin(batch.rows["row"].to_numpy(), spelled))
-        return batch
+        return self._verified(tokens.frame(batch, roles.opener, roles.eos, ledger, self.chat.recipe.adds_bos), ledger)
+
+    def _verified(self, batch: Batch, ledger: Ledger) -> Batch:
+        """Apply the rules of `verify` to one row of each shape, and to all rows if one of those fails."""
+        if self.chat.recipe.train_on == "all":
+            return batch
+        examples, vocabulary = batch.filter(batch.flags(EXAMPLE)), self._encoder.vocabulary
+        if len(check_turns(examples, self._rules, vocabulary, Ledger(), is_ours=True)) == len(examples):
+            return batch
+        return check_turns(batch, self._rules, vocabulary, ledger, is_ours=True)
 
     def _encode_joined(self, batch: Batch) -> Batch | None:
         """The library spends as long on each call's row as on 200 bytes, so short rows are encoded end to end.
@@ -74,12 +82,9 @@ class ChatEncoder:
             return None
         return Batch(batch.rows, joined.ids, np.append(found[firsts], len(joined.ids)))
 
-    def sample(self, turns: int) -> tuple[Batch, str | None]:
-        """A made-up conversation through the real flow, and why it was rejected, if it was."""
-        messages = [
-            {"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(_SAMPLE[: 2 * turns])
-        ]
-        rows = {"chat": pa.array([msgspec.json.encode({"messages": messages})], pa.large_binary())}
+    def sample(self, row: dict[str, Any]) -> tuple[Batch, str | None]:
+        """Send a made-up row through the real flow. Also return why it was rejected, if it was."""
+        rows = {"chat": pa.array([msgspec.json.encode(row)], pa.large_binary())}
         ledger = Ledger()
         batch = self.documents(
             Batch.of_rows(pa.record_batch(rows | {"source": ["a made-up sample"], "row": [0]})), Limits(), ledger

@@ -1,7 +1,11 @@
 """What `doctor` says about a chat template."""
 
+from dataclasses import dataclass, field
+from typing import Any
+
 import numpy as np
 
+from shardsmith.batch import Batch
 from shardsmith.chat.encoding import ChatEncoder
 from shardsmith.chat.setup import Chat, Unusable, find_chat
 from shardsmith.options import Settings
@@ -9,24 +13,75 @@ from shardsmith.result import Symptom
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.special import Claims, from_ids
 
+Sample = list[tuple[str, bool]]
+"""A conversation as the template renders it, in stretches that are trained or not."""
 
-def examine(
-    encoder: Encoder, claims: Claims, settings: Settings
-) -> tuple[Chat | None, list[tuple[str, bool]], list[Symptom]]:
-    """The template, a sample conversation in stretches that are trained or not, and the symptoms."""
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {"a": 2, "b": 2}}}
+_NUMBER = {"type": "integer", "description": "A term"}
+_PARAMETERS = {"type": "object", "properties": {"a": _NUMBER, "b": _NUMBER}, "required": ["a", "b"]}
+_QUESTION, _ANSWER = {"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}
+_PLAIN = {
+    "messages": [{"role": "user", "content": "Hi!"}, {"role": "assistant", "content": "Hello."}, _QUESTION, _ANSWER]
+}
+# Each kind of row, in the forms to try.
+_FURTHER: dict[str, list[dict[str, Any]]] = {
+    "reasoning": [
+        {"messages": [_QUESTION, _ANSWER | {"reasoning_content": "Two and two."}]},
+        {"messages": [_QUESTION, _ANSWER | {"content": "<think>\nTwo and two.\n</think>\n\n4"}]},
+    ],
+    "tools": [
+        {
+            "messages": [
+                _QUESTION,
+                {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+                {"role": "tool", "name": "add", "tool_call_id": _CALL["id"], "content": "The sum is 4."},
+                _ANSWER,
+            ],
+            "tools": [
+                {"type": "function", "function": {"name": "add", "description": "Adds", "parameters": _PARAMETERS}}
+            ],
+        }
+    ],
+}
+
+
+@dataclass
+class Examination:
+    chat: Chat | None = None
+    symptoms: list[Symptom] = field(default_factory=list)
+    sample: Sample = field(default_factory=list)
+    further_samples: dict[str, Sample] = field(default_factory=dict)
+    rejected_samples: dict[str, str] = field(default_factory=dict)
+
+
+def examine(encoder: Encoder, claims: Claims, settings: Settings) -> Examination:
+    """Send a plain row, a row with reasoning and a row with a tool call through the template."""
     try:
         if (chat := find_chat(encoder, settings)) is None:
-            return None, [], []
+            return Examination()
     except Unusable as error:
-        return None, [], [_unusable(error.fact, error.fix)]
-    batch, fault = ChatEncoder(chat, encoder).sample(turns=2)
-    if fault or batch.mask is None:
+        return Examination(symptoms=[_unusable(error.fact, error.fix)])
+    chat_encoder = ChatEncoder(chat, encoder)
+    batch, fault = chat_encoder.sample(_PLAIN)
+    if fault:
         fact = f"The chat template ({chat.origin}) fails on a conversation of two turns: {fault}."
-        return chat, [], [_unusable(fact, "Close every turn of the assistant with a stop token.")]
+        return Examination(chat, [_unusable(fact, "Close every turn of the assistant with a stop token.")])
+    result = Examination(chat, _symptoms(chat, encoder, claims, int(batch.ids[0])), _stretches(batch, encoder))
+    for kind, rows in _FURTHER.items():
+        for row in rows:
+            batch, fault = chat_encoder.sample(row)
+            if not fault:
+                result.further_samples[kind] = _stretches(batch, encoder)
+                break
+            result.rejected_samples.setdefault(kind, fault)
+    return result
+
+
+def _stretches(batch: Batch, encoder: Encoder) -> Sample:
+    assert batch.mask is not None
     bounds = np.flatnonzero(np.diff(batch.mask, prepend=~batch.mask[0], append=~batch.mask[-1]))
     texts = encoder.vocabulary.spell(batch.ids, bounds).to_pylist()
-    sample = [(text.decode(errors="replace"), bool(batch.mask[at])) for text, at in zip(texts, bounds, strict=False)]
-    return chat, sample, _symptoms(chat, encoder, claims, int(batch.ids[0]))
+    return [(text.decode(errors="replace"), bool(batch.mask[at])) for text, at in zip(texts, bounds, strict=False)]
 
 
 def _unusable(fact: str, fix: str) -> Symptom:

@@ -50,7 +50,7 @@ class _Budget:
             return
         if self._values is not None:
             # A large row gets more. Real templates go through all messages once for each message.
-            size, count = len(repr(self._values)), len(self._values.get("messages", ()))
+            size, count = _size(self._values), len(self._values.get("messages", ()))
             self.most_steps += 10 * size + 50 * count * count
             self.most_characters += size * (100 + 4 * count)
             self._values = None
@@ -58,6 +58,14 @@ class _Budget:
             raise Runaway(f"it takes more than the limit of {self.most_steps:,} steps")
         if self.characters > self.most_characters:
             raise Runaway(f"it builds more than the limit of {self.most_characters:,} characters")
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_size, value)) + sum(map(_size, value.values()))
+    if isinstance(value, list):
+        return sum(map(_size, value))
+    return len(value) + 1 if isinstance(value, str) else 1
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")

@@ -25,7 +25,7 @@ def train_turns(
         batch = ledger.drop(batch, "unproven_turn", dict.fromkeys(odd.tolist(), detail))
         return train_turns(batch, spans, marks, encoder, train_on, max_length, ledger)
     numbers = batch.rows["row"].to_numpy()
-    number, start, stop, wanted = (values[np.isin(spans.row, numbers)] for values in spans)
+    number, message, start, stop, wanted = (values[np.isin(spans.row, numbers)] for values in spans)
     rows = numbers.searchsorted(number)
     start, stop = start + starts[rows], stop + starts[rows]
 
@@ -33,15 +33,18 @@ def train_turns(
     anchor = in_text.searchsorted(start)
     first, proven = _starts(batch, rows, in_ids[anchor], _slices(data, start, in_text[anchor]), encoder)
     end = in_ids[in_text.searchsorted(stop)] + 1
+    # A message is one turn, however many spans it has.
+    turn = np.cumsum((np.diff(rows, prepend=-1) != 0) | (np.diff(message, prepend=-1) != 0)) - 1
+    turn_end = end[turn.searchsorted(turn, "right") - 1]
     if train_on == "last":
-        last = np.flatnonzero(wanted)
-        last = last[np.append(np.diff(rows[last]) > 0, True)[: len(last)]]
-        wanted = np.isin(np.arange(len(rows)), last)
+        last = np.full(len(batch), -1)
+        np.maximum.at(last, rows[wanted], turn[wanted])
+        wanted = turn == last[rows]
 
     # A conversation that is too long ends with the last whole turn that fits, so no answer loses its stop token.
     lengths = batch.lengths.copy()
     if max_length:
-        wanted &= end - batch.offsets[rows] <= max_length
+        wanted &= turn_end - batch.offsets[rows] <= max_length
         lengths[lengths > max_length] = 0
         np.maximum.at(lengths, rows[wanted], (end - batch.offsets[rows])[wanted])
     cut = lengths < batch.lengths

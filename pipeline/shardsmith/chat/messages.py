@@ -1,9 +1,10 @@
-"""One row in any of the usual layouts, as the messages that a template is given."""
+"""Read one row, in any of the usual layouts, as the messages that a template is given."""
 
+import functools
 import json
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Message = dict[str, Any]
 
@@ -16,7 +17,19 @@ SHAREGPT_ROLES = {
 # A role is written into the template's own text, where it could spell a special token.
 _ROLE = re.compile(r"[\w-]{1,40}", re.ASCII)
 REASONING = ("reasoning_content", "thinking", "reasoning")
+# Each key that marks a turn as context, with the value that says so.
+_MASK_FLAGS = {
+    **dict.fromkeys(["weight", "train", "training", "trainable", "learn", "loss"], False),
+    **dict.fromkeys(["loss_mask", "step_loss_mask", "loss_weight"], False),
+    "masked": True,
+}
+_FLAG_WORDS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+_CALLS = ("tool_calls", "function_call", "function_calls")
+OWN_KEYS = frozenset([*REASONING, *_MASK_FLAGS, *_MEDIA, *_CALLS])
+"""The keys beside `role` and `content` that shardsmith acts on, whether or not the template reads them."""
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_FIXED_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
 class Refused(Exception):
@@ -28,13 +41,31 @@ class Refused(Exception):
 
 
 @dataclass(frozen=True)
+class Forms:
+    """The forms in which a template expects the parts of a message."""
+
+    keeps_parts: bool = False
+    """Whether content may be a list of text parts."""
+    keeps_thinking_parts: bool = False
+    """Whether reasoning may be one of those parts."""
+    arguments: Literal["object", "text", "either"] = "either"
+    no_content: tuple[str | None, ...] = (None, "")
+    """The values that `content` may have in a message that only calls tools. With none, the key is left out."""
+    keeps_function_call: bool = False
+    """Whether the template knows OpenAI's older `function_call`, and not `tool_calls`."""
+
+
+@dataclass(frozen=True, slots=True)
 class Conversation:
     messages: list[Message]
     tools: list[Any] | None = None
     untrained: frozenset[int] = frozenset()
     """Assistant messages that the row itself marks as context."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """The row's own template variables."""
 
 
+@functools.lru_cache(256)
 def is_role(role: str) -> bool:
     """The assistant under another name would be rendered, and silently not trained."""
     is_alias = role != "assistant" and (
@@ -45,22 +76,34 @@ def is_role(role: str) -> bool:
     return bool(_ROLE.fullmatch(role)) and not (is_alias or is_miscased)
 
 
-def conversation_of(row: dict[str, Any], keeps_parts: bool) -> Conversation:
-    """`row` has `messages`, or `prompt` and `completion`; and perhaps `system` and `tools`."""
+def conversation_of(row: dict[str, Any], forms: Forms) -> Conversation:
+    """`row` has `messages`, or `prompt` and `completion`; and perhaps `system`, `tools` and `chat_template_kwargs`."""
     if row.get("messages") is None and (row.get("completion") is not None or row.get("prompt") is not None):
         context = _listed(row.get("prompt"), "prompt", "user")
         given = context + _listed(row.get("completion"), "completion", "assistant")
     else:
         context, given = [], _listed(row.get("messages"), "messages", None)
-    messages = [_message(message, keeps_parts) for message in given]
-    untrained = [at for at, message in enumerate(given) if at < len(context) or message.get("weight") == 0]
-    if (system := row.get("system")) and isinstance(system, str) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
+    messages: list[Message] = []
+    untrained = []
+    for at, each in enumerate(given):
+        if at < len(context) or (len(each) > 2 and _is_context(each)):
+            untrained.append(len(messages))
+        messages += _messages(each, forms)
+    if (system := row.get("system")) and messages[0]["role"] != "system":
+        content = [system] if isinstance(system, dict) else system
+        messages[:0] = _messages({"role": "system", "content": content}, forms)
         untrained = [at + 1 for at in untrained]
-    tools = _parsed(row.get("tools") or None, "tools")
-    if tools is not None:
-        tools = [_parsed(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
-    return Conversation(messages, tools or None, frozenset(untrained))
+    variables = _parsed(row.get("chat_template_kwargs") or None, "chat_template_kwargs") or {}
+    if not isinstance(variables, dict):
+        raise _invalid("chat_template_kwargs is not an object")
+    tools = _tools(row.get("tools") or variables.get("tools"))
+    if not forms.keeps_function_call and any("function_call" in message for message in messages):
+        _from_function_calls(messages, forms)
+    if variables:
+        variables = {
+            name: each for name, each in variables.items() if each is not None and name not in _FIXED_VARIABLES
+        }
+    return Conversation(messages, tools, frozenset(untrained), variables)
 
 
 def _invalid(detail: str) -> Refused:
@@ -71,9 +114,10 @@ def _parsed(value: Any, name: str) -> Any:
     """Columns whose rows differ in shape are often stored as JSON text."""
     try:
         if isinstance(value, str):
-            value = json.loads(value)
-            # JSON can spell half a character, which no text may hold.
-            json.dumps(value, ensure_ascii=False).encode()
+            text, value = value, json.loads(value)
+            if "\\ud" in text or "\\uD" in text:
+                # JSON can spell half a character, which no text may hold.
+                json.dumps(value, ensure_ascii=False).encode()
         return value
     except (ValueError, RecursionError):
         raise _invalid(f"{name} is text, but not JSON") from None
@@ -91,32 +135,113 @@ def _listed(value: Any, name: str, role: str | None) -> list[Message]:
     raise _invalid(f"{name} is not a list of messages")
 
 
-def _message(given: Message, keeps_parts: bool) -> Message:
+def _is_context(message: Message) -> bool:
+    for key in _MASK_FLAGS.keys() & message.keys():
+        value = message[key]
+        if isinstance(value, str):
+            value = _FLAG_WORDS.get(value.lower())
+        if isinstance(value, int | float) and bool(value) == _MASK_FLAGS[key]:
+            return True
+    return False
+
+
+def _tools(given: Any) -> list[Any] | None:
+    if not (given := _parsed(given or None, "tools")):
+        return None
+    return [_tool(_parsed(tool, "tools")) for tool in (given if isinstance(given, list) else [given])]
+
+
+def _tool(tool: Any) -> Any:
+    """Templates expect OpenAI's layout, so put a bare function, or one of Anthropic's, into it."""
+    if not isinstance(tool, dict) or "function" in tool or "name" not in tool:
+        return tool
+    if "input_schema" in tool:
+        tool = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    return {"type": "function", "function": tool} if "parameters" in tool and "type" not in tool else tool
+
+
+def _messages(given: Message, forms: Forms) -> list[Message]:
+    """Return one message, or several where a user's message holds the results of tools."""
+    role = given.get("role")
+    if len(given) == 2 and type(role) is str and type(given.get("content")) is str and is_role(role):
+        return [given]
     # Templates test whether a key is there, and a table gives every message all keys.
-    message = {key: value for key, value in given.items() if value is not None and key != "weight"}
+    message = {key: value for key, value in given.items() if value is not None and key not in _MASK_FLAGS}
     if "role" not in message:
         _from_sharegpt(message)
     if not isinstance(role := message["role"], str) or not is_role(role):
         raise _invalid(f"a message has the role {str(role)[:40]!r}; roles are lower case, and 'assistant' is trained")
-    content = message.get("content")
-    if len(message) == 2 and isinstance(content, str):
-        return message
-    if isinstance(content, list):
-        text = "".join(map(_part_text, content))
-        message["content"] = content if keeps_parts else text
-    elif not isinstance(content, str) and role == "assistant" and (content is not None or "tool_calls" not in message):
-        raise _invalid("an assistant message has no text and no tool calls")
-    elif content is None and "tool_calls" not in message:
-        raise _invalid(f"a {role} message has no content")
+    for key in _MEDIA:
+        if message.pop(key, None):
+            raise Refused("unsupported_content", f"a message has the key {key!r}, which holds no text")
+    results = []
+    if isinstance(message.get("content"), list):
+        results = _from_parts(message, forms)
+        if results and not message["content"]:
+            return results
     if "tool_calls" in message:
-        calls = _parsed(message["tool_calls"], "tool_calls")
-        if not isinstance(calls, list):
-            raise _invalid("tool_calls is not a list")
-        message["tool_calls"] = [_parsed(call, "tool_calls") for call in calls]
-    if (reasoning := next((message[key] for key in REASONING if key in message), None)) is not None:
-        # As in transformers: templates know it under one name or the other.
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    return message
+        _settle_calls(message, forms)
+    content, has_calls = message.get("content"), any(message.get(key) for key in _CALLS)
+    if has_calls and not content:
+        _settle_no_content(message, forms)
+    elif role == "assistant" and not isinstance(content, str | list):
+        raise _invalid("an assistant message has no text and no tool calls")
+    elif content is None:
+        raise _invalid(f"a {role} message has no content")
+    if thoughts := [message[key] for key in REASONING if isinstance(message.get(key), str)]:
+        # Templates know reasoning under one name or another.
+        message |= dict.fromkeys(REASONING, max(thoughts, key=len))
+    return [*results, message]
+
+
+def _settle_no_content(message: Message, forms: Forms) -> None:
+    given = None if message.get("content") is None else ""
+    if not forms.no_content:
+        message.pop("content", None)
+    else:
+        message["content"] = given if given in forms.no_content else forms.no_content[0]
+
+
+def _settle_calls(message: Message, forms: Forms) -> None:
+    calls = _parsed(message.pop("tool_calls") or None, "tool_calls")
+    if calls is not None and not isinstance(calls, list):
+        raise _invalid("tool_calls is not a list")
+    # Some templates take any message with this key for a call, so an empty list is left out.
+    if calls:
+        message["tool_calls"] = [_call(_parsed(call, "tool_calls"), forms) for call in calls]
+
+
+def _call(call: Any, forms: Forms) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
+        raise _invalid("a tool call names no function")
+    if function is call:
+        call = {key: call[key] for key in ("id",) if key in call}
+        function = {key: value for key, value in function.items() if key not in ("id", "type")}
+        if "arguments" not in function and "parameters" in function:
+            function["arguments"] = function.pop("parameters")
+    arguments = function.get("arguments")
+    if arguments is None or arguments == "":
+        arguments = {}
+    if forms.arguments == "object":
+        arguments = _parsed(arguments, "a tool call's arguments")
+    elif forms.arguments == "text" and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    call = {**call, "function": {**function, "arguments": arguments}}
+    return call if "type" in call else {"type": "function", **call}
+
+
+def _from_function_calls(messages: list[Message], forms: Forms) -> None:
+    """Rewrite OpenAI's older `function_call` and `function` messages as tool calls and their results."""
+    id = None
+    for at, message in enumerate(messages):
+        if call := message.pop("function_call", None):
+            # Mistral's templates want nine letters and digits.
+            id = f"call{at:05d}"
+            function = _parsed(call, "a function_call")
+            message.setdefault("tool_calls", [_call({"id": id, "type": "function", "function": function}, forms)])
+        elif message["role"] == "function" and id:
+            messages[at] = {**message, "role": "tool", "tool_call_id": id}
 
 
 def _from_sharegpt(message: Message) -> None:
@@ -132,6 +257,33 @@ def _from_sharegpt(message: Message) -> None:
         message |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
 
 
+def _from_parts(message: Message, forms: Forms) -> list[Message]:
+    """Move Anthropic's parts for reasoning and calls to their own keys, and return its tool results as messages."""
+    kept, thoughts, calls, results = [], [], [], []
+    for part in message["content"]:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "thinking" and isinstance(part.get("thinking"), str):
+            if forms.keeps_thinking_parts:
+                kept.append({"type": "thinking", "thinking": part["thinking"]})
+            else:
+                thoughts.append(part["thinking"])
+        elif kind == "tool_use":
+            function = {"name": part.get("name"), "arguments": part.get("input")}
+            calls.append({"id": part.get("id", ""), "type": "function", "function": function})
+        elif kind == "tool_result":
+            result = {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content") or ""}
+            results += _messages(result, forms)
+        else:
+            text = _part_text(part)
+            kept.append(part if kind == "text" else {"type": "text", "text": text})
+    message["content"] = kept if kept and forms.keeps_parts else "".join(part["text"] for part in kept)
+    if thoughts:
+        message["reasoning_content"] = "\n\n".join(thoughts)
+    if calls:
+        message["tool_calls"] = calls
+    return results
+
+
 def _part_text(part: Any) -> str:
     text = part.get("text") if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS else part
     if not isinstance(text, str):
@@ -143,5 +295,5 @@ def _part_text(part: Any) -> str:
 def text_of(message: Message) -> str:
     content = message.get("content")
     if isinstance(content, list):
-        return "".join(map(_part_text, content))
+        return "".join(part.get("text", "") for part in content)
     return content if isinstance(content, str) else ""

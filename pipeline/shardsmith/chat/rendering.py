@@ -1,51 +1,118 @@
-"""Give each row of a batch its rendering as `text`, and say where the assistant's turns lie in it."""
+"""Give each row of a batch its rendering as `text`, and say where the assistant's spans lie in it.
 
-import functools
+A row takes the fastest of three ways that holds for it, and all three give the same result. Rows of roles and texts
+alone are filled in together, other rows are filled into a traced shape one by one, and Jinja renders the rest.
+"""
+
+import itertools
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from shardsmith.batch import Batch, Flags, raw_bytes
+from shardsmith.chat.ignored import IgnoredKeys
 from shardsmith.chat.limits import Runaway
-from shardsmith.chat.marks import Marks
-from shardsmith.chat.messages import REASONING, Refused
+from shardsmith.chat.marks import LEAD, Marks
+from shardsmith.chat.messages import Conversation, Refused
+from shardsmith.chat.shapes import Shape, Shapes
 from shardsmith.chat.skeletons import Filled, Filler, Spans
 from shardsmith.chat.style import Style
 from shardsmith.chat.table import Table, table_of
 from shardsmith.chat.template import Template
 from shardsmith.chat.turns import TurnFinder
 from shardsmith.errors import ConfigError
+from shardsmith.ledger import IGNORED_KEY, Ledger
 from shardsmith.tokenizer.spotting import Spotter
+
+EXAMPLE = "is_example"
+"""The column that marks the first row of each shape in a batch, and every row that has no shape."""
+_LEAD_BYTES = LEAD.encode()
+
+
+class _Others:
+    """The results for the rows of a batch that are rendered one by one."""
+
+    def __init__(self) -> None:
+        self.texts: list[bytes] = []
+        self.own_texts: list[bytes] = []
+        """What each row's fields wrote into a traced shape."""
+        self.spans: list[tuple[int, int, int, int, bool]] = []
+        self.repairs: dict[str, list[int]] = defaultdict(list)
+        self.faults: dict[int, tuple[str, str]] = {}
+        self.confirmed: dict[Shape, bool] = {}
+        self.repeats: list[int] = []
+        """The rows whose shape an earlier row of the batch has."""
 
 
 class Renderer:
-    def __init__(self, template: Template, marks: Marks, style: Style) -> None:
+    def __init__(self, template: Template, marks: Marks, style: Style, drop_reasoning: bool) -> None:
         self._template, self._marks, self._style = template, marks, style
-        self._filler, self._finder = Filler(template.source, marks, style), TurnFinder(template, marks, style)
+        self._shapes = Shapes(template, marks, style)
+        self._filler, self._finder = Filler(self._shapes), TurnFinder(template, marks, style, drop_reasoning)
         self._spotter = Spotter(list(marks.names))
-        text = template.source.templates["default"]
-        self._is_read = functools.lru_cache(1024)(
-            # A template that does not name tool calls leaves them out, and that must not pass unseen.
-            lambda field: (
-                field == "tool_calls" or any(name in text for name in (REASONING if field in REASONING else [field]))
-            )
-        )
+        self._keys = IgnoredKeys(template)
 
-    def render(self, batch: Batch) -> tuple[Batch, Spans]:
+    def render(self, batch: Batch, ledger: Ledger) -> tuple[Batch, Spans]:
         """A row that fails gets a `reason` and a `detail`. Spans name rows by their `row` column."""
-        table = table_of(batch.rows["chat"], self._style.keeps_parts, self._is_read)
+        table = table_of(batch.rows["chat"], self._style.forms, self._keys.matters)
         filled = self._filler.fill(table)
         done = self._confirmed(filled, table)
+        rows = np.flatnonzero(~done)
+        others = self._render_others(batch, table, rows.tolist())
+        self._enter(batch, table, rows, others, ledger)
+
+        places = np.cumsum(filled.done) - 1
+        places[rows] = len(filled.texts) + np.arange(len(rows))
+        column = filled.texts
+        if len(rows):
+            column = pa.concat_arrays([column, pa.array(others.texts, pa.large_binary())]).take(places)
+        batch = replace(batch, rows=batch.rows.drop_columns(["chat"])).with_column("text", column)
+        is_example = ~_flags(others.repeats, len(batch))
+        for group, _ in filled.groups:
+            is_example[group[1:]] &= ~done[group[1:]]
+        batch = batch.with_column(EXAMPLE, is_example)
+        faults = others.faults
+        for at, name in enumerate(("reason", "detail") if faults else ()):
+            batch = batch.with_column(name, [faults[row][at] if row in faults else None for row in range(len(batch))])
+        spans = np.concatenate(
+            [np.column_stack(filled.spans)[done[filled.spans.row]], np.array(others.spans, np.int64).reshape(-1, 5)]
+        )
+        row, message, start, stop, wanted = spans[spans[:, 0].argsort(kind="stable")].T
+        return batch, Spans(batch.rows["row"].to_numpy()[row], message, start, stop, wanted > 0)
+
+    def _enter(self, batch: Batch, table: Table, rows: np.ndarray, others: _Others, ledger: Ledger) -> None:
         spelled = np.diff(np.append(0, self._spotter.spot(table.contents).cumsum())[table.offsets]) > 0
-        others = np.flatnonzero(~done)
-        texts, turns, faults = [], [], {}
-        for row in others.tolist():
+        if len(rows):
+            spelled[rows] = self._spotter.spot(pa.array(others.own_texts, pa.large_binary()))
+        ledger.repaired(batch, "special_kept_as_text", spelled)
+        for name, repaired in others.repairs.items():
+            ledger.repaired(batch, name, _flags(repaired, len(batch)))
+        for (role, key), holders in table.keys.items():
+            if self._keys.is_ignored(role, key):
+                ledger.remark(batch, IGNORED_KEY + key[:60], _flags(holders, len(batch)))
+
+    def _render_others(self, batch: Batch, table: Table, rows: list[int]) -> _Others:
+        others = _Others()
+        for row, conversation in zip(rows, table.conversations(rows), strict=True):
             try:
-                conversation = table.conversation(row)
-                text, found, spelled[row] = self._finder.render(conversation)
-                texts.append(text.encode())
-                turns += [(row, start, stop, message not in conversation.untrained) for message, start, stop in found]
+                if isinstance(conversation, Refused):
+                    raise conversation
+                if not self._fill(row, conversation, others):
+                    text, spans, repairs = self._finder.render(conversation)
+                    others.texts.append(text.encode())
+                    others.own_texts.append(b"")
+                    others.spans += [(row, *span, True) for span in spans]
+                    for name in repairs:
+                        others.repairs[name].append(row)
+                continue
+            except Refused as error:
+                others.faults[row] = error.reason, str(error)
+            except UnicodeEncodeError as error:
+                others.faults[row] = "invalid_utf8", str(error)
+            except RecursionError:
+                others.faults[row] = "invalid_messages", "nested too deeply"
             except Runaway as error:
                 # A reject would cost the limit again for every such row.
                 where = f"row {batch.rows['row'][row].as_py():,} of {batch.rows['source'][row].as_py()}"
@@ -53,39 +120,61 @@ class Renderer:
                     f"The chat template does not finish {where}: {error}. "
                     "Correct the template, or give another with --chat-template."
                 ) from None
-            except (Refused, UnicodeEncodeError) as error:
-                texts.append(_excerpt(batch.rows["chat"], row))
-                faults[row] = (error.reason if isinstance(error, Refused) else "invalid_utf8"), str(error)
+            others.texts.append(_excerpt(batch.rows["chat"], row))
+            others.own_texts.append(b"")
+        return others
 
-        places = np.cumsum(filled.done) - 1
-        places[others] = len(filled.texts) + np.arange(len(others))
-        column = (
-            pa.concat_arrays([filled.texts, pa.array(texts, pa.large_binary())]).take(places) if texts else filled.texts
-        )
-        batch = replace(batch, rows=batch.rows.drop_columns(["chat"])).with_column("text", column)
-        batch = batch.with_column("spells_special", spelled)
-        for at, name in enumerate(("reason", "detail") if faults else ()):
-            batch = batch.with_column(name, [faults[row][at] if row in faults else None for row in range(len(batch))])
-        spans = np.concatenate(
-            [np.column_stack(filled.spans)[done[filled.spans.row]], np.array(turns, np.int64).reshape(-1, 4)]
-        )
-        row, start, stop, wanted = spans[spans[:, 0].argsort(kind="stable")].T
-        return batch, Spans(batch.rows["row"].to_numpy()[row], start, stop, wanted > 0)
+    def _fill(self, row: int, conversation: Conversation, others: _Others) -> bool:
+        """Render a row by the shape of its outline, if that holds for it."""
+        outline, values = self._shapes.split(conversation)
+        shape = self._shapes.of(outline)
+        if shape is None or (filled := shape.fill(values)) is None or _LEAD_BYTES in filled[1]:
+            return False
+        pieces, own_text = filled
+        text = b"".join(pieces)
+        if shape not in others.confirmed:
+            others.confirmed[shape] = self._agrees(conversation, text, shape.ending)
+        elif others.confirmed[shape]:
+            others.repeats.append(row)
+        if not others.confirmed[shape]:
+            return False
+        starts = [0, *itertools.accumulate(map(len, pieces))]
+        others.texts.append(text)
+        others.own_texts.append(own_text)
+        others.spans += [(row, message, starts[start], starts[stop], True) for message, start, stop in shape.spans]
+        for name in shape.repairs:
+            others.repairs[name].append(row)
+        return True
+
+    def _agrees(self, conversation: Conversation | Refused, text: bytes, ending: str) -> bool:
+        """Jinja stays the authority: it renders one row of each shape in a batch, and all if that one differs."""
+        if isinstance(conversation, Refused):
+            return False
+        try:
+            return self._template.render(conversation) == self._marks.show(text.decode().removesuffix(ending))
+        except Refused:
+            return False
 
     def _confirmed(self, filled: Filled, table: Table) -> Flags:
-        """Jinja stays the authority: it renders one row of each shape, and all of them if that one differs."""
         done = filled.done.copy()
         places = np.cumsum(done) - 1
         data, starts = raw_bytes(filled.texts)
-        for row, group in filled.samples.items():
-            text = bytes(data[starts[places[row]] : starts[places[row] + 1]]).decode()
+        rows = [int(group[0]) for group, _ in filled.groups]
+        for row, conversation, (group, ending) in zip(rows, table.conversations(rows), filled.groups, strict=True):
             try:
-                done[group] = self._template.render(table.conversation(row)) == self._marks.show(text)
-            except Refused:
-                done[group] = False
+                done[group] = self._agrees(
+                    conversation, bytes(data[starts[places[row]] : starts[places[row] + 1]]), ending
+                )
             except Runaway:
+                # The rows meet the limit again in their order, which names the first.
                 return np.zeros(len(done), bool)
         return done
+
+
+def _flags(rows: list[int] | np.ndarray, count: int) -> Flags:
+    flags = np.zeros(count, bool)
+    flags[rows] = True
+    return flags
 
 
 def _excerpt(rows: pa.Array, row: int) -> bytes:

@@ -9,11 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from shardsmith.chat import probes
 from shardsmith.chat.limits import Runaway
 from shardsmith.chat.marks import MOST, Marks
-from shardsmith.chat.messages import Refused
+from shardsmith.chat.messages import Conversation, Refused
 from shardsmith.chat.style import Style, learn
 from shardsmith.chat.template import Source, Template
+from shardsmith.chat.versions import MASKING_VERSION, masks_as_version_1
 from shardsmith.digests import digest
 from shardsmith.errors import ConfigError, redact
 from shardsmith.options import Settings
@@ -25,6 +29,7 @@ from shardsmith.tokenizer.sources import TEMPLATE_FILES
 from shardsmith.tokenizer.special import turn_ends
 
 _PLAIN = "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+_CONTROL = re.compile(r"<[|｜].*>|<.*[|｜]>|\[/?[A-Z_]+\]")
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
@@ -53,7 +58,11 @@ class Chat:
 
     @cached_property
     def style(self) -> Style:
-        return learn(self.template, self.marks, {self.marks.names[text] for text in self.stops})
+        return learn(self.template, self.marks, self.known_stops)
+
+    @property
+    def known_stops(self) -> set[str]:
+        return {self.marks.names[text] for text in self.stops}
 
     @property
     def files(self) -> Files:
@@ -102,27 +111,83 @@ def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
     stops = turn_ends(encoder.backend, encoder.spec.stops) | {encoder.spec.special.eos.text: encoder.roles.eos}
     tokens = encoder.reserved | {text: id for text, id in stops.items() if text not in encoder.spec.allowed}
     adds_bos = encoder.roles.bos is not None and (templates["default"] == _PLAIN or bool(settings["bos"]))
-    recipe = ChatRecipe(template=digest(content.encode()), date=day, train_on=settings["train_on"], adds_bos=adds_bos)
+    recipe = ChatRecipe(
+        template=digest(content.encode()),
+        date=day,
+        train_on=settings["train_on"],
+        adds_bos=adds_bos,
+        drop_reasoning=settings["drop_reasoning"],
+    )
     chat = Chat(Source(templates, variables, day), origin, tokens, frozenset(stops.keys() & tokens.keys()), recipe)
     try:
         if not 0 < len(tokens) <= MOST:
             raise Refused("template_error", f"the tokenizer has {len(tokens):,} special tokens to write it with")
-        return _tried(chat)
+        chat = _tried(chat)
+        structural = _structural(chat, encoder)
+        if structural:
+            chat = _changed(chat, tokens=chat.tokens | structural)
+        # With --train-on all, every version trains the same tokens.
+        if settings["train_on"] == "all" or masks_as_version_1(chat.template, chat.marks, chat.style, chat.known_stops):
+            return chat
+        return _changed(chat, recipe=msgspec.structs.replace(recipe, masking=MASKING_VERSION))
     except (Refused, Runaway) as error:
         raise Unusable(f"The chat template ({origin}) cannot be used: {error}.") from None
 
 
+def _changed(chat: Chat, **changes: Any) -> Chat:
+    """Return a changed copy that keeps the compiled template, and the style unless the tokens change."""
+    changed = replace(chat, **changes)
+    kept = ("template",) if "tokens" in changes else ("template", "marks", "style")
+    vars(changed).update({name: vars(chat)[name] for name in kept if name in vars(chat)})
+    return changed
+
+
 def _tried(chat: Chat) -> Chat:
-    """The templates of multimodal models may write nothing for content that is a plain string."""
-    with_parts = replace(chat, source=replace(chat.source, needs_parts=True))
+    """Some templates fail on a plain conversation unless they get content in parts, a list of tools, or reasoning."""
     try:
         _ = chat.style
-    except Refused:
-        with suppress(Refused):
-            if with_parts.style.keeps_parts:
-                return with_parts
-        raise
+    except Refused as error:
+        source = chat.source
+        for other in (
+            replace(source, needs_parts=True),
+            replace(source, needs_tools=True),
+            replace(source, needs_reasoning=True),
+        ):
+            adapted = replace(chat, source=other)
+            try:
+                if adapted.style.forms.keeps_parts or not other.needs_parts:
+                    return adapted
+            except Refused as later:
+                # That this form leaves the turn open says more than that the plain one fails.
+                error = later if later.reason == "unclosed_turn" else error
+        raise error from None
     return chat
+
+
+def _structural(chat: Chat, encoder: Encoder) -> dict[str, int]:
+    """Return the added tokens that the template uses for structure, though the tokenizer does not call them special.
+
+    Those are the tokens between plain messages, and any other that it writes and that is spelled like a control token.
+    Tags such as `<think>` and `<tool_call>` are not among them, since datasets write those into messages on purpose.
+    """
+    others = {
+        text: id
+        for text, id in encoder.backend.added.items()
+        if text not in chat.tokens and text not in encoder.spec.allowed and len(text.strip()) > 2
+    }
+    if not others:
+        return {}
+    frames = ""
+    for messages in probes.turns(4), [probes.SYSTEM, *probes.turns(2)]:
+        with suppress(Refused):
+            frames += chat.template.render(Conversation(messages)).partition("Probe")[2]
+    return {
+        text: id
+        for text, id in others.items()
+        if (_CONTROL.fullmatch(text) and (text in chat.template.text or text in frames))
+        or (text in frames and text[0] in "<[" and text[-1] in ">]")
+        if not re.search(r"think\w*[>\]]", text, re.IGNORECASE)
+    }
 
 
 def _templates(files: Files, config: dict[str, Any], given: str | None) -> tuple[dict[str, str], str]:

@@ -1,7 +1,6 @@
-"""Fill traced templates with the contents of many rows at once."""
+"""Fill traced shapes with the contents of many rows at once, where the rows have only roles and texts."""
 
 import functools
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,21 +9,21 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardsmith.batch import Flags, Offsets, as_binary, offsets_of, raw_bytes
-from shardsmith.chat.marks import Marks, find_marks
-from shardsmith.chat.style import Style
+from shardsmith.chat.holes import Hole, Steps
+from shardsmith.chat.marks import find_marks
+from shardsmith.chat.outline import plain_outline
+from shardsmith.chat.shapes import Shapes
 from shardsmith.chat.table import Table
-from shardsmith.chat.template import Source
-from shardsmith.chat.tracing import Hole, Tracer, Trims
 
 _CACHED = 4096
-# Tracing costs more than rendering, so it pays only for shapes that come again.
-_MOST_MESSAGES = 200
+_STRIPPED: Steps = (("ltrim", None),)
 
 
 class Spans(NamedTuple):
-    """The assistant's turns in a batch, in order. Bytes count from the start of each row's text."""
+    """The assistant's spans in a batch, in order. Bytes count from the start of each row's text."""
 
     row: Offsets
+    message: Offsets
     start: Offsets
     stop: Offsets
     """Where the token that ends the turn starts."""
@@ -37,21 +36,22 @@ class Filled(NamedTuple):
     texts: pa.Array
     """One for each row that is done."""
     spans: Spans
-    samples: dict[int, Offsets]
-    """One row of each shape -> all rows of that shape."""
+    groups: list[tuple[Offsets, str]]
+    """The rows of each shape that has several, with the text that was appended to close their last turn."""
 
 
 class _Skeleton(NamedTuple):
     """Each list holds keys, and each array rows of numbers, in step with the list before it."""
 
-    sources: list[str | Trims]
+    sources: list[str | Steps]
     pieces: NDArray[np.int64]
     """The message, or -1 for the template's own text."""
-    conditions: list[str | Trims]
+    conditions: list[str | Steps]
     """Text that a message must lack, or trims after which it must not be empty."""
     checked: NDArray[np.int64]
     turns: NDArray[np.int64]
-    """The message, its piece, and the bytes from there to the stop token."""
+    """The message, the piece with which its span starts, and the piece with which its stop token starts."""
+    ending: str = ""
 
 
 @functools.cache
@@ -61,36 +61,31 @@ def _whitespace() -> str:
 
 
 class Filler:
-    def __init__(self, source: Source, marks: Marks, style: Style) -> None:
-        self._tracer, self._marks = Tracer(source), marks
-        self._stop = re.compile("|".join(style.stops))
-        self._headers = [header.strip() for header in style.headers]
+    def __init__(self, shapes: Shapes) -> None:
+        self._traced = shapes.of
+        self._reasoning_ends = list(shapes.outliner.reasoning_tags.values())
         self._skeleton = functools.lru_cache(_CACHED)(self._build)
 
     def _build(self, roles: tuple[str, ...], empty: tuple[bool, ...]) -> _Skeleton | None:
-        if len(roles) > _MOST_MESSAGES or not (trace := self._tracer.trace(roles, empty)):
+        shape = self._traced(plain_outline(roles, empty))
+        if not shape or any(not name.endswith("trim") for hole in shape.holes for name, _ in hole.steps):
             return None
-        pieces = [self._marks.hide(piece) if isinstance(piece, str) else piece for piece in trace.pieces]
-        spoken = [(piece.message, at) for at, piece in enumerate(pieces) if isinstance(piece, Hole)]
-        spoken = [(message, at) for message, at in spoken if roles[message] == "assistant"]
-        if [message for message, _ in spoken] != [at for at, role in enumerate(roles) if role == "assistant"]:
+        answers = [at for at, role in enumerate(roles) if role == "assistant"]
+        if [span.message for span in shape.spans] != answers:
             return None
-        turns = []
-        for message, at in spoken:
-            after = str(pieces[at + 1])
-            if not (stop := self._stop.search(after)) or any(each in after[: stop.start()] for each in self._headers):
-                return None
-            turns.append((message, at, len(after[: stop.start()].encode())))
-        conditions: list[tuple[int, str | Trims]] = [
-            *sorted(trace.absent),
-            *dict.fromkeys(hole for hole in trace.holes if hole.trims),
-        ]
+        messages = [field.message for field in shape.fields]
+        conditions: list[tuple[int, str | Steps]] = [(messages[hole.field], sought) for hole, sought in shape.absent]
+        conditions += [(messages[hole.field], hole.steps) for hole in shape.holes if hole.steps]
+        # An answer that is blank, or has reasoning inline, has another outline.
+        conditions += [(at, condition) for at in answers for condition in (_STRIPPED, *self._reasoning_ends)]
+        conditions = list(dict.fromkeys(conditions))
         return _Skeleton(
-            [piece if isinstance(piece, str) else piece.trims for piece in pieces],
-            np.array([-1 if isinstance(piece, str) else piece.message for piece in pieces], np.int64),
+            [piece.steps if isinstance(piece, Hole) else piece.decode() for piece in shape.pieces],
+            np.array([messages[piece.field] if isinstance(piece, Hole) else -1 for piece in shape.pieces], np.int64),
             [condition for _, condition in conditions],
             np.array([message for message, _ in conditions], np.int64),
-            np.array(turns, np.int64).reshape(-1, 3),
+            np.array(shape.spans, np.int64).reshape(-1, 3),
+            shape.ending,
         )
 
     def fill(self, table: Table) -> Filled:
@@ -121,12 +116,11 @@ class Filler:
         texts = as_binary(data, np.append(ends[first[:-1][done]], ends[-1]))
 
         rows, at = _spread([each.turns for each in traced], shapes, done)
-        message, piece, gap = np.concatenate([each.turns for each in traced])[at].T
-        piece, origin = first[rows] + piece, ends[first[rows]]
-        wanted = ~table.untrained[table.offsets[rows] + message]
-        spans = Spans(rows, ends[piece] - origin, ends[piece + 1] + gap - origin, wanted)
-        groups = [np.flatnonzero(done & (shapes == shape)) for shape in np.flatnonzero(np.bincount(shapes[done]) > 1)]
-        return Filled(done, texts, spans, {int(group[0]): group for group in groups})
+        message, start, stop = np.concatenate([each.turns for each in traced])[at].T
+        origin, wanted = ends[first[rows]], ~table.untrained[table.offsets[rows] + message]
+        spans = Spans(rows, message, ends[first[rows] + start] - origin, ends[first[rows] + stop] - origin, wanted)
+        shared = np.flatnonzero(np.bincount(shapes[done]) > 1)
+        return Filled(done, texts, spans, [(np.flatnonzero(done & (shapes == at)), traced[at].ending) for at in shared])
 
     def _shapes(self, table: Table, contents: "_Contents") -> tuple[Offsets, list[_Skeleton | None]]:
         """A shape is a row's roles, and which of its contents are empty."""
@@ -149,19 +143,24 @@ _NOTHING = _Skeleton([], _NONE, [], _NONE, _NONE.reshape(0, 3))
 
 class _Contents:
     def __init__(self, contents: pa.Array) -> None:
-        self._trimmed: dict[Trims, pa.Array] = {(): contents}
+        self._trimmed: dict[Steps, pa.Array] = {(): contents}
 
-    def trimmed(self, trims: Trims) -> pa.Array:
+    def trimmed(self, trims: Steps) -> pa.Array:
         if trims not in self._trimmed:
             side, characters = trims[-1]
             trim = pc.utf8_ltrim if side == "ltrim" else pc.utf8_rtrim
             self._trimmed[trims] = trim(self.trimmed(trims[:-1]), characters or _whitespace())
         return self._trimmed[trims]
 
-    def breaks(self, condition: str | Trims) -> Flags:
+    def breaks(self, condition: str | Steps) -> Flags:
         if isinstance(condition, str):
-            return np.array(pc.match_substring(self._trimmed[()], condition))
+            return np.array(pc.match_substring_regex(self._trimmed[()], _literal(condition)))
         return np.array(pc.equal(pc.binary_length(self.trimmed(condition)), 0))
+
+
+def _literal(text: str) -> str:
+    """Arrow searches several times faster with a regular expression than for a plain text."""
+    return "".join(f"\\x{{{ord(character):x}}}" for character in text)
 
 
 def _numbered(lists: list[list[Any]]) -> tuple[list[Any], Offsets]:

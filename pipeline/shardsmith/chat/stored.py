@@ -7,10 +7,10 @@ import numpy as np
 
 from shardsmith.batch import CHAT, ENDS, Batch, offsets_of
 from shardsmith.chat.marks import MARK
-from shardsmith.chat.messages import Message, Refused, text_of
+from shardsmith.chat.messages import Forms, Message, Refused, text_of
+from shardsmith.chat.openings import learn_openings, words_of
 from shardsmith.chat.setup import Chat, find_chat
-from shardsmith.chat.table import conversation_at
-from shardsmith.chat.turns import called, squeezed
+from shardsmith.chat.table import conversations_in
 from shardsmith.errors import ConfigError
 from shardsmith.ledger import Ledger
 from shardsmith.options import Settings
@@ -34,20 +34,15 @@ def turn_rules(encoder: Encoder, chat: Chat | None) -> TurnRules:
     if chat is None:
         return TurnRules(np.array(sorted({eos, *turn_ends(encoder.backend, encoder.spec.stops).values()})))
     style, marks = chat.style, chat.marks
-    if not style.headers:
-        return TurnRules(np.array([eos]))
-    # SentencePiece puts a space beside special tokens, and some tokens swallow one.
-    words = [re.findall(rf"{MARK.pattern}|[^\s\U00100000-\U0010ffff]+", header) for header in style.headers]
-    pattern = "|".join(r"\s*".join(re.escape(marks.show(word)) for word in header) for header in words)
-    scaffolds = [marks.show(text).encode() for text in style.scaffolds]
-    longest = max(len(marks.show(text).encode()) for text in style.headers) + max(map(len, scaffolds), default=0)
+    header, stops = style.header.strip(), np.array(sorted({eos, *(marks.ids[stop] for stop in style.stops)}))
+    if not header:
+        return TurnRules(stops)
     return TurnRules(
-        stops=np.array(sorted({eos, *(marks.ids[stop] for stop in style.stops)})),
-        header=pattern,
-        header_bytes=longest if style.regular else 0,
-        scaffolds=tuple(b"".join(text.split()) for text in scaffolds),
-        header_ids=np.array([marks.ids[mark] for mark in MARK.findall(style.headers[0])][-1:], np.int32),
-        closes_user=style.closes_user,
+        stops=stops,
+        closer=marks.ids[style.closer],
+        header=r"\s*".join(re.escape(marks.show(word)) for word in words_of(header)),
+        openings=learn_openings(chat) if style.regular else None,
+        header_ids=np.array([marks.ids[mark] for mark in MARK.findall(header)][-1:], np.int32),
         writes_bos=chat.recipe.adds_bos or marks.ids.get(style.opening) == encoder.roles.bos,
     )
 
@@ -58,11 +53,11 @@ def check_messages(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
         return batch
     details = {}
     special = re.compile("|".join(map(re.escape, encoder.reserved)))
+    conversations = conversations_in(batch.rows["chat"], Forms())
     for row in np.flatnonzero(batch.flags(CHAT) & batch.flags(ENDS)).tolist():
-        try:
-            messages = conversation_at(batch.rows["chat"], False, row).messages
-        except Refused:
+        if isinstance(conversation := conversations[row], Refused):
             continue
+        messages = conversation.messages
         trained, ids = batch.mask[batch.offsets[row] : batch.offsets[row + 1]], batch.sequence(row)
         edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
         spans = encoder.vocabulary.spell(ids[trained], offsets_of(edges[1::2] - edges[::2])).to_pylist()
@@ -78,6 +73,14 @@ def check_messages(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
     return ledger.drop(batch, "text_mismatch", details)
 
 
+def squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _called(message: Message) -> list[str]:
+    return [call["function"]["name"] for call in message.get("tool_calls", ())]
+
+
 def _is_said(text: str, said: str) -> bool:
     """A span may hold its header too, and a template may drop the reasoning before an answer."""
     text, answer = squeezed(text), squeezed(text.rpartition("</think>")[2])
@@ -90,7 +93,7 @@ def _forms(messages: list[Message], encoder: Encoder) -> Iterator[str]:
     texts += [
         text
         for message in messages
-        for text in (message.get("reasoning_content"), *called(message))
+        for text in (message.get("reasoning_content"), message.get("function_calls"), *_called(message))
         if isinstance(text, str)
     ]
     yield from texts

@@ -1,12 +1,15 @@
-"""How a template opens and closes the assistant's turns, as a few made-up conversations show."""
+"""Learn from made-up conversations how a template opens and closes turns, and what forms of message it expects."""
 
+import itertools
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from shardsmith.chat import probes
 from shardsmith.chat.marks import LEAD, MARK, Marks
-from shardsmith.chat.messages import Conversation, Refused
+from shardsmith.chat.messages import Conversation, Forms, Message, Refused, conversation_of
 from shardsmith.chat.template import Template
 
 
@@ -14,91 +17,182 @@ from shardsmith.chat.template import Template
 class Style:
     """Its texts have special tokens as marks."""
 
-    headers: tuple[str, ...]
-    """What comes before the assistant speaks. The first is the usual one."""
-    scaffolds: tuple[str, ...]
-    """What the template may put between a header and the content, such as an empty reasoning block."""
+    forms: Forms
+    header: str
+    """What opens each turn of the assistant. It is empty if nothing does."""
+    prompt: str
+    """The usual generation prompt, from the header on."""
+    implies_header: bool
+    """Whether the template knows no generation prompt, so that the header stands in for it."""
     regular: bool
     """Whether the header is the same in every turn."""
+    closes_user: bool
+    """Whether the header is the end of the user's turn, so that a turn after any other has none."""
     closer: str
     """The token that ends the assistant's last turn."""
     stops: frozenset[str]
-    closes_every_turn: bool
-    thinks_apart: bool
-    """Whether reasoning gets a turn of its own."""
-    closes_user: bool
-    """Whether the header is the end of the user's turn, so that a turn after any other has none."""
+    text_ending: str
+    """What closes an answer, if the template leaves the last one open."""
+    call_ending: str
+    """What closes a tool call, if the template leaves the last one open."""
+    shows_tools: bool
+    """Whether the template writes the definitions of a row's tools."""
     opening: str
     """The token with which a rendering starts, if it starts with one."""
-    keeps_parts: bool
-    """Whether the template knows content that is a list of parts."""
+
+    @cached_property
+    def stop(self) -> re.Pattern[str]:
+        return re.compile("|".join(sorted(self.stops)))
 
 
-def _turns(count: int) -> list[dict[str, Any]]:
-    return [{"role": ("user", "assistant")[at % 2], "content": f"Probe{at}x"} for at in range(count)]
-
-
-def _after(text: str, number: int) -> str:
-    """What lies between one probe message and the next."""
-    return text.rpartition(f"Probe{number}x")[2].partition(f"Probe{number + 1}x")[0]
-
-
-def _shared(*texts: str) -> str:
-    """Their common start, without half a mark or half a tag."""
+def shared_start(*texts: str) -> str:
+    """Return the common start of texts, without half a mark or half a tag."""
     common = os.path.commonprefix(texts)  # noqa: RUF071 (these are texts, not paths)
     return common if common in texts else re.sub(rf"({LEAD}|<[^<>\s]*)\Z", "", common)
 
 
-def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
-    """Raises `Refused` if the template is of no use."""
+def _after(text: str, probe: str) -> str:
+    """Return what lies between a probe's text and the next one."""
+    return re.split(r"Probe\d+x", text.rpartition(probe)[2])[0] if probe in text else ""
 
-    def attempt(messages: list[dict[str, Any]], prompting: bool = False) -> str:
+
+class _Trials:
+    """It renders made-up conversations, and gives an empty text for those that the template refuses."""
+
+    def __init__(self, template: Template, marks: Marks) -> None:
+        self._template, self._marks = template, marks
+        self.forms = self._learn_forms()
+
+    def raw(self, messages: list[Message], prompting: bool = False, with_tools: bool = False) -> str:
+        tools = probes.TOOLS if with_tools or any("tool_calls" in message for message in messages) else None
         try:
-            return marks.hide(template.render(Conversation(messages), prompting))
+            return self._marks.hide(self._template.render(Conversation(messages, tools), prompting))
         except Refused:
             return ""
 
-    short = marks.hide(template.render(Conversation(_turns(2))))
+    def __call__(self, messages: list[Message], prompting: bool = False) -> str:
+        return self.raw(conversation_of({"messages": messages}, self.forms).messages, prompting)
+
+    def _learn_forms(self) -> Forms:
+        question, answer = probes.turns(2)
+        parts: list[Any] = [
+            each | {"content": [{"type": "text", "text": each["content"]}]} for each in (question, answer)
+        ]
+        text = self.raw(parts)
+        keeps_parts = "Probe0x" in text and "Probe1x" in text and not re.search("['\"]text", text)
+        thinking = [{"type": "thinking", "thinking": probes.THOUGHT}, *parts[1]["content"]]
+        forms = Forms(
+            keeps_parts=keeps_parts,
+            keeps_thinking_parts=keeps_parts and probes.THOUGHT in self.raw([question, answer | {"content": thinking}]),
+            keeps_function_call=self._template.reads("function_call") and not self._template.reads("tool_calls"),
+        )
+        return self._with_call_forms(forms) if self._template.reads("tool_calls") else forms
+
+    def _with_call_forms(self, forms: Forms) -> Forms:
+        good = {}
+        for as_text, content in itertools.product((False, True), (None, "")):
+            text = self.raw([*probes.turns(1), probes.calling(1, content, as_text)])
+            turn = text.rpartition("Probe0x")[2]
+            # Text must not be encoded a second time, and neither an object nor null printed as Python does.
+            if probes.ARGUMENT in turn and not re.search(r"\\\"key|\{'key'|None", turn):
+                good[as_text, content] = text
+        as_text = not any(form is False for form, _ in good)
+        if not good:
+            return forms
+        no_content = tuple(content for form, content in good if form == as_text)
+        # A template may treat an earlier call in another way than the last one.
+        question, _, *later = probes.tool_loop()
+        lasting = tuple(each for each in no_content if self.raw([question, probes.calling(1, each, as_text), *later]))
+        no_content = lasting or no_content
+        if as_text:
+            return replace(forms, arguments="text", no_content=no_content)
+        is_either = good.get((True, no_content[0])) == good[False, no_content[0]]
+        return replace(forms, arguments="either" if is_either else "object", no_content=no_content)
+
+
+def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
+    """Raises `Refused` if the template is of no use."""
+    short = marks.hide(template.render(Conversation(probes.turns(2))))
     if "Probe1x" not in short:
         raise Refused("unproven_turn", "it does not write the assistant's message as it is")
-    if not (closing := MARK.findall(_after(short, 1))):
-        raise Refused("unclosed_turn", "it writes no special token after the assistant's last message")
-    long = attempt(_turns(6))
-    between = _after(long, 1) if "Probe2x" in long else _after(short, 1)
-    # Some templates close the text with one token, and the turn with the next.
-    closer = next((mark for mark in closing if mark in known_stops and mark in between), closing[0])
-    stops = frozenset({closer, *known_stops})
-    gaps = [_after(short, 0), *(_after(long, at) for at in (0, 2, 4) if f"Probe{at + 1}x" in long)]
-    waiting, prompted = (_after(attempt(_turns(1), prompting), 0) for prompting in (False, True))
-    thinking = [{"content": "Probe2x", "reasoning_content": "Probe1x", "thinking": "Probe1x"}]
-    thinking.append({"content": "<think>\nProbe1x\n</think>\n\nProbe2x"})
-    thought = [attempt([*_turns(1), {"role": "assistant", **fields}]) for fields in thinking]
-    others = [_after(text, 0) for text in thought if "Probe1x" in text] + [prompted] * (prompted != waiting)
-    common = _shared(*gaps, *others)
+    attempt = _Trials(template, marks)
+    long = attempt(probes.turns(6))
+    gaps = [_after(short, "Probe0x"), *(_after(long, f"Probe{at}x") for at in (0, 2, 4) if f"Probe{at + 1}x" in long)]
+    waiting, prompted = (_after(attempt(probes.turns(1), prompting), "Probe0x") for prompting in (False, True))
+    thought = [text for text in map(attempt, probes.reasoning()) if probes.THOUGHT in text]
+    others = [_after(text, "Probe0x") for text in thought] + ([prompted] if prompted != waiting else [])
+    common = shared_start(*gaps, *others)
     # Mistral's [/INST] closes the user's turn and opens the assistant's at once.
-    own = common[len(_shared(common, waiting)) :]
+    own = common[len(shared_start(common, waiting)) :]
     header = own if own.strip() else common
-    headers = [header] if len(header.strip()) > 1 and "Probe0x" in short else []
+    if len(header.strip()) < 2 or "Probe0x" not in short:
+        header = ""
+    core = header.strip()
+    # A lone token that also opens each block within a turn is the model's to write.
+    opens_blocks = bool(MARK.fullmatch(core)) and any(core in _after(text, probes.THOUGHT) for text in thought)
 
-    call = {"id": "probe1234", "type": "function", "function": {"name": "probe", "arguments": {}}}
-    used: list[dict[str, Any]] = [{"role": "assistant", "content": "", "tool_calls": [call]}]
-    used += [{"role": "tool", "name": "probe", "tool_call_id": call["id"], "content": "Probe2x"}]
-    with_tool = attempt([*_turns(1), *used, _turns(4)[3]])
-    resumed = _after(with_tool, 2)
-    if headers and header.strip() not in resumed and LEAD in resumed:
-        headers.append(resumed[resumed.rindex(LEAD) :])
-
-    parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in _turns(2)]
-    with_parts = attempt(parts)
+    tail, between = _after(short, "Probe1x"), _after(long, "Probe1x")
+    closer, text_ending = _closing(tail, between, core, known_stops)
+    stops = {closer, *known_stops}
+    call_closer, call_ending = _call_closing(attempt, stops) if template.reads("tool_calls") else (None, "")
     return Style(
-        headers=tuple(headers),
-        scaffolds=tuple(sorted({gap[len(common) :] for gap in gaps} - {""}, key=len, reverse=True)),
+        forms=attempt.forms,
+        header=header,
+        prompt=prompted[prompted.rindex(core) :] if core and core in prompted else header.lstrip(),
+        implies_header=bool(core) and not template.reads("add_generation_prompt") and not opens_blocks,
         regular=len(set(gaps[1:3])) <= 1,
-        closer=closer,
-        stops=stops,
-        closes_every_turn=any(stop in between for stop in stops),
-        thinks_apart=any(stop in _after(text, 1) for text in thought if "Probe1x" in text for stop in stops),
         closes_user=not own.strip(),
+        closer=closer,
+        stops=frozenset({*stops, call_closer or closer}),
+        text_ending=text_ending,
+        call_ending=call_ending,
+        shows_tools=probes.FUNCTION in attempt.raw(probes.turns(2), with_tools=True),
         opening=short[:2] if short.startswith(LEAD) else "",
-        keeps_parts="Probe0x" in with_parts and "Probe1x" in with_parts and not re.search("['\"]text", with_parts),
     )
+
+
+def _ending(open_tail: str, closed_tail: str, stops: set[str]) -> str:
+    """Return what a closed turn has beyond an open one, through its stop token."""
+    found = re.search("|".join(stops), closed_tail) if stops else None
+    if not found or not closed_tail[: found.start()].startswith(open_tail):
+        return ""
+    return closed_tail[len(open_tail) : found.end()]
+
+
+def _closing(tail: str, between: str, header: str, known_stops: set[str]) -> tuple[str, str]:
+    """Return the token that ends the last answer, and the text to append if the template leaves that answer open."""
+    closing = MARK.findall(tail)
+    if known := [mark for mark in closing if mark in known_stops]:
+        # Some templates close the text with one token, and the turn with the next.
+        in_every_turn = [mark for mark in known if mark in between]
+        shared = MARK.findall(shared_start(tail, between))
+        if in_every_turn or not shared:
+            return (in_every_turn or known)[0], ""
+    # GLM's turns end in the token that opens the next one, so its last turn has none.
+    elif ending := _ending(tail, between, known_stops):
+        return ending[-2:], ending
+    if not closing:
+        raise Refused(
+            "unclosed_turn",
+            "it writes no special token after the assistant's last message, "
+            "and none after earlier ones that generation_config.json lists under eos_token_id",
+        )
+    own = shared_start(tail.partition(header)[0] if header else tail, between)
+    return (MARK.findall(own)[-1:] or closing)[0], ""
+
+
+def _call_closing(attempt: _Trials, stops: set[str]) -> tuple[str | None, str]:
+    """Return the token that ends only tool calls, if there is one, and the text that closes an open last call."""
+    loop = probes.tool_loop()
+    tail = _after(attempt(loop[:2]), probes.ARGUMENT)
+    if not tail or any(stop in tail for stop in stops):
+        return None, ""
+    two_calls = attempt(probes.tool_loop(2)[:2])
+    for closed in attempt(loop), two_calls:
+        if ending := _ending(tail, _after(closed, probes.ARGUMENT), stops):
+            return None, ending
+    # Gemma's model stops at the token that opens the tool's result, which follows the last call only.
+    last = tail.rstrip()[-2:]
+    if MARK.fullmatch(last) and two_calls.rpartition("Probe0x")[2].count(last) == 1:
+        return last, ""
+    return None, ""

@@ -1,6 +1,8 @@
 """A batch's conversations as flat arrays of roles and contents, for the rows that are nothing more."""
 
-from collections.abc import Callable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,8 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.batch import Flags, Offsets, offsets_of
-from shardsmith.chat.messages import SHAREGPT_ROLES, Conversation, Refused, conversation_of, is_role
+from shardsmith.chat.messages import OWN_KEYS, SHAREGPT_ROLES, Conversation, Forms, Refused, conversation_of, is_role
 
+_BASIC_KEYS = frozenset(["role", "content"])
+# Converting one row alone costs about as much as this many rows of a batch.
+_FEW = 20
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
@@ -25,53 +30,109 @@ class Table:
     contents: pa.Array
     untrained: Flags
     plain: Flags
-    conversation: Callable[[int], Conversation]
-    """Any row, as it is. Raises `Refused`."""
+    keys: "_Keys"
+    conversations: Callable[[list[int]], list[Conversation | Refused]]
+    """Return any rows as they are, or why each is no conversation."""
 
 
-def table_of(rows: pa.Array, keeps_parts: bool, is_read: Callable[[str], bool]) -> Table:
-    """`rows` are structs or JSON objects. `is_read` says whether the template may look at a message's field."""
-
-    found = _from_columns(rows, is_read) if pa.types.is_struct(rows.type) else None
-    return Table(*(found or _from_objects(rows, keeps_parts, is_read)), partial(conversation_at, rows, keeps_parts))
-
-
-def conversation_at(rows: pa.Array, keeps_parts: bool, row: int) -> Conversation:
-    try:
-        value = rows[row].as_py()
-        return conversation_of(
-            _decode(value) if isinstance(value, bytes) else _from_arrow(value, rows.type), keeps_parts
-        )
-    except UnicodeDecodeError as error:
-        raise Refused("invalid_utf8", f"byte 0x{error.object[error.start]:02X}: {error.reason}") from None
-    except RecursionError:
-        raise Refused("invalid_messages", "nested too deeply") from None
-
-
+_Keys = dict[tuple[str, str], Any]
+"""Each role and further key of a message, with the rows that have such a message."""
+_Arrays = tuple[Offsets, pa.DictionaryArray, pa.Array, Flags, Flags, _Keys]
 _decode = msgspec.json.Decoder().decode
-_Arrays = tuple[Offsets, pa.DictionaryArray, pa.Array, Flags, Flags]
 
 
-def _from_arrow(value: Any, kind: pa.DataType) -> Any:
-    """A struct gives every row the keys of all rows. The nulls that fill them were not in the conversation."""
-    if value is None:
-        return None
-    if isinstance(kind, pa.JsonType):
+def table_of(rows: pa.Array, forms: Forms, matters: Callable[[str], bool]) -> Table:
+    """`rows` are structs or JSON objects. `matters` says whether a message's key may change what becomes of it."""
+    if pa.types.is_struct(rows.type) and (found := _from_columns(rows, matters)):
+        return Table(*found, partial(_some, rows, forms))
+    conversations = conversations_in(rows, forms)
+    return Table(*_from_objects(conversations, matters), lambda numbers: [conversations[row] for row in numbers])
+
+
+def _some(rows: pa.Array, forms: Forms, numbers: list[int]) -> list[Conversation | Refused]:
+    # Arrow cannot take rows from every type of column, but it can slice them all.
+    if len(numbers) * _FEW < len(rows):
+        return [conversations_in(rows[row : row + 1], forms)[0] for row in numbers]
+    conversations = conversations_in(rows, forms)
+    return [conversations[row] for row in numbers]
+
+
+def conversations_in(rows: pa.Array, forms: Forms) -> list[Conversation | Refused]:
+    try:
+        values = _python_values(rows) if pa.types.is_struct(rows.type) else rows.to_pylist()
+    except UnicodeDecodeError as error:
+        if len(rows) == 1:
+            return [_not_utf8(error)]
+        return conversations_in(rows[: len(rows) // 2], forms) + conversations_in(rows[len(rows) // 2 :], forms)
+    conversations: list[Conversation | Refused] = []
+    for value in values:
         try:
-            return _decode(value)
-        except ValueError:
-            return value
+            conversations.append(conversation_of(_decode(value) if isinstance(value, bytes) else value or {}, forms))
+        except Refused as error:
+            conversations.append(error.with_traceback(None))
+        except UnicodeDecodeError as error:
+            conversations.append(_not_utf8(error))
+        except RecursionError:
+            conversations.append(Refused("invalid_messages", "nested too deeply"))
+    return conversations
+
+
+def _not_utf8(error: UnicodeDecodeError) -> Refused:
+    return Refused("invalid_utf8", f"byte 0x{error.object[error.start]:02X}: {error.reason}")
+
+
+def _python_values(values: pa.Array) -> list[Any]:
+    """Convert a column at a time, which is several times faster than Arrow's own conversion of nested rows.
+
+    A struct gives every row the keys of all rows. The nulls that fill them were not in the conversation.
+    """
+    kind = values.type
+    if values.null_count == len(values):
+        return [None] * len(values)
+    if isinstance(kind, pa.JsonType):
+        return list(map(_from_json, values.storage.to_pylist()))
+    items: list[Any]
     if isinstance(kind, pa.StructType):
-        return {f.name: _from_arrow(value[f.name], f.type) for f in kind if value[f.name] is not None}
-    if isinstance(kind, pa.MapType):
-        return {key: _from_arrow(item, kind.item_type) for key, item in value}
-    if isinstance(value, list):
-        return [_from_arrow(item, kind.value_type) for item in value]
+        items = [{} for _ in range(len(values))]
+        for name, column in zip(kind.names, values.flatten(), strict=True):
+            for item, value in zip(items, _python_values(column), strict=True):
+                if value is not None:
+                    item[name] = value
+    elif isinstance(kind, pa.MapType):
+        pairs = values.cast(pa.list_(pa.struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")])))
+        items = [{str(pair["key"]): pair.get("value") for pair in row or ()} for row in _python_values(pairs)]
+    elif pa.types.is_nested(kind) and hasattr(kind, "value_type"):
+        flat, ends = _python_values(values.flatten()), offsets_of(pc.list_value_length(values).fill_null(0).to_numpy())
+        items = [flat[start:end] for start, end in itertools.pairwise(ends.tolist())]
+    else:
+        return _leaves(values)
+    if values.null_count:
+        return [item if is_valid else None for item, is_valid in zip(items, values.is_valid().to_pylist(), strict=True)]
+    return items
+
+
+def _leaves(values: pa.Array) -> list[Any]:
+    if values.type in _TEXT or pa.types.is_integer(values.type):
+        return list(values.to_pylist())
     # A template can call the methods of whatever it is given.
-    return value if isinstance(value, str | int | float) else value.decode() if isinstance(value, bytes) else str(value)
+    return [
+        value
+        if isinstance(value, str | int | float | None)
+        else value.decode()
+        if isinstance(value, bytes)
+        else str(value)
+        for value in values.to_pylist()
+    ]
 
 
-def _from_columns(rows: pa.Array, is_read: Callable[[str], bool]) -> _Arrays | None:
+def _from_json(text: str | None) -> Any:
+    try:
+        return text and _decode(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _from_columns(rows: pa.Array, matters: Callable[[str], bool]) -> _Arrays | None:
     """Without a Python object for each message. None if the columns are of another layout."""
     columns = dict(zip(rows.type.names, rows.flatten(), strict=True))
     lists = columns.pop("messages") if "messages" in columns else _as_messages(columns)
@@ -84,7 +145,9 @@ def _from_columns(rows: pa.Array, is_read: Callable[[str], bool]) -> _Arrays | N
     if any(name not in fields or fields[name].type not in _TEXT for name in names):
         return None
     # These change a row in ways that only `conversation_of` knows.
-    if any(values.null_count < len(values) for values in (*columns.values(), fields.get("weight", pa.nulls(0)))):
+    if any(
+        values.null_count < len(values) for name, values in (columns | fields).items() if name in {*columns, *OWN_KEYS}
+    ):
         return None
     speakers, contents = (fields.pop(name).cast(pa.large_string()) for name in names)
     try:
@@ -94,13 +157,18 @@ def _from_columns(rows: pa.Array, is_read: Callable[[str], bool]) -> _Arrays | N
     roles = speakers.fill_null("").dictionary_encode()
     known = [_role(name, names[0]) for name in roles.dictionary.to_pylist()]
     odd = np.array([not role for role in known], bool)[roles.indices.to_numpy()] | np.array(contents.is_null())
-    for name, values in fields.items():
-        if is_read(name):
-            odd |= np.array(values.is_valid())
     offsets = offsets_of(pc.list_value_length(lists).fill_null(0).to_numpy())
+    keys: _Keys = {}
+    for name, values in fields.items():
+        is_given = np.array(values.is_valid())
+        if matters(name):
+            odd |= is_given
+        for number, role in enumerate(known):
+            if len(holders := np.flatnonzero(is_given & (roles.indices.to_numpy() == number))):
+                keys[role, name] = offsets.searchsorted(holders, "right") - 1
     plain = (np.diff(offsets) > 0) & (np.diff(offsets_of(odd)[offsets]) == 0)
     roles = pa.DictionaryArray.from_arrays(roles.indices, pa.array(known, pa.string()))
-    return offsets, roles, contents.fill_null(""), np.zeros(len(odd), bool), plain
+    return offsets, roles, contents.fill_null(""), np.zeros(len(odd), bool), plain, keys
 
 
 def _as_messages(columns: dict[str, pa.Array]) -> pa.Array | None:
@@ -121,20 +189,23 @@ def _role(name: str, field: str) -> str:
     return "" if name.lower() == "function_call" else SHAREGPT_ROLES.get(name.lower(), "")
 
 
-def _from_objects(rows: pa.Array, keeps_parts: bool, is_read: Callable[[str], bool]) -> _Arrays:
+def _from_objects(conversations: Sequence[Conversation | Refused], matters: Callable[[str], bool]) -> _Arrays:
     roles: list[str] = []
     contents: list[str] = []
     untrained: list[int] = []
-    counts = np.zeros(len(rows), np.int64)
-    is_struct = pa.types.is_struct(rows.type)
-    for row, scalar in enumerate(rows if is_struct else rows.to_pylist()):
-        try:
-            value = _from_arrow(scalar.as_py(), rows.type) if is_struct else _decode(scalar)
-            conversation = conversation_of(value, keeps_parts)
-        except (Refused, UnicodeDecodeError, RecursionError):
+    counts = np.zeros(len(conversations), np.int64)
+    keys: _Keys = defaultdict(list)
+    for row, conversation in enumerate(conversations):
+        if isinstance(conversation, Refused):
             continue
-        messages = conversation.messages
-        if not conversation.tools and all(_is_plain(message, is_read) for message in messages):
+        messages, is_plain = conversation.messages, not (conversation.tools or conversation.variables)
+        for message in messages:
+            is_plain = is_plain and isinstance(message.get("content"), str)
+            for key in message.keys() - _BASIC_KEYS if len(message) != 2 else ():
+                is_plain = is_plain and not matters(key)
+                if key not in OWN_KEYS:
+                    keys[message["role"], key].append(row)
+        if is_plain:
             untrained += [len(roles) + at for at in conversation.untrained]
             roles += [message["role"] for message in messages]
             contents += [message["content"] for message in messages]
@@ -142,10 +213,4 @@ def _from_objects(rows: pa.Array, keeps_parts: bool, is_read: Callable[[str], bo
     flags = np.zeros(len(roles), bool)
     flags[untrained] = True
     texts = pa.array(contents, pa.large_string())
-    return offsets_of(counts), pa.array(roles, pa.string()).dictionary_encode(), texts, flags, counts > 0
-
-
-def _is_plain(message: dict[str, Any], is_read: Callable[[str], bool]) -> bool:
-    if not isinstance(message.get("content"), str):
-        return False
-    return len(message) == 2 or not any(is_read(key) for key in message if key not in ("role", "content"))
+    return offsets_of(counts), pa.array(roles, pa.string()).dictionary_encode(), texts, flags, counts > 0, keys

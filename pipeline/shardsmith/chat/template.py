@@ -26,6 +26,10 @@ class Source:
     date: str
     needs_parts: bool = False
     """Whether the template knows content only as a list of parts."""
+    needs_tools: bool = False
+    """Whether the template fails unless `tools` is a list."""
+    needs_reasoning: bool = False
+    """Whether the template fails unless every answer has reasoning, which may be empty."""
 
 
 class _Generation(jinja2.ext.Extension):
@@ -65,21 +69,32 @@ class Sandbox(LimitedSandbox):
         return super().getattr(obj, attribute)
 
 
+def _names_in(tree: nodes.Template) -> set[str]:
+    names = {node.name for node in tree.find_all(nodes.Name)} | {node.attr for node in tree.find_all(nodes.Getattr)}
+    return names | {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+
+
 class Template:
     def __init__(self, source: Source) -> None:
         """Raises `Refused` if it is no valid Jinja."""
         self.source = source
+        self.text = "\n".join(source.templates.values())
         sandbox = Sandbox(source.date)
         try:
-            self._compiled = {name: sandbox.compiled(sandbox.parse(text)) for name, text in source.templates.items()}
+            trees = {name: sandbox.parse(text) for name, text in source.templates.items()}
+            self._names = {name for tree in trees.values() for name in _names_in(tree)}
+            self._compiled = {name: sandbox.compiled(tree) for name, tree in trees.items()}
         except jinja2.TemplateSyntaxError as error:
             raise Refused("template_error", f"line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):
             raise Refused("template_error", "it is nested too deeply") from None
 
+    def reads(self, name: str) -> bool:
+        """Return whether the template names a key or a variable."""
+        return name in self._names
+
     def render(self, conversation: Conversation, prompting: bool = False) -> str:
-        wanted = "tool_use" if conversation.tools and "tool_use" in self._compiled else "default"
-        return render(self._compiled[wanted], self.source, conversation, prompting)
+        return render(self._compiled, self.source, conversation, prompting)
 
 
 def _with_parts(message: Message) -> Message:
@@ -87,9 +102,13 @@ def _with_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
-def render(template: jinja2.Template, source: Source, conversation: Conversation, prompting: bool = False) -> str:
+def render(compiled: dict[str, jinja2.Template], source: Source, conversation: Conversation, prompting: bool) -> str:
+    template = compiled["tool_use" if conversation.tools and "tool_use" in compiled else "default"]
     messages = list(map(_with_parts, conversation.messages)) if source.needs_parts else conversation.messages
-    values = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompting}
+    if source.needs_reasoning:
+        messages = [{"reasoning_content": "", **each} if each["role"] == "assistant" else each for each in messages]
+    tools = conversation.tools or ([] if source.needs_tools else None)
+    values = {**conversation.variables, "messages": messages, "tools": tools, "add_generation_prompt": prompting}
     try:
         return str(within_limits(values, template.render, {"documents": None, **source.variables, **values}))
     except Exception as error:  # A template is a program, and fails on a row in any way that Python can.

@@ -1,28 +1,30 @@
-"""Render a template once for all conversations with the same roles, with a hole in place of each content.
+"""Render a template with a hole in place of each field of a row, so that one rendering serves many rows.
 
-Jinja takes ten times as long as all the rest on a short conversation. But a template may look at the
-content, so every operation on a string with a hole passes through here. Either its result is the same for
-any content, or it is so for any content that lacks some text, which is noted; or the trace is given up.
+Jinja takes ten times as long as all the rest on a short conversation. But a template may look at a field, so every
+operation on a hole passes through here. Either its result is the same for any value, or it is so for any value that
+lacks some text, which is noted; or the trace is given up.
 """
 
 import functools
 import operator
 import re
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
 from jinja2 import nodes
 from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
-from shardsmith.chat.limits import Runaway, perform
-from shardsmith.chat.messages import Conversation, Refused
+from shardsmith.chat.holes import HOLE, WORD, Hole, Length, Opaque, Value, has_hole, is_holed_text
+from shardsmith.chat.limits import perform
+from shardsmith.chat.messages import Conversation
+from shardsmith.chat.outline import Field
 from shardsmith.chat.template import Sandbox, Source, render
 
-# JSON and `repr` escape the control characters, so a hole that went through them is seen to be broken.
-_WORD = "shardsmithhole"
-_HOLE = re.compile(f"\x01{_WORD}([0-9]+)\x01")
+# What holes look like once `tojson` has escaped them.
+_IN_JSON = re.compile(rf'"\\u0002{WORD}([0-9]+)"|\\u0001{WORD}([0-9]+)\\u0001')
 _TYPE_TESTS = {"defined", "undefined", "none", "string", "mapping", "iterable", "sequence", "callable"}
 _TYPE_TESTS |= {"boolean", "true", "false", "number", "integer", "float"}
 _STRUCTURAL_FILTERS = {"length", "count", "list", "first", "last", "reverse", "items", "join", "batch", "slice"}
@@ -39,49 +41,6 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda a, b: a in b,
     "notin": lambda a, b: a not in b,
 }
-
-Trims = tuple[tuple[str, str | None], ...]
-"""In order, each side that is trimmed and its characters. None means whitespace."""
-
-
-class Hole(NamedTuple):
-    message: int
-    trims: Trims = ()
-
-
-class Trace(NamedTuple):
-    """It holds for contents that lack the `absent` texts, and are not empty once trimmed as in `holes`."""
-
-    pieces: list[str | Hole]
-    """Text and holes in turn, starting and ending with text."""
-    holes: list[Hole]
-    absent: set[tuple[int, str]]
-
-
-class _Opaque(Exception):
-    pass
-
-
-class _Length:
-    """The length of a string with a hole. All that is known is that it is not 0."""
-
-    def __repr__(self) -> str:
-        raise _Opaque
-
-
-def _has_hole(value: Any) -> bool:
-    if isinstance(value, str):
-        return _WORD in value
-    if isinstance(value, dict):
-        return any(map(_has_hole, value.items()))
-    if isinstance(value, list | tuple):
-        return any(map(_has_hole, value))
-    # Whatever cannot be looked into may hold one.
-    return not (value is None or isinstance(value, int | float | range) or type(value).__name__ == "Undefined")
-
-
-def _is_holed_text(value: Any) -> bool:
-    return isinstance(value, str) and _WORD in value
 
 
 class _Rewrite(NodeTransformer):
@@ -114,109 +73,142 @@ class Tracer(Sandbox):
     def __init__(self, source: Source) -> None:
         super().__init__(source.date)
         self._source, self._lock = source, threading.Lock()
-        self._holes: list[Hole] = []
-        self._absent: set[tuple[int, str]] = set()
-        self._ran_away = False
-        self.filters |= {
-            name: self._watched_filter(name, each) for name, each in self.filters.items() if name[0] != "_"
-        }
+        self.holes: list[Hole] = []
+        self.absent: list[tuple[Hole, str]] = []
+        """The trace holds only for rows in which these holes lack these texts."""
+        self._ids: set[str] = set()
+        watched = {name: self._watched_filter(name, each) for name, each in self.filters.items() if name[0] != "_"}
+        self.filters |= watched | {"_compare": self._compare, "_whole": self._whole}
         self.tests = {name: self._watched_test(name, cast(Any, test)) for name, test in self.tests.items()}
-        self.filters |= {"_compare": self._compare, "_whole": self._whole}
-        tree = self.parse(source.templates["default"])
+        trees = {name: self.parse(text) for name, text in source.templates.items()}
         # Text that is marked as HTML escapes whatever is added to it.
-        self._escapes = next(tree.find_all(nodes.ScopedEvalContextModifier), None) is not None
-        self._template = self.compiled(_Rewrite().visit(tree))
+        self._escapes = any(tree.find(nodes.ScopedEvalContextModifier) for tree in trees.values())
+        self._compiled = {name: self.compiled(_Rewrite().visit(tree)) for name, tree in trees.items()}
 
-    def trace(self, roles: Sequence[str], empty: Sequence[bool]) -> Trace | None:
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Start a trace. All renderings inside share its holes and conditions."""
         with self._lock:
-            if self._ran_away:
-                return None
-            self._holes, self._absent = [], set()
-            contents = ["" if blank else self._spelled(Hole(number)) for number, blank in enumerate(empty)]
-            messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
-            try:
-                parts = _HOLE.split(render(self._template, self._source, Conversation(messages)))
-            except (Refused, _Opaque):
-                return None
-            except Runaway:
-                # Jinja decides on the rows themselves, and no other shape pays for the limit again.
-                self._ran_away = True
-                return None
-            if self._escapes or any(_WORD in text for text in parts[::2]):
-                return None
-            pieces = [self._holes[int(part)] if at % 2 else part for at, part in enumerate(parts)]
-            return Trace(pieces, self._holes, self._absent)
+            self.holes, self.absent, self._ids = [], [], set()
+            yield
+
+    def stand_in(self, number: int, field: Field) -> str | Value:
+        if field.type is not str:
+            return Value(Hole(number), field.type, field.is_true, self._spelled)
+        spelled = self._spelled(Hole(number))
+        if field.kind == "id":
+            self._ids.add(spelled)
+        return spelled
+
+    def render(self, conversation: Conversation, prompting: bool) -> str:
+        """Raises `Opaque` if the result depends on the fields, and `Refused` if the template fails."""
+        if self._escapes:
+            raise Opaque
+        return render(self._compiled, self._source, conversation, prompting)
+
+    def trimmed(self) -> list[Hole]:
+        """Return the holes that the trace has taken not to be empty."""
+        return [hole for hole in self.holes if hole.steps and hole.steps[-1][0].endswith("trim")]
 
     def _spelled(self, hole: Hole) -> str:
-        self._holes.append(hole)
-        return f"\x01{_WORD}{len(self._holes) - 1}\x01"
+        self.holes.append(hole)
+        return f"\x01{WORD}{len(self.holes) - 1}\x01"
+
+    def _tojson(self, function: Callable[..., str], value: Any, *rest: Any, **named: Any) -> str:
+        given = dict(zip(("ensure_ascii", "indent", "separators", "sort_keys"), rest, strict=False)) | named
+        if isinstance(given.get("separators"), list):
+            given["separators"] = tuple(given["separators"])
+        options = tuple(({"ensure_ascii": False} | given).items())
+
+        def hidden(item: Any) -> Any:
+            if isinstance(item, Value):
+                # The indentation of a nested value depends on its depth.
+                if given.get("indent") is not None and item is not value:
+                    raise Opaque
+                self.holes.append(item.hole)
+                return f"\x02{WORD}{len(self.holes) - 1}"
+            if isinstance(item, dict):
+                return {self._whole(key): hidden(each) for key, each in item.items()}
+            return [hidden(each) for each in item] if isinstance(item, list | tuple) else item
+
+        def restored(found: re.Match[str]) -> str:
+            return self._spelled(self.holes[int(found[1] or found[2])].then("json" if found[1] else "escape", options))
+
+        return _IN_JSON.sub(restored, function(hidden(value), *rest, **named))
 
     def _lacks(self, text: str, sought: Any) -> None:
         """Go on as if `sought` is in none of this text's holes, so that Python's own search gives the answer."""
-        if not isinstance(sought, str) or _WORD in sought or re.fullmatch(f"[\x01{_WORD}0-9]*", sought):
-            raise _Opaque
-        parts = _HOLE.split(text)
+        if not isinstance(sought, str) or WORD in sought or re.fullmatch(f"[\x01{WORD}0-9]*", sought):
+            raise Opaque
+        parts = HOLE.split(text)
         for at in range(1, len(parts), 2):
             before, after = parts[at - 1], parts[at + 1]
             straddles = (
                 before.endswith(sought[:cut]) or after.startswith(sought[cut:]) for cut in range(1, len(sought))
             )
             if any(straddles) or (at > 1 and before in sought):
-                raise _Opaque
-            self._absent.add((self._holes[int(parts[at])].message, sought))
+                raise Opaque
+            self.absent.append((self.holes[int(parts[at])], sought))
 
     def _strip(self, text: str, method: str, characters: Any = None) -> str:
-        if characters is not None and (not characters or not isinstance(characters, str) or _has_hole(characters)):
-            raise _Opaque
-        parts = _HOLE.split(text)
-        if len(parts) == 1:
-            raise _Opaque
-        holes = [self._holes[int(number)] for number in parts[1::2]]
+        if characters is not None and (not characters or not isinstance(characters, str) or has_hole(characters)):
+            raise Opaque
+        parts = HOLE.split(text)
+        if len(parts) == 1 or type(text) is not str:
+            raise Opaque
+        holes = [self.holes[int(number)] for number in parts[1::2]]
         for side in _STRIPS[method]:
             at = 0 if side == "ltrim" else -1
             parts[at] = parts[at].lstrip(characters) if side == "ltrim" else parts[at].rstrip(characters)
             if not parts[at]:
-                holes[at] = Hole(holes[at].message, (*holes[at].trims, (side, characters)))
+                holes[at] = holes[at].then(side, characters)
         parts[1::2] = map(self._spelled, holes)
         return "".join(parts)
 
     def _search(self, text: str, method: str, sought: Any = None, *rest: Any) -> Any:
+        if type(text) is not str:
+            raise Opaque
         for each in sought if isinstance(sought, tuple) else [sought]:
             self._lacks(text, each)
         result = perform(getattr(text, method), sought, *rest)
         # A position depends on the length of the content.
         if (rest and method not in ("split", "rsplit", "replace")) or (method.endswith("find") and result >= 0):
-            raise _Opaque
+            raise Opaque
         return result
 
     def _whole(self, value: Any) -> Any:
-        if _is_holed_text(value):
-            raise _Opaque
+        if is_holed_text(value) or isinstance(value, Value):
+            raise Opaque
         return value
 
     def _compare(self, left: Any, name: str, right: Any) -> Any:
         compare = _COMPARISONS[name]
-        if isinstance(left, _Length) and right == 0:
+        if isinstance(left, Length) and right == 0:
             return compare(1, 0)
         if name in ("in", "notin"):
-            if _is_holed_text(right):
+            if is_holed_text(right):
                 self._lacks(right, left)
                 return compare(left, right)
             # A key is no content, and no message equals a plain value.
             items = right if isinstance(right, dict | list | tuple) else [right]
-            if not _has_hole(left) and not any(_has_hole(item) and not isinstance(item, dict) for item in items):
+            if not has_hole(left) and not any(has_hole(item) and not isinstance(item, dict) for item in items):
                 return perform(compare, left, right) if isinstance(left, str) else self._blind(compare, left, right)
         elif name in ("eq", "ne"):
-            holed, other = (left, right) if _has_hole(left) else (right, left)
+            # Equal ids are one field, so different fields are different ids.
+            if isinstance(left, str) and isinstance(right, str) and left in self._ids and right in self._ids:
+                return compare(left, right)
+            holed, other = (left, right) if has_hole(left) else (right, left)
+            if isinstance(holed, Value) and (other is None or isinstance(other, str)):
+                return name == "ne"
             if isinstance(holed, str | list | dict) and (other is None or isinstance(other, str | int)):
-                if _is_holed_text(holed) and isinstance(other, str) and other:
+                if is_holed_text(holed) and isinstance(other, str) and other:
                     self._lacks(str(holed), other)
                 return self._blind(lambda _: compare(left, right), other)
         return self._blind(compare, left, right)
 
     def _blind(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        if _has_hole([*arguments, named]):
-            raise _Opaque
+        if has_hole([*arguments, named]):
+            raise Opaque
         return perform(function, *arguments, **named)
 
     def _watched_filter(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -226,18 +218,26 @@ class Tracer(Sandbox):
         @functools.wraps(function)
         def watched(*arguments: Any, **named: Any) -> Any:
             value, *rest = arguments[skip:]
-            if name in ("safe", "e", "escape", "forceescape"):
-                raise _Opaque
+            if name in ("e", "escape", "forceescape"):
+                raise Opaque
+            if name == "tojson" and has_hole(value) and not has_hole([rest, named]):
+                return self._tojson(function, value, *rest, **named)
+            if name == "safe" and isinstance(value, str):
+                return function(value)
+            if isinstance(value, Value) and name == "string":
+                return str(value)
+            if isinstance(value, Value) and name in ("length", "count") and value.kind in (dict, list):
+                return Length() if value else 0
             if name in ("default", "d"):
                 return function(*arguments, **named)
             if name in ("trim", "replace") and len(rest) > (1 if name == "trim" else 3):
-                raise _Opaque
-            if _is_holed_text(value) and not named:
+                raise Opaque
+            if is_holed_text(value) and not named:
                 if name in ("trim", "replace"):
                     return self._strip(value, "strip", *rest) if name == "trim" else self._search(value, name, *rest)
                 if name in ("string", "length", "count"):
-                    return value if name == "string" else _Length()
-            structural = name in _STRUCTURAL_FILTERS and not isinstance(value, str)
+                    return value if name == "string" else Length()
+            structural = name in _STRUCTURAL_FILTERS and not isinstance(value, str | Value)
             self._blind(lambda *_: None, rest, named, None if structural else value)
             return function(*arguments, **named)
 
@@ -246,25 +246,30 @@ class Tracer(Sandbox):
     def _watched_test(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def watched(*arguments: Any, **named: Any) -> Any:
-            if name in _TYPE_TESTS and not isinstance(arguments[0], _Length):
-                return perform(function, *arguments, **named)
+            if name in _TYPE_TESTS and not isinstance(arguments[0], Length):
+                value = arguments[0].kind() if isinstance(arguments[0], Value) else arguments[0]
+                return perform(function, value, *arguments[1:], **named)
             return self._blind(function, *arguments, **named)
 
         return watched
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if _is_holed_text(obj) and hasattr(obj, attribute) and attribute not in (*_STRIPS, *_SEARCHES):
-            raise _Opaque
+        if isinstance(obj, Value):
+            raise Opaque
+        if is_holed_text(obj) and hasattr(obj, attribute) and attribute not in (*_STRIPS, *_SEARCHES):
+            raise Opaque
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         self._whole(argument)
-        if _is_holed_text(obj):
+        if is_holed_text(obj) or isinstance(obj, Value):
             return self.getattr(obj, argument) if isinstance(argument, str) else self._whole(obj)
         return super().getitem(obj, argument)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator == "%":
+        # Text that is marked as safe escapes whatever is added to it.
+        is_safe = hasattr(type(left), "__html__") or hasattr(type(right), "__html__")
+        if operator == "%" or is_safe or isinstance(left, Value) or isinstance(right, Value):
             self._blind(lambda *_: None, left, right)
         return super().call_binop(context, operator, left, right)
 
@@ -272,7 +277,7 @@ class Tracer(Sandbox):
         # Jinja passes the variables of an enclosing loop or block along to every call.
         given = {key: value for key, value in named.items() if key not in ("_loop_vars", "_block_vars")}
         owner = getattr(__obj, "__self__", None)
-        if isinstance(owner, str) and _WORD in owner:
+        if isinstance(owner, str) and WORD in owner:
             method = __self._strip if __obj.__name__ in _STRIPS else __self._search
             return perform(method, owner, __obj.__name__, *arguments, **given)
         if isinstance(owner, dict) and __obj.__name__ in ("get", "items", "keys", "values"):

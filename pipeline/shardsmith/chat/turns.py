@@ -1,41 +1,76 @@
-"""Render one conversation, whatever it holds, and find the assistant's turns in that one rendering."""
+"""Render one conversation with Jinja, whatever it holds, and find the assistant's spans in that rendering.
 
-import os
+A second rendering has a tag in each field, which shows where the template puts that field.
+"""
+
+import bisect
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shardsmith.chat.marks import MARK, Marks
-from shardsmith.chat.messages import Conversation, Message, Refused, text_of
+from shardsmith.chat.messages import Conversation, Refused
+from shardsmith.chat.outline import Detail, Field, Outliner, build
+from shardsmith.chat.spans import (
+    LOCATED,
+    Located,
+    Place,
+    ReasoningLost,
+    Span,
+    SpanFinder,
+    check_answers,
+    check_nothing_vanishes,
+)
 from shardsmith.chat.style import Style
 from shardsmith.chat.template import Template
 
 # Letters and digits pass through every filter, `tojson` included.
 _ESCAPED = re.compile("shardsmithescape([0-9]+)x")
-_EVIDENCE = 40
-_SHORTEST_INTRUSION = 4
+_TAG = re.compile("shardsmithfield([0-9]+)x", re.IGNORECASE)
+_CONTROL = re.compile(r"</?[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|/\w{1,40}")
+_WORD = re.compile(r"[A-Za-z0-9]+|[^\x00-\x7f\s]")
 
 
-class Turn(NamedTuple):
-    message: int
-    start: int
-    """The byte at which the assistant's text starts."""
-    stop: int
-    """The byte at which the token that ends it starts."""
+class Rendered(NamedTuple):
+    text: str
+    """With special tokens as marks."""
+    spans: list[Span]
+    """In bytes."""
+    repairs: tuple[str, ...]
 
 
 class TurnFinder:
-    def __init__(self, template: Template, marks: Marks, style: Style) -> None:
-        self._template, self._marks, self._style = template, marks, style
-        cores = [header.strip() for header in style.headers]
-        self._header = re.compile("|".join(map(re.escape, cores)) or "(?!)")
-        self._stop = re.compile("|".join(style.stops))
-        # What a message must not be able to spell while its turns are sought.
-        plain = [re.escape(core) for core in cores if not MARK.search(core)]
-        self._unsafe = re.compile("|".join([marks.spellings.pattern, *plain, _ESCAPED.pattern, MARK.pattern]))
+    def __init__(self, template: Template, marks: Marks, style: Style, drop_reasoning: bool = False) -> None:
+        self._template, self._marks, self._style, self._drop_reasoning = template, marks, style, drop_reasoning
+        self._outliner = Outliner(template.text)
+        self._controls = frozenset(_CONTROL.findall(template.text))
+        self._unsafe = re.compile(
+            "|".join([marks.spellings.pattern, _ESCAPED.pattern, f"(?i:{_TAG.pattern})", MARK.pattern])
+        )
 
-    def render(self, conversation: Conversation) -> tuple[str, list[Turn], bool]:
-        """The text with marks, its turns, and whether a message spells a special token."""
+    def render(self, conversation: Conversation) -> Rendered:
+        """Raises `Refused` for a row that must be rejected."""
+        try:
+            return self._render(conversation)
+        except Refused as error:
+            # Some templates raise an error for reasoning that they have no place for.
+            if not (self._drop_reasoning and (isinstance(error, ReasoningLost) or error.reason == "template_error")):
+                raise
+            messages = [
+                self._outliner.without_reasoning(message)
+                if message["role"] == "assistant" and (not isinstance(error, ReasoningLost) or at == error.message)
+                else message
+                for at, message in enumerate(conversation.messages)
+            ]
+            if messages == conversation.messages:
+                raise
+        rendered = self._render(
+            Conversation(messages, conversation.tools, conversation.untrained, conversation.variables)
+        )
+        return rendered._replace(repairs=(*rendered.repairs, "reasoning_dropped"))
+
+    def _render(self, conversation: Conversation) -> Rendered:
         escaped: list[str] = []
 
         def escape(found: re.Match[str]) -> str:
@@ -44,115 +79,143 @@ class TurnFinder:
             escaped.append(found[0])
             return f"shardsmithescape{len(escaped) - 1}x"
 
+        def guard(value: Any) -> Any:
+            return each_text(value, lambda text: self._unsafe.sub(escape, text))
+
         def restore(text: str) -> str:
             return _ESCAPED.sub(lambda found: escaped[int(found[1])], text) if escaped else text
 
-        messages, tools = _each_text([conversation.messages, conversation.tools], lambda t: self._unsafe.sub(escape, t))
-        text = self._marks.hide(self._template.render(Conversation(messages, tools)))
-        turns, byte, at = [], 0, 0
-        for number, start, stop in self._turns(text, messages):
+        outline, values = self._outliner.split(conversation, Detail())
+        values = guard(values)
+        real, fields = build(outline, lambda number, _: values[number], guard)
+        check_answers(real, fields)
+        text = self._marks.hide(self._template.render(real))
+        cuts = {at: self._cut(values[at], field) for at, field in enumerate(fields) if field.kind in LOCATED}
+
+        def with_tag(number: int, _: Field) -> Any:
+            value, cut = values[number], cuts.get(number)
+            return f"{value[:cut]}shardsmithfield{number}x{value[cut:]}" if cut else value
+
+        def locate(tagged: Conversation, prompting: bool = False) -> Located:
+            return _located(self._marks.hide(self._template.render(tagged, prompting)), values, cuts)
+
+        def prompt(history: Conversation) -> Located | None:
+            try:
+                return locate(history, True)
+            except Refused:
+                return None
+
+        # The guard must give the same escapes again.
+        known = {spelling: f"shardsmithescape{at}x" for at, spelling in reversed(list(enumerate(escaped)))}
+        tagged, _ = build(
+            outline, with_tag, lambda v: each_text(v, lambda t: self._unsafe.sub(lambda f: known[f[0]], t))
+        )
+        full = locate(tagged)
+        repairs = []
+        if check_nothing_vanishes(real, fields, self._missing(text, full, fields, values, cuts)):
+            repairs.append("earlier_reasoning_dropped")
+        if real.tools and not self._style.shows_tools:
+            repairs.append("tools_dropped")
+        if escaped and any(escaped[int(number)] in self._marks.names for number in _ESCAPED.findall(text)):
+            repairs.append("special_kept_as_text")
+        found = SpanFinder(self._style, tagged, fields, full, prompt).find()
+        spans = found.spans if full.text == text else _moved(found.spans, full.text + found.ending, text + found.ending)
+        text += found.ending
+        in_bytes, byte, at = [], 0, 0
+        for number, start, stop in spans:
             start_byte = byte + len(restore(text[at:start]).encode())
             byte, at = start_byte + len(restore(text[start:stop]).encode()), stop
-            turns.append(Turn(number, start_byte, byte))
-        return restore(text), turns, any(found in self._marks.names for found in escaped)
+            in_bytes.append(Span(number, start_byte, byte))
+        return Rendered(restore(text), in_bytes, tuple(repairs))
 
-    def _candidates(self, text: str) -> Iterator[tuple[int, int]]:
-        at = 0
-        while (header := self._header.search(text, at)) and (stop := self._stop.search(text, header.end())):
-            # A header with no stop token before the next one opens no turn that could be trained.
-            if self._header.search(text, header.end(), stop.start()):
-                at = header.end()
+    def _without_controls(self, text: str) -> str:
+        """Blank out flags and tags that the template itself names, such as `/no_think`. It may act on those."""
+        return _CONTROL.sub(lambda found: " " * len(found[0]) if found[0] in self._controls else found[0], text)
+
+    def _cut(self, value: Any, field: Field) -> int:
+        """Return where a field's tag goes: as late as possible, but before a closing flag. 0 means no tag."""
+        if not isinstance(value, str):
+            return 0
+        cut = len(self._without_controls(value).rstrip())
+        return cut or (len(value.rstrip()) if field.kind != "text" or "/" not in value else 0)
+
+    def _missing(
+        self, text: str, full: Located, fields: list[Field], values: list[Any], cuts: dict[int, int]
+    ) -> Iterator[int]:
+        """Yield the fields that the rendering does not hold in full."""
+        positions = [0, *(place.inside for place in full.places), len(text)]
+        index: dict[int, list[int]] = {}
+        for at, place in enumerate(full.places):
+            index.setdefault(place.field, []).append(at)
+        for number, field in enumerate(fields):
+            if field.kind in ("id", "other") or (number in cuts and not cuts[number]):
                 continue
-            whole = next(each for each in self._style.headers if each.strip() == header[0])
-            spacing = whole[len(whole.rstrip()) :]
-            yield header.end() + (len(spacing) if text.startswith(spacing, header.end()) else 0), stop.start()
-            at = stop.start()
-
-    def _turns(self, text: str, messages: list[Message]) -> Iterator[tuple[int, int, int]]:
-        candidates = self._candidates(text)
-        for number, message in enumerate(messages):
-            if message["role"] != "assistant":
+            if number in cuts and number not in index:
+                yield number
                 continue
-            if number + 1 < len(messages) and not self._style.closes_every_turn:
-                raise Refused("unproven_turn", f"the template writes no stop token after message {number}")
-            thought, content = _tail(message.get("reasoning_content")), _tail(text_of(message))
-            for start, stop in candidates:
-                said = squeezed(text[start:stop])
-                # The reasoning may well hold the answer's words.
-                is_thought = bool(thought) and thought in said and self._style.thinks_apart
-                if _shows(said.partition(thought)[2] if is_thought else said, message):
-                    _refuse_intrusion(said, messages, number)
-                    yield number, self._start(text, start, stop, message), stop
-                    break
-                # Some templates give the reasoning, or the words before a tool call, a turn of their own.
-                if is_thought or (content and content in said):
-                    yield number, start, stop
-                thought = "" if is_thought else thought
-            else:
-                what = "tool calls" if message.get("tool_calls") else "text"
-                raise Refused(
-                    "unproven_turn", f"the template writes no closed turn with the {what} of message {number}"
-                )
+            window = text
+            if full.text == text and field.kind != "result":
+                # An argument is sought around the name of its call.
+                near = number if number in index else next((at for at in range(number, -1, -1) if at in index), -1)
+                if near >= 0:
+                    window = text[positions[index[near][0]] : positions[index[near][-1] + 2]]
+            if not all(self._holds(window, leaf) for leaf in _leaves(values[number])):
+                yield number
 
-    def _start(self, text: str, start: int, stop: int, message: Message) -> int:
-        content, thought = text_of(message), _tail(message.get("reasoning_content"))
-        bare = start + next((len(each) for each in self._style.scaffolds if text.startswith(each, start, stop)), 0)
-        if (
-            content.strip()
-            and not message.get("tool_calls")
-            and not (thought and thought in squeezed(text[start:stop]))
-        ):
-            for earliest in bare, start:
-                if (at := text.rfind(content.strip(), earliest, stop)) >= 0:
-                    # With as much of its own leading whitespace as the template has left.
-                    spacing = content[: len(content) - len(content.lstrip())]
-                    return at - len(os.path.commonprefix([spacing[::-1], text[earliest:at][::-1]]))  # noqa: RUF071
-        return bare
+    def _holds(self, text: str, value: str) -> bool:
+        """Return whether a text has all the words of a value in order. It may trim and escape what is between them."""
+        if value.strip() in text:
+            return True
+        at, text = 0, text.casefold()
+        for word in _WORD.findall(self._without_controls(value)):
+            found = text.find(word.casefold(), at)
+            if found < 0 and (found := text.find(json.dumps(word)[1:-1], at)) < 0:
+                return False
+            at = found + 1
+        return True
 
 
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
+
+
+def _located(tagged: str, values: list[Any], cuts: dict[int, int]) -> Located:
+    parts, places, length = _TAG.split(tagged), [], 0
+    for before, number, after in zip(parts[::2], map(int, parts[1::2]), parts[2::2], strict=False):
+        length += len(before)
+        head, tail = values[number][: cuts[number]].lstrip(), values[number][cuts[number] :].rstrip()
+        known = head if before.endswith(head) else ""
+        places.append(Place(length + (len(tail) if after.startswith(tail) else 0), length - len(known), number))
+    return Located("".join(parts[::2]), places)
+
+
+def _moved(spans: list[Span], tagged: str, text: str) -> list[Span]:
+    """Carry spans over to the real rendering, where the tags have changed some text, such as a length."""
+    refusal = Refused("unproven_turn", "the template rewrites the messages so that their turns cannot be found")
+    if MARK.findall(tagged) != MARK.findall(text):
+        raise refusal
+    old, new = ([0, *(found.start() for found in MARK.finditer(each))] for each in (tagged, text))
+    moved = []
+    for number, start, stop in spans:
+        after = bisect.bisect_left(old, start, 1)
+        before, rest = tagged[old[after - 1] : start], tagged[start : old[after]]
+        if text.startswith(before, new[after - 1]):
+            start = new[after - 1] + len(before)
+        elif text.endswith(rest, 0, new[after]):
+            start = new[after] - len(rest)
+        else:
+            raise refusal
+        moved.append(Span(number, start, new[old.index(stop, 1)]))
+    return moved
+
+
+def each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {_each_text(key, change): _each_text(item, change) for key, item in value.items()}
+        return {each_text(key, change): each_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_each_text(item, change) for item in value]
+        return [each_text(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
-
-
-def squeezed(text: str) -> str:
-    return "".join(text.split())
-
-
-def _tail(text: Any) -> str:
-    """Enough of a text to know it by. Templates drop reasoning from the front, and trim the end."""
-    return (
-        squeezed(text.rstrip()[-4 * _EVIDENCE :].rpartition("</think>")[2])[-_EVIDENCE:]
-        if isinstance(text, str)
-        else ""
-    )
-
-
-def called(message: Message) -> list[str | None]:
-    functions = (
-        call.get("function", call) if isinstance(call, dict) else None for call in message.get("tool_calls") or ()
-    )
-    return [squeezed(str(each.get("name"))) if isinstance(each, dict) else None for each in functions]
-
-
-def _shows(said: str, message: Message) -> bool:
-    if names := called(message):
-        # Some templates write the calls in place of the content, which may name the function too.
-        rest = said.replace(squeezed(text_of(message)), "", 1)
-        return all(name is not None and name in rest for name in names)
-    return _tail(text_of(message)) in said
-
-
-def _texts(value: Any) -> str:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return str(value) if items is None else "".join(map(_texts, items))
-
-
-def _refuse_intrusion(said: str, messages: list[Message], number: int) -> None:
-    for following in messages[number + 1 : number + 2]:
-        tail = _tail(_texts(following.get("content"))) if following["role"] != "assistant" else ""
-        if len(tail) >= _SHORTEST_INTRUSION and tail in said and tail not in squeezed(_texts(messages[number])):
-            raise Refused("unproven_turn", f"the template puts message {number + 1} inside the assistant's turn")

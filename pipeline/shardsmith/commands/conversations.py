@@ -1,20 +1,46 @@
 """Ready a run for conversations, or refuse it before any work."""
 
+import json
+import shlex
 from dataclasses import replace
 
 import msgspec
 
 from shardsmith.chat.encoding import ChatEncoder
 from shardsmith.chat.setup import Chat, find_chat
-from shardsmith.errors import ConfigError
+from shardsmith.chat.stored import usable_chat
+from shardsmith.commands.remedies import flags
+from shardsmith.errors import ConfigError, redact
 from shardsmith.execution.flow import Flow
 from shardsmith.execution.plan import Plan
 from shardsmith.execution.worker import formats_with_masks
 from shardsmith.formats import FORMATS
-from shardsmith.options import Settings
+from shardsmith.options import Settings, describe_options
+from shardsmith.output.finished import Finished
+from shardsmith.output.schema import TOKENIZER
 from shardsmith.recipe import ChatRecipe
 from shardsmith.rules.turns import SPLIT_BY_EOS
 from shardsmith.storage import Location
+from shardsmith.tokenizer.encoder import Encoder
+
+_SETTINGS = {
+    "template": "the template or its variables",
+    "date": "--chat-date",
+    "train_on": "--train-on",
+    "adds_bos": "--bos",
+    "drop_reasoning": "--drop-reasoning",
+}
+# The command names these in its own way. Storage options may hold secrets.
+_NOT_REPEATED = (
+    "inputs",
+    "output",
+    "tokenizer",
+    "chat_template_kwargs",
+    "storage_options",
+    "input_storage_options",
+    "output_storage_options",
+    "dry_run",
+)
 
 
 def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> tuple[Flow, Chat | None]:
@@ -26,19 +52,54 @@ def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> t
     chat = find_chat(flow.encoder, settings)
     flow = for_conversations(flow, chat, str(first.file.location if first else output))
     assert chat
-    refuse_another_template(earlier, chat, output)
+    refuse_another_template(earlier, chat, output, _run_command(settings))
     return flow, chat
 
 
-def refuse_another_template(earlier: set[ChatRecipe], chat: Chat, output: Location) -> None:
+def refuse_another_template(earlier: set[ChatRecipe], chat: Chat, output: Location, redo: str | None = None) -> None:
+    """Refuse to add conversations to others that have another recipe. `redo` is the command for a new output."""
     for old in earlier - {chat.recipe}:
         was, now = msgspec.structs.asdict(old), msgspec.structs.asdict(chat.recipe)
-        names = {"template": "the template or its variables", "date": "--chat-date", "train_on": "--train-on"}
-        changed = [names.get(name, "--bos") for name in now if now[name] != was[name]]
+        if changed := [words for name, words in _SETTINGS.items() if now[name] != was[name]]:
+            raise ConfigError(
+                f"The conversations in {output} were made with another recipe: {' and '.join(changed)} changed. "
+                "Shards of two recipes never mix. Use the earlier settings, or a new output folder."
+            )
         raise ConfigError(
-            f"The conversations in {output} were made with another recipe: {' and '.join(changed)} changed. "
-            "Shards of two recipes never mix. Use the earlier settings, or a new output folder."
+            f"The conversations in {output} were masked by earlier rules, which train other tokens with this chat "
+            "template. The two kinds of mask never mix. "
+            f"Redo the output in a new folder: {redo or _migrate_command(output)}"
         )
+
+
+def _run_command(settings: Settings) -> str:
+    tokenizer = settings["tokenizer"]
+    words = ["shardsmith", "run", *map(redact, settings["inputs"]), "-o", "NEW_OUTPUT"]
+    words += ["-t", redact(tokenizer)] if isinstance(tokenizer, str) else ["--config", "CONFIG"]
+    stated = [name for name in settings["stated"] if name in describe_options("run") and name not in _NOT_REPEATED]
+    words += flags(settings, tuple(stated))
+    for name, value in settings["chat_template_kwargs"].items():
+        words += ["--chat-template-kwargs", f"{name}={json.dumps(value)}"]
+    return shlex.join(words)
+
+
+def _migrate_command(output: Location) -> str:
+    return shlex.join(["shardsmith", "migrate", str(output), "-o", "NEW_OUTPUT", "-t", str(output / TOKENIZER)])
+
+
+def notes_on_masks(output: Finished, encoder: Encoder, settings: Settings) -> list[str]:
+    """Say so if today's rules would mask an output's conversations otherwise. `settings` are those that made it."""
+    stored = output.head.chat
+    chat = usable_chat(encoder, settings) if stored else None
+    if not (stored and chat) or stored.masking >= chat.recipe.masking:
+        return []
+    remedy = f"To mask them again: {_migrate_command(output.folder)}"
+    if output.head.recipe.packing:
+        remedy = "To mask them again, migrate the outputs that it was packed from, then pack those."
+    return [
+        "The conversations were masked by earlier rules. With this chat template, today's rules train other tokens: "
+        f"all that the model must write after the generation prompt. {remedy}"
+    ]
 
 
 def for_conversations(flow: Flow, chat: Chat | None, where: str) -> Flow:
@@ -54,7 +115,7 @@ def for_conversations(flow: Flow, chat: Chat | None, where: str) -> Flow:
             f"Add --train-on all if that is meant, or choose another --format: {formats_with_masks()}."
         )
     encoder = ChatEncoder(chat, flow.encoder)
-    sample, fault = encoder.sample(turns=1)
+    sample, fault = encoder.sample({"prompt": "Hi!", "completion": "Hello."})
     if fault:
         raise ConfigError(
             f"The chat template ({chat.origin}) fails on a plain conversation: {fault}. "

@@ -1,6 +1,6 @@
 """`doctor`: what a tokenizer is, and what in it can go wrong in training."""
 
-from shardsmith.chat.examination import examine
+from shardsmith.chat.examination import Examination, examine
 from shardsmith.errors import ConfigError
 from shardsmith.options import Settings
 from shardsmith.result import Diagnosis, SpecialTokens, Symptom
@@ -33,12 +33,12 @@ def _diagnose(opened: Opened, settings: Settings) -> Diagnosis:
     dropped = symptoms.dropped_bytes(backend, vocabulary)
     found += symptoms.of_vocabulary(opened, vocabulary, dropped)
 
-    chat = None
-    sample: list[tuple[str, bool]] = []
+    examined = Examination()
     if tokens:
-        chat, sample, of_chat = examine(encoder_for(opened, tokens, []), claims, settings)
+        examined = examine(encoder_for(opened, tokens, []), claims, settings)
         # The template itself says more than the names of tokens do.
-        found = [symptom for symptom in found if not (chat and symptom.kind == "turn_end_differs")] + of_chat
+        found = [symptom for symptom in found if not (examined.chat and symptom.kind == "turn_end_differs")]
+        found += examined.symptoms
 
     path = settings["model_config"]
     expected = model.read_model(path) if path else model.model_of(claims.model, "config.json")
@@ -62,8 +62,10 @@ def _diagnose(opened: Opened, settings: Settings) -> Diagnosis:
         gaps=len(vocabulary.gaps),
         id_bits=id_bits(vocabulary.size),
         dropped_bytes=dropped,
-        chat_template=chat.origin if chat else None,
-        sample=sample,
+        chat_template=examined.chat.origin if examined.chat else None,
+        sample=examined.sample,
+        further_samples=examined.further_samples,
+        rejected_samples=examined.rejected_samples,
         findings=sorted(found, key=lambda symptom: _ORDER.index(symptom.severity)),
     )
 

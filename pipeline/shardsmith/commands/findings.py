@@ -24,6 +24,10 @@ _FAULTS = {
     "double_bos_collapsed": ("double_bos", "start with more than one BOS"),
     "leading_eos_removed": ("leading_eos", "start with EOS {eos}"),
     "eos_unmasked": ("eos_masked", "have a real EOS or end of turn that is masked, so the model never learns to stop"),
+    "literal_stop_replaced": (
+        "literal_stop",
+        "end an answer in another model's stop token, such as `</s>`, which this tokenizer takes for plain text",
+    ),
     "padding_unmasked": ("padding_unmasked", "are padded, with no mask to hide the padding"),
     "only_padding": ("padding_unmasked", "are nothing but padding or filler, with no mask to hide it"),
     "padding_trained": ("padding_trained", "have labels on their padding"),

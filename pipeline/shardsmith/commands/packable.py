@@ -1,5 +1,6 @@
 """The outputs that `pack` is given: whether they go together, and what they make."""
 
+import shlex
 from dataclasses import dataclass
 
 import msgspec
@@ -11,6 +12,7 @@ from shardsmith.formats.base import ShardSpec
 from shardsmith.options import FormatName, Settings
 from shardsmith.output.finished import Finished, is_output, overlap
 from shardsmith.output.lineage import inputs_digest
+from shardsmith.output.schema import TOKENIZER
 from shardsmith.packing.duplicates import refuse_duplicates
 from shardsmith.packing.plan import SHUFFLE_VERSION, Source
 from shardsmith.recipe import PackRecipe, TokenRows
@@ -122,6 +124,22 @@ def _refuse_mixing(outputs: list[Finished], lead: Finished, settings: Settings) 
                 f"The conversations of {both} follow different chat templates. "
                 "Give them one with `shardsmith migrate --chat-template`, or pack them apart."
             )
+    _refuse_mixed_masks(outputs)
+
+
+def _refuse_mixed_masks(outputs: list[Finished]) -> None:
+    versions = {
+        output.head.chat.masking: output
+        for output in outputs
+        if output.head.chat and output.head.chat.train_on != "all"
+    }
+    if len(versions) > 1:
+        old, new = versions[min(versions)].folder, versions[max(versions)].folder
+        redo = shlex.join(["shardsmith", "migrate", str(old), "-o", "NEW_OUTPUT", "-t", str(old / TOKENIZER)])
+        raise ConfigError(
+            f"The conversations of {old} were masked by earlier rules than those of {new}, and the two differ for "
+            f"this chat template. Redo the older output, then pack that: {redo}"
+        )
 
 
 def _format(outputs: list[Finished], settings: Settings) -> FormatName:

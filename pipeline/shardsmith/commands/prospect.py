@@ -46,7 +46,9 @@ def as_asked(manifest: Head, settings: Settings) -> Settings:
     """The settings with which the output was made, apart from its tokenizer and template."""
     asked = msgspec.structs.asdict(manifest.asked)
     del asked["inputs"], asked["own_template"]
-    chat = {"train_on": manifest.chat.train_on, "chat_date": manifest.chat.date} if manifest.chat else {}
+    chat: dict[str, Any] = {}
+    if old := manifest.chat:
+        chat = {"train_on": old.train_on, "chat_date": old.date, "drop_reasoning": old.drop_reasoning}
     recipe = {name: getattr(manifest.recipe, name) for name in _KEPT}
     return cast(Settings, settings | recipe | asked | chat | {"chat_template": None})
 

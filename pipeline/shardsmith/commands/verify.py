@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from shardsmith.chat.stored import usable_chat
+from shardsmith.commands.conversations import notes_on_masks
 from shardsmith.commands.copies import find_copies
 from shardsmith.commands.findings import Judge, finding_of
 from shardsmith.commands.origins import OriginCheck
@@ -114,6 +115,7 @@ def _verify_ours(output: Finished, settings: Settings, report: Verification, sho
         origins.check(output)
         report.findings += origins.findings
         report.notes += origins.notes
+    report.notes += notes_on_masks(output, encoder, as_asked(manifest, settings))
 
 
 def _check_card_and_blends(output: Finished, units: list[Unit], settings: Settings, report: Verification) -> None:

@@ -221,5 +221,8 @@ def _count(result: Result, plan: Plan) -> None:
     result.shards_written = records.shards - result.shards_skipped
     result.tokens_written = records.tokens - result.tokens
     result.retokenized, result.unreadable_files = records.retokenized, dict(sorted(plan.unreadable.items()))
+    if records.ignored_keys:
+        keys = some_of(map(repr, sorted(records.ignored_keys)), 20)
+        result.notes.append(f"Keys of messages that are ignored, since the chat template does not read them: {keys}")
     for name, value in msgspec.structs.asdict(total(records.by_source.values())).items():
         setattr(result, name, value)

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from shardsmith.batch import CHAT, STARTS, Batch, Offsets
+from shardsmith.chat.literal_stops import replace_literal_stops
 from shardsmith.chat.stored import check_messages, turn_rules, usable_chat
 from shardsmith.execution.doubts import doubts
 from shardsmith.execution.flow import Flow, Unit
@@ -195,6 +196,8 @@ class TokenFlow(Flow):
             batch = batch.with_column(CHAT, np.ones(len(batch), bool))
         else:
             batch = turns.recognize(batch, rules, roles.eos, vocabulary)
+        if unit.habits is not None:
+            batch = replace_literal_stops(batch, rules, self.encoder, ledger)
         batch = turns.mend(batch, rules, roles.eos, vocabulary, ledger)
         batch = labels.train_eos(batch, roles.eos, ledger)
         adds_bos = roles.bos is not None and (rules.writes_bos or ~batch.flags(CHAT, False))
@@ -203,7 +206,7 @@ class TokenFlow(Flow):
         batch = labels.check_trained(batch, unit.habits is None, ledger)
         if not unit.file.is_chat:
             batch = turns.check_closed(batch, rules, vocabulary, ledger)
-        batch = turns.check_turns(batch, rules, vocabulary, ledger)
+        batch = turns.check_turns(batch, rules, vocabulary, ledger, unit.file.is_chat)
         batch = check_text(check_messages(batch, self.encoder, ledger), self.encoder, ledger)
         tokens.remark_eos_inside(batch, roles.bos, roles.eos, ledger)
         return batch

@@ -94,6 +94,7 @@ class Job(Task[Unit, Record | Unreadable]):
             rejects=writer.logs["rejects"],
             repairs=writer.logs["repairs"],
             loss=msgspec.UNSET if ledger.loss == Loss() else ledger.loss,
+            ignored_keys=ledger.ignored_keys() or msgspec.UNSET,
         )
         publish_record(self.output, record)
         return record

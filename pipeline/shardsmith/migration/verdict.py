@@ -67,11 +67,16 @@ def judge(manifest: Head, old: Side, new: Side, will_write: bool) -> Judgement:
     if old.chat and new.chat:
         chat_words, chat_renumbered = _of_chat(old.chat, new.chat, change.special)
         words += chat_words
+        # The shards still suit the tokenizer. But a new output has the masks of a fresh run.
+        is_outdated = manifest.chat is not None and manifest.chat.masking != old.chat.recipe.masking
+        if is_outdated:
+            words.append("the conversations were masked by earlier rules, so a new output would have them masked again")
         framed_by_us = FORMATS[old.recipe.format].scans_for_eos or old.chat.recipe.adds_bos
         # A turn that was too long may now fit, and a shard holds nothing of it.
         redo_chat = (
             bool(chat_words) or (respelled and framed_by_us) or (change.is_partial and bool(old.recipe.max_length))
         )
+        redo_chat |= is_outdated and will_write
     has_text = not manifest.chat or manifest.conversations < manifest.counts.kept
 
     verdict: Verdict = "metadata" if words else "identical"

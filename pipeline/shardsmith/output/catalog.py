@@ -78,6 +78,7 @@ class Records(_Scratch):
         self.read: set[tuple[str, str | None]] = set()
         """Each input format with its text column."""
         self.chats: set[ChatRecipe] = set()
+        self.ignored_keys: set[str] = set()
         self.masked: set[bool] = set()
         self.units = self.shards = self.tokens = self.retokenized = 0
 
@@ -93,6 +94,7 @@ class Records(_Scratch):
         self.read.add((record.input_format, record.text_column))
         if record.chat:
             self.chats.add(record.chat)
+        self.ignored_keys.update(record.ignored_keys or ())
         self.masked.add(record.masked)
         self.units += 1
         self.shards += len(record.shards)

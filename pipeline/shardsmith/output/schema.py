@@ -99,6 +99,8 @@ class Record(Versioned, kw_only=True):
     cut_conversations: int = 0
     loss: Loss | msgspec.UnsetType = msgspec.UNSET
     """It is left out where nothing was lost. An unset field is not written, so stored records keep their bytes."""
+    ignored_keys: list[str] | msgspec.UnsetType = msgspec.UNSET
+    """The keys of messages that nothing reads. It is left out of a record that has none."""
 
     @property
     def path(self) -> str:

@@ -1,43 +1,46 @@
 """Rules for conversations that are already ids: they end as their template does, and their masks fit their turns."""
 
-import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
 
-from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, among, offsets_of, raw_bytes, run_lengths
+from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, among, offsets_of, run_lengths
 from shardsmith.errors import DataError
 from shardsmith.ledger import Ledger
+from shardsmith.rules.openings import Openings, misplaced
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
 # Whitespace tokens that may follow a stop token.
 _MOST_SPACING = 4
-_SLACK = 16
 
 
 @dataclass(frozen=True)
 class TurnRules:
     stops: Ids
+    closer: int | None = None
+    """The token with which the template ends the last turn."""
     header: str | None = None
     """A pattern for what opens an assistant's turn. None if there is no template."""
-    header_bytes: int = 0
-    """At most, with what may stand between it and the content. 0 if that differs from turn to turn."""
-    scaffolds: tuple[bytes, ...] = ()
+    openings: Openings | None = None
+    """Where a trained span may start. None if that differs from turn to turn."""
     header_ids: Ids | None = None
     """A special token of the header, if it has one. Then no document quotes it by chance."""
-    closes_user: bool = False
-    """Whether the header is the end of the user's turn, so that a turn after any other has none."""
     writes_bos: bool = True
 
 
 def recognize(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary) -> Batch:
-    """Mark the rows that are conversations. A row with no mask that ends in EOS is a document, whatever it quotes."""
+    """Mark the rows that are conversations.
+
+    A row with no mask that ends in EOS is a document, whatever it quotes, unless its EOS follows a turn's stop token.
+    """
     masked = np.zeros(len(batch), bool) if batch.mask is None else _has_untrained(batch)
     if rules.header is None:
         found = masked & batch.holding(batch.positions(rules.stops[rules.stops != eos])) if masked.any() else masked
     else:
-        found = batch.lasts != eos if batch.mask is None else np.ones(len(batch), bool)
+        found = np.ones(len(batch), bool)
+        if batch.mask is None:
+            found = (batch.lasts != eos) | _is_closed_twice(batch, rules, eos, vocabulary)
         if found.any():
             likely = _is_closed(batch, rules, vocabulary)
             likely |= False if rules.header_ids is None else batch.holding(batch.positions(rules.header_ids))
@@ -65,6 +68,17 @@ def _before_spacing(batch: Batch, at: Offsets, floor: Offsets, vocabulary: Vocab
 def _is_closed(batch: Batch, rules: TurnRules, vocabulary: Vocabulary) -> Flags:
     last = _before_spacing(batch, batch.offsets[1:] - 1, batch.offsets[:-1], vocabulary)
     return among(batch.ids_at(last), rules.stops)
+
+
+def _is_closed_twice(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary) -> Flags:
+    """Return the rows that end in EOS, whitespace and EOS, as a closed conversation does once EOS is appended."""
+    if rules.closer != eos:
+        return np.zeros(len(batch), bool)
+    last = batch.offsets[1:] - 1
+    before = last - run_lengths(batch.ids, last, -1, batch.lengths, batch.lasts == eos)
+    spaced = _before_spacing(batch, before, batch.offsets[:-1], vocabulary)
+    closed: Flags = (spaced < before) & (batch.ids_at(spaced) == eos)
+    return closed
 
 
 def mend(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary, ledger: Ledger) -> Batch:
@@ -101,7 +115,7 @@ def check_closed(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger:
     )
 
 
-def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: Ledger) -> Batch:
+def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: Ledger, is_ours: bool = False) -> Batch:
     """Drop conversations in which a trained span is not one whole turn of the assistant."""
     if batch.mask is None or not batch.has(CHAT):
         return batch
@@ -117,50 +131,25 @@ def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: 
         row: f"the trained span that ends at token {at - batch.offsets[row]:,} does not end in a stop token"
         for row, at in batch.first_in_row(ends[~closed] - 1).items()
     }
-    misplaced = {}
-    if rules.header_bytes:
+    faults = {}
+    if rules.openings:
         # A span that runs on past a stop token must open another turn of the assistant there.
-        stops = batch.positions(rules.stops)
-        stops = stops[mask[stops]]
+        every_stop = batch.positions(rules.stops)
+        stops = every_stop[mask[every_stop]]
         span_end = ends[ends.searchsorted(stops, "right")]
         last = _before_spacing(batch, span_end - 1, stops, vocabulary)
         goes_on = _before_spacing(batch, last - among(batch.ids[last], rules.stops), stops, vocabulary) > stops
         whole = (starts > batch.offsets[rows] + 1) | batch.flags(STARTS)[rows]
         openings = np.union1d(starts[whole], stops[goes_on] + 1)
-        misplaced = {
-            row: f"the trained span that starts at token {at - batch.offsets[row]:,} does not start an assistant's turn"
-            for row, at in batch.first_in_row(_without_header(batch, openings, rules, vocabulary)).items()
-        }
-    return ledger.drop_all(batch, {"unclosed_turn": unclosed, "misplaced_mask": misplaced})
-
-
-def _without_header(batch: Batch, openings: Offsets, rules: TurnRules, vocabulary: Vocabulary) -> Offsets:
-    """The positions that neither follow a header nor lie in it."""
-    assert rules.header
-    data = raw_bytes(vocabulary.spell(batch.ids, batch.offsets))[0].tobytes()
-    header, reach = re.compile(rules.header.encode()), rules.header_bytes + _SLACK
-
-    def follows_header(byte: int, turn_end: int) -> bool:
-        if turn_end and not header.search(data, byte, turn_end):
-            return True
-        for found in header.finditer(data, max(byte - reach, 0), byte + reach):
-            between = b"".join(data[min(byte, found.end()) : max(byte, found.start())].split())
-            inside = found.start() <= byte <= found.end()
-            if inside or not between or (byte > found.end() and any(s.startswith(between) for s in rules.scaffolds)):
-                return True
-        return False
-
-    at = offsets_of(vocabulary.sizes.take(batch.ids))
-    # A turn with no user's turn before it starts the row or follows a stop token, and then holds no header.
-    turn_ends = np.zeros(len(openings), np.int64)
-    if rules.closes_user:
-        floor, stops = batch.offsets[batch.rows_of(openings)], np.append(batch.positions(rules.stops), len(batch.ids))
-        before = _before_spacing(batch, openings - 1, floor, vocabulary)
-        turn_ends = at[stops[stops.searchsorted(openings)]] * (
-            (before == floor) | among(batch.ids[before], rules.stops)
-        )
-    fits = np.fromiter(map(follows_header, at[openings].tolist(), turn_ends.tolist()), bool, len(openings))
-    return np.compress(~fits, openings)
+        prompts = batch.positions(rules.openings.prompt_ids)
+        for row, at in batch.first_in_row(prompts[mask[prompts]]).items():
+            faults[row] = f"token {at - batch.offsets[row]:,} is trained, and opens a turn of the user or of a tool"
+        wrong = misplaced(batch, openings, every_stop, rules.openings, vocabulary, is_ours)
+        for row, at in batch.first_in_row(wrong).items():
+            faults[row] = (
+                f"the trained span that starts at token {at - batch.offsets[row]:,} does not start an assistant's turn"
+            )
+    return ledger.drop_all(batch, {"unclosed_turn": unclosed, "misplaced_mask": dict(sorted(faults.items()))})
 
 
 def close_for_scanning(batch: Batch, eos: int, ledger: Ledger) -> Batch:

@@ -1,0 +1,90 @@
+"""Replace another model's stop token, which stands as plain text at the end of an answer, with the real one."""
+
+import re
+
+import numpy as np
+import pyarrow.compute as pc
+
+from shardsmith.batch import CHAT, ENDS, Batch, Ids, among, offsets_of
+from shardsmith.ledger import Ledger
+from shardsmith.rules.turns import TurnRules
+from shardsmith.tokenizer.encoder import Encoder
+
+_SPELLINGS = (
+    *("</s>", "<eos>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|end|>"),
+    *("<|END_OF_TURN_TOKEN|>", "<|return|>", "<｜end▁of▁sentence｜>"),
+)
+_ENDING = "(" + "|".join(spelling.replace("|", r"\|") for spelling in _SPELLINGS) + r")\s*$"
+# Arrow matches binary values byte by byte.
+_IN_BYTES = "".join(chr(byte) if byte < 0x80 else f"\\x{byte:02x}" for byte in _ENDING.encode())
+# The longest spelling has this many bytes, and so no more tokens.
+_TAIL_TOKENS = 32
+# An answer may end in `</s>` as HTML. Before a real stop token, it counts only if nearly all answers have it.
+_NEARLY_ALL = 0.9
+_FEWEST_ANSWERS = 4
+
+
+def replace_literal_stops(batch: Batch, rules: TurnRules, encoder: Encoder, ledger: Ledger) -> Batch:
+    """Mend the trained spans that follow a prompt. A document that trains every token may say anything."""
+    given = batch.mask
+    if given is None or not len(batch.ids):
+        return batch
+    mask = given.copy()
+    mask[batch.offsets[:-1][batch.lengths > 0]] = False
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    starts, ends = edges[::2], edges[1::2]
+    rows = batch.rows_of(starts)
+    answers = (starts > batch.offsets[rows] + 1) & ((ends < batch.offsets[rows + 1]) | batch.flags(ENDS)[rows])
+    starts, ends, rows = starts[answers], ends[answers], rows[answers]
+    if not len(starts):
+        return batch
+    closed = among(batch.ids[ends - 1], rules.stops)
+    ends = ends - closed
+    starts = np.maximum(starts, ends - _TAIL_TOKENS)
+    bounds = offsets_of(ends - starts)
+    tails = batch.ids[np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], ends - starts)]
+    texts = encoder.vocabulary.spell(tails, bounds)
+    literal = np.array(pc.match_substring_regex(texts, _IN_BYTES))
+    # A real special token may have one of these spellings too.
+    literal &= ~among(batch.ids_at(ends - 1), encoder.roles.special) & ~among(batch.ids_at(ends - 2), rules.stops)
+    if literal.sum() < max(_FEWEST_ANSWERS, _NEARLY_ALL * len(literal)):
+        literal &= ~closed
+    if not literal.any():
+        return batch
+
+    is_chat = batch.flags(CHAT, False)
+    pieces, masks, growth, done = [], [], np.zeros(len(batch), np.int64), 0
+    for start, end, row, is_closed in zip(
+        *(each[literal].tolist() for each in (starts, ends, rows, closed)), strict=True
+    ):
+        kept, tail = _without_literal(batch.ids[start:end], encoder)
+        # A stop token that follows, but is masked, is trained by a later rule.
+        if not (is_closed or (end < batch.offsets[row + 1] and batch.ids[end] in rules.stops)):
+            tail.append(rules.closer if rules.closer is not None and is_chat[row] else encoder.roles.eos)
+        pieces += [batch.ids[done : start + kept], np.array(tail, np.int32)]
+        masks += [given[done : start + kept], np.ones(len(tail), bool)]
+        growth[row] += len(tail) - (end - start - kept)
+        done = end
+    changed = np.bincount(rows[literal], minlength=len(batch)) > 0
+    ledger.repaired(batch, "literal_stop_replaced", changed)
+    if batch.has("text"):
+        # The row's text still has the spelling, so the new ids cannot be compared with it.
+        batch = batch.with_column("text", pc.if_else(changed, None, batch.rows["text"]))
+    ids = np.concatenate([*pieces, batch.ids[done:]]).astype(np.int32)
+    return Batch(batch.rows, ids, offsets_of(batch.lengths + growth), np.concatenate([*masks, given[done:]]))
+
+
+def _without_literal(ids: Ids, encoder: Encoder) -> tuple[int, list[int]]:
+    """Return how many tokens lie wholly before the spelling, and the ids of the text that shares a token with it."""
+    pieces: list[bytes] = encoder.vocabulary.spell(ids, np.arange(len(ids) + 1)).to_pylist()
+    text = b"".join(pieces)
+    found = re.search(_ENDING.encode(), text)
+    assert found
+    bounds = offsets_of([len(piece) for piece in pieces])
+    kept = int(bounds.searchsorted(found.start(), "right")) - 1
+    rest = text[bounds[kept] : found.start()].decode(errors="ignore")
+    if not rest.strip():
+        return kept, []
+    # After a line break, a tokenizer puts no space before the text.
+    ids_after_break = encoder.encode_texts(["\n", "\n" + rest] if encoder.adds_space else ["", rest])
+    return kept, ids_after_break.sequence(1)[len(ids_after_break.sequence(0)) :].tolist()

@@ -1,0 +1,228 @@
+"""Split a conversation into its outline and its fields, and build it again with something else in each field.
+
+The fields are the row's own data, such as a message's text or the name of a tool that is called. The outline is all
+the rest: roles, keys, and the tags around inline reasoning. Rows with one outline share one traced rendering.
+"""
+
+import marshal
+import re
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from shardsmith.chat.messages import REASONING, Conversation, Message
+
+Kind = Literal["text", "reasoning", "call", "argument", "result", "id", "other", "tool"]
+# A part of an outline is a tuple whose first item is one of these.
+_FIELD, _AGAIN, _TEXT, _MARKUP, _FROZEN, _OBJECT, _LIST, _JOINED = range(8)
+_Part = tuple[Any, ...]
+# This version of the format writes equal values as equal bytes.
+_MARSHAL_VERSION = 2
+
+
+class Field(NamedTuple):
+    message: int
+    """-1 for the definition of a tool."""
+    kind: Kind
+    type: type
+    is_true: bool
+
+
+class Outline(NamedTuple):
+    messages: tuple[_Part, ...]
+    tools: _Part
+    variables: _Part
+    untrained: frozenset[int]
+
+
+class Detail(NamedTuple):
+    """What a template looks into, and so must be part of the outline. Whatever it only writes out can be one field."""
+
+    arguments: bool = True
+    tools: bool = True
+
+
+def frozen(value: Any) -> bytes:
+    """Return a key that tells JSON values apart, even `1` from `true`."""
+    return marshal.dumps(value, _MARSHAL_VERSION)
+
+
+def thawed(data: bytes) -> Any:
+    return marshal.loads(data)
+
+
+_NONE = (_FROZEN, frozen(None))
+
+
+class Outliner:
+    def __init__(self, template_text: str) -> None:
+        closers = {"</think>", *re.findall(r"</[\w:|]*think[\w:]*>|\[/THINK\]", template_text)}
+        self.reasoning_tags = {closer.replace("/", "", 1): closer for closer in sorted(closers)}
+
+    def split(self, conversation: Conversation, detail: Detail) -> tuple[Outline, list[Any]]:
+        """Return the outline, and the value of each field in order."""
+        values: list[Any] = []
+        ids: dict[str, int] = {}
+        messages = tuple([self._message(each, values, ids, detail) for each in conversation.messages])
+        tools: _Part = _NONE
+        if conversation.tools and detail.tools:
+            tools = (_FROZEN, frozen(conversation.tools))
+        elif conversation.tools:
+            tools = (_LIST, *[_field(tool, "tool", values) for tool in conversation.tools])
+        variables = (_FROZEN, frozen(conversation.variables)) if conversation.variables else _NONE
+        return Outline(messages, tools, variables, conversation.untrained), values
+
+    def _message(self, message: Message, values: list[Any], ids: dict[str, int], detail: Detail) -> _Part:
+        is_assistant, reasoning = message["role"] == "assistant", None
+        items: list[Any] = [_OBJECT]
+        for key, value in message.items():
+            part: _Part
+            if key == "role":
+                part = (_TEXT, value)
+            elif key == "content":
+                part = self._content(value, is_assistant, values)
+            elif key in REASONING and is_assistant and isinstance(value, str):
+                # The same reasoning stands under each of its names.
+                part = reasoning or _field(value, "reasoning", values)
+                reasoning = (_AGAIN, len(values) - 1) if part[0] == _FIELD else part
+            elif key == "tool_calls":
+                part = (_LIST, *[_call(call, values, ids, detail) for call in value])
+            elif key == "function_call" and isinstance(value, dict):
+                part = _call(value, values, ids, detail)
+            elif key == "function_calls":
+                part = _field(value, "call" if isinstance(value, str) else "argument", values)
+            elif key == "tool_call_id":
+                part = _id(value, values, ids)
+            else:
+                part = _field(value, "other", values)
+            items.append((key, part))
+        return tuple(items)
+
+    def _content(self, content: Any, is_assistant: bool, values: list[Any]) -> _Part:
+        if isinstance(content, list):
+            return (_LIST, *[self._part(part, is_assistant, values) for part in content])
+        if not isinstance(content, str):
+            return _field(content, "result", values)
+        if is_assistant and (pieces := self.inline_reasoning(content)):
+            opening, reasoning, closing, answer = pieces
+            thought = _field(reasoning, "reasoning", values)
+            return (_JOINED, (_MARKUP, opening), thought, (_MARKUP, closing), _field(answer, "text", values))
+        return _field(content, "text", values)
+
+    def _part(self, part: dict[str, Any], is_assistant: bool, values: list[Any]) -> _Part:
+        kind = part["type"]
+        said = (
+            self._content(part[kind], is_assistant, values)
+            if kind == "text"
+            else _field(part[kind], "reasoning", values)
+        )
+        return (_OBJECT, ("type", (_TEXT, kind)), (kind, said))
+
+    def inline_reasoning(self, content: str) -> tuple[str, str, str, str] | None:
+        """Split content that starts with reasoning into the opening tag, the reasoning, the closing tag and the answer.
+
+        The tags take the whitespace around them. The opening tag may be missing, since many prompts end with it.
+        """
+        for opener, closer in self.reasoning_tags.items():
+            if (end := content.find(closer)) < 0:
+                continue
+            start = content.find(opener, 0, end)
+            if start >= 0 and not content[:start].strip():
+                start += len(opener)
+            elif start < 0 and (content.endswith("\n", 0, end) or not content[:end].strip()):
+                start = 0
+            else:
+                continue
+            reasoning, answer = content[start:end].lstrip(), content[end + len(closer) :].lstrip()
+            start, reasoning = end - len(reasoning), reasoning.rstrip()
+            return content[:start], reasoning, content[start + len(reasoning) : len(content) - len(answer)], answer
+        return None
+
+    def without_reasoning(self, message: Message) -> Message:
+        message = {key: value for key, value in message.items() if key not in REASONING}
+        content = message.get("content")
+        if isinstance(content, list):
+            message["content"] = [{**part, "text": self._answer(part["text"])} for part in content if "text" in part]
+        elif isinstance(content, str):
+            message["content"] = self._answer(content)
+        return message
+
+    def _answer(self, content: str) -> str:
+        pieces = self.inline_reasoning(content)
+        return pieces[3] if pieces else content
+
+
+def _field(value: Any, kind: Kind, values: list[Any]) -> _Part:
+    if isinstance(value, str):
+        if not value or value.isspace():
+            return (_TEXT, value)
+    elif value is None or isinstance(value, bool):
+        return (_FROZEN, frozen(value))
+    values.append(value)
+    return (_FIELD, kind, type(value), bool(value))
+
+
+def _id(value: Any, values: list[Any], ids: dict[str, int]) -> _Part:
+    """Templates match results with calls by id, so equal ids are one field."""
+    if not isinstance(value, str) or not value.strip():
+        return (_FROZEN, frozen(value))
+    if value in ids:
+        return (_AGAIN, ids[value])
+    ids[value] = len(values)
+    return _field(value, "id", values)
+
+
+def _call(call: dict[str, Any], values: list[Any], ids: dict[str, int], detail: Detail) -> _Part:
+    items: list[Any] = [_OBJECT]
+    for key, value in call.items():
+        part: _Part
+        if key == "function" and isinstance(value, dict):
+            part = _call(value, values, ids, detail)
+        elif key == "name":
+            part = _field(value, "call", values)
+        elif key == "arguments" and isinstance(value, dict) and (detail.arguments or not value):
+            part = (_OBJECT, *[(name, _field(each, "argument", values)) for name, each in value.items()])
+        elif key == "arguments":
+            part = _field(value, "argument", values)
+        elif key == "id":
+            part = _id(value, values, ids)
+        else:
+            part = (_FROZEN, frozen(value))
+        items.append((key, part))
+    return tuple(items)
+
+
+def build(
+    outline: Outline, fill: Callable[[int, Field], Any], guard: Callable[[Any], Any]
+) -> tuple[Conversation, list[Field]]:
+    """Build a conversation with what `fill` gives for each field. The row's other data passes through `guard`."""
+    fields: list[Field] = []
+    filled: list[Any] = []
+
+    def made(part: _Part, message: int) -> Any:
+        form, *items = part
+        if form == _FIELD:
+            fields.append(Field(message, *items))
+            filled.append(fill(len(filled), fields[-1]))
+            return filled[-1]
+        if form == _AGAIN:
+            return filled[items[0]]
+        if form == _OBJECT:
+            return {guard(key): made(each, message) for key, each in items}
+        if form == _LIST:
+            return [made(each, message) for each in items]
+        if form == _JOINED:
+            return "".join(made(each, message) for each in items)
+        return guard(thawed(items[0])) if form == _FROZEN else items[0]
+
+    messages = [made(part, number) for number, part in enumerate(outline.messages)]
+    tools, variables = made(outline.tools, -1), made(outline.variables, -1)
+    return Conversation(messages, tools, outline.untrained, variables or {}), fields
+
+
+def plain_outline(roles: tuple[str, ...], empty: tuple[bool, ...]) -> Outline:
+    """Return the outline of messages that have only a role and a text. Each text that is not empty is a field."""
+    contents = [(_TEXT, "") if is_empty else (_FIELD, "text", str, True) for is_empty in empty]
+    messages = [
+        (_OBJECT, ("role", (_TEXT, role)), ("content", each)) for role, each in zip(roles, contents, strict=True)
+    ]
+    return Outline(tuple(messages), _NONE, _NONE, frozenset())
