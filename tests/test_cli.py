@@ -144,8 +144,7 @@ def assert_one_message(done, code, message):
     ],
 )
 def test_a_bad_call_gets_one_message(source, out, flags, message):
-    tokenizer = [] if "-t" in flags else ["-t", GPT2]
-    assert_one_message(cli("run", source, "-o", out, *tokenizer, *flags), 2, message)
+    assert_one_message(cli("run", source, "-o", out, "-t", GPT2, *flags), 2, message)
     assert not out.exists()
 
 

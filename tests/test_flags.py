@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from shardsmith import cli as command_line
-from support import GPT2, MATERIAL, cli, cli_json, contents, ids, write
+from support import GPT2, cli, cli_json, contents, ids, write
 
 
 @pytest.fixture
@@ -18,15 +18,14 @@ def source(tmp_path):
     ("flags", "message"),
     [
         (["--text-column", "text", "--text-column=body"], "--text-column is given twice, as 'text' and as 'body'"),
-        (["--format", "olmo", "--format", "llmc"], "--format is given twice"),
-        (["--max-length", "8", "--max-length", "9"], "--max-length is given twice"),
-        (["-t", MATERIAL / "t5"], "--tokenizer is given twice"),
+        (["--system-column", "a", "--system-column", "b"], "--system-column is given twice"),
+        (["--split", "train", "--split", "test"], "--split is given twice"),
         (["--config", "a.yaml", "--config", "b.yaml"], "--config is given twice"),
         (["--no-bos", "--bos", "<|endoftext|>"], "--bos and --no-bos contradict each other"),
         (["--chat-template-kwargs", "n=0", "--chat-template-kwargs", "n=false"], "gives n twice, as 0 and as False"),
     ],
 )
-def test_two_values_for_what_decides_the_data_are_refused(flags, message, source, out):
+def test_two_values_that_may_both_be_meant_are_refused(flags, message, source, out):
     assert message in cli_json(source, "-o", out, "-t", GPT2, *flags, code=2)["error"]
     assert not out.exists()
 

@@ -90,9 +90,8 @@ _COMMANDS = {
     ),
 }
 _OPPOSITES = {"bos": "documents have no BOS token", "windows": "rows are whole documents, even if many have one length"}
-# These flags do not decide the data, so a script may give one and let its caller override it.
-_LAST_WINS = {"workers", "executor", "ray_address", "log_format", "max_reject_rows", "max_reject_share"}
-_LAST_WINS |= {"output", "color", "count", "max_tokens"}
+# Someone who repeats one of these flags may mean both values. A script may let its caller override any other flag.
+_NEVER_OVERRIDDEN = re.compile(r".*_column|split|config")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -110,11 +109,12 @@ class _Once(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, space: argparse.Namespace, text: Any, flag: Any = None) -> None:
         value = self.const if self.nargs == 0 else text
         earlier = getattr(space, self.dest)
-        if earlier is not None and earlier != value and self.dest not in _LAST_WINS:
+        if earlier is not None and earlier != value:
             name = self.dest.replace("_", "-")
             if self.dest in _OPPOSITES and False in (earlier, value):
                 raise ConfigError(f"--{name} and --no-{name} contradict each other. Drop one.")
-            raise ConfigError(f"--{name} is given twice, as {earlier!r} and as {value!r}. Drop one.")
+            if _NEVER_OVERRIDDEN.fullmatch(self.dest):
+                raise ConfigError(f"--{name} is given twice, as {earlier!r} and as {value!r}. Drop one.")
         setattr(space, self.dest, value)
 
 
@@ -173,9 +173,9 @@ def _add_arguments(command: argparse.ArgumentParser, name: str) -> None:
         command.add_argument("inputs", nargs="*", metavar=usage.split()[0].rstrip("."), help=place)
         if "-o " in usage:
             what = "page" if name == "report" else "output folder"
-            command.add_argument("-o", "--output", action=_Once, help=f"the {what}, local or a URL")
+            command.add_argument("-o", "--output", help=f"the {what}, local or a URL")
         if "-t " in usage:
-            command.add_argument("-t", "--tokenizer", action=_Once, help=_TOKENIZER)
+            command.add_argument("-t", "--tokenizer", help=_TOKENIZER)
     command.add_argument(
         "--config", action=_Once, metavar="FILE", help="a YAML file with any of these settings; flags win"
     )
