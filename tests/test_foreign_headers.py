@@ -77,6 +77,22 @@ def test_litgpt_documents_run_on_into_the_next_file_and_the_last_is_filled(tmp_p
     assert joined(repaired(tmp_path / "in", out, MISTRAL)) == joined(with_bos)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_numbered_files_of_one_size_get_no_eos_inside_a_document(tmp_path, out, clean, with_bos, name):
+    stream = joined(clean if name == "gpt2" else with_bos)
+    for number, start in enumerate(range(0, len(stream), 300)):
+        write_flat(tmp_path / f"in/train_{number:03}.bin", stream[start : start + 300])
+    assert joined(repaired(tmp_path / "in", out, MATERIAL / name)) == stream
+
+
+def test_numbered_files_that_are_each_filled_with_zeros(tmp_path, out, clean):
+    for number in range(3):
+        stream = joined(clean[10 * number : 10 * number + 10])
+        write_flat(tmp_path / f"in/train_{number:03}.bin", stream + [0] * (2000 - len(stream)))
+    assert repaired(tmp_path / "in", out) == clean
+    assert all(row["starts_document"] and row["ends_document"] for row in rows(out))
+
+
 @pytest.mark.parametrize("dtype", ["<u2", "<i4", "<i8"])
 def test_a_litdata_table_is_the_index(tmp_path, out, clean, dtype):
     path = write_litdata(tmp_path / "in/chunk-0-0.bin", [np.array(row[:-1], dtype).tobytes() for row in clean])

@@ -15,6 +15,7 @@ _BRIMFUL = ("llmc", "litgpt")
 _TAIL_IDS = 1 << 13
 _LONGEST_READ = 1 << 22
 _SHORTEST_FILLER_AT_A_CUT = 8
+_SHORTEST_FILLER_AT_A_SEAM = 256
 _SHORTEST_ROW = 16
 _UNLIKELY = 1e6
 
@@ -71,10 +72,10 @@ def find_edges(flat: Flat, wanted: Wanted) -> Edges:
         grid=_find_grid(flat, wanted),
         is_guess=not flat.start and wanted.tokens.header_bytes is None,
     )
-    if flat.format in _BRIMFUL or edges.opens_with_bos:
+    if flat.format in _BRIMFUL or edges.opens_with_bos or _is_piece_of_a_stream(flat.files):
         edges = _with_seams(flat, edges, int(tail[-1]), wanted)
-    if not edges.cut_end and (filler := _count_filler(flat, edges, tail, wanted)):
-        edges = replace(edges, filler=filler, filler_id=int(tail[-1]))
+    if filler := _count_filler(flat, edges, tail, wanted):
+        edges = replace(edges, cut_end=False, filler=filler, filler_id=int(tail[-1]))
     if edges.is_guess and not edges.cut_start:
         _refuse_header(flat, edges, wanted)
     if edges.is_guess and not (edges.filler or edges.opens_with_bos or tail[-1] == wanted.eos):
@@ -113,37 +114,38 @@ def _opens_with_bos(sample: Ids, wanted: Wanted) -> bool:
     return not ends or len(_run_starts(sample, wanted.bos)) > 4 * ends
 
 
+def _is_piece_of_a_stream(files: Files) -> bool:
+    """Numbered files of one size were cut from one stream, wherever their documents end. The last may be smaller."""
+    size = files["data"].size
+    before, after = (files[role].size if role in files else 0 for role in ("previous", "next"))
+    return size in (before, after) or (before > size and not after)
+
+
 def _with_seams(flat: Flat, edges: Edges, last: int, wanted: Wanted) -> Edges:
-    width = flat.sample.itemsize
-
-    def id_at(role: str, start: int) -> int | None:
-        file = flat.files.get(role)
-        if file is None or file.size < flat.start + width:
-            return None
-        return int(file.array(flat.sample.dtype, start % file.size, 1)[0])
-
-    delimiters = (wanted.bos, wanted.eos)
-    closed = last == wanted.eos
-    before, after = id_at("previous", -width), id_at("next", flat.start)
-    if before is None:
-        # Where the delimiter comes first, a file that starts without it starts inside a document.
-        follows_text = not closed and (flat.format == "llmc" or (flat.format == "litgpt" and edges.opens_with_bos))
+    """Find whether the first document starts in the previous file, and whether the last ends in the next."""
+    first, closed = int(flat.sample[0]), last == wanted.eos
+    before, after = _neighbouring_ids(flat, "previous"), _neighbouring_ids(flat, "next")
+    # llm.c puts EOS before each document. Elsewhere, an EOS at the start of a file closes the previous file's last one.
+    openers = (wanted.bos, wanted.eos) if flat.format == "llmc" or edges.opens_with_bos else (wanted.bos,)
+    if before:
+        follows_text = before[-1] != wanted.eos and any(before)
     else:
-        follows_text = before != wanted.eos
-    # Where the delimiter comes last, the next file may hold nothing more of a document than its EOS.
-    goes_on = after is not None and after not in delimiters
-    if flat.format == "litgpt" and after == wanted.eos:
-        goes_on = True
+        follows_text = not closed and (flat.format == "llmc" or (flat.format == "litgpt" and edges.opens_with_bos))
     return replace(
         edges,
         opens_with_bos=edges.opens_with_bos and (wanted.bos in flat.sample or not closed),
-        cut_start=follows_text and (flat.sample[0] not in delimiters or _starts_with_lone_eos(flat, before, wanted)),
-        cut_end=not closed and goes_on,
+        cut_start=follows_text and first not in openers,
+        cut_end=not closed and bool(after) and after[0] not in openers,
     )
 
 
-def _starts_with_lone_eos(flat: Flat, before: int | None, wanted: Wanted) -> bool:
-    return flat.format == "litgpt" and before is not None and bool(flat.sample[0] == wanted.eos)
+def _neighbouring_ids(flat: Flat, role: str) -> list[int]:
+    """Return the last two ids of the `previous` file or the first two of the `next`, or fewer if it has none."""
+    file, width = flat.files.get(role), flat.sample.itemsize
+    if file is None or (count := min((file.size - flat.start) // width, 2)) < 1:
+        return []
+    start = flat.start if role == "next" else file.size - count * width
+    return list(file.array(flat.sample.dtype, start, count).tolist())
 
 
 def _count_filler(flat: Flat, edges: Edges, tail: Ids, wanted: Wanted) -> int:
@@ -164,8 +166,8 @@ def _count_filler(flat: Flat, edges: Edges, tail: Ids, wanted: Wanted) -> int:
         return 0
     if id == 0 or not 0 <= id < wanted.size or (wanted.bos != wanted.eos and flat.sample[0] == wanted.bos):
         return count
-    # Where the delimiter comes first, what follows the last one is a document.
-    if flat.sample[0] == wanted.eos:
+    # What follows the last EOS is a document if the delimiter comes first, or if the next file goes on with it.
+    if flat.sample[0] == wanted.eos or (edges.cut_end and count < _SHORTEST_FILLER_AT_A_SEAM):
         return 0
     return count if count >= (_SHORTEST_FILLER_AT_A_CUT if flat.format in _BRIMFUL else 2) else 0
 
