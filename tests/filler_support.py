@@ -118,7 +118,7 @@ def write_faulty(folder, lists, model, seeded):
         filled = [joined(filled[row : row + 2]) for row in range(0, len(filled), 2)]
     stream, dtype = joined(filled), model.dtype
     if container == "header":
-        container, header = seeded.choice(sorted(unknown_headers(lists, dtype).items()))
+        container, header = seeded.choice(sorted(unknown_headers(filled, dtype).items()))
         path = write_flat(folder / "a.bin", stream, dtype, header)
     elif container == "saved":
         path = write_flat(folder / "a.bin", [], dtype, saved_array(stream, dtype))

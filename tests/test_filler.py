@@ -186,3 +186,9 @@ def test_two_indented_rows_of_one_length_are_not_taken_for_padded(tmp_path, orac
     lists = framed(oracle, "gpt2", texts, E)
     assert len(lists[0]) == len(lists[1])
     assert shardsmith.verify(write_megatron(tmp_path / "a", lists), GPT2).documents == 10
+
+
+def test_a_file_that_is_nearly_one_run_keeps_its_width(tmp_path, out, oracle):
+    lists = framed(oracle, "smollm", ["─" * 500], 0)
+    shardsmith.repair(write_flat(tmp_path / "a.bin", joined(lists)), out, MATERIAL / "smollm")
+    assert ids(out) == lists

@@ -174,6 +174,14 @@ def test_mds_and_webdataset_folders_are_named(tmp_path, out, name, words):
         shardsmith.verify(folder, GPT2)
 
 
+def test_an_mds_folder_is_named_by_run_too(tmp_path, out):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "shard.00000.mds").write_bytes(as_mds(b"some text"))
+    (folder / "index.json").write_text('{"shards": [], "version": 2}')
+    with pytest.raises(shardsmith.ConfigError, match="MosaicML Streaming"):
+        shardsmith.run(folder, out, GPT2)
+
+
 @pytest.mark.parametrize(
     ("name", "eos", "bos", "dtype"),
     [("gpt2", E, None, "<u2"), ("gpt2", E, None, "<u4"), ("mistral", 2, 1, "<u2"), ("smollm", 0, None, "<u2")],

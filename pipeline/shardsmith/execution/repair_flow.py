@@ -20,6 +20,7 @@ from shardsmith.tokenizer.encoder import Encoder
 # Encoding every id again takes three times as long as the rest of a repair. These sizes bound that cost.
 _SMALL_JOB_BYTES = 16 << 20
 _SMALL_FILE_BYTES = 256 << 10
+_FEWEST_LOSSY_ROWS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,10 @@ def check_canonical(batch: Batch, flow: TokenFlow, unit: Unit, ledger: Ledger, w
     if not (whole or unit.file.stat.size <= _SMALL_FILE_BYTES or reencode.windows_differ(batch, encoder)):
         return batch
     different = reencode.differences(batch, encoder)
+    # A tokenizer that drops or changes text differs from itself now and then, and a batch may hold only a few rows.
+    is_whole_file = unit.file.stat.size <= _SMALL_FILE_BYTES or (unit.habits and unit.habits.is_complete)
+    if not (is_whole_file or len(different) >= _FEWEST_LOSSY_ROWS or encoder.is_lossless):
+        different = [each for each in different if reencode.is_garbled(each.tokens, int(batch.lengths[each.row]))]
     # A batch may hold several tiny files, and each is judged by itself.
     sources = batch.rows["source"]
     for source in dict.fromkeys(sources[each.row].as_py() for each in different):

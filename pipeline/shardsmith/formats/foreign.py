@@ -5,11 +5,14 @@ format, and if neither end has the structure of a header.
 """
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
 from shardsmith.batch import Ids
+from shardsmith.errors import ConfigError
 from shardsmith.formats.base import ShardFault
+from shardsmith.storage import Location
 
 _EXPORT = "and save the ids as a Parquet column named input_ids."
 _UNPACK = "Unpack it first."
@@ -36,9 +39,10 @@ _SIGNATURES = [
     (rb"BZh\d1AY&SY", "compressed with bzip2", _UNPACK),
     (rb"\x04\x22\x4d\x18", "compressed with LZ4", _UNPACK),
 ]
-_MDS = "a shard of MosaicML Streaming (MDS)", f"Read it with `streaming`, {_EXPORT}"
+_MDS = "a shard of MosaicML Streaming (MDS)", "Read it with `streaming`, and save its rows as Parquet."
+_MDS_NAME = re.compile(r"\.mds(\.\w+)?$")
 _BY_NAME = {
-    r"\.mds(\.\w+)?$": _MDS,
+    _MDS_NAME.pattern: _MDS,
     r"\.tar(\.\w+)?$|\.tgz$": ("a tar archive, such as a WebDataset shard", f"Read its members, {_EXPORT}"),
     r"\.safetensors$": ("a safetensors file", f"If it holds ids and not weights, load it, {_EXPORT}"),
     r"\.(pt|pth)$": ("a PyTorch file", f"If it holds ids and not weights, load it, {_EXPORT}"),
@@ -59,11 +63,12 @@ _FEWEST_COUNTED = 512
 _TABLE_ENTRIES = 4
 
 
-def describe_by_name(path: str) -> tuple[str, str] | None:
-    """Return what a file is and how to convert it, if its name shows a format of token data that cannot be read."""
-    if not _ANY_NAME.search(path):
-        return None
-    return next(words for pattern, words in _BY_NAME.items() if re.search(pattern, path))
+def refuse_by_name(root: Location, paths: Iterable[str], of_tokens: bool) -> None:
+    """Raise if the name of a file shows a format that cannot be read. Of those, only MDS is used for text too."""
+    names = _ANY_NAME if of_tokens else _MDS_NAME
+    if path := next(filter(names.search, paths), None):
+        what, remedy = next(words for pattern, words in _BY_NAME.items() if re.search(pattern, path))
+        raise ConfigError(f"{root.at(path)} is {what}, which shardsmith does not read. {remedy}")
 
 
 def refuse_other_format(head: bytes) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from shardsmith.digests import digest
 from shardsmith.errors import ConfigError, DataError
+from shardsmith.formats import foreign
 from shardsmith.formats.base import File, Files
 from shardsmith.inputs import shard_files
 from shardsmith.inputs.tables import TableFinder
@@ -117,6 +118,8 @@ def list_inputs(
             chosen, used = _as_shards(root, chosen, found)
             chosen |= {file.location.path: file for path in outputs for file in shards_of(root.at(path.rstrip("/")))}
             passed_over = {path for path in names.keys() - chosen.keys() - used if not path.startswith(outputs)}
+        else:
+            foreign.refuse_by_name(root, chosen, of_tokens=False)
         ignored += [name for path, name in names.items() if path in passed_over]
         if not (names := _relative(root, folder, chosen)):
             kinds = "token shards, " if shards_of else ""

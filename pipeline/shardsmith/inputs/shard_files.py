@@ -3,7 +3,6 @@
 import posixpath
 import re
 
-from shardsmith.errors import ConfigError
 from shardsmith.formats import FORMATS, foreign, provenance
 from shardsmith.formats.base import File, Files
 from shardsmith.storage import Location, Stat, for_each
@@ -47,19 +46,12 @@ def with_companions(root: Location, found: dict[str, Stat]) -> dict[str, Stat]:
     return found | {path: files[path] for path, files in zip(missing, listings, strict=True) if path in files}
 
 
-def _refuse_other_formats(root: Location, paths: list[str]) -> None:
-    """Name a format of token data that cannot be read. Beside binary shards, such a file is only passed over."""
-    if any(map(is_token_file, paths)):
-        return
-    for path in paths:
-        if words := foreign.describe_by_name(path):
-            raise ConfigError(f"{root.at(path)} is {words[0]}, which shardsmith does not read. {words[1]}")
-
-
 def group(root: Location, paths: list[str], found: dict[str, Stat]) -> tuple[dict[str, Files], set[str]]:
     """Token file -> its side files by role; and the paths that are side files."""
 
-    _refuse_other_formats(root, paths)
+    # Beside binary shards, a file of another format is only passed over.
+    if not any(map(is_token_file, paths)):
+        foreign.refuse_by_name(root, paths, of_tokens=True)
 
     def file(path: str) -> File:
         return File(root.at(path), found[path])

@@ -149,9 +149,10 @@ def _likely_dtype(sample: Ids, payload: int, kind: Format, size: int) -> str:
     for dtype, half in ("int64", "int32"), ("int32", "int16"):
         words = _as(sample, dtype)
         low, high = words.view(half).reshape(-1, 2).T
-        # A run of padding reads alike in every width.
-        words = words[low != high]
-        if len(words) and np.mean((words >= _LOWEST_FILLER) & (words < max(size, _LARGE_VOCABULARY))) >= 0.75:
+        fits = (words >= _LOWEST_FILLER) & (words < max(size, _LARGE_VOCABULARY))
+        # A run of a small id, such as padding, fits in every width.
+        fits = fits[(low != high) | ~fits]
+        if len(fits) and fits.mean() >= 0.75:
             return "int64" if dtype == "int64" else kind.wide
     return "uint16"
 
