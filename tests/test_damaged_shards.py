@@ -171,13 +171,13 @@ def test_half_a_shard_is_named(tmp_path, clean):
 
 
 def test_one_damaged_shard_costs_only_itself(tmp_path, out, clean):
-    for name in "abc":
-        write_megatron(tmp_path / "in" / name, clean)
+    for number, name in enumerate("abc"):
+        write_megatron(tmp_path / "in" / name, clean[number:] + clean[:number])
     (tmp_path / "in/b.idx").write_bytes(b"")
     with pytest.raises(shardsmith.DataError, match=r"b\.bin: b\.idx does not start") as caught:
         shardsmith.repair(tmp_path / "in", out, GPT2)
     assert caught.value.result.shards_written == 2
-    write_megatron(tmp_path / "in/b", clean)
+    write_megatron(tmp_path / "in/b", clean[::-1])
     assert shardsmith.repair(tmp_path / "in", out, GPT2).shards_written == 1
     # The index is part of the input, so a change to it alone is noticed.
     (tmp_path / "in/c.idx").write_bytes(megatron_index([len(joined(clean))], [0]))
@@ -210,7 +210,7 @@ def test_fuzzed_shards_are_read_or_named(tmp_path, clean, name):
     assert all(finding.cause and finding.remedy for finding in found)
     options = {"input_pad_id": "none", "windows": False, "eos": "<|endoftext|>", "max_reject_share": 1}
     with pytest.raises(shardsmith.DataError) as caught:
-        shardsmith.repair(tmp_path / "copies", tmp_path / "out", GPT2, **options)
+        shardsmith.repair(tmp_path / "copies", tmp_path / "out", GPT2, allow_duplicates=True, **options)
     result = caught.value.result
     assert result.rows == result.kept + result.rejected
     assert result.kept
