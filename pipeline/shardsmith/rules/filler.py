@@ -235,6 +235,10 @@ class FillerFinder:
             at = np.concatenate([at, _inner(batch, np.array([eos]), None, eos) + 1])
         starts, ids = len(at), batch.ids[at]
         at = at[(ids == batch.ids_at(at + 1)) | (ids == 0) | equal(ids, source.last_filler)]
+        if not source.is_flat:
+            # Indentation is common, and only the places of its runs in a flat file could tell it from padding.
+            found = batch.ids[at]
+            at = at[~np.isin(found, [id for id in np.unique(found).tolist() if self._kind(id) is _Kind.PLAIN])]
         if not len(at):
             return None
         runs = _runs_from(batch, np.sort(at))
