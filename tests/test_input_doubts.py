@@ -16,6 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardsmith
+from shardsmith.inputs.columns import Columns
+from shardsmith.inputs.selecting import select
 from support import GPT2, GPT2_EOS, LLAMA3, MATERIAL, cli, contents, documents, ids, rows, write, write_flat
 
 A, B, C = ([id, GPT2_EOS] for id in (64, 65, 66))
@@ -56,7 +58,7 @@ TABLES = {
 
 @pytest.mark.parametrize("name", TABLES)
 def test_a_table_is_refused_however_it_is_named(tmp_path, out, name):
-    table = tmp_path / "lake/table"
+    table = tmp_path / "lake/version=1"
     put(table / TABLES[name][0], b"{}")
     data = write(table / TABLES[name][1], ["a"])
     (tmp_path / "link").symlink_to(data.parent)
@@ -140,6 +142,29 @@ def test_ordinary_names_need_no_split(tmp_path, out, names):
     assert shardsmith.run(tmp_path / "dev/test", out, GPT2).kept == len(names)
 
 
+def test_files_with_no_split_are_training_data(tmp_path, out):
+    for name, text in {"web/0": "a", "train/wiki/train": "b", "train/mmlu/test": "x", "holdout": "y"}.items():
+        write(tmp_path / f"in/{name}.parquet", [text])
+    shardsmith.run(tmp_path / "in", out, GPT2, split="train")
+    assert ids(out) == [B, A]
+    assert shardsmith.run(tmp_path / "in", tmp_path / "test", GPT2, split="test").kept == 2
+
+
+def test_the_folders_above_unrelated_inputs_are_no_splits(tmp_path, out):
+    inputs = [write(tmp_path / f"{name}/0.parquet", [name]).parent for name in ("training-data/web", "dev/books")]
+    assert shardsmith.run(inputs, out, GPT2).kept == 2
+
+
+def test_what_datasets_leaves_behind_is_not_read(tmp_path, out):
+    parts = {name: datasets.Dataset.from_dict({"text": [text]}) for name, text in [("web", "a"), ("books", "b")]}
+    datasets.DatasetDict(parts).save_to_disk(tmp_path / "in")
+    datasets.DatasetDict(web=parts["web"]).save_to_disk(tmp_path / "in")
+    datasets.load_from_disk(tmp_path / "in").map(lambda row: {"text": "cached"})
+    shardsmith.run(tmp_path / "in", out, GPT2)
+    shardsmith.run(f"{tmp_path}/in/web/*.arrow", tmp_path / "globbed", GPT2)
+    assert ids(out) == ids(tmp_path / "globbed") == [A]
+
+
 def test_repair_keeps_a_validation_file_out_of_training(tmp_path, out):
     write_flat(tmp_path / "in/train.bin", A + C)
     write_flat(tmp_path / "in/val.bin", B)
@@ -154,12 +179,15 @@ def test_a_hard_link_is_read_once(tmp_path, out):
     assert ids(out) == [A, B]
 
 
-TEXTS = documents(50)
+TEXTS = documents(200)
 COPIES = {
     "backup/x.jsonl": lambda path: put(path, lines(TEXTS)),
     "x (1).jsonl": lambda path: put(path, lines(TEXTS)),
     "x.jsonl.gz": lambda path: put(path, gzip.compress(lines(TEXTS))),
     "renamed.jsonl.zst": lambda path: put(path, pa.compress(lines(TEXTS), "zstd", asbytes=True)),
+    "compact.jsonl": lambda path: put(path, lines(TEXTS).replace(b'": "', b'":"')),
+    "x.jsonl.1": lambda path: put(path, lines(TEXTS[:-5])),
+    "x.snappy.parquet": lambda path: write(path, [*TEXTS[:50], "an edited text", *TEXTS[51:]]),
     "x.parquet": lambda path: write(path, TEXTS, group_rows=7),
     "converted/x.parquet": lambda path: write(path, TEXTS),
 }
@@ -171,14 +199,15 @@ def test_a_copy_is_refused_with_both_names(tmp_path, out, name):
     COPIES[name](tmp_path / "in" / name)
     message = refusal(tmp_path / "in", out)
     assert all(words in message for words in ("in/x.jsonl ", f"in/{name} ", "--allow-duplicates"))
-    assert shardsmith.run(tmp_path / "in", out, GPT2, allow_duplicates=True).kept == 100
+    assert shardsmith.run(tmp_path / "in", out, GPT2, allow_duplicates=True).kept >= 395
 
 
 def test_a_copy_of_a_finished_input_is_refused(tmp_path, out):
     first = write(tmp_path / "in/a.parquet", TEXTS)
     shardsmith.run(tmp_path / "in", out, GPT2)
-    shutil.copy(first, tmp_path / "in/b.parquet")
+    pq.write_table(pq.read_table(first), tmp_path / "in/b.parquet", compression="zstd")
     assert "hold the same documents" in refusal(tmp_path / "in", out)
+    shutil.copy(first, tmp_path / "in/b.parquet")
     first.unlink()
     assert "a copy of the missing input a.parquet" in refusal(tmp_path / "in", out, keep_missing=True)
 
@@ -186,7 +215,7 @@ def test_a_copy_of_a_finished_input_is_refused(tmp_path, out):
 def test_files_that_only_look_alike_are_all_read(tmp_path, out):
     texts = [f"document {number:05}" for number in range(3000)]
     put(tmp_path / "in/a.jsonl", lines(texts))
-    put(tmp_path / "in/b.jsonl", lines([*texts[:1000], "document other", *texts[1001:]]))
+    put(tmp_path / "in/b.jsonl", lines([*texts[:2], *(text.upper() for text in texts[2:2000]), *texts[2000:]]))
     write(tmp_path / "in/a.parquet", ["a", "b"])
     for number in range(2):
         write(tmp_path / f"in/one-{number}.parquet", ["the same single document"])
@@ -200,11 +229,11 @@ def test_backups_are_passed_over_and_listed(tmp_path, out):
     names = ["x.jsonl.bak", "x.jsonl.bak.20260101", "x.jsonl.old.gz", "x.jsonl.orig", "x.jsonl.tmp", "x.jsonl~"]
     for name in names:
         put(tmp_path / "in" / name, lines(["older"]))
-    for name in "bak.jsonl", "x.jsonl", "x.old.jsonl":
+    for name in "bak.jsonl", "corpus.part", "x.jsonl", "x.old.jsonl":
         put(tmp_path / "in" / name, lines([name]))
     for inputs in tmp_path / "in", sorted((tmp_path / "in").iterdir()):
         assert shardsmith.run(inputs, out, GPT2).ignored_files == names
-        assert sources(out) == ["bak.jsonl", "x.jsonl", "x.old.jsonl"]
+        assert sources(out) == ["bak.jsonl", "corpus.part", "x.jsonl", "x.old.jsonl"]
     assert shardsmith.run(tmp_path / "in/x.jsonl.bak", tmp_path / "named", GPT2).kept == 1
 
 
@@ -255,10 +284,10 @@ def test_texts_that_end_in_the_spelling_of_eos_are_refused(tmp_path, out):
         words in message for words in ("marked.parquet", "--allow-special '<|endoftext|>'", "--keep-special-text")
     )
     shardsmith.run(tmp_path / "in", out, GPT2, allow_special="<|endoftext|>")
-    assert ids(out)[50] == A
+    assert ids(out)[200] == A
     shardsmith.run(tmp_path / "in", tmp_path / "text", GPT2, keep_special_text=True)
-    assert ids(tmp_path / "text")[50] == [64, 27, 91, 437, 1659, 5239, 91, 29, GPT2_EOS]
-    assert shardsmith.migrate(tmp_path / "text", tmp_path / "neox", MATERIAL / "neox").kept == 71
+    assert ids(tmp_path / "text")[200] == [64, 27, 91, 437, 1659, 5239, 91, 29, GPT2_EOS]
+    assert shardsmith.migrate(tmp_path / "text", tmp_path / "neox", MATERIAL / "neox").kept == 221
 
 
 @pytest.mark.parametrize(
@@ -322,3 +351,11 @@ print(result.kept, result.rejected, pyarrow.default_memory_pool().max_memory())
     kept, rejected, peak = map(int, printed.split())
     assert (kept, rejected) == (short_rows, 300)
     assert peak < 400_000_000
+
+
+def test_repeats_of_a_large_message_are_decoded_a_few_at_a_time():
+    content = pa.DictionaryArray.from_arrays([0] * 100, ["a" * 1_000_000])
+    messages = pa.ListArray.from_arrays(range(101), pa.StructArray.from_arrays([content], ["content"]))
+    pieces = list(select(pa.record_batch({"messages": messages}), Columns(None, None, chat={"messages": "messages"})))
+    assert sum(map(len, pieces)) == 100
+    assert all(1_000_000 <= piece.nbytes < 10_000_000 for piece in pieces)

@@ -31,12 +31,27 @@ def failure(corpus, out, **options):
 
 
 def test_a_file_whose_text_is_all_null_fails(corpus, out):
-    write(corpus / "other.parquet", [None] * 1000, content=["the text"] * 1000)
+    write(corpus / "other.parquet", [None] * 1000, words=["the text"] * 1000)
     message = failure(corpus, out)
     assert "in other.parquet: 1,000 of 1,000 rows (1,000 empty)" in message
     assert "--text-column" in message
     assert shardsmith.run(corpus, out, GPT2, max_reject_share=1).kept == 50_000
     assert shardsmith.migrate(out, out.parent / "neox", MATERIAL / "neox").kept == 50_000
+
+
+@pytest.mark.parametrize("name", ["in.parquet", "in.jsonl"])
+def test_a_row_whose_text_is_in_another_column_is_not_empty(tmp_path, out, name):
+    texts, contents = ["a"] * 500 + [None] * 510, [None] * 500 + ["b"] * 500 + [None] * 10
+    path = write(tmp_path / name, texts, content=contents)
+    if name.endswith(".jsonl"):
+        path.write_text("\n".join(json.dumps({"text": a, "content": b}) for a, b in zip(texts, contents, strict=True)))
+    assert "500 of 1,000 rows (10 empty, 500 missing_text)" in failure(path, out)
+
+
+def test_small_files_that_lose_most_rows_count_together(corpus, out):
+    for number in range(5):
+        (corpus / f"{number}.jsonl").write_bytes(good(40, str(number)) + BROKEN * 60)
+    assert "300 of 500 rows" in failure(corpus, out)
 
 
 def test_small_files_that_lose_nearly_everything_count_together(corpus, out):
@@ -59,9 +74,10 @@ def test_empty_rows_do_not_dilute_the_budget(tmp_path, out):
     [
         good(100_000).replace(b"\n", b""),
         json.dumps([{"text": "a"}] * 200).encode(),
+        json.dumps({"data": [{"text": "a"}] * 200}).encode(),
         bytes(3_000_000),
     ],
-    ids=["objects", "array", "zeros"],
+    ids=["objects", "array", "nested", "zeros"],
 )
 def test_a_broken_line_counts_for_all_the_rows_that_it_holds(corpus, out, line):
     (corpus / "joined.jsonl").write_bytes(good(5, "b") + line)

@@ -1,6 +1,8 @@
 """The input files that the settings name."""
 
 import os
+import posixpath
+import re
 
 from shardsmith.errors import DataError
 from shardsmith.inputs.columns import ColumnError
@@ -13,6 +15,8 @@ from shardsmith.options import Settings
 from shardsmith.output.finished import shards_of
 from shardsmith.output.schema import CLAIM
 from shardsmith.storage import Location
+
+_MAPPED_ROWS = re.compile(r".*/cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 
 
 def list_sources(
@@ -30,6 +34,13 @@ def choose_sources(settings: Settings, output: Location, of_tokens: bool) -> tup
     # A shell's glob names each file outright, backups too.
     paths = {file.location.path for file in files}
     repeats = {file.source for file in files if original_of(file.location.path) in paths}
+    # `datasets` caches the result of `map` beside the rows that it was made from.
+    with_rows = {
+        posixpath.dirname(path) for path in paths if path.endswith(".arrow") and not _MAPPED_ROWS.fullmatch(path)
+    }
+    for file in files:
+        if _MAPPED_ROWS.fullmatch(file.location.path) and posixpath.dirname(file.location.path) in with_rows:
+            repeats.add(file.source)
     if not settings["allow_duplicates"]:
         repeats |= _hard_links([file for file in files if file.source not in repeats])
     return [file for file in files if file.source not in repeats], ignored + other_splits + sorted(repeats)

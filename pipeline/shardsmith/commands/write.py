@@ -100,9 +100,7 @@ class Run:
         manifest = partial(build_manifest, files, records, flow.recipe, flow.encoder, _asked(settings), parent)
         result = _planned(job, plan, executors.choose(plan.units), len(files), ignored)
         if settings["split"] is None and 0 < len(held_out := held_out_sources(files)) < len(files):
-            result.notes.append(
-                f"These are named like held-out data, but no input is named `train`: {some_of(held_out, 3)}"
-            )
+            result.notes.append(f"These look held out, and --split train would leave them out: {some_of(held_out, 3)}")
         has_work, is_dry = bool(plan.units), settings["dry_run"]
         is_current = (
             bool(records) and not (has_work or plan.unreadable) and store.is_committed(manifest(), records, frozen)

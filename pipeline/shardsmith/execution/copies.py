@@ -1,16 +1,18 @@
 """Refuse inputs of which one is a copy of another, before any work.
 
-Cheap signs name the suspects, and only their documents are read and compared.
+Cheap signs name the suspects, and only their first documents are read and compared.
 """
 
 import itertools
 import posixpath
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 
+import xxhash
+
 from shardsmith.batch import Batch
-from shardsmith.digests import Checksum
 from shardsmith.errors import ConfigError, DataError
 from shardsmith.execution.plan import Plan
 from shardsmith.inputs.layout import Wanted
@@ -18,101 +20,105 @@ from shardsmith.inputs.listing import DATA_SUFFIX, InputFile
 from shardsmith.inputs.reading import probe, read
 from shardsmith.storage import for_each
 
-_FIRST_DOCUMENTS = 16
-# Two files that agree this far repeat so much that the rest no longer matters.
-_MOST_BYTES = 256 << 20
-# Folders of different formats often number their files alike. If one is a conversion of the other, a few will show it.
-_NAMES_ACROSS_FOLDERS = 16
+_COMPARED_DOCUMENTS = 1000
+_COMPARED_BYTES = 64 << 20
+# An older or edited copy shares this much of its start, if that is too many documents to agree by chance.
+_NEAR_COPY_SHARE, _NEAR_COPY_DOCUMENTS = 0.9, 100
+# Unrelated files share a weak sign now and then. If a whole folder is a copy, a few of its files will show that.
+_WEAK_SUSPECTS = 32
+# The codec in `x.snappy.parquet`, and the count in `x-00000-of-00004.parquet`.
+_NAME_DETAILS = re.compile(r"\.(snappy|gzip|lz4|brotli)$|-of-\d+.*")
+
+_Group = list[InputFile]
 
 
 def refuse_copies(files: list[InputFile], plan: Plan, wanted: Wanted) -> None:
     """Files with fewer than two documents are exempt, since equal short documents are no mistake of the inputs."""
-    pending = {unit.file.source for unit in plan.units}
     counts = plan.finished.by_source
-    files = [
-        file for file in files if file.source in pending or (file.source in counts and counts[file.source].kept > 1)
+    pending = {unit.file.source for unit in plan.units if unit.of > 1 or unit.part.rows not in (0, 1)}
+    files = [f for f in files if f.source in pending or (f.source in counts and counts[f.source].kept > 1)]
+    tails = {source: tail for source, (_, tail) in plan.finished.versions.items()}
+    tails |= {unit.file.source: unit.layout.tail for unit in plan.units}
+    sketches = plan.finished.sketches | {unit.file.source: unit.part.sketch for unit in plan.units if not unit.index}
+    strong = [
+        *_grouped((tails[file.source], file) for file in files),
+        *_grouped((_stem(file.source), file) for file in files),
     ]
-    for group in _same_bytes(files, plan):
-        gone = next((file for file in group if file.former_place), None)
-        there = next((file for file in group if not file.former_place), None)
-        if gone and there:
-            raise ConfigError(
-                f"{there.location} is a copy of the missing input {gone.source}, whose shards --keep-missing would "
-                "keep too. If it was renamed, run once with --prune instead; or add --allow-duplicates to keep both."
-            )
-    present = [file for file in files if not file.former_place]
-    for group in *_same_bytes(present, plan), *_same_start(plan), *_same_name(present):
+    for group in strong:
+        _refuse_renamed(group, pending)
+    by_name = _grouped((_stem(posixpath.basename(file.source)), file) for file in files)
+    weak = [
+        _grouped((sketches.get(file.source) or None, file) for file in files),
+        [group for group in by_name if len({posixpath.basename(file.source) for file in group}) > 1],
+    ]
+
+    # Finished files are compared again only if their counts are equal, so that a rerun reads nothing.
+    for group in strong:
         if pending.isdisjoint(file.source for file in group):
-            groups = _grouped([(counts[file.source].tokens, file) for file in group])
+            for alike in _grouped((counts[file.source].tokens, file) for file in group):
+                _compare(alike, wanted)
         else:
-            groups = [group]
-        for most in _FIRST_DOCUMENTS, None:
-            groups = [alike for suspects in groups for alike in _same_documents(suspects, wanted, most)]
-        if groups:
-            raise ConfigError(
-                f"{groups[0][0].location} and {groups[0][1].location} hold the same documents, which would be trained "
-                "twice. Leave one out, or add --allow-duplicates if that is meant."
-            )
+            _compare(group, wanted)
+    for groups in weak:
+        with_new_files = [group for group in groups if not pending.isdisjoint(file.source for file in group)]
+        for group in with_new_files[:_WEAK_SUSPECTS]:
+            _compare(sorted(group, key=lambda file: file.source not in pending)[:_WEAK_SUSPECTS], wanted)
 
 
-def _grouped(keyed: list[tuple[Hashable, InputFile]]) -> list[list[InputFile]]:
+def _stem(name: str) -> str:
+    return _NAME_DETAILS.sub("", DATA_SUFFIX.sub("", name))
+
+
+def _grouped(keyed: Iterable[tuple[Hashable, InputFile]]) -> list[_Group]:
     """Return the groups of two or more files that share a key. The key None matches nothing."""
-    groups: dict[Hashable, dict[str, InputFile]] = defaultdict(dict)
+    groups: dict[Hashable, _Group] = defaultdict(list)
     for key, file in keyed:
         if key is not None:
-            groups[key][file.source] = file
-    return [list(group.values()) for group in groups.values() if len(group) > 1]
+            groups[key].append(file)
+    return [group for group in groups.values() if len(group) > 1]
 
 
-def _same_bytes(files: list[InputFile], plan: Plan) -> list[list[InputFile]]:
-    tails: dict[str, str | None] = {source: tail for source, (_, tail) in plan.finished.versions.items()}
-    for unit in plan.units:
-        is_single = unit.of == 1 and unit.part.rows is not None and unit.part.rows < 2
-        tails[unit.file.source] = None if is_single else unit.layout.tail
-    return _grouped([(tails[file.source], file) for file in files])
+def _refuse_renamed(group: _Group, pending: set[str]) -> None:
+    """A file that is gone cannot be compared, so a strong sign has to do."""
+    gone = next((file for file in group if file.former_place), None)
+    new = next((file for file in group if file.source in pending), None)
+    if gone and new:
+        raise ConfigError(
+            f"{new.location} seems to be a copy of the missing input {gone.source}, whose shards --keep-missing would "
+            "keep too. If it was renamed, run once with --prune instead; or add --allow-duplicates to keep both."
+        )
 
 
-def _same_start(plan: Plan) -> list[list[InputFile]]:
-    """Group JSON Lines by their first lines, and Parquet by its name and its footer. Compression changes neither."""
-    keyed: list[tuple[Hashable, InputFile]] = []
-    for unit in plan.units:
-        if unit.part.first_lines:
-            keyed.append((unit.part.first_lines, unit.file))
-        elif unit.part.text_bytes and not unit.index:
-            name = DATA_SUFFIX.sub("", posixpath.basename(unit.file.source)).partition(".")[0]
-            keyed.append(((name, unit.part.rows, unit.part.text_bytes), unit.file))
-    return _grouped(keyed)
+def _compare(group: _Group, wanted: Wanted) -> None:
+    files = [file for file in group if not file.former_place]
+    if len(files) < 2:
+        return
+    starts = for_each(lambda file: _hash_start(file, wanted), files, (file.location for file in files))
+    first_holder: dict[int, int] = {}
+    equal: dict[frozenset[int], int] = {}
+    for number, hashes in enumerate(starts):
+        shared = Counter(first_holder[each] for each in hashes if each in first_holder)
+        other = equal.setdefault(hashes, number)
+        if other == number and shared:
+            other = shared.most_common(1)[0][0]
+        count, most = len(hashes & starts[other]), max(len(hashes), len(starts[other]))
+        if other != number and (count == most > 1 or count >= max(_NEAR_COPY_SHARE * most, _NEAR_COPY_DOCUMENTS)):
+            raise ConfigError(
+                f"{files[other].location} and {files[number].location} hold the same documents ({count:,} of the "
+                f"first {most:,}), which would be trained twice. Leave one out, or add --allow-duplicates."
+            )
+        first_holder |= {each: number for each in hashes if each not in first_holder}
 
 
-def _same_name(files: list[InputFile]) -> list[list[InputFile]]:
-    """Group files whose names differ only in their format or compression."""
-    beside = _grouped([(DATA_SUFFIX.sub("", file.location.path), file) for file in files])
-    anywhere = _grouped([(DATA_SUFFIX.sub("", posixpath.basename(file.source)), file) for file in files])
-    mixed = [group for group in anywhere if len({posixpath.basename(file.source) for file in group}) > 1]
-    return beside + [group[:_NAMES_ACROSS_FOLDERS] for group in mixed[:_NAMES_ACROSS_FOLDERS]]
-
-
-def _same_documents(files: list[InputFile], wanted: Wanted, most: int | None) -> list[list[InputFile]]:
-    """Group the files by their first `most` documents."""
-    # The first two files of a group are enough to refuse it, and they are nearly always copies.
-    if most is None and len(files) > 2 and (first := _same_documents(files[:2], wanted, most)):
-        return first
-    digests = for_each(lambda file: _digest(file, wanted, most), files, (file.location for file in files))
-    return _grouped(list(zip(digests, files, strict=True)))
-
-
-def _digest(file: InputFile, wanted: Wanted, most: int | None) -> str | None:
-    """Return None for a file that has fewer than two documents, or that the run will report as unreadable."""
-    state, count, size = Checksum(), 0, 0
+def _hash_start(file: InputFile, wanted: Wanted) -> frozenset[int]:
+    """Hash the first documents of a file. An unreadable file is left for the run to report."""
+    hashes, size = set(), 0
     with suppress(DataError, UnicodeDecodeError):
-        for document in itertools.islice(filter(None, _documents(file, wanted)), most):
-            state.add(b"%d " % len(document))
-            state.add(document)
-            count, size = count + 1, size + len(document)
-            if size > _MOST_BYTES:
+        for document in itertools.islice(filter(None, _documents(file, wanted)), _COMPARED_DOCUMENTS):
+            hashes.add(xxhash.xxh3_64_intdigest(document))
+            if (size := size + len(document)) > _COMPARED_BYTES:
                 break
-        return str(state) if count > 1 else None
-    return None
+    return frozenset(hashes)
 
 
 def _documents(file: InputFile, wanted: Wanted) -> Iterator[bytes | None]:

@@ -93,6 +93,7 @@ class Job(Task[Unit, Record | Unreadable]):
             shards=writer.shards,
             rejects=writer.logs["rejects"],
             repairs=writer.logs["repairs"],
+            sketch=unit.part.sketch if unit.part.sketch and not unit.index else msgspec.UNSET,
             loss=msgspec.UNSET if ledger.loss == Loss() else ledger.loss,
             ignored_keys=ledger.ignored_keys() or msgspec.UNSET,
         )

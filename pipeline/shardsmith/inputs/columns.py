@@ -12,7 +12,7 @@ from shardsmith.rules.columns import PER_TOKEN
 
 TEXT_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 PAIR = {"prompt": "prompt", "completion": "completion"}
-_TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
+TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
 _CHAT_NAMES = ("messages", "conversations", "conversation")
 MEDIA_NAMES = ("image", "images", "video", "videos", "audio", "audios")
 # The optional parts of a conversation, each with the names that its column may have. The first name that is there wins.
@@ -45,6 +45,8 @@ class Columns:
     """The columns whose text follows that of the `prompt` part, each after a blank line."""
     media: tuple[str, ...] = ()
     """The columns that attach images, video or sound to a conversation."""
+    rivals: tuple[str, ...] = ()
+    """Other columns that are named like text. A row whose text is null is not empty if one of these is filled."""
     may_gain_text: bool = False
     """Whether token rows may yet turn out to have `text` or `messages`, to be compared with."""
 
@@ -59,6 +61,7 @@ class Columns:
     @property
     def names(self) -> list[str]:
         names = self.ids, self.text, self.id, *self.others, *self.chat.values(), *self.more_prompts, *self.media
+        names += self.rivals
         return list(dict.fromkeys(name for name in names if name))
 
 
@@ -68,16 +71,18 @@ def choose_columns(names: Collection[str], wanted: Wanted) -> Columns:
     if wanted.tokens is None:
         if conversation := _conversation_columns(names, wanted):
             return _with_optional_parts(replace(conversation, id=id), names, wanted)
-        return Columns(_the_one(names, wanted.text_column, _TEXT_NAMES, "text"), id)
+        column = _the_one(names, wanted.text_column, TEXT_NAMES, "text")
+        rivals = [name for name in names if name != column and name.strip().lower() in TEXT_NAMES]
+        return Columns(column, id, rivals=() if wanted.text_column else tuple(rivals))
     main = _the_one(names, wanted.tokens.ids_column, _IDS_NAMES, "ids")
     checked = not wanted.tokens.ignore_text and (wanted.text_column or "text" in names)
-    text = _the_one(names, wanted.text_column, _TEXT_NAMES, "text") if checked else None
+    text = _the_one(names, wanted.text_column, TEXT_NAMES, "text") if checked else None
     chat = {"messages": "messages"} if "messages" in names and not wanted.tokens.ignore_text else {}
     return Columns(text, id, main, tuple(name for name in (*PER_TOKEN, *_PER_ROW) if name in names), chat=chat)
 
 
 def _has_text(names: Collection[str]) -> bool:
-    return any(name.strip().lower() in _TEXT_NAMES for name in names)
+    return any(name.strip().lower() in TEXT_NAMES for name in names)
 
 
 def _conversation_columns(names: Collection[str], wanted: Wanted) -> Columns | None:
@@ -146,6 +151,8 @@ def _the_one(names: Collection[str], wanted: str | None, usual: tuple[str, ...],
 def choose_in_schema(schema: pa.Schema, wanted: Wanted) -> Columns:
     columns = choose_columns(schema.names, wanted)
     columns = replace(columns, more_prompts=tuple(name for name in columns.more_prompts if name in schema.names))
+    strings = [each.name for each in schema if each.type in TEXT_AS_BYTES and schema.names.count(each.name) == 1]
+    columns = replace(columns, rivals=tuple(name for name in columns.rivals if name in strings))
     for name in columns.names:
         if schema.names.count(name) > 1:
             raise ColumnError(f"it has two columns named {name!r}. Rename one of them.")

@@ -16,17 +16,18 @@ import pyarrow as pa
 from shardsmith.batch import ENDS, STARTS, offsets_of
 from shardsmith.digests import digest
 from shardsmith.errors import DataError
-from shardsmith.inputs.columns import MEDIA_NAMES, Columns, choose_columns, no_columns
+from shardsmith.inputs.columns import MEDIA_NAMES, TEXT_NAMES, Columns, choose_columns, no_columns
 from shardsmith.inputs.jsonl_chat import conversation_json, plain_conversations
 from shardsmith.inputs.jsonl_lines import Lines, as_str, batches
 from shardsmith.inputs.jsonl_text import plain_documents
 from shardsmith.inputs.layout import Part, Rows, Wanted
-from shardsmith.inputs.selecting import media_fault
+from shardsmith.inputs.selecting import media_fault, rival_fault
 from shardsmith.ledger import LINE_BYTES, LINE_ROWS, TYPICAL_ROW_BYTES
 from shardsmith.rules.columns import PER_TOKEN
 
 _JSON_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
 _PROBE_ROWS = 100
+_SKETCH_ROWS = 2
 # The driver probes one file after another, and a hundred large documents may be a whole file.
 _PROBE_BYTES = 4 << 20
 _PROBE_LINE_BYTES = 1 << 28
@@ -61,11 +62,11 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
     file_bytes = file.seek(0, io.SEEK_END)
     file.seek(0)
     names: dict[str, bool] = {}
-    first, fault, size, starts = "", "", 0, []
+    first, fault, size = "", "", 0
+    first_rows: list[dict[str, Any]] = []
     lines = itertools.chain.from_iterable(batches(file, _PROBE_LINE_BYTES, _PROBE_STEP))
     for number, line in itertools.islice(lines, _PROBE_ROWS):
         first = first or as_str(line[:_PROBE_STEP])
-        starts.append(line[:_PROBE_STEP])
         if _is_binary(first) or _JSON_ARRAY.match(first):
             break
         try:
@@ -78,7 +79,10 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
             fields = row if isinstance(row, dict) else {}
             names |= {name: names.get(name) or isinstance(value, list) for name, value in fields.items()}
             size += len(line) if fields else 0
-        if size >= _PROBE_BYTES or (wanted.text_column in names and "id" in names and not wanted.tokens):
+            if len(first_rows) < _SKETCH_ROWS:
+                first_rows.append(fields)
+        is_settled = wanted.text_column in names and "id" in names and not wanted.tokens
+        if len(first_rows) == _SKETCH_ROWS and (size >= _PROBE_BYTES or is_settled):
             break
     if first and not names:
         raise DataError(_not_json_lines(first, fault))
@@ -92,7 +96,11 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
         columns = replace(columns, others=others, unused=unused, may_gain_text=may_gain_text)
     # An id or an image may first appear on any line.
     columns = replace(columns, id=columns.id or "id", media=MEDIA_NAMES if columns.needs_template else ())
-    return columns, [Part(file_bytes, first_lines=digest(b"".join(starts))[:16])]
+    if columns.text and not (columns.ids or wanted.text_column):
+        columns = replace(columns, rivals=(*columns.rivals, *TEXT_NAMES))
+    documents = [repr(row.get(columns.main[0])) for row in first_rows]
+    sketch = digest("".join(documents).encode())[:16] if len(documents) == _SKETCH_ROWS else ""
+    return columns, [Part(file_bytes, sketch=sketch)]
 
 
 def _is_binary(first_line: str) -> bool:
@@ -145,7 +153,10 @@ def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
         columns = replace(columns, text=columns.text or "text", chat=columns.chat or chat_columns)
     text, id = row.get(columns.text, None if columns.ids or columns.chat else _MISSING), _as_text(row.get(columns.id))
     if text is not None and not isinstance(text, str):
-        return _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
+        fault = _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
+        return fault._replace(line_rows=max(_documents_in(line, columns), 1))
+    if text is None and (rival := next((name for name in columns.rivals if _is_text(row.get(name))), None)):
+        return _fault(number, line, id, *rival_fault(rival))
     if media := next((name for name in columns.media if row.get(name)), None):
         return _fault(number, line, id, *media_fault(media))
     try:
@@ -195,11 +206,19 @@ def _fault(number: int, line: bytes, id: str | None, reason: str, detail: str) -
 
 def _unparsed(number: int, line: bytes, columns: Columns, reason: str, detail: str) -> _Row:
     """A line that cannot be parsed may be many rows that lost their line breaks, or were overwritten."""
-    key = re.escape(json.dumps(columns.main[0], ensure_ascii=False).encode(errors="replace"))
-    rows = sum(1 for _ in re.finditer(key + rb"\s*:", line))
+    rows = _documents_in(line, columns)
     if not rows or b"\0" in line:
         rows = max(rows, 1 + len(line) // TYPICAL_ROW_BYTES)
     return _fault(number, line, None, reason, detail)._replace(line_rows=rows)
+
+
+def _documents_in(line: bytes, columns: Columns) -> int:
+    key = re.escape(json.dumps(columns.main[0], ensure_ascii=False).encode(errors="replace"))
+    return sum(1 for _ in re.finditer(key + rb"\s*:", line))
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value)
 
 
 def _as_text(id: Any) -> str | None:

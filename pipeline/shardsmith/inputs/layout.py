@@ -49,8 +49,8 @@ class Part:
     tokens: int = 0
     text_bytes: int = 0
     """In its row groups, going by the footer."""
-    first_lines: str = ""
-    """A digest of the start of JSON Lines, which a copy shares however it is compressed."""
+    sketch: str = ""
+    """A cheap sign that a copy of this part would share, under any name and compression."""
 
 
 def opening(parts: list[Part], size: int) -> Part:

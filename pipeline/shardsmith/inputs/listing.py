@@ -22,12 +22,8 @@ _MARKER_FILE = re.compile(r"_(common_)?metadata|.*\.crc|.*_\$folder\$|thumbs\.db
 _LIKELY_MARKER = re.compile(r"_.*|(readme|licen[sc]e|notice)([._-].*)?", re.IGNORECASE)
 # What editors, download tools and people leave beside a file, as in `x.jsonl.bak`. The group is the original's name.
 _LEFTOVER = re.compile(
-    r"(.+?)(~|\.~\d+~|\.(part|partial|crdownload|download|incomplete|inprogress|_copying_|gstmp|aria2|lock|swp|save)"
-    r"|\.(bak|backup|orig|old|tmp|temp))",
-    re.IGNORECASE,
-)
-_DATED_LEFTOVER = re.compile(
-    r"(.+\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?|bin|ds|npy))[._-](bak|backup|orig|old|tmp|temp)(?![a-z]).*",
+    r"(.+?)(~|\.~\d+~|-e|\.(part|partial|filepart|crdownload|download|incomplete|inprogress|_copying_|gstmp|aria2|lock)"
+    r"|[._-](bak|bk|backup|orig|old|save|swp|tmp|temp)([._-]?[\d_-]+)?(\.(gz|zstd?))?)",
     re.IGNORECASE,
 )
 _HUB_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
@@ -142,7 +138,7 @@ def list_inputs(
 
 def original_of(path: str) -> str | None:
     """If this is a backup or an unfinished download, return the path of the file that it stands for."""
-    leftover = _DATED_LEFTOVER.fullmatch(path) or _LEFTOVER.fullmatch(path)
+    leftover = _LEFTOVER.fullmatch(path)
     return leftover[1] if leftover else None
 
 
@@ -209,6 +205,14 @@ def _not_data(root: Location, names: dict[str, str], found: dict[str, Stat], out
         if last == "state.json" and f"{folder}/dataset_info.json" in names
     }
 
+    # A `DatasetDict` that is saved again leaves the folders of the splits that it no longer has.
+    stale = tuple(
+        f"{folder}/"
+        for folder in saved
+        if (index := f"{posixpath.dirname(folder)}/dataset_dict.json") in names
+        and json.dumps(posixpath.basename(folder)).encode() not in (root.at(index).read() or b"")
+    )
+
     def beside_saved_data(path: str) -> bool:
         # `datasets` leaves cache files beside the data, and they repeat its rows.
         folder, last = posixpath.split(path)
@@ -217,7 +221,7 @@ def _not_data(root: Location, names: dict[str, str], found: dict[str, Stat], out
     return [
         path
         for path, name in names.items()
-        if path.startswith(outputs) or beside_saved_data(path) or _is_marker(name, root.at(path), found[path])
+        if path.startswith(outputs + stale) or beside_saved_data(path) or _is_marker(name, root.at(path), found[path])
     ]
 
 
@@ -225,7 +229,7 @@ def _is_marker(name: str, file: Location, stat: Stat) -> bool:
     *folders, last = parts = name.split("/")
     if any(part.startswith(".") for part in parts) or not _MARKER_FOLDERS.isdisjoint(folders):
         return True
-    if last in _HUB_METADATA or _MARKER_FILE.fullmatch(last) or original_of(last):
+    if last in _HUB_METADATA or _MARKER_FILE.fullmatch(last) or DATA_SUFFIX.search(original_of(last) or ""):
         return True
     if not _LIKELY_MARKER.fullmatch(last) or DATA_SUFFIX.search(last):
         return False

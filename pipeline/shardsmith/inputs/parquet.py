@@ -2,6 +2,7 @@
 
 import io
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 
 from shardsmith.inputs.columns import ColumnError, Columns, choose_in_schema, no_columns
 from shardsmith.inputs.layout import BATCH_BYTES, Part, Rows, Wanted, evenly
-from shardsmith.inputs.selecting import select
+from shardsmith.inputs.selecting import has_dictionary, select
 
 # Up to this size a part is fetched in a few large requests. A larger one is streamed.
 _PREFETCH_BYTES = 64 << 20
@@ -34,6 +35,8 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
         if parquet.metadata.num_rows:
             raise
         return no_columns(wanted), [Part(0, 0, 0)]
+    if columns.rivals and not _may_hold_nulls(parquet, columns.main):
+        columns = replace(columns, rivals=())
     chunks = _main_sizes(parquet, columns)
     text_bytes = sum(chunk.text for chunk in chunks)
     # Even parts, so that a file just over the limit does not leave a tiny one.
@@ -47,7 +50,7 @@ def probe(file: io.BufferedReader, wanted: Wanted) -> tuple[Columns, list[Part]]
         last = group + 1 == len(chunks)
         if last or text + chunks[group + 1].text / 2 > even * (len(parts) + 1):
             own = sum(chunk.text for chunk in chunks[start : group + 1])
-            parts.append(Part(size, first_row, rows, range(start, group + 1), text_bytes=own))
+            parts.append(Part(size, first_row, rows, range(start, group + 1), text_bytes=own, sketch=f"{rows} {own}"))
             start, first_row, rows, size = group + 1, first_row + rows, 0, 0
     return columns, parts or [Part(0, 0, 0)]
 
@@ -64,6 +67,13 @@ def _leaves(parquet: pq.ParquetFile, names: list[str]) -> list[int]:
     # A list's items lie some levels below its name.
     below = tuple(f"{name}." for name in names if name not in paths)
     return [index for index, path in enumerate(paths) if path in names or path.startswith(below)]
+
+
+def _may_hold_nulls(parquet: pq.ParquetFile, names: list[str]) -> bool:
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    leaves = _leaves(parquet, names)
+    statistics = [group.column(leaf).statistics for group in groups for leaf in leaves]
+    return any(each is None or not each.has_null_count or each.null_count for each in statistics)
 
 
 def _main_sizes(parquet: pq.ParquetFile, columns: Columns) -> list[_Size]:
@@ -94,7 +104,8 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     # A column of the dictionary type keeps its values short until `select`, and joining batches would merge them.
     schema = parquet.schema_arrow
     expanded = [name for name in columns.names if not pa.types.is_dictionary(schema.field(name).type)]
-    most, may_join = _rows_in_step(file, parquet, expanded, part), expanded == columns.names
+    most = _rows_in_step(file, parquet, expanded, part)
+    may_join = not any(has_dictionary(schema.field(name).type) for name in columns.names)
     # No row is larger than all the text together.
     first = min(most, max(BATCH_BYTES // max(part.text_bytes, 1), _FIRST_ROWS))
     for batch in parquet.iter_batches(first, list(part.row_groups), columns.names, use_threads=False):

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardsmith.batch import Offsets, offsets_of
 from shardsmith.formats.provenance import packed_edges
 from shardsmith.inputs.columns import TEXT_AS_BYTES, Columns, is_list
 from shardsmith.inputs.layout import as_text, cut_by_size
@@ -20,15 +21,44 @@ def media_fault(column: str) -> tuple[str, str]:
     return "unsupported_content", f"its {column!r} is not text, and the answers may depend on it"
 
 
+def rival_fault(column: str) -> tuple[str, str]:
+    """The reject reason and its detail, for a row that has its text in another column."""
+    return "missing_text", f"its text is null, but its {column!r} is not. To read that, give --text-column"
+
+
 def select(table: pa.RecordBatch, columns: Columns) -> Iterator[pa.RecordBatch]:
     """A dictionary can repeat one large text many times, so such a batch is decoded a piece at a time."""
-    row_bytes = np.zeros(len(table), np.int64)
-    for values in map(table.column, columns.names):
-        if pa.types.is_dictionary(values.type) and values.type.value_type in _STRINGS:
-            lengths = pc.binary_length(values.dictionary.cast(pa.large_binary()))
-            row_bytes += lengths.take(values.indices).fill_null(0).to_numpy()
-    for piece in cut_by_size(table, row_bytes) if row_bytes.any() else [table]:
+    encoded = [table[name] for name in columns.names if has_dictionary(table[name].type)]
+    row_bytes = sum(map(_decoded_bytes, encoded), np.zeros(len(table), np.int64))
+    for piece in cut_by_size(table, row_bytes) if encoded and len(table) else [table]:
         yield _select(piece, columns)
+
+
+def has_dictionary(kind: pa.DataType) -> bool:
+    return pa.types.is_dictionary(kind) or any(has_dictionary(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def _decoded_bytes(values: pa.Array) -> Offsets:
+    """For each row, measure the texts that it takes from dictionaries."""
+    sizes = np.zeros(len(values), np.int64)
+    if pa.types.is_dictionary(values.type) and values.type.value_type in _STRINGS:
+        sizes += (
+            pc.binary_length(values.dictionary.cast(pa.large_binary())).take(values.indices).fill_null(0).to_numpy()
+        )
+    elif pa.types.is_struct(values.type):
+        sizes += sum(map(_decoded_bytes, values.flatten()))
+    elif is_list(values.type):
+        bounds = offsets_of(pc.list_value_length(values).fill_null(0).to_numpy())
+        sizes += np.diff(offsets_of(_decoded_bytes(values.flatten()))[bounds])
+    return sizes
+
+
+def _decoded_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return kind.value_type
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_decoded_type(field.type)) for field in kind])
+    return pa.large_list(_decoded_type(kind.value_type)) if is_list(kind) and has_dictionary(kind) else kind
 
 
 def _select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
@@ -43,7 +73,10 @@ def _select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
     if columns.chat:
         selected["chat"] = _conversations(table, columns)
     if columns.media:
-        selected |= _media_faults(table, columns.media)
+        selected |= _faults({media_fault(name): _is_filled(_decoded(table[name])) for name in columns.media})
+    if columns.rivals:
+        is_null = selected["text"].is_null()
+        selected |= _faults({rival_fault(name): pc.and_(is_null, _is_filled(table[name])) for name in columns.rivals})
     if columns.ids:
         selected["input_ids"] = _as_lists(table[columns.ids])
     for name in columns.others:
@@ -70,8 +103,8 @@ def _join(first: pa.Array, second: pa.Array) -> pa.Array:
 
 def _decoded(values: pa.Array) -> pa.Array:
     """A number, such as the answer to a sum, becomes its text."""
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
+    if has_dictionary(values.type):
+        values = values.cast(_decoded_type(values.type))
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return values.cast(pa.string())
     return values
@@ -85,12 +118,11 @@ def _is_filled(values: pa.Array) -> pa.Array:
     return values.is_valid()
 
 
-def _media_faults(table: pa.RecordBatch, names: tuple[str, ...]) -> dict[str, pa.Array]:
-    reasons = details = pa.nulls(len(table), pa.string())
-    for name in names:
-        reason, detail = media_fault(name)
-        has_media = _is_filled(_decoded(table[name]))
-        reasons, details = pc.if_else(has_media, reason, reasons), pc.if_else(has_media, detail, details)
+def _faults(rows_with: dict[tuple[str, str], pa.Array]) -> dict[str, pa.Array]:
+    """Turn each reject reason and detail, with the rows that have it, into the two columns that mark those rows."""
+    reasons = details = pa.scalar(None, pa.string())
+    for (reason, detail), rows in rows_with.items():
+        reasons, details = pc.if_else(rows, reason, reasons), pc.if_else(rows, detail, details)
     return {"reason": reasons, "detail": details}
 
 

@@ -28,7 +28,7 @@ class _Kind(NamedTuple):
 
 _KINDS = (
     _Kind("Delta", "_delta_log", r"\d+\..*(json|parquet)", r".*\.parquet", "ray.data.read_delta"),
-    _Kind("Iceberg", "metadata", r".*\.metadata\.json(\.gz)?", r"data/.*", "ray.data.read_iceberg"),
+    _Kind("Iceberg", "metadata", r".*\.metadata\.json(\.gz)?", r"data/.*|.*\.parquet", "ray.data.read_iceberg"),
     _Kind("Hudi", ".hoodie", r".*", r".*\.parquet", "ray.data.read_hudi"),
     _Kind("Paimon", "snapshot", r"snapshot-\d+", r"(.*/)?bucket-\d+/.*"),
     _Kind("Spark streaming", "_spark_metadata", r"\d+(\.compact)?", r"(.*/)?part-.*"),
@@ -54,7 +54,9 @@ class TableFinder:
         for folder, kind in _possible_tables(root, data):
             log = f"{folder}/{kind.log_folder}"
             is_listed = listing is not None and f"{folder}/".startswith(f"{root.path}/")
-            if (folder, kind) not in self._asked and (log in listed_folders or not is_listed):
+            # A remote table may have a great many partitions, and asking about each would take too long.
+            is_partition = "=" in posixpath.basename(folder) and not root.is_local
+            if (folder, kind) not in self._asked and (log in listed_folders or not (is_listed or is_partition)):
                 suspects.append((folder, kind))
             self._asked.add((folder, kind))
         has_log = for_each(lambda suspect: _has_log(root.at(suspect[0]), suspect[1]), suspects, [root])
@@ -70,8 +72,7 @@ def _possible_tables(root: Location, data: Collection[str]) -> Iterator[tuple[st
     for path in root.real_paths(examples).values() if root.is_local else examples:
         parts = path.split("/")
         for depth in range(len(parts) - 1, 0, -1):
-            # A partition's folder is never the root of a table.
-            if parts[depth - 1] and "=" not in parts[depth - 1]:
+            if parts[depth - 1]:
                 folder, below = "/".join(parts[:depth]), "/".join(parts[depth:])
                 yield from ((folder, kind) for kind in _KINDS if re.fullmatch(kind.data_file, below))
 

@@ -22,28 +22,36 @@ class Account:
     loss: Loss = field(default_factory=Loss)
     tail: str = ""
     """The digest that tells this version of the file from another."""
+    lost_empty_rows: int = 0
+    """In a sum: the empty rows of the files that have lost nearly everything."""
 
     @property
     def empty_rows(self) -> int:
         return self.counts.rejects.get("empty", 0)
 
     @property
+    def empty_rows_that_count(self) -> int:
+        is_nearly_all_lost = self.is_large_enough and self.counts.kept < _NEARLY_NOTHING * self.counts.rows
+        return self.empty_rows if is_nearly_all_lost else self.lost_empty_rows
+
+    @property
     def lost_rows(self) -> int:
-        return self.counts.rejected - self.empty_rows + self.loss.hidden_rows
+        return self.counts.rejected - self.empty_rows + self.empty_rows_that_count + self.loss.hidden_rows
 
     @property
     def kept_bytes(self) -> int:
         return self.counts.text_bytes or TOKEN_BYTES * self.counts.tokens
 
     @property
-    def is_nearly_all_lost(self) -> bool:
-        rows = self.counts.rows + self.loss.hidden_rows
-        return rows >= _FEWEST_ROWS and self.counts.kept < _NEARLY_NOTHING * rows
+    def is_large_enough(self) -> bool:
+        """Whether the share that it has lost says something about it, and is not mere chance."""
+        return self.counts.rows + self.loss.hidden_rows >= _FEWEST_ROWS
 
 
-def add_up(accounts: Iterable[Account]) -> Account:
+def _add_up(accounts: Iterable[Account]) -> Account:
     accounts = list(accounts)
-    return Account(total(each.counts for each in accounts), sum((each.loss for each in accounts), Loss()))
+    counts, loss = total(each.counts for each in accounts), sum((each.loss for each in accounts), Loss())
+    return Account(counts, loss, lost_empty_rows=sum(each.empty_rows_that_count for each in accounts))
 
 
 @dataclass(frozen=True)
@@ -69,15 +77,16 @@ class Budget:
         judged = added | rewritten
         for source, account in judged.items():
             self._check(account, source if account is files[source] else f"the new rows of {source}")
-        self._check(add_up(judged.values()), whole)
+        self._check(_add_up(judged.values()), whole)
         # Neither a large file that was rewritten nor a large good one may hide many small bad ones.
-        self._check(add_up(added.values()), f"the new rows of {whole}")
-        ruined = {source: account for source, account in judged.items() if account.is_nearly_all_lost}
-        self._check(add_up(ruined.values()), some_of(ruined, 3))
+        self._check(_add_up(added.values()), f"the new rows of {whole}")
+        ruined = {
+            name: each for name, each in judged.items() if each.is_large_enough and each.lost_rows > each.counts.kept
+        }
+        self._check(_add_up(ruined.values()), some_of(ruined, 3))
 
     def _check(self, account: Account, name: str) -> None:
-        rows = account.lost_rows + (account.empty_rows if account.is_nearly_all_lost else 0)
-        all_rows = rows + account.counts.kept
+        rows, all_rows = account.lost_rows, account.lost_rows + account.counts.kept
         # However large it is, one bad row does not stop a job.
         size, most_bytes = account.loss.bytes - account.loss.largest, self.rows * TYPICAL_ROW_BYTES
         if rows > self.rows and rows > self.share * all_rows:
@@ -91,7 +100,7 @@ class Budget:
         if account.loss.hidden_rows:
             causes += f"; broken lines of {naturalsize(account.loss.bytes)} hold many rows each"
         remedy = "Mend the data or the tokenizer"
-        if account.is_nearly_all_lost and account.empty_rows > account.lost_rows:
+        if 2 * (account.empty_rows_that_count + account.counts.rejects.get("missing_text", 0)) > rows:
             remedy = "Check that the text is in the column that was read (--text-column)"
         raise DataError(
             f"Too many rejects in {name}: {lost} ({causes}), over both {floor} and {self.share * 100:g}%. "

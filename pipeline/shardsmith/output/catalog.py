@@ -73,6 +73,7 @@ class Records(_Scratch):
         self.by_source: dict[str, Counts] = defaultdict(Counts)
         self.versions: dict[str, tuple[str, str]] = {}
         """Source -> its fingerprint and tail."""
+        self.sketches: dict[str, str] = {}
         self._losses: dict[str, Loss] = {}
         self.libraries: dict[str, set[str]] = defaultdict(set)
         self.read: set[tuple[str, str | None]] = set()
@@ -87,6 +88,8 @@ class Records(_Scratch):
         self._database.execute("INSERT INTO records VALUES (?, ?, ?)", row)
         add_to(self.by_source[record.source], record.counts)
         self.versions[record.source] = record.fingerprint, record.tail
+        if record.sketch:
+            self.sketches[record.source] = record.sketch
         if record.loss:
             self._losses[record.source] = self._losses.get(record.source, Loss()) + record.loss
         for library, version in record.libraries.items():

@@ -97,6 +97,8 @@ class Record(Versioned, kw_only=True):
     cut_documents: int = 0
     """Those that `pack` divided among several rows."""
     cut_conversations: int = 0
+    sketch: str | msgspec.UnsetType = msgspec.UNSET
+    """The sketch of a file's first part, by which a later run finds a copy of the file."""
     loss: Loss | msgspec.UnsetType = msgspec.UNSET
     """It is left out where nothing was lost. An unset field is not written, so stored records keep their bytes."""
     ignored_keys: list[str] | msgspec.UnsetType = msgspec.UNSET

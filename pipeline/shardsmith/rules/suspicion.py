@@ -18,6 +18,7 @@ _EDGE_BYTES = 128
 _COMMON_ENDINGS = (
     "</s>",
     "<eos>",
+    "[SEP]",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|im_end|>",

@@ -77,7 +77,7 @@ class Flows:
     def unit(self, block: pa.Table) -> Unit:
         try:
             _refuse_objects(block.schema, choose_columns(block.schema.names, self.text.wanted).text)
-            columns = choose_in_schema(block.schema, self.text.wanted)
+            columns = replace(choose_in_schema(block.schema, self.text.wanted), rivals=())
         except ColumnError as error:
             raise ConfigError(f"Cannot use the dataset: {error}") from None
         block = block.select(columns.names).replace_schema_metadata().combine_chunks()
