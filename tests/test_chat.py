@@ -67,8 +67,8 @@ def test_ids_and_masks_are_those_of_transformers(chat, out, trainers, styles, st
     if style == "forgetful":
         for message in [message for messages in given for message in messages][::3]:
             message["content"] = "<think>hm</think>" + message["content"]
-    # A look at the content's first character cannot be traced, so Jinja renders every row.
-    ours = "{% set first = messages[-1].content[0] %}" * by_jinja + unmarked(template)
+    # A look at the content's capitals cannot be traced, so Jinja renders every row.
+    ours = "{% set upper = messages[-1].content | upper %}" * by_jinja + unmarked(template)
     assert chat(given, tokenizer, chat_template=ours).rejects == {}
     expected = trainers.apply_chat_template(tokenizer=tokenizer, conversations=given, template=template)
     assert ids_and_masks(out) == expected
@@ -393,6 +393,13 @@ LOOKS = [
     "{{ [c] }}",
     "{{ c[:2] }}",
     "{{ c[-1] }}",
+    "{{ c[0] }}",
+    "{{ 'y' if c[0] == 'y' }}",
+    "{{ ('ab' + c + 'cd')[1:-1] }}",
+    "{{ ('ab' + c)[3:] }}",
+    "{{ 'joined' if ('x' + c).startswith('xyes') }}",
+    "{{ {'c': c} | tojson(indent=2) | length }}",
+    "{{ (c | tojson | safe) + c }}",
     "{{ '%5s' % c }}",
     "{{ '{:>9}'.format(c) }}",
     "{{ 'has' if 'yes' in c }}",

@@ -270,6 +270,18 @@ def random_conversation(seeded):
     return {"messages": messages, "tools": TOOLS}
 
 
+@pytest.mark.parametrize("look", ["'city' in a", "a.city", "a['city']", "a.get('city')", "dict(a).city"])
+def test_a_template_that_looks_up_an_argument_is_never_cut_short(chat, look):
+    """The made-up call that decides how much of a call is traced has one argument, so the look comes only with two."""
+    written = (
+        "{% set a = call.function.arguments %}{{ call.function.name }} {% for k in a %}{{ k }}={{ a[k] }} {% endfor %}"
+    )
+    written += "{{ '!' if a | length > 1 and " + look + " }}"
+    template = CHATML.replace("{{ '<call>' + (call.function | tojson) + '</call>' }}", written)
+    given = [[HI, calling(1, spell=lambda _, name=name: {name: "x", "n": "y"})] for name in ("town", "city")]
+    assert chat(template, *given) == [[f"get_weather town=x n=y {END}"], [f"get_weather city=x n=y !{END}"]]
+
+
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gptoss", "llama3_1", "gemma4_v10", "glm4moe"])
 def test_a_traced_rendering_gives_what_jinja_gives(chat, monkeypatch, template):
     seeded = random.Random(0)

@@ -23,6 +23,11 @@ class Hole(NamedTuple):
     def then(self, name: str, argument: Any = None) -> "Hole":
         return Hole(self.field, (*self.steps, (name, argument)))
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it stands for the field, and not for one character of it."""
+        return not any(name in ("first", "last") for name, _ in self.steps)
+
     def text(self, values: list[Any]) -> str:
         """Return what the template would have written here for a row with these fields."""
         value = values[self.field]
@@ -50,6 +55,8 @@ def _json(value: Any, options: tuple[tuple[str, Any], ...]) -> str:
 _STEPS: dict[str, Callable[[Any, Any], str]] = {
     "ltrim": str.lstrip,
     "rtrim": str.rstrip,
+    "first": lambda text, _: text[:1],
+    "last": lambda text, _: text[-1:],
     "str": lambda value, _: str(value),
     "json": _json,
     "escape": lambda text, options: _encoder(options)(text)[1:-1],
@@ -95,6 +102,11 @@ def has_hole(value: Any) -> bool:
         return any(map(has_hole, value))
     # Whatever cannot be looked into may hold one.
     return not (value is None or isinstance(value, int | float | range) or type(value).__name__ == "Undefined")
+
+
+def has_holed_keys(value: Any) -> bool:
+    """Return whether a value is a call's arguments with holes for their names. Either all names are holes, or none."""
+    return isinstance(value, dict) and is_holed_text(next(iter(value), None))
 
 
 def is_holed_text(value: Any) -> bool:

@@ -23,7 +23,7 @@ _PLAIN_OPENER = 16
 def learn_openings(chat: Chat) -> Openings:
     style, header = chat.style, chat.style.header.strip()
     resumptions, lead_ins, foreign = set(), set(), set()
-    written = set(MARK.findall(header))
+    closers, written = set(style.stops), set(MARK.findall(header))
     headless, joins, follows_stop = style.closes_user, False, not style.closes_user
     for before, text in _spans(chat):
         gap = _FIELD.split(before)[-1]
@@ -52,6 +52,7 @@ def learn_openings(chat: Chat) -> Openings:
             if opener and opener[0] and header not in block:
                 resumptions.add(opener[0])
         written.update(MARK.findall(text))
+        closers.update(re.findall(rf"({MARK.pattern})\s*{re.escape(header)}", text))
         # What follows the assistant's stop token opens a turn of the user or of a tool.
         for tail in re.findall(r"(?:Probe[135]x|Probe70x)((?:(?!Probe\d+x).)*)Probe(?:[24]|80)x", before, re.DOTALL):
             if (stop := style.stop.search(tail)) and (opener_text := _FIELD.split(tail[stop.end() :])[0].strip()):
@@ -77,7 +78,7 @@ def learn_openings(chat: Chat) -> Openings:
         prompt_ids=np.array(sorted(chat.marks.ids[mark] for mark in prompt_marks), np.int32),
         reach=2 * max(len(spelled(text)) for text in [header, *resumptions, *lead_ins]),
         headless=headless,
-        closers=tuple(sorted(map(spelled, style.stops))) if follows_stop else (),
+        closers=tuple(sorted(map(spelled, closers))) if follows_stop else (),
         joins=joins,
     )
 

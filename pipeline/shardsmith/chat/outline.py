@@ -13,7 +13,7 @@ from shardsmith.chat.messages import REASONING, Conversation, Message
 
 Kind = Literal["text", "reasoning", "call", "argument", "result", "id", "other", "tool"]
 # A part of an outline is a tuple whose first item is one of these.
-_FIELD, _AGAIN, _TEXT, _MARKUP, _FROZEN, _OBJECT, _LIST, _JOINED = range(8)
+_FIELD, _AGAIN, _TEXT, _MARKUP, _FROZEN, _OBJECT, _ITEMS, _LIST, _JOINED = range(9)
 _Part = tuple[Any, ...]
 # This version of the format writes equal values as equal bytes.
 _MARSHAL_VERSION = 2
@@ -37,7 +37,8 @@ class Outline(NamedTuple):
 class Detail(NamedTuple):
     """What a template looks into, and so must be part of the outline. Whatever it only writes out can be one field."""
 
-    arguments: bool = True
+    arguments: Literal["nothing", "items", "names"] = "names"
+    """With `items`, the template goes through a call's arguments, but only writes out their names."""
     tools: bool = True
 
 
@@ -179,7 +180,15 @@ def _call(call: dict[str, Any], values: list[Any], ids: dict[str, int], detail: 
             part = _call(value, values, ids, detail)
         elif key == "name":
             part = _field(value, "call", values)
-        elif key == "arguments" and isinstance(value, dict) and (detail.arguments or not value):
+        elif (
+            key == "arguments"
+            and isinstance(value, dict)
+            and detail.arguments == "items"
+            and all(map(str.strip, value))
+        ):
+            pairs = [(_field(name, "other", values), _field(each, "argument", values)) for name, each in value.items()]
+            part = (_ITEMS, *pairs)
+        elif key == "arguments" and isinstance(value, dict) and (detail.arguments != "nothing" or not value):
             part = (_OBJECT, *[(name, _field(each, "argument", values)) for name, each in value.items()])
         elif key == "arguments":
             part = _field(value, "argument", values)
@@ -208,6 +217,8 @@ def build(
             return filled[items[0]]
         if form == _OBJECT:
             return {guard(key): made(each, message) for key, each in items}
+        if form == _ITEMS:
+            return {made(key, message): made(each, message) for key, each in items}
         if form == _LIST:
             return [made(each, message) for each in items]
         if form == _JOINED:

@@ -1,6 +1,7 @@
 """Trace a template once for each outline of a conversation, and fill the trace with the fields of each row."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,7 +72,8 @@ class Shapes:
     def _detail(self) -> Detail:
         """The less detail an outline has, the more rows share it."""
         row = conversation_of({"messages": probes.tool_loop()[:2], "tools": probes.TOOLS}, self._style.forms)
-        for detail in Detail(False, False), Detail(True, False), Detail(False, True):
+        for tools, arguments in itertools.product((False, True), ("nothing", "items", "names")):
+            detail = Detail(arguments, tools)  # type: ignore[arg-type]
             if self.of(self.outliner.split(row, detail)[0]):
                 return detail
         return Detail()
@@ -114,7 +116,7 @@ class Shapes:
                 return None
 
         full, holes = self._located(tracer.render(conversation, False), fields)
-        missing = set(range(len(fields))) - {hole.field for hole in holes.values()}
+        missing = set(range(len(fields))) - {hole.field for hole in holes.values() if hole.is_whole}
         repairs = []
         if check_nothing_vanishes(conversation, fields, sorted(missing)):
             repairs.append("earlier_reasoning_dropped")
@@ -136,7 +138,11 @@ class Shapes:
         for before, number in zip(parts[::2], parts[1::2], strict=False):
             position += len(before) + 1
             holes[position - 1] = self._tracer.holes[int(number)]
-        places = [Place(at + 1, at, hole.field) for at, hole in holes.items() if fields[hole.field].kind in LOCATED]
+        places = [
+            Place(at + 1, at, hole.field)
+            for at, hole in holes.items()
+            if hole.is_whole and fields[hole.field].kind in LOCATED
+        ]
         return Located("\x01".join(parts[::2]), places), holes
 
 

@@ -6,7 +6,7 @@ The search never reads a message's text. It knows where each field was rendered,
 import bisect
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -242,5 +242,10 @@ class SpanFinder:
         before_user = max((at for at in starts if at < user), default=user)
         return self._only(sorted({*range(starts[0]), *range(before_user, user + 1), *range(starts[-1], number)}))
 
-    def _only(self, numbers: Iterable[int]) -> Conversation:
-        return replace(self._conversation, messages=[self._conversation.messages[at] for at in numbers])
+    def _only(self, numbers: Sequence[int]) -> Conversation:
+        """Return a history of these messages. Writing out the tools is often most of a template's work."""
+        messages = [self._conversation.messages[at] for at in numbers]
+        # Without a field in the last message, the comparison may start before the tools.
+        is_anchored = bool(numbers) and numbers[-1] in self._own and self._roles[numbers[-1]] in ("user", "tool")
+        tools = None if is_anchored and not self._style.prompts_need_tools else self._conversation.tools
+        return replace(self._conversation, messages=messages, tools=tools)

@@ -35,6 +35,8 @@ class Style:
     """What closes an answer, if the template leaves the last one open."""
     call_ending: str
     """What closes a tool call, if the template leaves the last one open."""
+    prompts_need_tools: bool
+    """Whether the end of a generation prompt depends on the row's tools."""
     shows_tools: bool
     """Whether the template writes the definitions of a row's tools."""
     opening: str
@@ -65,13 +67,24 @@ class _Trials:
 
     def raw(self, messages: list[Message], prompting: bool = False, with_tools: bool = False) -> str:
         tools = probes.TOOLS if with_tools or any("tool_calls" in message for message in messages) else None
+        return self._rendered(Conversation(messages, tools), prompting)
+
+    def _rendered(self, conversation: Conversation, prompting: bool) -> str:
         try:
-            return self._marks.hide(self._template.render(Conversation(messages, tools), prompting))
+            return self._marks.hide(self._template.render(conversation, prompting))
         except Refused:
             return ""
 
     def __call__(self, messages: list[Message], prompting: bool = False) -> str:
         return self.raw(conversation_of({"messages": messages}, self.forms).messages, prompting)
+
+    def prompts_need_tools(self) -> bool:
+        loop = conversation_of({"messages": probes.tool_loop()}, self.forms).messages
+        for history, last in (loop[:1], "Probe0x"), (loop[:3], probes.RESULT):
+            prompts = [self._rendered(Conversation(history, tools), True) for tools in (None, probes.TOOLS)]
+            if len({text.rpartition(last)[2] for text in prompts}) > 1:
+                return True
+        return False
 
     def _learn_forms(self) -> Forms:
         question, answer = probes.turns(2)
@@ -146,6 +159,7 @@ def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
         stops=frozenset({*stops, call_closer or closer}),
         text_ending=text_ending,
         call_ending=call_ending,
+        prompts_need_tools=attempt.prompts_need_tools(),
         shows_tools=probes.FUNCTION in attempt.raw(probes.turns(2), with_tools=True),
         opening=short[:2] if short.startswith(LEAD) else "",
     )

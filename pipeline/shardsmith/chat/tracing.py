@@ -17,7 +17,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
-from shardsmith.chat.holes import HOLE, WORD, Hole, Length, Opaque, Value, has_hole, is_holed_text
+from shardsmith.chat.holes import HOLE, WORD, Hole, Length, Opaque, Value, has_hole, has_holed_keys, is_holed_text
 from shardsmith.chat.limits import perform
 from shardsmith.chat.messages import Conversation
 from shardsmith.chat.outline import Field
@@ -60,7 +60,8 @@ class _Rewrite(NodeTransformer):
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
         if isinstance(node.arg, nodes.Slice):
-            node.node = self._filtered(node.node, "_whole")
+            bounds = [each or nodes.Const(None) for each in (node.arg.start, node.arg.stop, node.arg.step)]
+            return self._filtered(self._filtered(node.node, "_sliced", *bounds), "_scanned")
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
@@ -78,7 +79,7 @@ class Tracer(Sandbox):
         """The trace holds only for rows in which these holes lack these texts."""
         self._ids: set[str] = set()
         watched = {name: self._watched_filter(name, each) for name, each in self.filters.items() if name[0] != "_"}
-        self.filters |= watched | {"_compare": self._compare, "_whole": self._whole}
+        self.filters |= watched | {"_compare": self._compare, "_whole": self._whole, "_sliced": self._sliced}
         self.tests = {name: self._watched_test(name, cast(Any, test)) for name, test in self.tests.items()}
         trees = {name: self.parse(text) for name, text in source.templates.items()}
         # Text that is marked as HTML escapes whatever is added to it.
@@ -168,6 +169,9 @@ class Tracer(Sandbox):
     def _search(self, text: str, method: str, sought: Any = None, *rest: Any) -> Any:
         if type(text) is not str:
             raise Opaque
+        is_edge = method in ("startswith", "endswith") and isinstance(sought, str) and not (rest or has_hole(sought))
+        if is_edge and (known := self._at_edge(text, sought, method == "startswith")) is not None:
+            return known
         for each in sought if isinstance(sought, tuple) else [sought]:
             self._lacks(text, each)
         result = perform(getattr(text, method), sought, *rest)
@@ -175,6 +179,32 @@ class Tracer(Sandbox):
         if (rest and method not in ("split", "rsplit", "replace")) or (method.endswith("find") and result >= 0):
             raise Opaque
         return result
+
+    def _at_edge(self, text: str, sought: str, at_start: bool) -> bool | None:
+        """Test the start or the end of a text, if the template's own text stands there. Otherwise return None."""
+        parts = HOLE.split(text)
+        if len(parts) == 1:
+            raise Opaque
+        edge, number = (parts[0], parts[1]) if at_start else (parts[-1][::-1], parts[-2])
+        sought = sought if at_start else sought[::-1]
+        if len(edge) >= len(sought) or not sought.startswith(edge):
+            return edge.startswith(sought)
+        if not edge:
+            return None
+        self.absent.append((self.holes[int(number)].then("first" if at_start else "last"), sought[len(edge)]))
+        return False
+
+    def _sliced(self, value: Any, start: Any, stop: Any, step: Any) -> Any:
+        """A text with a hole may lose some of the template's own text at each end."""
+        if isinstance(value, Value) or has_hole([start, stop, step]):
+            raise Opaque
+        if is_holed_text(value):
+            parts = HOLE.split(value)
+            keeps_start = start is None or (isinstance(start, int) and 0 <= start <= len(parts[0]))
+            keeps_end = stop is None or (isinstance(stop, int) and -len(parts[-1]) <= stop < 0)
+            if not (keeps_start and keeps_end and step is None and len(parts) > 1):
+                raise Opaque
+        return perform(operator.getitem, value, slice(start, stop, step))
 
     def _whole(self, value: Any) -> Any:
         if is_holed_text(value) or isinstance(value, Value):
@@ -186,8 +216,11 @@ class Tracer(Sandbox):
         if isinstance(left, Length) and right == 0:
             return compare(1, 0)
         if name in ("in", "notin"):
+            if has_holed_keys(right):
+                raise Opaque
             if is_holed_text(right):
-                self._lacks(right, left)
+                if not (isinstance(left, str) and any(left in text for text in HOLE.split(right)[::2])):
+                    self._lacks(right, left)
                 return compare(left, right)
             # A key is no content, and no message equals a plain value.
             items = right if isinstance(right, dict | list | tuple) else [right]
@@ -237,6 +270,8 @@ class Tracer(Sandbox):
                     return self._strip(value, "strip", *rest) if name == "trim" else self._search(value, name, *rest)
                 if name in ("string", "length", "count"):
                     return value if name == "string" else Length()
+            if name == "dictsort" and isinstance(value, dict) and not (rest or named or has_hole(list(value))):
+                return function(value)
             structural = name in _STRUCTURAL_FILTERS and not isinstance(value, str | Value)
             self._blind(lambda *_: None, rest, named, None if structural else value)
             return function(*arguments, **named)
@@ -254,14 +289,20 @@ class Tracer(Sandbox):
         return watched
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if isinstance(obj, Value):
+        if isinstance(obj, Value) or (has_holed_keys(obj) and attribute not in ("items", "keys", "values")):
             raise Opaque
         if is_holed_text(obj) and hasattr(obj, attribute) and attribute not in (*_STRIPS, *_SEARCHES):
             raise Opaque
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        if has_holed_keys(obj):
+            if not (is_holed_text(argument) and argument in obj):
+                raise Opaque
+            return obj[argument]
         self._whole(argument)
+        if type(obj) is str and type(argument) is int and argument == 0 and (found := HOLE.match(obj)):
+            return self._spelled(self.holes[int(found[1])].then("first"))
         if is_holed_text(obj) or isinstance(obj, Value):
             return self.getattr(obj, argument) if isinstance(argument, str) else self._whole(obj)
         return super().getitem(obj, argument)
@@ -280,6 +321,8 @@ class Tracer(Sandbox):
         if isinstance(owner, str) and WORD in owner:
             method = __self._strip if __obj.__name__ in _STRIPS else __self._search
             return perform(method, owner, __obj.__name__, *arguments, **given)
+        if __obj in (__self.globals["namespace"], dict) and any(map(has_holed_keys, arguments)):
+            raise Opaque
         if isinstance(owner, dict) and __obj.__name__ in ("get", "items", "keys", "values"):
             __self._whole(arguments[0] if arguments else None)
         elif not (isinstance(__obj, Macro) or __obj in (__self.globals["namespace"], dict)):

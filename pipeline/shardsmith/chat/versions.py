@@ -40,13 +40,15 @@ def probe_spans(finder: TurnFinder, conversation: Conversation) -> list[ProbeSpa
 def masks_as_version_1(template: Template, marks: Marks, style: Style, known_stops: set[str]) -> bool:
     spans = list(_all_spans(TurnFinder(template, marks, style), style))
     header = style.header.strip()
-    if style.text_ending or style.call_ending or not spans:
+    if style.text_ending or not spans:
         return False
     lead_ins = {before.rpartition(header)[2] for is_plain, (before, _) in spans if is_plain and header}
     for is_plain, (before, text) in spans:
         if len(style.stop.findall(text)) > 1:
             return False
         if is_plain:
+            if text.count("Probe") > 1:
+                return False
             # Without a known stop token, version 1 took the first special token after the text.
             if not text.startswith("Probe") or (text[-2:] not in known_stops and len(MARK.findall(text)) > 1):
                 return False

@@ -36,7 +36,7 @@ class Openings:
     headless: bool
     """Whether a turn that follows a stop token may have no header."""
     closers: tuple[bytes, ...]
-    """The stop tokens, if one of them comes before every header. A header without one is then only quoted."""
+    """The tokens that close a turn or a block, if one comes before every header. Any other header is only quoted."""
     joins: bool
     """Whether the template may run two messages of the assistant together."""
 
