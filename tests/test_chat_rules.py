@@ -109,6 +109,7 @@ def test_the_last_turns_reasoning_may_not_vanish(chat, template, answer, trained
     ((reason, detail),) = chat.rejects
     assert (reason, "--drop-reasoning" in detail) == ("content_lost", True)
     assert chat.result.repairs == {"earlier_reasoning_dropped": 1}
+    assert any("--drop-reasoning" in note for note in chat.result.notes)
     assert chat(template, [HI, answer], drop_reasoning=True, special_tags=special_tags) == [[trained]]
     assert chat.result.repairs == {"reasoning_dropped": 1}
 
@@ -267,7 +268,8 @@ def random_conversation(seeded):
             value = seeded.choice([0, 2.5, True, [1, "é"], {"a": text()}])
             messages += [calling(1, spell=lambda _, value=value: {"city": text(), "n": value}), result(1)]
         messages.append(seeded.choice([said(text()), said("a", thinking=text()), said(f"<think>{text()}</think>a")]))
-    return {"messages": messages, "tools": TOOLS}
+    other = {"type": "function", "function": TOOLS[0]["function"] | {"name": "other", "description": text()}}
+    return {"messages": messages, "tools": seeded.choice([TOOLS, [other, *TOOLS]])}
 
 
 @pytest.mark.parametrize("look", ["'city' in a", "a.city", "a['city']", "a.get('city')", "dict(a).city"])
@@ -358,3 +360,38 @@ def test_verify_notes_earlier_masks_and_pack_and_migrate_never_mix_them(earlier,
     migrated = shardsmith.migrate(earlier.out, tmp_path / "redone", earlier.tokenizer)
     assert (migrated.retokenized, shardsmith.verify(tmp_path / "redone").notes) == (2, [])
     assert shardsmith.pack([tmp_path / "redone", tmp_path / "today"], tmp_path / "packed").kept == 3
+
+
+def test_a_file_whose_rows_all_have_images_fails_with_the_reason(tmp_path, out):
+    source = write_chat(tmp_path / "in.jsonl", [talk("<image>\nWhat is it?", "A bus.")], image=["1.jpg"])
+    with pytest.raises(shardsmith.DataError, match="1 unsupported_content"):
+        shardsmith.run(source, out, SMOL)
+
+
+def mutated(value, seeded):
+    """Replace some parts of a JSON value with values of other types."""
+    if seeded.random() < 0.04:
+        return seeded.choice([None, "", " ", "x", "[]", 0, 1.5, True, [], {}, [None], [[]], {"type": "text"}, ["a"]])
+    if isinstance(value, dict):
+        return {key: mutated(item, seeded) for key, item in value.items() if seeded.random() > 0.02}
+    return [mutated(item, seeded) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gemma4_v10", "olmo3_instruct"])
+def test_a_malformed_row_is_kept_or_rejected_and_never_crashes(chat, template):
+    seeded = random.Random(0)
+    use = {"type": "tool_use", "id": "t", "name": "f", "input": {"a": 1}}
+    parts = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "Yo"}, use]
+    returned = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": "R"}]}
+    legacy = said(None, function_call={"name": "f", "arguments": "{}"})
+    conversations = [
+        [HI, calling(1), result(1), said("Yo", reasoning="Hm", weight=1)],
+        [HI, said(parts), returned, said("Yo")],
+        [HI, legacy, {"role": "function", "content": "R"}, said(None, function_calls="f()")],
+        [{"from": "human", "value": "a"}, {"from": "function_call", "value": '{"name": "f"}'}],
+    ]
+    extras = {"tools": TOOLS, "system": [{"type": "text", "text": "S"}], "chat_template_kwargs": {"a": 1}}
+    whole = [{"messages": each, **extras} for each in conversations * 100]
+    given = [{key: mutated(value, seeded) for key, value in row.items()} for row in whole]
+    chat(template, *given, max_reject_rows=1000)
+    assert (chat.result.rows, chat.result.kept > 50) == (401, True)

@@ -101,8 +101,6 @@ def _counted(value: Any) -> Any:
     """Charge for a value at the size that it has when it is written out, and return it."""
     if type(value) is str:
         _budget.get().spend(0, len(value))
-    elif isinstance(value, int):
-        _check_bits(value.bit_length())
     else:
         _weigh(value)
     return value
@@ -265,6 +263,7 @@ class LimitedSandbox(ImmutableSandboxedEnvironment):
             _budget.get().spend(0, len(left) + len(right))
             return left + right
         if isinstance(left, int) and isinstance(right, int):
+            _check_bits(left.bit_length() + right.bit_length() if operator == "*" else left.bit_length())
             if operator == "**" and abs(left) > 1:
                 _check_bits((left.bit_length() - 1) * right)
         elif operator == "*":

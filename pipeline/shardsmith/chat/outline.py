@@ -230,6 +230,10 @@ def build(
     return Conversation(messages, tools, outline.untrained, variables or {}), fields
 
 
+def with_tools(outline: Outline, tools: list[Any]) -> Outline:
+    return outline._replace(tools=(_FROZEN, frozen(tools)))
+
+
 def plain_outline(roles: tuple[str, ...], empty: tuple[bool, ...]) -> Outline:
     """Return the outline of messages that have only a role and a text. Each text that is not empty is a field."""
     contents = [(_TEXT, "") if is_empty else (_FIELD, "text", str, True) for is_empty in empty]

@@ -5,17 +5,22 @@ alone are filled in together, other rows are filled into a traced shape one by o
 """
 
 import itertools
-from collections import defaultdict
+import json
+from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from shardsmith.batch import Batch, Flags, raw_bytes
+from shardsmith.chat import probes
+from shardsmith.chat.holes import Hole
 from shardsmith.chat.ignored import IgnoredKeys
 from shardsmith.chat.limits import Runaway
 from shardsmith.chat.marks import LEAD, Marks
 from shardsmith.chat.messages import Conversation, Refused
+from shardsmith.chat.outline import Outline, with_tools
 from shardsmith.chat.shapes import Shape, Shapes
 from shardsmith.chat.skeletons import Filled, Filler, Spans
 from shardsmith.chat.style import Style
@@ -28,6 +33,8 @@ from shardsmith.tokenizer.spotting import Spotter
 
 EXAMPLE = "is_example"
 """The column that marks the first row of each shape in a batch, and every row that has no shape."""
+# A set of tools is traced once it has come this often in a batch.
+_USUAL_TOOLS = 8
 _LEAD_BYTES = LEAD.encode()
 
 
@@ -44,6 +51,16 @@ class _Others:
         self.confirmed: dict[Shape, bool] = {}
         self.repeats: list[int] = []
         """The rows whose shape an earlier row of the batch has."""
+        self.tool_sets: Counter[object] = Counter()
+
+    def add(self, row: int, shape: Shape, pieces: list[bytes], text: bytes, own_text: bytes) -> None:
+        """Enter a row whose text ends as the filled pieces of a shape do."""
+        starts = list(itertools.accumulate(map(len, pieces), initial=len(text) - sum(map(len, pieces))))
+        self.texts.append(text)
+        self.own_texts.append(own_text)
+        self.spans += [(row, message, starts[start], starts[stop], True) for message, start, stop in shape.spans]
+        for name in shape.repairs:
+            self.repairs[name].append(row)
 
 
 class Renderer:
@@ -127,6 +144,11 @@ class Renderer:
     def _fill(self, row: int, conversation: Conversation, others: _Others) -> bool:
         """Render a row by the shape of its outline, if that holds for it."""
         outline, values = self._shapes.split(conversation)
+        if conversation.tools and self._shapes.takes_tools_apart and not self._style.prompts_need_tools:
+            others.tool_sets[outline.tools] += 1
+            is_rare = others.tool_sets[outline.tools] < _USUAL_TOOLS
+            if is_rare and self._splice(row, conversation, with_tools(outline, probes.TOOLS), values, others):
+                return True
         shape = self._shapes.of(outline)
         if shape is None or (filled := shape.fill(values)) is None or _LEAD_BYTES in filled[1]:
             return False
@@ -138,12 +160,28 @@ class Renderer:
             others.repeats.append(row)
         if not others.confirmed[shape]:
             return False
-        starts = [0, *itertools.accumulate(map(len, pieces))]
-        others.texts.append(text)
-        others.own_texts.append(own_text)
-        others.spans += [(row, message, starts[start], starts[stop], True) for message, start, stop in shape.spans]
-        for name in shape.repairs:
-            others.repairs[name].append(row)
+        others.add(row, shape, pieces, text, own_text)
+        return True
+
+    def _splice(
+        self, row: int, conversation: Conversation, outline: Outline, values: list[Any], others: _Others
+    ) -> bool:
+        """Let Jinja render a row with rare tools once, and take its spans from the same outline with made-up tools.
+
+        That holds if the two renderings are the same from the last field before the first span on.
+        """
+        shape = self._shapes.of(outline)
+        if shape is None or not shape.spans or (filled := shape.fill(values)) is None:
+            return False
+        pieces, own_text = filled
+        data = own_text.decode() + json.dumps(conversation.tools, ensure_ascii=False)
+        holes = [at for at in range(shape.spans[0].start) if isinstance(shape.pieces[at], Hole)]
+        if not holes or LEAD in data or self._marks.spellings.search(data):
+            return False
+        text = (self._marks.hide(self._template.render(conversation)) + shape.ending).encode()
+        if not (text.endswith(b"".join(pieces[holes[-1] :])) and all(pieces[at] in text for at in holes)):
+            return False
+        others.add(row, shape, pieces, text, own_text)
         return True
 
     def _agrees(self, conversation: Conversation | Refused, text: bytes, ending: str) -> bool:

@@ -78,6 +78,11 @@ class Shapes:
                 return detail
         return Detail()
 
+    @property
+    def takes_tools_apart(self) -> bool:
+        """Whether each set of tools makes an outline of its own."""
+        return self._detail.tools
+
     def split(self, conversation: Conversation) -> tuple[Outline, list[Any]]:
         return self.outliner.split(conversation, self._detail)
 

@@ -93,7 +93,7 @@ class Filler:
         contents = _Contents(table.contents)
         shapes, skeletons = self._shapes(table, contents)
         done = table.plain & np.array([each is not None for each in skeletons], bool)[shapes]
-        traced = [each or _NOTHING for each in skeletons]
+        traced = [each or _NOTHING for each in skeletons] or [_NOTHING]
         data, starts = raw_bytes(table.contents)
         done[table.offsets.searchsorted(starts.searchsorted(find_marks(data), "right") - 1, "right") - 1] = False
 

@@ -38,8 +38,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "gteq": operator.ge,
     "lt": operator.lt,
     "lteq": operator.le,
-    "in": lambda a, b: a in b,
-    "notin": lambda a, b: a not in b,
+    "in": lambda a, b: perform(operator.contains, b, a),
+    "notin": lambda a, b: not perform(operator.contains, b, a),
 }
 
 

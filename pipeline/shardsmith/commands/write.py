@@ -219,6 +219,11 @@ def _count(result: Result, plan: Plan) -> None:
     result.shards_written = records.shards - result.shards_skipped
     result.tokens_written = records.tokens - result.tokens
     result.retokenized, result.unreadable_files = records.retokenized, dict(sorted(plan.unreadable.items()))
+    if any("content_lost" in counts.rejects for counts in records.by_source.values()):
+        result.notes.append(
+            "The chat template leaves out part of the rows that are `content_lost`. "
+            "Where that part is reasoning, --drop-reasoning keeps the row without it."
+        )
     if records.ignored_keys:
         keys = some_of(map(repr, sorted(records.ignored_keys)), 20)
         result.notes.append(f"Keys of messages that are ignored, since the chat template does not read them: {keys}")
