@@ -1,4 +1,4 @@
-# From the repository's root:  docker build -f docker/Dockerfile -t shardsmith:0.1.0 .
+# From the repository's root:  docker build -f docker/Dockerfile -t shardsmith:0.2.0 .
 ARG BASE=python:3.11.16-slim-bookworm
 
 FROM ${BASE} AS build

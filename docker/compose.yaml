@@ -14,7 +14,7 @@ x-environment: &environment
   RAY_AUTH_TOKEN: ${SHARDSMITH_RAY_AUTH_TOKEN:?run docker/demo.sh, which writes docker/.env}
 
 x-shardsmith: &shardsmith
-  image: shardsmith:0.1.0
+  image: shardsmith:0.2.0
   # The image is built here. One of this name in a registry is a stranger's.
   pull_policy: never
   init: true

@@ -35,7 +35,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: submit
-              image: shardsmith:0.1.0
+              image: shardsmith:0.2.0
               # With --name, a pod that replaces a lost one follows that one's job.
               command: [python, /opt/shardsmith/jobs/submit.py, --name, nightly]
               args: [run, --config, /etc/shardsmith/job.yaml, --log-format, json]
@@ -91,7 +91,7 @@ spec:
           seccompProfile: {type: RuntimeDefault}
         containers:
           - name: ray
-            image: &image shardsmith:0.1.0
+            image: &image shardsmith:0.2.0
             securityContext: &container-security
               allowPrivilegeEscalation: false
               readOnlyRootFilesystem: true

@@ -23,7 +23,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: submitter
-          image: &image shardsmith:0.1.0
+          image: &image shardsmith:0.2.0
           securityContext: &container-security
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
