@@ -407,6 +407,7 @@ LOOKS = [
     "{{ 'listed' if c in ['a', '7'] }}",
     "{{ 'same' if c == messages[-1].content }}",
     "{{ 'is' if c == 'a' }}",
+    "{{ 'twin' if {'content': c} == {'content': messages[1].content} }}",
     "{{ 'before' if c < 'W' }}",
     "{{ 'seam' if 'sW' in 'yes' + c }}",
     "{{ 'starts' if c.startswith(('yes', 'No')) }}",

@@ -284,7 +284,9 @@ def test_a_template_that_looks_up_an_argument_is_never_cut_short(chat, look):
     assert chat(template, *given) == [[f"get_weather town=x n=y {END}"], [f"get_weather city=x n=y !{END}"]]
 
 
-@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gptoss", "llama3_1", "gemma4_v10", "glm4moe"])
+@pytest.mark.parametrize(
+    "template", ["qwen3", "qwen3_5_think", "gptoss", "llama3_1", "gemma4_v10", "glm4moe", "mistral_nemo"]
+)
 def test_a_traced_rendering_gives_what_jinja_gives(chat, monkeypatch, template):
     seeded = random.Random(0)
     given = [random_conversation(seeded) for _ in range(25)]

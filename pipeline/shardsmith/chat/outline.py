@@ -25,6 +25,8 @@ class Field(NamedTuple):
     kind: Kind
     type: type
     is_true: bool
+    length: int | None = None
+    """Only an id has its length in the outline, since templates test it."""
 
 
 class Outline(NamedTuple):
@@ -169,7 +171,7 @@ def _id(value: Any, values: list[Any], ids: dict[str, int]) -> _Part:
     if value in ids:
         return (_AGAIN, ids[value])
     ids[value] = len(values)
-    return _field(value, "id", values)
+    return (*_field(value, "id", values), len(value))
 
 
 def _call(call: dict[str, Any], values: list[Any], ids: dict[str, int], detail: Detail) -> _Part:

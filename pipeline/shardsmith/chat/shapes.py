@@ -25,7 +25,7 @@ _MOST_MESSAGES = 200
 
 @dataclass(eq=False)
 class Shape:
-    """It holds for rows whose `holes` are not empty, and lack the `absent` texts."""
+    """It holds for rows whose `holes` are not empty and lack the `absent` texts, and whose `distinct` fields differ."""
 
     fields: list[Field]
     pieces: list[bytes | Hole]
@@ -34,6 +34,7 @@ class Shape:
     """A span starts with the piece `start`, and its stop token with the piece `stop`."""
     holes: list[Hole]
     absent: list[tuple[Hole, str]]
+    distinct: list[tuple[int, int]]
     repairs: tuple[str, ...]
     ending: str
 
@@ -47,7 +48,7 @@ class Shape:
         """Return the pieces of one row, and its own texts alone. Return None if the shape does not hold for it."""
         places, absent = self._slots
         texts = [hole.text(values) if hole.steps else values[hole.field] for hole in self.holes]
-        if not all(texts):
+        if not all(texts) or any(values[one] == values[other] for one, other in self.distinct):
             return None
         for number, sought in absent:
             if sought in texts[number]:
@@ -132,7 +133,9 @@ class Shapes:
         absent = list(dict.fromkeys([*tracer.absent, *((Hole(field), rest) for field, rest in found.unmatched)]))
         absent = [(hole, self._marks.show(sought)) for hole, sought in absent]
         needed = [*holes.values(), *(hole for hole, _ in absent), *tracer.trimmed()]
-        return Shape(fields, pieces, spans, list(dict.fromkeys(needed)), absent, tuple(repairs), found.ending)
+        return Shape(
+            fields, pieces, spans, list(dict.fromkeys(needed)), absent, tracer.distinct, tuple(repairs), found.ending
+        )
 
     def _located(self, traced: str, fields: list[Field]) -> tuple[Located, dict[int, Hole]]:
         """Put one character in place of each hole. Also return the holes by their positions."""

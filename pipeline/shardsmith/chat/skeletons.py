@@ -68,7 +68,11 @@ class Filler:
 
     def _build(self, roles: tuple[str, ...], empty: tuple[bool, ...]) -> _Skeleton | None:
         shape = self._traced(plain_outline(roles, empty))
-        if not shape or any(not name.endswith("trim") for hole in shape.holes for name, _ in hole.steps):
+        if (
+            not shape
+            or shape.distinct
+            or any(not name.endswith("trim") for hole in shape.holes for name, _ in hole.steps)
+        ):
             return None
         answers = [at for at, role in enumerate(roles) if role == "assistant"]
         if [span.message for span in shape.spans] != answers:

@@ -77,7 +77,9 @@ class Tracer(Sandbox):
         self.holes: list[Hole] = []
         self.absent: list[tuple[Hole, str]] = []
         """The trace holds only for rows in which these holes lack these texts."""
-        self._ids: set[str] = set()
+        self.distinct: list[tuple[int, int]] = []
+        """The trace holds only for rows in which these pairs of fields differ."""
+        self._ids: dict[str, int] = {}
         watched = {name: self._watched_filter(name, each) for name, each in self.filters.items() if name[0] != "_"}
         self.filters |= watched | {"_compare": self._compare, "_whole": self._whole, "_sliced": self._sliced}
         self.tests = {name: self._watched_test(name, cast(Any, test)) for name, test in self.tests.items()}
@@ -90,15 +92,15 @@ class Tracer(Sandbox):
     def tracing(self) -> Iterator[None]:
         """Start a trace. All renderings inside share its holes and conditions."""
         with self._lock:
-            self.holes, self.absent, self._ids = [], [], set()
+            self.holes, self.absent, self.distinct, self._ids = [], [], [], {}
             yield
 
     def stand_in(self, number: int, field: Field) -> str | Value:
         if field.type is not str:
             return Value(Hole(number), field.type, field.is_true, self._spelled)
         spelled = self._spelled(Hole(number))
-        if field.kind == "id":
-            self._ids.add(spelled)
+        if field.length is not None:
+            self._ids[spelled] = field.length
         return spelled
 
     def render(self, conversation: Conversation, prompting: bool) -> str:
@@ -230,6 +232,8 @@ class Tracer(Sandbox):
             # Equal ids are one field, so different fields are different ids.
             if isinstance(left, str) and isinstance(right, str) and left in self._ids and right in self._ids:
                 return compare(left, right)
+            if isinstance(left, dict) and isinstance(right, dict) and has_hole([left, right]):
+                return self._same_message(left, right) == (name == "eq")
             holed, other = (left, right) if has_hole(left) else (right, left)
             if isinstance(holed, Value) and (other is None or isinstance(other, str)):
                 return name == "ne"
@@ -238,6 +242,17 @@ class Tracer(Sandbox):
                     self._lacks(str(holed), other)
                 return self._blind(lambda _: compare(left, right), other)
         return self._blind(compare, left, right)
+
+    def _same_message(self, left: dict[Any, Any], right: dict[Any, Any]) -> bool:
+        """Mistral's templates find the user's last message by comparing it with each of the others."""
+        if left is right:
+            return True
+        holes = [HOLE.fullmatch(text) for each in (left, right) if isinstance(text := each.get("content"), str)]
+        whole = [self.holes[int(found[1])] for found in holes if found]
+        if len(whole) < 2 or whole[0].field == whole[1].field or whole[0].steps or whole[1].steps:
+            raise Opaque
+        self.distinct.append((whole[0].field, whole[1].field))
+        return False
 
     def _blind(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         if has_hole([*arguments, named]):
@@ -269,7 +284,7 @@ class Tracer(Sandbox):
                 if name in ("trim", "replace"):
                     return self._strip(value, "strip", *rest) if name == "trim" else self._search(value, name, *rest)
                 if name in ("string", "length", "count"):
-                    return value if name == "string" else Length()
+                    return value if name == "string" else self._ids.get(value, Length())
             if name == "dictsort" and isinstance(value, dict) and not (rest or named or has_hole(list(value))):
                 return function(value)
             structural = name in _STRUCTURAL_FILTERS and not isinstance(value, str | Value)
