@@ -80,13 +80,19 @@ QUOTING = (
 )
 
 
-def test_a_system_prompt_that_quotes_the_header_is_not_trained(chat):
+# Command R7B's template ends every rendering with the prompt, which has a lead-in that no turn has.
+ALWAYS_PROMPTING = QUOTING.replace("{% if add_generation_prompt %}<|turn|>model{% endif %}", "<|turn|>model<|plan|>")
+
+
+@pytest.mark.parametrize("template", [QUOTING, ALWAYS_PROMPTING])
+def test_a_system_prompt_that_quotes_the_header_is_not_trained(chat, template):
     call = '<|act|>{"name": "get_weather", "arguments": {"city": "ARG1"}}<|end|>'
-    assert chat(QUOTING, [HI, calling(1)]) == [[call]]
+    assert chat(template, [HI, calling(1)]) == [[call]]
 
 
-def test_verify_fails_a_mask_that_trains_a_system_prompt(chat, tmp_path):
-    chat(QUOTING, [HI, calling(1)])
+@pytest.mark.parametrize("template", [QUOTING, ALWAYS_PROMPTING])
+def test_verify_fails_a_mask_that_trains_a_system_prompt(chat, tmp_path, template):
+    chat(template, [HI, calling(1)])
     row, added = ids(chat.out)[0], added_ids(chat.tokenizer)
     stop = row.index(added["<|end|>"])
     for start in row.index(added["<|act|>"]) + 1, row.index(added["<|say|>"]) + 1:

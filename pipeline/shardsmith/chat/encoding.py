@@ -36,7 +36,7 @@ class ChatEncoder:
         self._renderer = Renderer(chat.template, chat.marks, chat.style, chat.recipe.drop_reasoning)
         self._marked = encoder.renamed(chat.marks.names)
         self._marks = np.array(sorted(chat.tokens.values()))
-        self._rules = turn_rules(encoder, chat)
+        self._rules = turn_rules(encoder, chat, as_marks=True)
         self._may_join = encoder.backend.splits_cleanly(chat.tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,7 +59,7 @@ class ChatEncoder:
         """Apply the rules of `verify` to one row of each shape, and to all rows if one of those fails."""
         if self.chat.recipe.train_on == "all":
             return batch
-        examples, vocabulary = batch.filter(batch.flags(EXAMPLE)), self._encoder.vocabulary
+        examples, vocabulary = batch.filter(batch.flags(EXAMPLE)), self._marked.vocabulary
         if len(check_turns(examples, self._rules, vocabulary, Ledger(), is_ours=True)) == len(examples):
             return batch
         return check_turns(batch, self._rules, vocabulary, ledger, is_ours=True)

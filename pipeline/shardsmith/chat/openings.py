@@ -20,7 +20,9 @@ _SWITCHES = ("enable_thinking", "thinking", "reasoning")
 _PLAIN_OPENER = 16
 
 
-def learn_openings(chat: Chat) -> Openings:
+def learn_openings(chat: Chat, as_marks: bool) -> Openings:
+    """With `as_marks`, the result is for a vocabulary that spells special tokens as marks."""
+    show = str if as_marks else chat.marks.show
     style, header = chat.style, chat.style.header.strip()
     resumptions, lead_ins, foreign = set(), set(), set()
     closers, written = set(style.stops), set(MARK.findall(header))
@@ -62,9 +64,7 @@ def learn_openings(chat: Chat) -> Openings:
 
     def spelled(text: str) -> bytes:
         parts = re.split(f"({MARK.pattern})", text)
-        return b"".join(
-            SPECIAL + chat.marks.show(part).encode()[1:] if at % 2 else part.encode() for at, part in enumerate(parts)
-        )
+        return b"".join(SPECIAL + show(part).encode()[1:] if at % 2 else part.encode() for at, part in enumerate(parts))
 
     def pattern(text: str) -> bytes:
         return rb"\s*".join(re.escape(spelled(word)) for word in words_of(text))

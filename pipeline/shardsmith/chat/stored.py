@@ -29,7 +29,7 @@ def usable_chat(encoder: Encoder, settings: Settings) -> Chat | None:
         return None
 
 
-def turn_rules(encoder: Encoder, chat: Chat | None) -> TurnRules:
+def turn_rules(encoder: Encoder, chat: Chat | None, as_marks: bool = False) -> TurnRules:
     eos = encoder.roles.eos
     if chat is None:
         return TurnRules(np.array(sorted({eos, *turn_ends(encoder.backend, encoder.spec.stops).values()})))
@@ -41,7 +41,7 @@ def turn_rules(encoder: Encoder, chat: Chat | None) -> TurnRules:
         stops=stops,
         closer=marks.ids[style.closer],
         header=r"\s*".join(re.escape(marks.show(word)) for word in words_of(header)),
-        openings=learn_openings(chat) if style.regular else None,
+        openings=learn_openings(chat, as_marks) if style.regular else None,
         header_ids=np.array([marks.ids[mark] for mark in MARK.findall(header)][-1:], np.int32),
         writes_bos=chat.recipe.adds_bos or marks.ids.get(style.opening) == encoder.roles.bos,
     )

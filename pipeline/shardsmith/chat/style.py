@@ -133,10 +133,16 @@ def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
     gaps = [_after(short, "Probe0x"), *(_after(long, f"Probe{at}x") for at in (0, 2, 4) if f"Probe{at + 1}x" in long)]
     waiting, prompted = (_after(attempt(probes.turns(1), prompting), "Probe0x") for prompting in (False, True))
     thought = [text for text in map(attempt, probes.reasoning()) if probes.THOUGHT in text]
-    others = [_after(text, "Probe0x") for text in thought] + ([prompted] if prompted != waiting else [])
+    others = [_after(text, "Probe0x") for text in thought]
+    # Some templates end every rendering with the generation prompt, and some with a stop token.
+    beyond = waiting[len(shared_start(waiting, *gaps)) :].strip()
+    if prompted != waiting or (beyond and beyond[:2] not in known_stops):
+        others.append(prompted)
     common = shared_start(*gaps, *others)
     # Mistral's [/INST] closes the user's turn and opens the assistant's at once.
     own = common[len(shared_start(common, waiting)) :]
+    if not own.strip() and (stops_at := [common.rfind(stop) for stop in known_stops if stop in common]):
+        own = common[max(stops_at) + 2 :]
     header = own if own.strip() else common
     if len(header.strip()) < 2 or "Probe0x" not in short:
         header = ""

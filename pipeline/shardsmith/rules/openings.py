@@ -11,7 +11,8 @@ from shardsmith.tokenizer.vocabulary import Vocabulary
 
 SPECIAL = b"\xff"
 """It replaces the first byte of each special token, so that a message which spells the token is not taken for it."""
-_TAGS = re.compile(rb"(?:[<\[\xff][^<>\[\]\xff]{0,60}[>\]])*")
+# Tags, and special tokens as they are spelled or under the private names that `run` gives them.
+_TAGS = re.compile(rb"(?:\xff\x8f\xbf\xbe\xf4[\x80-\xbf]{3}|[<\[\xff][^<>\[\]\xff]{0,60}[>\]])*")
 _REASONING_END = re.compile(rb"/[\w:|]*think[\w:]*[>\]]\s*\Z", re.IGNORECASE)
 _SLACK = 64
 
