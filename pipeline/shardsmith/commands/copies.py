@@ -15,6 +15,7 @@ def find_copies(
     shards: Mapping[str, tuple[Unit, Seen]], units: list[Unit], flow: Flow, executors: Executors
 ) -> Iterator[Finding]:
     """Only shards whose outlines agree are read a second time, to compare every id."""
+    yield from _find_merged(shards)
     alike: dict[Hashable, list[str]] = defaultdict(list)
     for source, (_, seen) in shards.items():
         # Files of one document each repeat as documents do, and that is no fault of the folder.
@@ -40,6 +41,25 @@ def find_copies(
                 cause=f"it holds the same {count:,} documents as {original}, so a trainer would read them twice",
                 remedy="Remove one of the two. If the repeat is intended, add --allow-duplicates.",
             )
+
+
+def _find_merged(shards: Mapping[str, tuple[Unit, Seen]]) -> Iterator[Finding]:
+    """Outlines are sums over documents, so that of a merged shard is the sum of those of its parts."""
+    seen = {source: each for source, (unit, each) in shards.items() if each.counts["kept"] and not unit.file.checksums}
+    if len(seen) < 3:
+        return
+    merged = max(seen, key=lambda source: seen[source].counts["kept"])
+    count, parts = seen[merged].counts["kept"], [each for source, each in seen.items() if source != merged]
+    outline = sum(part.outline for part in parts) % (1 << 64)
+    if count == sum(part.counts["kept"] for part in parts) and outline == seen[merged].outline:
+        yield Finding(
+            kind="duplicate_shard",
+            shard=merged,
+            count=count,
+            cause=f"it holds the same {count:,} documents as the other {len(parts):,} shards together, "
+            "so a trainer would read them twice",
+            remedy="Remove it or its parts. If the repeat is intended, add --allow-duplicates.",
+        )
 
 
 def _may_be_copies(sources: list[str], shards: Mapping[str, tuple[Unit, Seen]]) -> bool:

@@ -37,6 +37,7 @@ def refuse_copies(files: list[InputFile], plan: Plan, wanted: Wanted) -> None:
     counts = plan.finished.by_source
     pending = {unit.file.source for unit in plan.units if unit.of > 1 or unit.part.rows not in (0, 1)}
     files = [f for f in files if f.source in pending or (f.source in counts and counts[f.source].kept > 1)]
+    _refuse_merged(files, pending, wanted)
     tails = {source: tail for source, (_, tail) in plan.finished.versions.items()}
     tails |= {unit.file.source: unit.layout.tail for unit in plan.units}
     sketches = plan.finished.sketches | {unit.file.source: unit.part.sketch for unit in plan.units if not unit.index}
@@ -63,6 +64,20 @@ def refuse_copies(files: list[InputFile], plan: Plan, wanted: Wanted) -> None:
         with_new_files = [group for group in groups if not pending.isdisjoint(file.source for file in group)]
         for group in with_new_files[:_WEAK_SUSPECTS]:
             _compare(sorted(group, key=lambda file: file.source not in pending)[:_WEAK_SUSPECTS], wanted)
+
+
+def _refuse_merged(files: _Group, pending: set[str], wanted: Wanted) -> None:
+    """A file that is exactly as large as all the others together may have been merged from them."""
+    present = sorted((file for file in files if not file.former_place), key=lambda file: file.stat.size)
+    if len(present) < 3 or not pending or 2 * present[-1].stat.size != sum(file.stat.size for file in present):
+        return
+    start = _hash_start(present[-1], wanted)
+    for part in sorted(present[:-1], key=lambda file: file.source)[:_WEAK_SUSPECTS]:
+        if len(hashes := _hash_start(part, wanted)) > 1 and hashes <= start:
+            raise ConfigError(
+                f"{present[-1].location} seems to be merged from the other inputs, such as {part.location}, whose "
+                "documents would be trained twice. Leave out that file or its parts, or add --allow-duplicates."
+            )
 
 
 def _stem(name: str) -> str:

@@ -54,13 +54,15 @@ _BY_NAME = {
 _ANY_NAME = re.compile("|".join(_BY_NAME))
 _MAGIC_WORD = re.compile(rb"[A-Z][A-Z0-9_]{3}|[A-Za-z][a-z_]{6}")
 # Text or JSON may follow a few numbers.
-_TEXT = re.compile(rb'\{\s*"[\w ]+"\s*:|[\w ,:=\n]{24}')
+_TEXT = re.compile(rb'\{\s*"[\w ]+"\s*:|[\w ,:=\n]{24}|\A[\w #,.:=/-]{9,}\r?\n')
 _TEXT_BYTES = 64
 _FIELD_BYTES = 32
 _SMALL_FIELD = 32
 _LARGEST_WIDTH = 8
 _FEWEST_COUNTED = 512
 _TABLE_ENTRIES = 4
+_FEWEST_RECORDS = 3
+_ENOUGH_RECORDS = 8
 
 
 def refuse_by_name(root: Location, paths: Iterable[str], of_tokens: bool) -> None:
@@ -97,6 +99,34 @@ def unknown_footer(evidence: str, end: int) -> ShardFault:
     )
 
 
+def refuse_records(ids: Ids, whole: bool, delimiters: tuple[int | None, int]) -> None:
+    """Raise if each document follows a number that gives its length. `whole` says that the file ends with `ids`."""
+    data, width = ids.tobytes(), ids.itemsize
+    for field in range(width, 9, width):
+        for unit in width, 1:
+            if _is_chain(data, field, unit, width, whole, delimiters):
+                raise ShardFault(
+                    "other_format",
+                    f"it is a series of records that each start with their length in {field} bytes, not plain ids",
+                    f"Read the records, {_EXPORT} If the file holds only ids, add --header-bytes 0.",
+                )
+
+
+def _is_chain(data: bytes, field: int, unit: int, width: int, whole: bool, delimiters: tuple[int | None, int]) -> bool:
+    """Follow the lengths from the first byte. Each record must start with BOS or end with EOS."""
+    start = records = 0
+    while start + field <= len(data) and records < _ENOUGH_RECORDS:
+        first = start + field
+        start = first + unit * int.from_bytes(data[start:first], "little")
+        if start > len(data):
+            return not whole and records >= _FEWEST_RECORDS
+        opener, closer = (int.from_bytes(data[at : at + width], "little") for at in (first, start - width))
+        if start % width or start < first + 2 * width or (opener != delimiters[0] and closer != delimiters[1]):
+            return False
+        records += 1
+    return records >= _FEWEST_RECORDS
+
+
 def find_structure(data: bytes, ids: Ids, size: int, lengths: Ids) -> str | None:
     """Say what shows that these bytes are a header or a footer, if anything does.
 
@@ -130,6 +160,8 @@ def _holds_size(data: bytes, size: int, width: int) -> bool:
     for field in 4, 8:
         for end in range(field, min(len(data), _FIELD_BYTES) + 1, 4):
             value = int.from_bytes(data[end - field : end], "little")
+            if end <= 16 and size - end == width * int.from_bytes(data[end - field : end], "big"):
+                return True
             if field > width:
                 # The field's upper half is 0, which is rare among ids, so the header may have any usual size.
                 headers = {0, end, *range(end, 65, 4), 128, 256, 512, 1024, 4096}

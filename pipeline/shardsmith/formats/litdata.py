@@ -13,7 +13,8 @@ import pyarrow as pa
 from shardsmith.formats.base import INDEX_ROWS, File, Files, Format, Index, ShardFault, Stream
 
 _NAME = re.compile(r"chunk-\d+-\d+\.bin")
-_MOST_FIELDS = 16
+# A list of ids is stored with one field for each id.
+_MOST_FIELDS = 1 << 16
 
 
 def is_chunk(data: File, head: bytes) -> bool:

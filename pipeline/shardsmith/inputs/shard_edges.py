@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsmith.batch import Ids
 from shardsmith.formats import foreign
-from shardsmith.formats.base import Files
+from shardsmith.formats.base import Files, ShardFault
 from shardsmith.inputs.layout import Wanted
 
 # These formats fill each file to the brim, so a document may run on into the next file.
@@ -18,6 +18,9 @@ _SHORTEST_FILLER_AT_A_CUT = 8
 _SHORTEST_FILLER_AT_A_SEAM = 256
 _SHORTEST_ROW = 16
 _UNLIKELY = 1e6
+_ROUND_SIZES = (100, 128)
+_FEWEST_COUNTED = 3
+_FEWEST_COMPARED = 8
 
 
 class Grid(NamedTuple):
@@ -72,12 +75,16 @@ def find_edges(flat: Flat, wanted: Wanted) -> Edges:
         grid=_find_grid(flat, wanted),
         is_guess=not flat.start and wanted.tokens.header_bytes is None,
     )
-    if flat.format in _BRIMFUL or edges.opens_with_bos or _is_piece_of_a_stream(flat.files):
+    if flat.format in _BRIMFUL or edges.opens_with_bos or _is_piece_of_a_stream(flat, wanted):
         edges = _with_seams(flat, edges, int(tail[-1]), wanted)
     if filler := _count_filler(flat, edges, tail, wanted):
         edges = replace(edges, cut_end=False, filler=filler, filler_id=int(tail[-1]))
     if edges.is_guess and not edges.cut_start:
+        _refuse_other_numbers(flat, wanted)
+        foreign.refuse_records(flat.sample, len(flat.sample) == flat.tokens, (wanted.bos, wanted.eos))
         _refuse_header(flat, edges, wanted)
+    if edges.is_guess and flat.sample.itemsize == 2 and flat.tokens > 4:
+        _refuse_counts(flat, edges, tail, wanted)
     if edges.is_guess and not (edges.filler or edges.opens_with_bos or tail[-1] == wanted.eos):
         _refuse_footer(flat, tail, wanted)
         edges = replace(edges, may_have_footer=True)
@@ -114,10 +121,20 @@ def _opens_with_bos(sample: Ids, wanted: Wanted) -> bool:
     return not ends or len(_run_starts(sample, wanted.bos)) > 4 * ends
 
 
-def _is_piece_of_a_stream(files: Files) -> bool:
-    """Numbered files of one size were cut from one stream, wherever their documents end. The last may be smaller."""
-    size = files["data"].size
+def _is_piece_of_a_stream(flat: Flat, wanted: Wanted) -> bool:
+    """Numbered files of one size were cut from one stream, wherever their documents end. The last may be smaller.
+
+    Sizes do not matter where documents have a BOS, because the next file then shows whether it starts a new one.
+    """
+    files, size = flat.files, flat.files["data"].size
     before, after = (files[role].size if role in files else 0 for role in ("previous", "next"))
+    if wanted.bos not in (None, wanted.eos) and wanted.bos in flat.sample:
+        return True
+    # The first of only two files has no other of its size. It was cut if it has a round number of ids, or if the second
+    # shows that their writer closes its last document.
+    if not before and (width := flat.sample.itemsize) <= after < size:
+        is_closed = files["next"].array(flat.sample.dtype, after - width, 1)[0] == wanted.eos
+        return bool(is_closed) or any(flat.tokens % step == 0 for step in _ROUND_SIZES)
     return size in (before, after) or (before > size and not after)
 
 
@@ -172,6 +189,19 @@ def _count_filler(flat: Flat, edges: Edges, tail: Ids, wanted: Wanted) -> int:
     return count if count >= (_SHORTEST_FILLER_AT_A_CUT if flat.format in _BRIMFUL else 2) else 0
 
 
+def _refuse_other_numbers(flat: Flat, wanted: Wanted) -> None:
+    """Where EOS is id 0, a table of offsets seems to have one, and so do ids whose bytes are swapped."""
+    ids = flat.sample
+    if len(ids) >= _SHORTEST_ROW and (ids[1:] > ids[:-1]).all():
+        cause = "its numbers only rise, so it seems to be a table of offsets, not ids"
+        raise ShardFault("other_format", cause, "Leave it out, or add --header-bytes 0 if it holds ids.")
+    if len(ids) >= _SHORTEST_ROW and np.mean(ids >= wanted.size) > 0.1:
+        swapped = ids.byteswap()
+        if swapped.min() >= 0 and swapped.max() < wanted.size and wanted.eos in swapped:
+            cause = "its ids are in the vocabulary only when they are read as big-endian"
+            raise ShardFault("other_format", cause, "Swap their bytes with NumPy's `byteswap`, and save them again.")
+
+
 def _refuse_header(flat: Flat, edges: Edges, wanted: Wanted) -> None:
     sample = flat.sample
     if sample[0] == wanted.bos and sample[0] != wanted.eos and sample[1:2].all():
@@ -195,6 +225,36 @@ def _refuse_header(flat: Flat, edges: Edges, wanted: Wanted) -> None:
         before = first[: opening[-1]]
         if len(set(before.tolist()) - {wanted.bos}) > 1 or 0 < len(before) == len(set(before.tolist())):
             raise foreign.unknown_header(f"{len(before):,} ids stand before the BOS of its first document")
+
+
+def _refuse_counts(flat: Flat, edges: Edges, tail: Ids, wanted: Wanted) -> None:
+    """Among 16-bit ids, a wider number reads as one id and then zeros, which may be text or EOS."""
+    size, eos = flat.files["data"].size, wanted.eos
+    if flat.sample[0] and not flat.sample[1] and not edges.cut_start:
+        if _counts_documents(flat, int(flat.sample[0]), 2, flat.tokens, eos):
+            raise foreign.unknown_header("its first number is the number of its documents")
+        if eos == 0 and flat.sample[2] and not flat.sample[3]:
+            lengths = np.diff(_run_starts(flat.sample, eos))
+            if len(lengths) >= _FEWEST_COMPARED and np.median(lengths) > _SHORTEST_ROW:
+                raise foreign.unknown_header("the bytes read as small 32-bit numbers")
+    for ids in 2, 4:
+        end, (value, *rest) = flat.tokens - ids, tail[-ids:].tolist()
+        if tail[-ids - 1] != eos or not value or any(rest) or edges.cut_end:
+            continue
+        if (value == end and end > _SHORTEST_ROW) or _counts_documents(flat, value, 0, end, eos):
+            raise foreign.unknown_footer("it is the number of the ids or of the documents", size - 2 * ids)
+
+
+def _counts_documents(flat: Flat, count: int, start: int, end: int, eos: int) -> bool:
+    """Whether so many documents end between these two tokens. Reading stops as soon as there are more."""
+    found = 0
+    for token in range(start, end, _LONGEST_READ):
+        # The pieces overlap by one id, so that each EOS is seen with the id before it.
+        is_eos = flat.read(token, min(_LONGEST_READ + 1, end - token)) == eos
+        found += np.count_nonzero(is_eos[1:] & ~is_eos[:-1])
+        if found > count:
+            return False
+    return found == count >= _FEWEST_COUNTED
 
 
 def _last_lengths(starts: Ids) -> Ids:

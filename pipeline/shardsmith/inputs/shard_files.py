@@ -1,5 +1,6 @@
 """Group the files of binary token shards: each token file with its side files."""
 
+import itertools
 import posixpath
 import re
 
@@ -13,6 +14,9 @@ _SUFFIXES = tuple({each.suffix for each in _BINARY})
 _OWNERS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds", ".csv.gz": ".npy"}
 # Megatron keeps its sample indices beside the data, as `.npy` files.
 _TRAINER_CACHE = re.compile(r"_indexmap_[^/]*\.npy$|Dataset_indices/|Dataset-(\w+-)?\w+_index\.npy$")
+_LABELS = re.compile(r"(?<![a-z])(labels?|targets?)(?![a-z])", re.IGNORECASE)
+_ROLE_WORDS = re.compile(r"labels?|targets?|tokens?|inputs?|ids|data|text|[_.-]", re.IGNORECASE)
+_NUMPY_HEADER_BYTES = 128
 _NUMBERED = re.compile(r"(.*?)(?:_(?:train|val))?_?(\d{1,18})\.bin")
 
 
@@ -71,4 +75,20 @@ def group(root: Location, paths: list[str], found: dict[str, Stat]) -> tuple[dic
     for (prefix, number), path in numbered.items():
         if following := numbered.get((prefix, number + 1)):
             shards[path]["next"], shards[following]["previous"] = file(following), file(path)
+    bare = {path: found[path].size for path in sides if path in shards and not sides[path]}
+    for path, tokens in _labelled(bare).items():
+        shards[path]["labelled"] = file(tokens)
     return shards, taken
+
+
+def _labelled(sizes: dict[str, int]) -> dict[str, str]:
+    """Map each file that is named like labels to a file of an otherwise equal name that has as many numbers."""
+    labels = {path for path in sizes if _LABELS.search(posixpath.basename(path))}
+    others = {(_ROLE_WORDS.sub("", path), size): path for path, size in sizes.items() if path not in labels}
+    pairs = {}
+    for path in labels:
+        for header, ratio in itertools.product((0, _NUMPY_HEADER_BYTES), (1, 2, 4)):
+            size, rest = divmod(sizes[path] - header, ratio)
+            if size > 0 and not rest and (tokens := others.get((_ROLE_WORDS.sub("", path), size + header))):
+                pairs[path] = tokens
+    return pairs

@@ -21,6 +21,7 @@ _BEYOND_16_BITS = (1 << 16) + 1024
 _LOWEST_FILLER = -100
 _ENOUGH_IDS = 256
 _FEWEST_LABELS = 8
+_TINY_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,9 @@ def probe(files: Files, wanted: Wanted) -> tuple[Binary, list[Part]]:
         raise ShardFault("wrong_width", cause, remedy)
     if wanted.tokens.input_pad_id is None:
         _refuse_labels(_as(sample, dtype), wanted)
+    if "labelled" in files:
+        cause = f"its name and its size suggest that it holds the labels of {files['labelled'].name}"
+        raise ShardFault("label_shard", cause, "Leave it out. If it holds text, rename it.")
     if not indexed:
         flat = Flat(files, kind.name, stream.start, shard.tokens, _as(sample, dtype))
         shard = replace(shard, edges=find_edges(flat, wanted))
@@ -148,6 +152,9 @@ def _likely_dtype(sample: Ids, payload: int, kind: Format, size: int) -> str:
     """The widest type in which the bytes look like ids. In one that is too narrow, every other id is 0 or 1."""
     for dtype, half in ("int64", "int32"), ("int32", "int16"):
         words = _as(sample, dtype)
+        # A few small ids fit in every width, so the size of the file decides.
+        if payload < _TINY_BYTES and payload % words.itemsize:
+            continue
         low, high = words.view(half).reshape(-1, 2).T
         fits = (words >= _LOWEST_FILLER) & (words < max(size, _LARGE_VOCABULARY))
         # A run of a small id, such as padding, fits in every width.

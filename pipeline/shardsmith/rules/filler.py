@@ -203,7 +203,8 @@ class FillerFinder:
     def find(self, batch: Batch, source: Source) -> Filler | None:
         if not len(batch.ids):
             return None
-        return self._at_starts(batch, source) or self._at_ends(batch, source) or self._anywhere(batch)
+        at_edges = self._at_starts(batch, source) or self._at_ends(batch, source) or self._before_eos(batch, source)
+        return at_edges or self._anywhere(batch)
 
     def _kind(self, id: int) -> _Kind:
         if id not in self._kinds:
@@ -292,6 +293,29 @@ class FillerFinder:
             if kind is _Kind.WORD and longest >= (16 if source.is_flat and len(at) == 1 else 256):
                 return _longest(own, batch)
             if source.is_flat and _end_on_a_grid(own):
+                return _longest(own, batch)
+            # Among rows that have their EOS, a long row of nothing but one id is no document.
+            is_whole_row = (own.before == _NOTHING) & (own.length >= 2 * _STRIDE)
+            if not source.is_flat and is_whole_row.any() and 2 * np.count_nonzero(unclosed) < len(batch):
+                return _longest(own, batch)
+        return None
+
+    def _before_eos(self, batch: Batch, source: Source) -> Filler | None:
+        """Look for rows that were padded first, and given their EOS afterwards."""
+        eos = self.encoder.roles.eos
+        at = batch.offsets[1:][(batch.lengths > 3) & (batch.lasts == eos)] - 2
+        at = at[(batch.ids[at] == batch.ids[at - 1]) & (batch.ids[at] == batch.ids[at - 2]) & (batch.ids[at] != eos)]
+        if not len(at):
+            return None
+        runs = _runs_from(batch, at, -1)
+        for id in np.unique(runs.id).tolist():
+            own = _Runs(*(values[runs.id == id] for values in runs))
+            if id not in self.encoder.roles.special and self._kind(id) is _Kind.NO_TEXT:
+                return _longest(own, batch)
+            # Padding makes up for different lengths of text, so that most rows come out equally long.
+            is_common = not source.windows and 2 * len(own.row) > len(batch)
+            lengths = batch.lengths[own.row]
+            if is_common and len(np.unique(own.length)) >= _FEWEST_ROWS and (lengths == lengths[0]).all():
                 return _longest(own, batch)
         return None
 

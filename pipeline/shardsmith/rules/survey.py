@@ -60,9 +60,13 @@ def survey(batch: Batch, roles: Roles, stated: TokenRows, chunked_tokens: int | 
     batch = strip_masked(batch, roles, None, Ledger())
     padder = filler = None
     if not masked and len(batch.ids):
+        windows = bool(stated.windows)
         if isinstance(stated.input_pad_id, int):
             padder = _side_padded_with(batch, stated.input_pad_id)
-        elif (common := _common_padder(batch, roles)) and common.id in (*roles.special, roles.pad):
+        elif (common := _common_padder(batch, roles, windows)) and common.id in (
+            *roles.special,
+            roles.pad,
+        ):
             padder = common
         elif stated.input_pad_id is None:
             filler = common
@@ -72,7 +76,7 @@ def survey(batch: Batch, roles: Roles, stated: TokenRows, chunked_tokens: int | 
     return Habits(padder, filler, pile_up, _other_ending(batch, roles), chunk, leaves_untrained(batch))
 
 
-def _common_padder(batch: Batch, roles: Roles) -> Padder | None:
+def _common_padder(batch: Batch, roles: Roles, windows: bool) -> Padder | None:
     """The id with a run of which rows of one length commonly start or end, or rows end after EOS."""
     lengths = batch.lengths
     # Rows padded to the longest of their own group still have the length of a neighbour.
@@ -82,6 +86,7 @@ def _common_padder(batch: Batch, roles: Roles) -> Padder | None:
         ids = batch.firsts if left else batch.lasts
         framing = (ids == roles.eos) | equal(ids, roles.opener if left else None)
         runs = run_lengths(batch.ids, edge, step, lengths, ~framing & (even if left else lengths > 2))
+        closed = (runs < lengths) & (batch.ids_at(edge - runs) == roles.eos) & (not left)
         after_eos = (runs < lengths) & (batch.ids_at(edge - runs) == roles.eos) & ~among(ids, roles.spacing)
         in_run = (runs > 1) & (even | (after_eos & (not left)))
         values, counts = np.unique(ids[in_run], return_counts=True)
@@ -91,6 +96,14 @@ def _common_padder(batch: Batch, roles: Roles) -> Padder | None:
         if left and rows <= 2 * np.count_nonzero(even & (batch.lasts == batch.ids_at(batch.offsets[1:] - 2))):
             continue
         id = int(values[counts.argmax()])
+        # A run of text goes on in the next window, whereas padding stops at the edge of its row.
+        if windows and id not in roles.special and not (closed & in_run & (ids == id)).any():
+            goes_on = batch.ids_at(edge - step) == id
+            if np.count_nonzero(in_run & (ids == id) & ~goes_on) < 2:
+                continue
+        # Rows that join documents may be padded inside too, so it says nothing that the run is common there.
+        if np.count_nonzero(closed & (ids == id) & (runs >= _LONG_RUN)) >= max(_FEWEST_CUTS, len(batch) / 2):
+            return Padder(id, left)
         # A few rows of code may be indented and have the same length. Padding gives nearly all rows such a neighbour.
         if id in roles.spacing and np.count_nonzero(even) < max(_FEWEST_CUTS, 0.75 * len(batch)):
             continue
