@@ -62,9 +62,9 @@ def test_numbers_before_between_and_after_documents(tmp_path, out, oracle, name,
         "lengths.bin": (b"".join(struct.pack("<I", len(each) // 2) + each for each in records), "other_format"),
         "sizes.bin": (b"".join(struct.pack("<Q", len(each)) + each for each in records), "other_format"),
         "swapped.bin": (np.array(joined(lists), ">u2").tobytes(), "other_format"),
-        "offsets.bin": (np.cumsum([0, *map(len, lists)], dtype="<i8").tobytes(), "other_format"),
     }
     if eos == 0:
+        files["offsets.bin"] = np.cumsum([0, *map(len, lists)], dtype="<i8").tobytes(), "other_format"
         files["fields.bin"] = struct.pack("<2I", 50257, 1024) + data, "unknown_header"
     for file, (content, _) in files.items():
         write_flat(tmp_path / "in" / file, [], header=content)

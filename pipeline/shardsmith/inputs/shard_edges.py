@@ -192,7 +192,7 @@ def _count_filler(flat: Flat, edges: Edges, tail: Ids, wanted: Wanted) -> int:
 def _refuse_other_numbers(flat: Flat, wanted: Wanted) -> None:
     """Where EOS is id 0, a table of offsets seems to have one, and so do ids whose bytes are swapped."""
     ids = flat.sample
-    if len(ids) >= _SHORTEST_ROW and (ids[1:] > ids[:-1]).all():
+    if len(ids) >= _SHORTEST_ROW and ids[0] == wanted.eos and (ids[1:] > ids[:-1]).all():
         cause = "its numbers only rise, so it seems to be a table of offsets, not ids"
         raise ShardFault("other_format", cause, "Leave it out, or add --header-bytes 0 if it holds ids.")
     if len(ids) >= _SHORTEST_ROW and np.mean(ids >= wanted.size) > 0.1:
@@ -251,7 +251,7 @@ def _counts_documents(flat: Flat, count: int, start: int, end: int, eos: int) ->
     for token in range(start, end, _LONGEST_READ):
         # The pieces overlap by one id, so that each EOS is seen with the id before it.
         is_eos = flat.read(token, min(_LONGEST_READ + 1, end - token)) == eos
-        found += np.count_nonzero(is_eos[1:] & ~is_eos[:-1])
+        found += int(np.count_nonzero(is_eos[1:] & ~is_eos[:-1]))
         if found > count:
             return False
     return found == count >= _FEWEST_COUNTED
