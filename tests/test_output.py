@@ -259,7 +259,7 @@ def test_a_failed_incremental_run_leaves_the_last_output_valid(tmp_path, out):
     before = ids(out)
     write(tmp_path / "in/edited.parquet", ["c"])
     for number in range(3):
-        write(tmp_path / f"in/new-{number}.parquet", bad_rows(10, 50)[number:] + [b"b"] * number)
+        write(tmp_path / f"in/new-{number}.parquet", bad_rows(10, 50))
     for _ in range(2):
         with pytest.raises(shardsmith.DataError, match="in this run: 150 of 181 rows"):
             shardsmith.run(tmp_path / "in", out, GPT2)

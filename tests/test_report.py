@@ -153,7 +153,7 @@ def test_users_text_stays_text(tmp_path, out, html, opened):
     names = ["<img src=x onerror=alert(3)>", "$\\frac{a$ & \"b\" 'c'", "日本語 \u202egpj\x1b[2J", "<b>" + "long" * 50]
     for name in names:
         write(tmp_path / f"<i>in/{name}.parquet", ["kept", markup + "\u202e\x00" + "x" * 999], id=["a", markup])
-    shardsmith.run(tmp_path / "<i>in", folder := out / "<u>", GPT2, max_document_bytes=500)
+    shardsmith.run(tmp_path / "<i>in", folder := out / "<u>", GPT2, max_document_bytes=500, allow_duplicates=True)
     done = cli("report", folder, "-o", html)
     assert "Warning" not in done.stderr
     assert not re.search("[\u202e\x1b\x00]", html.read_text() + done.stderr)

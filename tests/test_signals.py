@@ -26,7 +26,9 @@ def run_with(action, times, code, tmp_path, out):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"])
 def test_a_signal_that_reaches_every_helper_rejects_nothing(name, tmp_path, out):
-    result, arguments = run_with(f"os.kill(os.getpid(), signal.{name})", 100, 3, tmp_path, out)
+    # Under nohup, every process of the test would inherit an ignored SIGHUP.
+    action = f"signal.signal(signal.SIGHUP, signal.SIG_DFL); os.kill(os.getpid(), signal.{name})"
+    result, arguments = run_with(action, 100, 3, tmp_path, out)
     assert "A signal from outside" in result["error"]
     assert rejects(out) == []
     assert cli_json(*arguments)["kept"] == 3

@@ -10,6 +10,7 @@ from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result,
 
 _MOST_FINDINGS = 20
 _WIDTH = 118
+_PROMPT_CHARACTERS = 40
 _VERDICTS = {
     "identical": "The tokenizers behave alike.",
     "metadata": "The stored ids still hold.",
@@ -181,11 +182,12 @@ def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
     if result.sample:
         lines.append(("chat", f"⟦trained⟧ by the template in {result.chat_template}: {_marked(result.sample)}"))
     for kind in "reasoning", "tools":
-        if kind in result.rejected_samples:
-            form = "A row with `reasoning_content`" if kind in result.further_samples else "Such a row"
-            lines.append((kind, f"{form} is rejected: {result.rejected_samples[kind]}."))
+        if kind in result.rejected_samples and kind in result.further_samples:
+            lines.append((kind, "A row with `reasoning_content` is rejected (see --drop-reasoning). Inline tags work:"))
+        elif kind in result.rejected_samples:
+            lines.append((kind, f"Such a row is rejected: {result.rejected_samples[kind]}."))
         if kind in result.further_samples:
-            lines.append((kind, _marked(result.further_samples[kind])))
+            lines.append((kind, _marked(_without_opening(result.further_samples[kind]))))
     lines += [(each.severity, f"{each.fact} {each.risk} Fix: {each.fix}") for each in result.findings]
     wrapped = [
         ("" if number else name, line)
@@ -193,6 +195,14 @@ def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
         for number, line in enumerate(textwrap.wrap(text, _WIDTH - 13, break_on_hyphens=False))
     ]
     return f"{result.tokenizer}: {result.model}", wrapped
+
+
+def _without_opening(sample: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
+    """Keep only the end of the first prompt, since the plain row has shown how a conversation opens."""
+    (prompt, is_trained), *rest = sample
+    if is_trained or len(prompt) <= _PROMPT_CHARACTERS:
+        return sample
+    return [(f"…{prompt[-_PROMPT_CHARACTERS:]}", False), *rest]
 
 
 def _marked(sample: list[tuple[str, bool]]) -> str:

@@ -18,6 +18,8 @@ from shardsmith.execution.plan import Plan
 from shardsmith.inputs.layout import Wanted
 from shardsmith.inputs.listing import DATA_SUFFIX, InputFile
 from shardsmith.inputs.reading import probe, read
+from shardsmith.ledger import Ledger
+from shardsmith.rules.text import decode, drop_unparsed
 from shardsmith.storage import for_each
 
 _COMPARED_DOCUMENTS = 1000
@@ -126,7 +128,7 @@ def _compare(group: _Group, wanted: Wanted) -> None:
 
 
 def _hash_start(file: InputFile, wanted: Wanted) -> frozenset[int]:
-    """Hash the first documents of a file. An unreadable file is left for the run to report."""
+    """Hash the first documents of a file, without its broken rows. An unreadable file is left for the run to report."""
     hashes, size = set(), 0
     with suppress(DataError, UnicodeDecodeError):
         for document in itertools.islice(filter(None, _documents(file, wanted)), _COMPARED_DOCUMENTS):
@@ -140,11 +142,15 @@ def _documents(file: InputFile, wanted: Wanted) -> Iterator[bytes | None]:
     layout, parts = probe(file, wanted)
     for part in parts:
         for batch, _ in read(file, layout, part, wanted):
-            yield from _rows_as_bytes(batch)
+            batch = drop_unparsed(batch, Ledger())
+            yield from _rows_as_bytes(decode(batch, Ledger()) if batch.has("text") else batch)
 
 
 def _rows_as_bytes(batch: Batch) -> Iterator[bytes | None]:
     column = next(filter(batch.has, ["input_ids", "chat", "text"]), None)
     for row in range(len(batch)):
         value = batch.rows[column][row].as_py() if column else batch.sequence(row).astype("<i8").tobytes()
-        yield value if isinstance(value, bytes | None) else repr(value).encode()
+        if isinstance(value, bytes | None):
+            yield value
+        else:
+            yield (value if isinstance(value, str) else repr(value)).encode()
