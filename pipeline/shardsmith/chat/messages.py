@@ -16,6 +16,7 @@ SHAREGPT_ROLES = {
 }
 # A role is written into the template's own text, where it could spell a special token.
 _ROLE = re.compile(r"[\w-]{1,40}", re.ASCII)
+_CALLER = re.compile(r"(assistant[_-])?(tool|function)[_-]calls?", re.IGNORECASE)
 REASONING = ("reasoning_content", "thinking", "reasoning")
 # Each key that marks a turn as context, with the value that says so.
 _MASK_FLAGS = {
@@ -29,6 +30,8 @@ _CALLS = ("tool_calls", "function_call", "function_calls")
 OWN_KEYS = frozenset([*REASONING, *_MASK_FLAGS, *_MEDIA, *_CALLS])
 """The keys beside `role` and `content` that shardsmith acts on, whether or not the template reads them."""
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_OTHER_PARTS = re.compile(r"image|video|audio|input_file|thinking")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _FIXED_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
@@ -53,6 +56,8 @@ class Forms:
     """The values that `content` may have in a message that only calls tools. With none, the key is left out."""
     keeps_function_call: bool = False
     """Whether the template knows OpenAI's older `function_call`, and not `tool_calls`."""
+    result_types: tuple[type, ...] = (dict, list, int, float, bool)
+    """The types beside text in which the template writes out a tool's result."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +74,7 @@ class Conversation:
 def is_role(role: str) -> bool:
     """The assistant under another name would be rendered, and silently not trained."""
     is_alias = role != "assistant" and (
-        SHAREGPT_ROLES.get(role.lower()) == "assistant" or role.lower() in ("bot", "ai")
+        SHAREGPT_ROLES.get(role.lower()) == "assistant" or role.lower() in ("bot", "ai") or _CALLER.fullmatch(role)
     )
     # A template that tests for "user" would drop the turn of a "User", or write it in a form that no prompt has.
     is_miscased = role.lower() in SHAREGPT_ROLES.values() and not role.islower()
@@ -170,12 +175,17 @@ def _messages(given: Message, forms: Forms) -> list[Message]:
     if "role" not in message:
         _from_sharegpt(message)
     if not isinstance(role := message["role"], str) or not is_role(role):
+        if _CALLER.fullmatch(str(role)):
+            raise _invalid(f"a message has the role {role!r}; give the call in `tool_calls` of an assistant's message")
         raise _invalid(f"a message has the role {str(role)[:40]!r}; roles are lower case, and 'assistant' is trained")
     for key in _MEDIA:
         if message.pop(key, None):
             raise Refused("unsupported_content", f"a message has the key {key!r}, which holds no text")
     results = []
-    if isinstance(message.get("content"), list):
+    if role in ("tool", "function") and is_data(message.get("content")):
+        if type(message["content"]) not in forms.result_types:
+            message["content"] = json.dumps(message["content"], ensure_ascii=False)
+    elif isinstance(message.get("content"), list):
         results = _from_parts(message, forms)
         if results and not message["content"]:
             return results
@@ -188,10 +198,40 @@ def _messages(given: Message, forms: Forms) -> list[Message]:
         raise _invalid("an assistant message has no text and no tool calls")
     elif content is None:
         raise _invalid(f"a {role} message has no content")
+    for key in REASONING:
+        if key in message and (thought := _thought(message[key])):
+            message[key] = thought
     if thoughts := [message[key] for key in REASONING if isinstance(message.get(key), str)]:
         # Templates know reasoning under one name or another.
         message |= dict.fromkeys(REASONING, max(thoughts, key=len))
     return [*results, message]
+
+
+def is_data(content: Any) -> bool:
+    """Return whether content is a JSON value, such as the records that a tool returns, and neither text nor parts."""
+    if isinstance(content, list):
+        return not any(map(_is_part, content))
+    return content is not None and not isinstance(content, str)
+
+
+def _is_part(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    if "type" not in item:
+        return item.keys() == {"text"}
+    if item["type"] in ("file", "document"):
+        # The listing of a folder has such types too, but no attachment.
+        return "file" in item or "source" in item
+    return item["type"] in _TEXT_PARTS or bool(_OTHER_PARTS.search(str(item["type"])))
+
+
+def _thought(value: Any) -> str:
+    """Return the text of reasoning that may be a list of steps, or an object with a text."""
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, map(_thought, value)))
+    if isinstance(value, dict):
+        return _thought(next((value[key] for key in ("text", "thinking", "content", "summary") if value.get(key)), ""))
+    return value if isinstance(value, str) else ""
 
 
 def _settle_no_content(message: Message, forms: Forms) -> None:
@@ -218,10 +258,14 @@ def _call(call: Any, forms: Forms) -> dict[str, Any]:
     if function is call:
         call = {key: call[key] for key in ("id",) if key in call}
         function = {key: value for key, value in function.items() if key not in ("id", "type")}
-        if "arguments" not in function and "parameters" in function:
-            function["arguments"] = function.pop("parameters")
-    arguments = function.get("arguments")
-    if arguments is None or arguments == "":
+    if function.get("arguments") is None:
+        name = next((name for name in _ARGUMENTS if function.get(name) is not None), "arguments")
+        function = {key: value for key, value in function.items() if key != name} | {"arguments": function.get(name)}
+    arguments = function["arguments"]
+    if isinstance(arguments, str) and arguments.startswith('"{'):
+        # Some exporters encode the JSON text a second time.
+        arguments = _parsed(arguments, "a tool call's arguments")
+    if arguments in (None, "", "null"):
         arguments = {}
     if forms.arguments == "object":
         arguments = _parsed(arguments, "a tool call's arguments")
@@ -246,12 +290,13 @@ def _from_function_calls(messages: list[Message], forms: Forms) -> None:
 
 def _from_sharegpt(message: Message) -> None:
     speaker = message.pop("from", None)
-    if not isinstance(speaker, str) or speaker.lower() not in SHAREGPT_ROLES:
+    name = str(speaker).lower().replace("-", "_")
+    if name not in SHAREGPT_ROLES:
         raise _invalid(f"a message is from {str(speaker)[:40]!r}, which is not known to be the user or the assistant")
-    message["role"] = SHAREGPT_ROLES[speaker.lower()]
+    message["role"] = SHAREGPT_ROLES[name]
     if "value" in message:
         message["content"] = message.pop("value")
-    if speaker.lower() == "function_call":
+    if name == "function_call":
         calls = _parsed(message.get("content"), "a function_call")
         functions = calls if isinstance(calls, list) else [calls]
         message |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
@@ -294,6 +339,6 @@ def _part_text(part: Any) -> str:
 
 def text_of(message: Message) -> str:
     content = message.get("content")
-    if isinstance(content, list):
+    if isinstance(content, list) and not is_data(content):
         return "".join(part.get("text", "") for part in content)
     return content if isinstance(content, str) else ""

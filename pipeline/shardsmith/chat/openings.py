@@ -92,6 +92,12 @@ def _spans(chat: Chat) -> Iterator[ProbeSpan]:
     finder = TurnFinder(chat.template, chat.marks, chat.style)
     for conversation in _conversations(chat):
         yield from probe_spans(finder, conversation)
+    # The assistant may speak first, but only where the template sets its turn off from the system message.
+    greeting = conversation_of({"messages": [probes.SYSTEM, *probes.turns(4)[1:]]}, chat.style.forms)
+    for span in probe_spans(finder, greeting)[:1]:
+        gap = _FIELD.split(span.before)[-1]
+        if chat.style.header.strip() in gap or (chat.style.closes_user and MARK.fullmatch(gap[-2:])):
+            yield span
 
 
 def _conversations(chat: Chat) -> Iterator[Conversation]:

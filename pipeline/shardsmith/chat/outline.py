@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from shardsmith.chat.messages import REASONING, Conversation, Message
+from shardsmith.chat.messages import REASONING, Conversation, Message, is_data
 
 Kind = Literal["text", "reasoning", "call", "argument", "result", "id", "other", "tool"]
 # A part of an outline is a tuple whose first item is one of these.
@@ -101,7 +101,7 @@ class Outliner:
         return tuple(items)
 
     def _content(self, content: Any, is_assistant: bool, values: list[Any]) -> _Part:
-        if isinstance(content, list):
+        if isinstance(content, list) and not is_data(content):
             return (_LIST, *[self._part(part, is_assistant, values) for part in content])
         if not isinstance(content, str):
             return _field(content, "result", values)

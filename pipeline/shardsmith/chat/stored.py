@@ -44,6 +44,8 @@ def turn_rules(encoder: Encoder, chat: Chat | None, as_marks: bool = False) -> T
         openings=learn_openings(chat, as_marks) if style.regular else None,
         header_ids=np.array([marks.ids[mark] for mark in MARK.findall(header)][-1:], np.int32),
         writes_bos=chat.recipe.adds_bos or marks.ids.get(style.opening) == encoder.roles.bos,
+        opens_with_eos=marks.ids.get(style.opening) == eos,
+        trailer=marks.ids.get(style.trailer),
     )
 
 

@@ -41,6 +41,8 @@ class Style:
     """Whether the template writes the definitions of a row's tools."""
     opening: str
     """The token with which a rendering starts, if it starts with one."""
+    trailer: str
+    """The last token of a rendering, if the template writes any after the one that ends the last answer."""
 
     @cached_property
     def stop(self) -> re.Pattern[str]:
@@ -99,7 +101,20 @@ class _Trials:
             keeps_thinking_parts=keeps_parts and probes.THOUGHT in self.raw([question, answer | {"content": thinking}]),
             keeps_function_call=self._template.reads("function_call") and not self._template.reads("tool_calls"),
         )
-        return self._with_call_forms(forms) if self._template.reads("tool_calls") else forms
+        if self._template.reads("tool_calls"):
+            forms = self._with_call_forms(forms)
+        return replace(forms, result_types=self._result_types(forms))
+
+    def _result_types(self, forms: Forms) -> tuple[type, ...]:
+        """Many templates write nothing for a tool's result that is not text, or fail on it."""
+        question, call, result, answer = conversation_of({"messages": probes.tool_loop()}, forms).messages
+        number = 80808080
+        samples = {(dict,): {"key": number}, (list,): [{"key": number}], (int, float, bool): number}
+        types: list[type] = []
+        for kinds, content in samples.items():
+            if str(number) in self.raw([question, call, result | {"content": content}, answer]):
+                types += kinds
+        return tuple(types)
 
     def _with_call_forms(self, forms: Forms) -> Forms:
         good = {}
@@ -168,6 +183,7 @@ def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
         prompts_need_tools=attempt.prompts_need_tools(),
         shows_tools=probes.FUNCTION in attempt.raw(probes.turns(2), with_tools=True),
         opening=short[:2] if short.startswith(LEAD) else "",
+        trailer="".join(MARK.findall(tail.partition(closer)[2])[-1:]),
     )
 
 

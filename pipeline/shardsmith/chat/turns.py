@@ -90,7 +90,10 @@ class TurnFinder:
         real, fields = build(outline, lambda number, _: values[number], guard)
         check_answers(real, fields)
         text = self._marks.hide(self._template.render(real))
-        cuts = {at: self._cut(values[at], field) for at, field in enumerate(fields) if field.kind in LOCATED}
+        roles = [message["role"] for message in real.messages]
+        cuts = {
+            at: self._cut(values[at], roles[field.message]) for at, field in enumerate(fields) if field.kind in LOCATED
+        }
 
         def with_tag(number: int, _: Field) -> Any:
             value, cut = values[number], cuts.get(number)
@@ -107,12 +110,24 @@ class TurnFinder:
 
         # The guard must give the same escapes again.
         known = {spelling: f"shardsmithescape{at}x" for at, spelling in reversed(list(enumerate(escaped)))}
-        tagged, _ = build(
-            outline, with_tag, lambda v: each_text(v, lambda t: self._unsafe.sub(lambda f: known[f[0]], t))
-        )
+
+        def guard_again(value: Any) -> Any:
+            return each_text(value, lambda text: self._unsafe.sub(lambda found: known[found[0]], text))
+
+        def render_with(changes: dict[int, Any]) -> str:
+            changed, _ = build(outline, lambda number, _: changes.get(number, values[number]), guard_again)
+            return self._marks.hide(self._template.render(changed))
+
+        tagged, _ = build(outline, with_tag, guard_again)
         full = locate(tagged)
+        missing = {*self._missing(text, full, fields, values, cuts), *self._cut_short(full, values, render_with)}
+        # An answer often repeats a tool's result, so only a change to the result shows that it is written.
+        for number in (at for at, field in enumerate(fields) if field.kind == "result"):
+            other = _another(values[number])
+            if other != values[number] and render_with({number: other}) == text:
+                missing.add(number)
         repairs = []
-        if check_nothing_vanishes(real, fields, self._missing(text, full, fields, values, cuts)):
+        if check_nothing_vanishes(real, fields, sorted(missing)):
             repairs.append("earlier_reasoning_dropped")
         if real.tools and not self._style.shows_tools:
             repairs.append("tools_dropped")
@@ -132,12 +147,30 @@ class TurnFinder:
         """Blank out flags and tags that the template itself names, such as `/no_think`. It may act on those."""
         return _CONTROL.sub(lambda found: " " * len(found[0]) if found[0] in self._controls else found[0], text)
 
-    def _cut(self, value: Any, field: Field) -> int:
+    def _cut(self, value: Any, role: str) -> int:
         """Return where a field's tag goes: as late as possible, but before a closing flag. 0 means no tag."""
         if not isinstance(value, str):
             return 0
         cut = len(self._without_controls(value).rstrip())
-        return cut or (len(value.rstrip()) if field.kind != "text" or "/" not in value else 0)
+        return cut or (len(value.rstrip()) if role == "assistant" or "/" not in value else 0)
+
+    def _cut_short(self, full: Located, values: list[Any], render_with: Callable[[dict[int, Any]], str]) -> set[int]:
+        """Return the fields that the template cuts at a tag that it names, such as `</think>`.
+
+        The lost part may be short, or stand in another message too. So each part between such tags gets its own tag.
+        """
+        whole = {place.field for place in full.places if full.text.startswith(values[place.field].strip(), place.start)}
+        changes: dict[int, Any] = {}
+        owners: list[int] = []
+        for number in {place.field for place in full.places} - whole:
+            value = values[number]
+            starts = [found.start() for found in _CONTROL.finditer(value) if found[0] in self._controls]
+            blanked = self._without_controls(value) if starts else ""
+            for end in sorted({len(blanked[:start].rstrip()) for start in starts} - {0}, reverse=True):
+                changes[number] = value = f"{value[:end]}shardsmithfield{len(owners)}x{value[end:]}"
+                owners.append(number)
+        written = set(map(int, _TAG.findall(render_with(changes)))) if changes else set()
+        return {number for at, number in enumerate(owners) if at not in written}
 
     def _missing(
         self, text: str, full: Located, fields: list[Field], values: list[Any], cuts: dict[int, int]
@@ -181,6 +214,19 @@ def _leaves(value: Any) -> Iterator[str]:
             yield from _leaves(item)
     elif value is not None and not isinstance(value, bool):
         yield str(value)
+
+
+def _another(value: Any) -> Any:
+    """Return a JSON value of the same form, with every text, number and truth value changed."""
+    if isinstance(value, dict):
+        return {key: _another(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_another(item) for item in value]
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int | float):
+        return 2 if value == 1 else 1
+    return f"{value}x" if isinstance(value, str) else value
 
 
 def _located(tagged: str, values: list[Any], cuts: dict[int, int]) -> Located:

@@ -162,6 +162,19 @@ class TokenFlow(Flow):
         batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, Ledger())
         return turns.recognize(batch, self.turn_rules, self.encoder.roles.eos, vocabulary).has(CHAT)
 
+    def _with_own_edges(self, batch: Batch, unit: Unit) -> Batch:
+        """Mark the conversations whose template writes a token at an edge where it would pass for padding."""
+        rules, vocabulary, eos = self.turn_rules, self.encoder.vocabulary, self.encoder.roles.eos
+        has_trailer = rules.closer == eos and rules.trailer not in (None, eos)
+        if not (rules.opens_with_eos or has_trailer):
+            return batch
+        is_chat = np.ones(len(batch), bool)
+        if not unit.file.is_chat:
+            in_range = replace(batch, ids=np.where((batch.ids >= 0) & (batch.ids < vocabulary.size), batch.ids, 0))
+            is_chat = turns.recognize(in_range, rules, eos, vocabulary).flags(CHAT, False)
+        batch = batch.with_column(padding.OWN_EOS, is_chat & rules.opens_with_eos)
+        return batch.with_column(padding.OWN_TRAILER, is_chat & has_trailer)
+
     def _unpack(self, rows: Batch, ledger: Ledger) -> Batch:
         return unpack(drop_unparsed(rows, ledger), ledger)
 
@@ -178,7 +191,7 @@ class TokenFlow(Flow):
         self._watch(batch, unit)
         if habits.chunk and len(batch.ids):
             batch = tokens.as_chunked(batch, habits.chunk, roles.eos)
-        batch = padding.strip_masked(batch, roles, self.recipe.pad_to, ledger)
+        batch = self._with_own_edges(padding.strip_masked(batch, roles, self.recipe.pad_to, ledger), unit)
         if unit.file.checksums and self.trusts_our_shards:
             batch = padding.strip_unmasked(batch, roles, None, stated, ledger)
         else:

@@ -9,6 +9,10 @@ from shardsmith.ledger import Ledger
 from shardsmith.recipe import TokenRows
 from shardsmith.tokenizer.encoder import Roles
 
+OWN_EOS = "opens_with_own_eos"
+"""The column that marks conversations whose template writes an EOS first. That one is no padding."""
+OWN_TRAILER = "ends_with_own_token"
+"""The column that marks conversations whose template writes a special token after EOS. That one is no padding."""
 _AS_WANTED = "padded_as_wanted"
 _MOST_ROUNDS = 16
 _MOST_SPACING = 16
@@ -116,6 +120,7 @@ def _tails(batch: Batch, roles: Roles, padder: Padder | None, stated: TokenRows)
     filler &= runs + 1 < batch.lengths
     # A chat template may write a little whitespace there.
     filler &= ~among(edge, roles.spacing) | (runs > _MOST_SPACING)
+    special &= ~(batch.flags(OWN_TRAILER, False) & (runs == 1))
     tails: Offsets = runs * (known | filler | (special & (after_eos | ((runs > 1) & ~equal(edge, roles.unknown)))))
     return tails
 
@@ -134,7 +139,8 @@ def _heads(batch: Batch, most: Offsets, roles: Roles, padder: Padder | None, win
     heads = runs * (
         (known & ~is_eos) | ((runs > 1) & ~equal(edge, roles.unknown)) | ((is_eos | before_bos) & (not windows))
     )
-    return heads, is_eos & (heads == 1)
+    is_own = is_eos & batch.flags(OWN_EOS, False) & (heads > 0)
+    return heads - is_own, is_eos & (heads == 1) & ~is_own
 
 
 def pad(batch: Batch, length: int, pad_id: int, ledger: Ledger) -> Batch:

@@ -27,6 +27,10 @@ class TurnRules:
     header_ids: Ids | None = None
     """A special token of the header, if it has one. Then no document quotes it by chance."""
     writes_bos: bool = True
+    opens_with_eos: bool = False
+    """Whether the template writes EOS first, as OLMo's do, whose BOS is the same token."""
+    trailer: int | None = None
+    """A special token that the template writes last, after the one that ends the last turn."""
 
 
 def recognize(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary) -> Batch:
@@ -89,6 +93,8 @@ def mend(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary, ledge
     closing = run_lengths(batch.ids, last, -1, batch.lengths, chat & (batch.lasts == eos))
     before = _before_spacing(batch, last - closing, batch.offsets[:-1], vocabulary)
     second = (closing > 0) & (closing < batch.lengths) & (batch.ids_at(before) == eos)
+    # Phi-3's template writes EOS after the last turn's stop token, which may be EOS as well.
+    second &= not rules.trailer == rules.closer == eos
     ledger.repaired(batch, "double_eos_collapsed", second)
     batch = batch.trim(np.zeros(len(batch), np.int64), closing * second)
     if batch.mask is None:
