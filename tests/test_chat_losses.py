@@ -139,3 +139,11 @@ def test_what_a_template_writes_after_the_last_eos_passes_verify(tmp_path, trail
     shardsmith.run(source, tmp_path / "out", SMOL, workers=1, chat_template=template)
     assert [row[-len(last_ids) :] for row in ids(tmp_path / "out")] == [last_ids] * 2
     assert shardsmith.verify(tmp_path / "out", workers=1).ok
+
+
+def test_what_follows_a_prompt_that_is_always_written_is_trained(chat):
+    template = (
+        "{% for m in messages %}<|turn|>{{ '<|bot|><|response|>' if m.role == 'assistant' else '<|human|>' }}"
+        "{{ m.content }}<|end|>{% endfor %}<|turn|><|bot|>"
+    )
+    assert chat(template, talk("a", "b", "c", "d")) == [["<|response|>b<|end|>", "<|response|>d<|end|>"]]

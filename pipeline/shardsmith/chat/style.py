@@ -151,7 +151,11 @@ def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
     others = [_after(text, "Probe0x") for text in thought]
     # Some templates end every rendering with the generation prompt, and some with a stop token.
     beyond = waiting[len(shared_start(waiting, *gaps)) :].strip()
-    if prompted != waiting or (beyond and beyond[:2] not in known_stops):
+    tail, between = _after(short, "Probe1x"), _after(long, "Probe1x")
+    # Such a prompt may be shorter than what precedes an answer. It shows in that it also follows the last answer.
+    last = tail[len(shared_start(tail, between)) :].strip()
+    always_prompts = bool(last and between) and waiting.rstrip().endswith(last) and last in gaps[0]
+    if prompted != waiting or always_prompts or (beyond and beyond[:2] not in known_stops):
         others.append(prompted)
     common = shared_start(*gaps, *others)
     # Mistral's [/INST] closes the user's turn and opens the assistant's at once.
@@ -165,7 +169,6 @@ def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
     # A lone token that also opens each block within a turn is the model's to write.
     opens_blocks = bool(MARK.fullmatch(core)) and any(core in _after(text, probes.THOUGHT) for text in thought)
 
-    tail, between = _after(short, "Probe1x"), _after(long, "Probe1x")
     closer, text_ending = _closing(tail, between, core, known_stops)
     stops = {closer, *known_stops}
     call_closer, call_ending = _call_closing(attempt, stops) if template.reads("tool_calls") else (None, "")
