@@ -147,3 +147,12 @@ def test_what_follows_a_prompt_that_is_always_written_is_trained(chat):
         "{{ m.content }}<|end|>{% endfor %}<|turn|><|bot|>"
     )
     assert chat(template, talk("a", "b", "c", "d")) == [["<|response|>b<|end|>", "<|response|>d<|end|>"]]
+
+
+def test_calls_in_two_layouts_are_all_trained_once(chat):
+    first, second = ({"name": name, "arguments": {"n": 1}} for name in ("first", "second"))
+    message = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": first}]}
+    part = {"type": "tool_use", "name": "second", "input": {"n": 1}}
+    others = {"function_call": second}, {"content": [part]}, {"function_call": first}
+    chat("qwen3", *([HI, message | other] for other in others))
+    assert [(text.count('"first"'), text.count('"second"')) for text in chat.texts] == [(1, 1), (1, 1), (1, 0)]

@@ -251,6 +251,14 @@ def _settle_calls(message: Message, forms: Forms) -> None:
         message["tool_calls"] = [_call(_parsed(call, "tool_calls"), forms) for call in calls]
 
 
+def _add_calls(message: Message, calls: list[Any], forms: Forms) -> None:
+    """Add the calls of another layout to a message's `tool_calls`. Some exporters write each call in both layouts."""
+    present = message.get("tool_calls", [])
+    names = {call["function"]["name"] for call in present}
+    settled = [_call(call, forms) for call in calls]
+    message["tool_calls"] = present + [call for call in settled if call["function"]["name"] not in names]
+
+
 def _call(call: Any, forms: Forms) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
@@ -283,7 +291,7 @@ def _from_function_calls(messages: list[Message], forms: Forms) -> None:
             # Mistral's templates want nine letters and digits.
             id = f"call{at:05d}"
             function = _parsed(call, "a function_call")
-            message.setdefault("tool_calls", [_call({"id": id, "type": "function", "function": function}, forms)])
+            _add_calls(message, [{"id": id, "type": "function", "function": function}], forms)
         elif message["role"] == "function" and id:
             messages[at] = {**message, "role": "tool", "tool_call_id": id}
 
@@ -325,7 +333,9 @@ def _from_parts(message: Message, forms: Forms) -> list[Message]:
     if thoughts:
         message["reasoning_content"] = "\n\n".join(thoughts)
     if calls:
-        message["tool_calls"] = calls
+        if "tool_calls" in message:
+            _settle_calls(message, forms)
+        _add_calls(message, calls, forms)
     return results
 
 
