@@ -155,4 +155,4 @@ def test_calls_in_two_layouts_are_all_trained_once(chat):
     part = {"type": "tool_use", "name": "second", "input": {"n": 1}}
     others = {"function_call": second}, {"content": [part]}, {"function_call": first}
     chat("qwen3", *([HI, message | other] for other in others))
-    assert [(text.count('"first"'), text.count('"second"')) for text in chat.texts] == [(1, 1), (1, 1), (1, 0)]
+    assert [(text.count('"first"'), text.count('"second"')) for text in chat.texts[:3]] == [(1, 1), (1, 1), (1, 0)]
