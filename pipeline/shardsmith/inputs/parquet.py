@@ -22,7 +22,7 @@ _FIRST_ROWS, _MOST_ROWS = 8, 1024
 # The rows of one step may all repeat the longest value of a dictionary. Even so, a step is to stay below this size.
 _WORST_STEP_BYTES = 64 << 20
 # Steps of fewer ordinary bytes than this cost more in calls than in decoding.
-_FAIR_STEP_BYTES, _SMALLEST_STEP_BYTES = 64 << 10, 8 << 10
+_FAIR_STEP_BYTES, _SMALLEST_STEP_BYTES = 512 << 10, 8 << 10
 _FEW_ROWS = 32
 _REPEATING_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
 
@@ -113,7 +113,7 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
         rows, size = rows + len(batch), size + (batch_bytes := batch.nbytes)
         step = len(batch) * BATCH_BYTES // max(batch_bytes, 1) if may_join else most
         parquet.reader.set_batch_size(min(max(step, 1), most))
-        if size >= BATCH_BYTES * 3 // 4 or rows >= part.rows or not may_join:
+        if size + batch_bytes // 2 >= BATCH_BYTES or rows >= part.rows or not may_join:
             for selected in select(held[0] if len(held) == 1 else pa.concat_batches(held), columns):
                 yield selected, rows / part.rows
             held, size = [], 0
