@@ -167,6 +167,13 @@ def repairs(output):
     return [tuple(row.values()) for file in files for row in pq.read_table(output / file["path"]).to_pylist()]
 
 
+def repaired(path, out, tokenizer=GPT2, **options):
+    """The documents of a repair that must reject nothing and pass `verify --deep`."""
+    assert shardsmith.repair(path, out, tokenizer, **options).rejected == 0
+    assert shardsmith.verify(out, deep=True).ok
+    return ids(out)
+
+
 def faults(*arguments, **options):
     """The findings of a verification that must fail."""
     with pytest.raises(shardsmith.DataError) as caught:

@@ -13,10 +13,10 @@ from support import (
     MATERIAL,
     faults,
     framed,
-    ids,
     joined,
     kinds,
     prose,
+    repaired,
     write_flat,
     write_megatron,
     write_rows,
@@ -35,12 +35,6 @@ def clean(oracle):
 @pytest.fixture
 def with_bos(oracle):
     return framed(oracle, "mistral", TEXTS, 2, 1)
-
-
-def repaired(path, out, tokenizer=GPT2, **options):
-    assert shardsmith.repair(path, out, tokenizer, **options).rejected == 0
-    assert shardsmith.verify(out, deep=True).ok
-    return ids(out)
 
 
 def kinds_by_shard(*arguments):

@@ -28,6 +28,7 @@ from support import (
     kinds,
     prose,
     rejects,
+    repaired,
     rows,
     write,
     write_datatrove,
@@ -50,12 +51,6 @@ def clean(oracle):
 @pytest.fixture
 def with_bos(oracle):
     return framed(oracle, "mistral", TEXTS, 2, 1)
-
-
-def repaired(path, out, tokenizer=GPT2, **options):
-    assert shardsmith.repair(path, out, tokenizer, **options).rejected == 0
-    assert shardsmith.verify(out, deep=True).ok
-    return ids(out)
 
 
 def test_a_litgpt_header_is_read(tmp_path, out, with_bos):

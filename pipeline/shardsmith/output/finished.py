@@ -91,7 +91,7 @@ class Finished:
         """List only the folders that hold shards and logs, because the folder of the records is as large again."""
         names = ["shards", *(name for name in ("rejects", "repairs") if getattr(self.manifest, name))]
         if self._pending():
-            names.append("pending")
+            names.append(PENDING)
         start = len(self.folder.path)
         return {path[start:].lstrip("/"): stat for name in names for path, stat in (self.folder / name).walk()}
 
