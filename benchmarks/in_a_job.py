@@ -13,7 +13,7 @@ from collections.abc import Callable
 from measuring import CORES
 
 import shardsmith
-from shardsmith.execution.ray_session import loopback_only
+from shardsmith.executors.ray.session import loopback_only
 
 _ROUNDS = 3
 

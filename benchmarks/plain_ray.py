@@ -12,7 +12,7 @@ import tempfile
 
 import numpy as np
 
-from shardsmith.execution.ray_session import loopback_only
+from shardsmith.executors.ray.session import loopback_only
 
 
 class Tokenize:

@@ -13,23 +13,23 @@ from pathlib import Path
 
 import psutil
 
-from shardsmith.commands.sources import list_sources
-from shardsmith.commands.write import Run, flow_for
-from shardsmith.config import resolve
-from shardsmith.digests import digest
-from shardsmith.execution.executors import Executors
-from shardsmith.execution.flow import Flow, Map, Unit
-from shardsmith.execution.task import Advance, libraries
-from shardsmith.execution.worker import Job
-from shardsmith.inputs.columns import Columns
-from shardsmith.inputs.layout import Part
-from shardsmith.inputs.listing import InputFile
-from shardsmith.inputs.reading import Layout
-from shardsmith.output.encoding import as_json
-from shardsmith.output.schema import FORMAT_VERSION, Record, Shard, Stored, file_name
-from shardsmith.result import Counts
+from shardsmith.build.inputs import list_sources
+from shardsmith.build.job import Run, flow_for
+from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.build.unit_task import Job
+from shardsmith.config.resolve import resolve
+from shardsmith.core.digests import digest
+from shardsmith.core.process import tune_process
+from shardsmith.core.results import Counts
+from shardsmith.dataset.schema import FORMAT_VERSION, Record, Shard, StoredFile, file_name
+from shardsmith.dataset.serialization import as_json
+from shardsmith.executors.selection import Executors
+from shardsmith.executors.task import Advance, libraries
+from shardsmith.sources.columns import Columns
+from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.layout import Part
+from shardsmith.sources.reading import Layout
 from shardsmith.storage import Location
-from shardsmith.tuning import tune_process
 
 UNITS_IN_A_FILE = 16
 _ROWS, _TOKENS = 7_000, 7_500_000
@@ -81,7 +81,7 @@ class Pretended(Job):
             counts=counts,
             length_histogram=[0, 0, 0, 2, 30, 200, 700, 1400, 1900, 1500, 800, 300, 120, 40, 8],
             shards=[Shard(**self._file(unit, "shards"), documents=kept, sequences=kept, tokens=_TOKENS, side_files=[])],
-            rejects=[Stored(**self._file(unit, "rejects")) for _ in range(counts.rejected)],
+            rejects=[StoredFile(**self._file(unit, "rejects")) for _ in range(counts.rejected)],
             repairs=[],
         )
         Path(self.output.path, record.path).write_bytes(as_json(record))

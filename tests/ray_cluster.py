@@ -63,7 +63,7 @@ def hide_from_one_node(folder):
 
 
 def serve():
-    from shardsmith.execution.ray_session import loopback_only
+    from shardsmith.executors.ray.session import loopback_only
 
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)

@@ -53,8 +53,8 @@ def plant(monkeypatch, target, kind):
 @pytest.mark.parametrize(
     ("target", "kind"),
     [
-        ("tokenizer.library.offsets_of", IndexError),
-        ("tokenizer.engine.Engine.encode", ValueError),
+        ("tokenizer.kernels.library.offsets_of", IndexError),
+        ("tokenizer.kernels.engine.Engine.encode", ValueError),
         ("tokenizer.tokenizers_backend.TokenizersBackend.added_around", KeyError),
         ("tokenizer.tokenizers_backend._sentencepiece_decoder", ValueError),
         ("storage.listing.local_stat", TypeError),
@@ -79,7 +79,7 @@ def test_a_bug_in_reading_a_remote_listing_is_no_storage_error(s3, out, monkeypa
 
 def test_a_bug_in_preparing_a_shortcut_is_not_passed_over(run_on, monkeypatch):
     monkeypatch.setattr("shardsmith.tokenizer.tokenizers_backend._BYTES_BEFORE_SHORTCUT", 0)
-    plant(monkeypatch, "tokenizer.sentencepiece._prefixes", ValueError)
+    plant(monkeypatch, "tokenizer.kernels.sentencepiece._prefixes", ValueError)
     with pytest.raises(ValueError, match="planted"):
         run_on(["a"], "mistral")
 
@@ -134,7 +134,7 @@ def test_every_command_exits_4(command, source, finished, tmp_path, out):
 
 def test_json_and_logs_hold_the_traceback_without_credentials(source, tmp_path, out):
     leak = "raise IndexError('planted s3://b/k?sig=HUSH1 HUSH-option ' + os.environ['AWS_SECRET_ACCESS_KEY'])"
-    env = injected(tmp_path, "execution.worker:counted", leak) | {"AWS_SECRET_ACCESS_KEY": "HUSH-variable"}
+    env = injected(tmp_path, "build.unit_task:counted", leak) | {"AWS_SECRET_ACCESS_KEY": "HUSH-variable"}
     flags = "--json", "--log-format", "json", "--output-storage-options", "secret=HUSH-option"
     done = call(env, "run", source, "-o", out, "-t", GPT2, *flags)
     printed, logged = json.loads(done.stdout), [json.loads(line) for line in done.stderr.splitlines()][-1]
@@ -144,32 +144,30 @@ def test_json_and_logs_hold_the_traceback_without_credentials(source, tmp_path, 
     assert "HUSH" not in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("target", ["summary:summarize", "progress:naturalsize"])
+@pytest.mark.parametrize("target", ["cli.summary:summarize", "core.progress:naturalsize"])
 def test_a_bug_in_the_summary_or_in_a_background_thread(target, source, tmp_path, out):
     assert_bug(call(injected(tmp_path, target, BUG), "run", source, "-o", out, "-t", GPT2))
 
 
 def test_a_bug_in_a_helper_process(source, tmp_path, out):
     statement = "raise IndexError('planted') if 'isolation' in sys.argv[0] else MemoryError()"
-    env = injected(tmp_path, "execution.worker:counted", statement)
+    env = injected(tmp_path, "build.unit_task:counted", statement)
     assert_bug(call(env, "run", source, "-o", out, "-t", GPT2))
     assert rejects(out) == []
 
 
 def test_a_driver_without_memory_is_no_bug(source, tmp_path, out):
-    done = call(
-        injected(tmp_path, "execution.plan:make_plan", "raise MemoryError"), "run", source, "-o", out, "-t", GPT2
-    )
+    done = call(injected(tmp_path, "build.plan:make_plan", "raise MemoryError"), "run", source, "-o", out, "-t", GPT2)
     assert (done.returncode, "Traceback" in done.stderr, "out of memory" in done.stderr) == (3, False, True)
 
 
 @pytest.mark.parametrize(
     "target",
     [
-        "execution.worker:counted",
-        "execution.ray_actor:Hired.__init__",
-        "execution.ray_actor:Actor._run",
-        "execution.ray_data:drain",
+        "build.unit_task:counted",
+        "executors.ray.actor:WorkerState.__init__",
+        "executors.ray.actor:Actor._run",
+        "executors.ray.actor_pool:drain",
     ],
 )
 def test_a_bug_on_a_ray_actor_or_in_the_ray_driver(target, source, tmp_path, out):
@@ -188,7 +186,7 @@ class BrokenStage:
 def failure_of_a_dataset():
     import ray.data
 
-    from shardsmith.stage.blocks import map_blocks, own_errors
+    from shardsmith.build.ray_dataset.blocks import map_blocks, own_errors
 
     with pytest.raises(shardsmith.InternalError) as caught, own_errors():
         map_blocks(ray.data.from_arrow(pa.table({"text": ["a"]})), BrokenStage(), 1).materialize()

@@ -11,7 +11,8 @@ import pytest
 
 import shardsmith
 from chat_support import CHATML, SMOL, talk, write_chat
-from shardsmith.chat import setup, shapes
+from shardsmith.chat import setup
+from shardsmith.chat.fast import shapes
 from support import LLAMA3, MATERIAL, cli, ids, kinds, rejects, rows, write_rows
 from template_support import TOOLS, TRL_TEMPLATES, added_ids, calling, marked, result, stand_in
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import shardsmith
-from shardsmith.options import COMMANDS, describe_options
+from shardsmith.config.options import COMMANDS, describe_options
 from support import COMMAND, GPT2, MATERIAL, ROOT, cli, cli_json, contents, documents, ids, write
 
 

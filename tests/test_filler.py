@@ -8,7 +8,8 @@ import pytest
 
 import shardsmith
 from filler_support import MODELS, RUNS, write_faulty, write_litgpt
-from shardsmith.commands import verify, write
+from shardsmith.audit import verify
+from shardsmith.build import job
 from support import (
     GPT2,
     GPT2_EOS,
@@ -44,16 +45,16 @@ def clean(oracle):
 @pytest.fixture
 def one_tokenizer(monkeypatch):
     """Load the tokenizer once in a test of many calls, because loading is what takes time."""
-    loaded, load = [], write.load
+    loaded, load = [], job.load
 
     def load_once(settings):
         if not loaded:
             loaded.append(load(settings))
         return loaded[0]
 
-    for module in write, verify:
+    for module in job, verify:
         monkeypatch.setattr(module, "load", load_once)
-    monkeypatch.setattr(verify.Finished, "frozen_tokenizer", lambda output: loaded[0])
+    monkeypatch.setattr(verify.DatasetReader, "frozen_tokenizer", lambda output: loaded[0])
 
 
 @pytest.mark.usefixtures("one_tokenizer")

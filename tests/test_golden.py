@@ -13,10 +13,10 @@ import pytest
 import shardsmith
 from golden_support import ANSWERS, CONVERSATIONS, CONVERTED, REPAIRED, TEXTS, copy_golden, documents_of
 from pack_support import pieces
-from shardsmith.commands import packable
+from shardsmith.dataset import shard_reader
 from shardsmith.formats import parquet
-from shardsmith.inputs import shard_contents
-from shardsmith.packing import plan
+from shardsmith.packing import compatibility
+from shardsmith.shuffle import partitioning
 from support import ROOT, cli, contents, ids, manifest, rejects, shard_paths, write, write_rows
 
 # The command, inputs, tokenizer and options of each output that `run` or `repair` continues.
@@ -198,8 +198,8 @@ def test_new_recipe_fields_with_defaults_change_nothing(golden, tmp_path):
     assert count >= 4
     (package / "recipe.py").write_text(source)
     script = """if True:
-        import shardsmith, shardsmith.recipe
-        assert "added_later" in shardsmith.recipe.Recipe.__struct_fields__
+        import shardsmith, shardsmith.core.recipe
+        assert "added_later" in shardsmith.core.recipe.Recipe.__struct_fields__
         results = [
             shardsmith.run("inputs/text", "outputs/parquet", "tokenizers/tiny"),
             shardsmith.run("inputs/chat", "outputs/chat", "tokenizers/tiny"),
@@ -222,7 +222,7 @@ def test_a_stored_pack_is_refilled_with_the_stored_bytes(golden, name, damage):
     output = golden / "outputs" / name
     listed, rows, files = manifest(output), pieces(output), contents(output, "shards/**/*")
     damage(output)
-    if listed["recipe"]["packing"]["shuffle_version"] != plan.SHUFFLE_VERSION:
+    if listed["recipe"]["packing"]["shuffle_version"] != partitioning.SHUFFLE_VERSION:
         with pytest.raises(shardsmith.ConfigError, match="shuffle"):
             pack_again(golden, name)
         return
@@ -240,7 +240,7 @@ def test_a_pack_of_another_shuffle_is_never_refilled(golden, monkeypatch, name, 
     output = golden / "outputs" / name
     damage(output)
     before = contents(output)
-    monkeypatch.setattr(packable, "SHUFFLE_VERSION", plan.SHUFFLE_VERSION + 1)
+    monkeypatch.setattr(compatibility, "SHUFFLE_VERSION", partitioning.SHUFFLE_VERSION + 1)
     with pytest.raises(shardsmith.ConfigError, match=r"another version of the shuffle.*new output folder"):
         pack_again(golden, name)
     assert contents(output) == before
@@ -250,7 +250,7 @@ def test_a_pack_of_another_shuffle_that_has_no_shard_is_redone_whole(golden, mon
     output = golden / "outputs/packed"
     leave_unfinished(output)
     shutil.rmtree(output / "shards")
-    monkeypatch.setattr(packable, "SHUFFLE_VERSION", plan.SHUFFLE_VERSION + 1)
+    monkeypatch.setattr(compatibility, "SHUFFLE_VERSION", partitioning.SHUFFLE_VERSION + 1)
     result = pack_again(golden, "packed")
     assert (result.shards_written, result.shards_skipped) == (3, 0)
     assert documents_of(output) == TEXTS | CONVERSATIONS
@@ -265,14 +265,19 @@ SHUFFLES = {
 
 def test_the_shuffle_does_not_change_without_a_new_version(golden, tmp_path, monkeypatch):
     """The stored packs are too small for several windows, spills or rounds, so this test shrinks the sizes."""
-    sizes, digests = SHUFFLES[plan.SHUFFLE_VERSION]
-    assert sizes == (plan.WINDOW_TOKENS, plan._MOST_PILES, shard_contents.BATCH_TOKENS, parquet.GROUP_TOKENS)
+    sizes, digests = SHUFFLES[partitioning.SHUFFLE_VERSION]
+    assert sizes == (
+        partitioning.WINDOW_TOKENS,
+        partitioning._MOST_PILES,
+        shard_reader.BATCH_TOKENS,
+        parquet.GROUP_TOKENS,
+    )
     for file, count in ("a", 400), ("b", 30), ("c", 30):
         write(tmp_path / f"in/{file}.parquet", [f"{file}{row} " + "x" * (row * 37 % 61) for row in range(count)])
     shardsmith.run(tmp_path / "in", tmp_path / "tokens", golden / "tokenizers/tiny", format="megatron")
-    monkeypatch.setattr(plan, "WINDOW_TOKENS", 2000)
-    monkeypatch.setattr(plan, "_MOST_PILES", 3)
-    monkeypatch.setattr(shard_contents, "BATCH_TOKENS", 700)
+    monkeypatch.setattr(partitioning, "WINDOW_TOKENS", 2000)
+    monkeypatch.setattr(partitioning, "_MOST_PILES", 3)
+    monkeypatch.setattr(shard_reader, "BATCH_TOKENS", 700)
     found = []
     for number, options in enumerate([{}, {"seq_len": 48}, {"seq_len": 48, "strategy": "concatenate"}]):
         packed = tmp_path / f"packed-{number}"

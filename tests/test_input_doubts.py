@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardsmith
-from shardsmith.inputs.columns import Columns
-from shardsmith.inputs.selecting import select
+from shardsmith.sources.columns import Columns
+from shardsmith.sources.selecting import select
 from support import GPT2, GPT2_EOS, LLAMA3, MATERIAL, cli, contents, documents, ids, rows, write, write_flat
 
 A, B, C = ([id, GPT2_EOS] for id in (64, 65, 66))

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardsmith
-from shardsmith.inputs import jsonl, jsonl_lines
-from shardsmith.inputs.columns import Columns
-from shardsmith.inputs.layout import Part
+from shardsmith.sources import jsonl, jsonl_lines
+from shardsmith.sources.columns import Columns
+from shardsmith.sources.layout import Part
 from support import GPT2, GPT2_EOS, cli_json, contents, documents, ids, manifest, rejects, rows, write
 
 A, B = [64, GPT2_EOS], [65, GPT2_EOS]

@@ -23,7 +23,8 @@ from packaging.utils import canonicalize_name
 
 import shardsmith
 from jobs_support import UNSHARE, Head, wait_for
-from shardsmith import cli, config
+from shardsmith import cli
+from shardsmith.config import resolve
 from support import GPT2, GPT2_EOS, MATERIAL, ROOT, contents, documents, ids, write
 
 SUBMIT = [sys.executable, ROOT / "jobs/submit.py"]
@@ -277,7 +278,7 @@ def test_the_manifests_commands_and_settings_are_valid(tmp_path):
         del given["json"]
         file = given.pop("config")
         assert file in (None, "/etc/shardsmith/job.yaml")
-        settings = config.resolve(given.pop("command"), given, file and tmp_path / "job.yaml")
+        settings = resolve.resolve(given.pop("command"), given, file and tmp_path / "job.yaml")
         for [group] in (cluster["workerGroupSpecs"] for cluster in CLUSTERS if file):
             assert settings["workers"] == group["maxReplicas"] * int(group["rayStartParams"]["num-cpus"])
 

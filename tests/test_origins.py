@@ -11,7 +11,7 @@ import pytest
 import shardsmith
 from golden_support import copy_golden, point_at_copy
 from pack_support import pieces, stored_rows
-from shardsmith.commands import lost_documents
+from shardsmith.audit import lost_documents
 from support import GPT2, cli, contents, faults, manifest, prose, shard_paths
 
 A, B, C = prose(30, seed=1), prose(20, seed=2), prose(10, seed=3)
@@ -103,7 +103,7 @@ def test_an_origin_that_has_only_grown_or_moved_is_fine(corpus, out, tmp_path, h
 @pytest.mark.parametrize("how", WAYS)
 def test_no_shard_is_read_while_the_origin_has_its_files(corpus, out, monkeypatch, how):
     derive(how, corpus.tokens, out)
-    monkeypatch.setattr(lost_documents, "ShardContents", lambda *_: pytest.fail("a shard was read"))
+    monkeypatch.setattr(lost_documents, "ShardReader", lambda *_: pytest.fail("a shard was read"))
     assert shardsmith.verify(out).ok
     os.utime(corpus.folder / "a.jsonl", (5, 5))
     if how != "migrate":
@@ -118,7 +118,7 @@ def test_no_shard_is_read_while_the_origin_has_its_files(corpus, out, monkeypatc
 def test_a_new_file_in_the_origin_is_seen_from_the_manifests(corpus, out, monkeypatch):
     derive("pack", corpus.tokens, out)
     corpus.update(c=C)
-    monkeypatch.setattr(lost_documents, "ShardContents", lambda *_: pytest.fail("a shard was read"))
+    monkeypatch.setattr(lost_documents, "ShardReader", lambda *_: pytest.fail("a shard was read"))
     assert shardsmith.verify(out).notes == []
 
 

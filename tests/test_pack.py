@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import shardsmith
 from chat_support import SMOL, talk, write_chat
 from pack_support import pieces, stored_rows, textbook_rows, unpacked
-from shardsmith.inputs.shard_contents import ShardContents
-from shardsmith.output.finished import Finished
-from shardsmith.packing import plan
+from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.packing.best_fit import best_fit
+from shardsmith.shuffle import partitioning
 from shardsmith.storage import Location
 from support import (
     GPT2,
@@ -77,7 +77,7 @@ def test_a_shuffle_keeps_every_document_in_even_shards(tokens, expected, out, na
 
 
 def test_the_order_is_global_and_follows_the_seed(tokens, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "WINDOW_TOKENS", 2000)
+    monkeypatch.setattr(partitioning, "WINDOW_TOKENS", 2000)
     orders = []
     for seed in 0, 1:
         shardsmith.pack(tokens, tmp_path / str(seed), seed=seed, shard_tokens=5000)
@@ -148,7 +148,7 @@ def test_no_token_is_lost_or_repeated(tmp_path_factory, lengths, seq_len, strate
     shardsmith.repair(write_datatrove(folder / "in/x.ds", lists), folder / "tokens", GPT2)
     options = {"seq_len": seq_len, "strategy": strategy} if seq_len else {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "WINDOW_TOKENS", window)
+        patch.setattr(partitioning, "WINDOW_TOKENS", window)
         shardsmith.pack(folder / "tokens", folder / "out", shard_tokens=shard_tokens, seed=seed, **options)
     assert unpacked(folder / "out") == {(0, "x.ds", row): ids for row, ids in enumerate(lists)}
 
@@ -272,8 +272,8 @@ def test_windows_keep_their_cut_edges(tmp_path, expected, out):
 @pytest.mark.parametrize("options", [{"seq_len": 64}, {"seq_len": 64, "format": "olmo"}, {"format": "llmc"}])
 def test_a_token_offset_leads_to_its_source_row(tokens, expected, out, options):
     shardsmith.pack(tokens, out, **options)
-    output = Finished(Location.of(str(out)))
-    shard = ShardContents(output.input(output.manifest.shards[0]), output.head.recipe)
+    output = DatasetReader(Location.of(str(out)))
+    shard = ShardReader(output.input(output.manifest.shards[0]), output.head.recipe)
     stream = [id for row in stored_rows(out) for id in row["input_ids"]]
     assert output.manifest.shards[0].stored_ids(output.head.recipe) == len(stream)
     for offset in range(0, len(stream), 997):
@@ -286,7 +286,7 @@ def test_a_token_offset_leads_to_its_source_row(tokens, expected, out, options):
 
 
 def test_shards_of_many_row_groups_and_memory_that_does_not_grow(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "WINDOW_TOKENS", 1_500_000)
+    monkeypatch.setattr(partitioning, "WINDOW_TOKENS", 1_500_000)
     random = np.random.default_rng(0)
     # Words with a space before them encode as they are, in any order.
     lists = [

@@ -12,7 +12,7 @@ import shardsmith
 from chat_support import CHATML, SMOL, talk, write_chat
 from pack_support import forge, stored_rows
 from shardsmith import ConfigError, DataError, StorageError
-from shardsmith.packing import filling
+from shardsmith.packing import reduce_stage
 from support import (
     COMMAND,
     GPT2,
@@ -126,7 +126,7 @@ def test_two_packings_never_mix(source, tokens, packed, tmp_path, out):
 
 
 def test_a_changed_scratch_file_is_never_packed(tokens, packed, out, monkeypatch):
-    process = filling.Filling.process
+    process = reduce_stage.Filling.process
 
     def after_damage(*arguments):
         for path in out.glob(".shardsmith-*"):
@@ -134,7 +134,7 @@ def test_a_changed_scratch_file_is_never_packed(tokens, packed, out, monkeypatch
         return process(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="was removed or changed"):
-        patch.setattr(filling.Filling, "process", after_damage)
+        patch.setattr(reduce_stage.Filling, "process", after_damage)
         shardsmith.pack(tokens, out, workers=1, **OPTIONS)
     assert not list(out.glob(".shardsmith-*"))
     shardsmith.pack(tokens, out, **OPTIONS)

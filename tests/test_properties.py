@@ -13,11 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardsmith
-from shardsmith.batch import Batch, flatten
-from shardsmith.ledger import Ledger
-from shardsmith.rules import padding, tokens
-from shardsmith.tokenizer import conversion, matching, vocabulary
-from shardsmith.tokenizer.ranks import Definition
+from shardsmith.core.batch import Batch, flatten
+from shardsmith.core.ledger import Ledger
+from shardsmith.steps import padding, tokens
+from shardsmith.tokenizer import vocabulary
+from shardsmith.tokenizer.files import conversion
+from shardsmith.tokenizer.files.ranks import Definition
+from shardsmith.tokenizer.kernels import matching
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from support import GPT2, GPT2_EOS, MATERIAL, documents, rejects, rows, write
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import shardsmith
-from shardsmith.execution import ray_data
+from shardsmith.executors.ray import actor_pool
 from support import COMMAND, GPT2, MATERIAL, cli, cli_json, contents, documents, write
 
 
@@ -85,7 +85,7 @@ def test_a_private_instance_talks_to_loopback_only(corpus, out, tmp_path):
 def test_ray_still_starts_its_api_server_where_we_stop_it():
     program = """
 import inspect
-from shardsmith.execution.ray_session import loopback_only
+from shardsmith.executors.ray.session import loopback_only
 with loopback_only():
     from ray._private import node
 source = inspect.getsource(node)
@@ -128,7 +128,7 @@ def test_a_killed_actor_changes_nothing(slow, out, tmp_path):
 
 
 def run_with_two_retries(source, out):
-    with mock.patch.object(ray_data, "_RETRIES", 2), pytest.raises(shardsmith.StorageError) as caught:
+    with mock.patch.object(actor_pool, "_RETRIES", 2), pytest.raises(shardsmith.StorageError) as caught:
         shardsmith.run(source, out, GPT2)
     return str(caught.value)
 

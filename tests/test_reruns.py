@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardsmith
-from shardsmith.execution import flow
+from shardsmith.build import pipeline
 from shardsmith.storage import Location
 from support import GPT2, GPT2_EOS, MATERIAL, contents, manifest, write
 
@@ -102,14 +102,14 @@ def test_the_loser_of_two_runs_on_s3_leaves_no_document_twice(s3, tmp_path, monk
     prefix, options = f"{s3.bucket()}/out", {"output_storage_options": {"endpoint_url": s3.endpoint}, "prune": True}
     if not is_first_run:
         run(write(tmp_path / "old.parquet", ["a"]), f"s3://{prefix}", **options)
-    screen = flow.screen
+    screen = pipeline.screen
 
     def overtaken(*arguments):
-        monkeypatch.setattr(flow, "screen", screen)
+        monkeypatch.setattr(pipeline, "validate_text", screen)
         run(write(tmp_path / "winner.parquet", ["a", "b", "c"]), f"s3://{prefix}", **options)
         return screen(*arguments)
 
-    monkeypatch.setattr(flow, "screen", overtaken)
+    monkeypatch.setattr(pipeline, "validate_text", overtaken)
     with pytest.raises(shardsmith.StorageError, match="Another run has taken over"):
         run(write(tmp_path / "loser.parquet", ["a", "b"]), f"s3://{prefix}", **options)
     assert first_ids(map(s3.fs.cat_file, s3.fs.glob(f"{prefix}/shards/*.npy"))) == [A, B, C]

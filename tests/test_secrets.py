@@ -7,7 +7,7 @@ import pytest
 
 import shardsmith
 from faulty_web import Web
-from shardsmith.redaction import redact
+from shardsmith.core.redaction import redact
 from support import GPT2, cli, contents, manifest, rows, write, write_rows
 
 TEMPLATE = b"""{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardsmith
-from shardsmith.tokenizer import engine, library, tokenizers_backend
+from shardsmith.tokenizer import tokenizers_backend
+from shardsmith.tokenizer.kernels import engine, library
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from support import MATERIAL, added_token, contents, documents, edited, framed, ids, rows, write
 

@@ -186,7 +186,7 @@ def test_a_dataset_does_not_replace_the_shards_of_files(cluster, run_on, out):
 
 def test_views_inside_other_columns_pass_through():
     # Under pytest, Ray raises on such a block where it would otherwise fall back on Arrow's own serializer.
-    from shardsmith.stage.tokenizing import _take
+    from shardsmith.build.ray_dataset.tokenizing import _take
 
     view = pa.string_view()
     cases = {pa.list_(view): ["x"], pa.struct({"site": view}): {"site": "y"}, pa.map_(view, view): [("k", "v")]}

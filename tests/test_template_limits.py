@@ -6,7 +6,8 @@ import pytest
 
 import shardsmith
 from chat_support import CHATML, SMOL, talk, write_chat
-from shardsmith.chat import limits, tracing
+from shardsmith.chat import limits
+from shardsmith.chat.fast import tracing
 from shardsmith.chat.messages import Conversation, Refused
 from shardsmith.chat.template import Source, Template
 from support import cli

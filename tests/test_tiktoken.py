@@ -9,7 +9,7 @@ import yaml
 from tiktoken.load import load_tiktoken_bpe
 
 import shardsmith
-from shardsmith.tokenizer import conversion
+from shardsmith.tokenizer.files import conversion
 from support import FOREIGN, MATERIAL, ROOT, WORDS, cli, cli_json, documents, ids, manifest, rejects, write
 
 TEXTS = [

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import shardsmith
-from shardsmith.execution import together
+from shardsmith.build import coalesce
 from support import (
     GPT2,
     GPT2_EOS,
@@ -35,19 +35,19 @@ FILES = 48
 @pytest.fixture
 def joined(monkeypatch):
     """How many files each batch had that held several."""
-    sizes, sift = [], together._sift
+    sizes, sift = [], coalesce._sift
 
     def noted(*arguments):
         sizes.append(len(sifted := sift(*arguments)))
         return sifted
 
-    monkeypatch.setattr(together, "_sift", noted)
+    monkeypatch.setattr(coalesce, "_sift", noted)
     return sizes
 
 
 def alone(command, *arguments, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(together, "_STORED_BYTES", -1)
+        patch.setattr(coalesce, "_STORED_BYTES", -1)
         return command(*arguments, **options)
 
 

@@ -2,9 +2,9 @@
 
 from shardsmith._version import __version__
 from shardsmith.api import doctor, migrate, pack, repair, report, run, show, tokenize, verify
-from shardsmith.errors import ConfigError, DataError, InternalError, ShardsmithError, StorageError
-from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
-from shardsmith.viewing.result import Report, Showing
+from shardsmith.core.errors import ConfigError, DataError, InternalError, ShardsmithError, StorageError
+from shardsmith.core.results import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
+from shardsmith.viewing.views import Report, Showing
 
 __all__ = [
     "Comparison",

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TypeGuard, Unpack, cast, overload
 
 from shardsmith.commands import perform
-from shardsmith.config import resolve
-from shardsmith.errors import ConfigError
-from shardsmith.options import (
+from shardsmith.config.options import (
     DoctorOptions,
     MigrateOptions,
     PackOptions,
@@ -20,8 +18,10 @@ from shardsmith.options import (
     TokenizeOptions,
     VerifyOptions,
 )
-from shardsmith.result import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
-from shardsmith.viewing.result import Report, Showing
+from shardsmith.config.resolve import resolve
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.results import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
+from shardsmith.viewing.views import Report, Showing
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -55,7 +55,7 @@ def run(
     given = {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}
     if _is_dataset(inputs):
         settings = resolve("run", given | {"inputs": "dataset"}, config)
-        from shardsmith.stage.writing import write
+        from shardsmith.build.ray_dataset.writing import write
 
         return write(inputs, settings | {"inputs": []})
     settings = resolve("run", given, config)
@@ -81,7 +81,7 @@ def tokenize(
     if not _is_dataset(dataset):
         raise ConfigError(f"tokenize takes a ray.data.Dataset, not {type(dataset).__name__}. For files, use run.")
     settings = resolve("tokenize", {"tokenizer": tokenizer, **options}, config)
-    from shardsmith.stage.tokenizing import tokenize as command
+    from shardsmith.build.ray_dataset.tokenizing import tokenize as command
 
     return command(dataset, settings)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shardsmith.batch import Batch
-from shardsmith.chat.encoding import ChatEncoder
+from shardsmith.chat.encoder import ChatEncoder
 from shardsmith.chat.setup import Chat, Unusable, find_chat
-from shardsmith.options import Settings
-from shardsmith.result import Symptom
+from shardsmith.config.options import Settings
+from shardsmith.core.batch import Batch
+from shardsmith.core.results import Symptom
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.special import Claims, from_ids
 
@@ -80,7 +80,7 @@ def examine(encoder: Encoder, claims: Claims, settings: Settings) -> Examination
 def _stretches(batch: Batch, encoder: Encoder) -> Sample:
     assert batch.mask is not None
     bounds = np.flatnonzero(np.diff(batch.mask, prepend=~batch.mask[0], append=~batch.mask[-1]))
-    texts = encoder.vocabulary.spell(batch.ids, bounds).to_pylist()
+    texts = encoder.vocabulary.decode_bytes(batch.ids, bounds).to_pylist()
     return [(text.decode(errors="replace"), bool(batch.mask[at])) for text, at in zip(texts, bounds, strict=False)]
 
 

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from shardsmith.batch import CHAT, ENDS, Batch, Ids, among, offsets_of
-from shardsmith.ledger import Ledger
-from shardsmith.rules.turns import TurnRules
+from shardsmith.core.batch import CHAT, ENDS, Batch, Ids, among, offsets_of
+from shardsmith.core.ledger import Ledger
+from shardsmith.steps.turns import TurnRules
 from shardsmith.tokenizer.encoder import Encoder
 
 _SPELLINGS = (
@@ -43,7 +43,7 @@ def replace_literal_stops(batch: Batch, rules: TurnRules, encoder: Encoder, ledg
     starts = np.maximum(starts, ends - _TAIL_TOKENS)
     bounds = offsets_of(ends - starts)
     tails = batch.ids[np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], ends - starts)]
-    texts = encoder.vocabulary.spell(tails, bounds)
+    texts = encoder.vocabulary.decode_bytes(tails, bounds)
     literal = np.array(pc.match_substring_regex(texts, _IN_BYTES))
     # A real special token may have one of these spellings too.
     literal &= ~among(batch.ids_at(ends - 1), encoder.roles.special) & ~among(batch.ids_at(ends - 2), rules.stops)
@@ -76,7 +76,7 @@ def replace_literal_stops(batch: Batch, rules: TurnRules, encoder: Encoder, ledg
 
 def _without_literal(ids: Ids, encoder: Encoder) -> tuple[int, list[int]]:
     """Return how many tokens lie wholly before the spelling, and the ids of the text that shares a token with it."""
-    pieces: list[bytes] = encoder.vocabulary.spell(ids, np.arange(len(ids) + 1)).to_pylist()
+    pieces: list[bytes] = encoder.vocabulary.decode_bytes(ids, np.arange(len(ids) + 1)).to_pylist()
     text = b"".join(pieces)
     found = re.search(_ENDING.encode(), text)
     assert found

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardsmith.batch import Batch, Flags, Ids, Offsets, as_binary, offsets_of, raw_bytes
-from shardsmith.chat.marks import find_marks
-from shardsmith.chat.skeletons import Spans
-from shardsmith.ledger import Ledger
+from shardsmith.chat.fast.compiled_templates import Spans
+from shardsmith.chat.sentinels import find_sentinels
+from shardsmith.core.batch import Batch, Flags, Ids, Offsets, as_binary, offsets_of, raw_bytes
+from shardsmith.core.ledger import Ledger
 from shardsmith.tokenizer.encoder import Encoder
 
 
@@ -19,7 +19,7 @@ def train_turns(
 ) -> Batch:
     """`encoder` knows the ids in `marks` by the marks that stand in the `text`."""
     data, starts = raw_bytes(batch.rows["text"])
-    in_text, in_ids = find_marks(data), batch.positions(marks)
+    in_text, in_ids = find_sentinels(data), batch.positions(marks)
     if len(odd := np.flatnonzero(np.diff(in_text.searchsorted(starts) - in_ids.searchsorted(batch.offsets)))):
         detail = "its ids have other special tokens than the template wrote"
         batch = ledger.drop(batch, "unproven_turn", dict.fromkeys(odd.tolist(), detail))
@@ -93,16 +93,16 @@ def _starts(batch: Batch, rows: Offsets, anchors: Offsets, texts: pa.Array, enco
     sizes = pc.binary_length(texts).to_numpy().copy()
     first = first_token(sizes)
     trained = batch.ids[_between(first, anchors, len(batch.ids))]
-    data, bounds = raw_bytes(vocabulary.spell(trained, offsets_of(anchors - first)))
+    data, bounds = raw_bytes(vocabulary.decode_bytes(trained, offsets_of(anchors - first)))
     proven = np.array(pc.equal(_slices(data, np.maximum(bounds[1:] - sizes, bounds[:-1]), bounds[1:]), texts))
 
     # Where the tokenizer normalizes, the text has another size in the ids.
     if len(others := np.flatnonzero(~proven).tolist()):
         given = [text.decode() for text in texts.take(others).to_pylist()]
-        for turn, text, spelled in zip(others, given, encoder.respell(given), strict=True):
+        for turn, text, spelled in zip(others, given, encoder.roundtrip(given), strict=True):
             alone = spelled.removeprefix(b" ") if not text.startswith(" ") or encoder.adds_space else spelled
             window = batch.ids[max(floor[turn], anchors[turn] - len(spelled) - 1) : anchors[turn]]
-            stored = vocabulary.spell(window, np.array([0, len(window)]))[0].as_py()
+            stored = vocabulary.decode_bytes(window, np.array([0, len(window)]))[0].as_py()
             # A special token may swallow the whitespace beside it.
             whole = alone.decode(errors="surrogateescape")
             for form in (

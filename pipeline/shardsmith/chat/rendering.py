@@ -13,23 +13,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import Batch, Flags, raw_bytes
 from shardsmith.chat import probes
-from shardsmith.chat.holes import Hole
+from shardsmith.chat.fast.compiled_templates import Filled, Filler, Spans
+from shardsmith.chat.fast.holes import Hole
+from shardsmith.chat.fast.shapes import Shape, Shapes
+from shardsmith.chat.fast.table import Table, table_of
 from shardsmith.chat.ignored import IgnoredKeys
 from shardsmith.chat.limits import Runaway
-from shardsmith.chat.marks import LEAD, Marks
 from shardsmith.chat.messages import Conversation, Refused
 from shardsmith.chat.outline import Outline, with_tools
-from shardsmith.chat.shapes import Shape, Shapes
-from shardsmith.chat.skeletons import Filled, Filler, Spans
-from shardsmith.chat.style import Style
-from shardsmith.chat.table import Table, table_of
+from shardsmith.chat.reference import TurnFinder
+from shardsmith.chat.sentinels import LEAD, Sentinels
+from shardsmith.chat.style import TurnDelimiters
 from shardsmith.chat.template import Template
-from shardsmith.chat.turns import TurnFinder
-from shardsmith.errors import ConfigError
-from shardsmith.ledger import IGNORED_KEY, Ledger
-from shardsmith.tokenizer.spotting import Spotter
+from shardsmith.core.batch import Batch, Flags, raw_bytes
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.ledger import IGNORED_KEY, Ledger
+from shardsmith.tokenizer.pattern_search import MultiPatternSearch
 
 EXAMPLE = "is_example"
 """The column that marks the first row of each shape in a batch, and every row that has no shape."""
@@ -64,11 +64,11 @@ class _Others:
 
 
 class Renderer:
-    def __init__(self, template: Template, marks: Marks, style: Style, drop_reasoning: bool) -> None:
+    def __init__(self, template: Template, marks: Sentinels, style: TurnDelimiters, drop_reasoning: bool) -> None:
         self._template, self._marks, self._style = template, marks, style
         self._shapes = Shapes(template, marks, style)
         self._filler, self._finder = Filler(self._shapes), TurnFinder(template, marks, style, drop_reasoning)
-        self._spotter = Spotter(list(marks.names))
+        self._search = MultiPatternSearch(list(marks.names))
         self._keys = IgnoredKeys(template)
 
     def render(self, batch: Batch, ledger: Ledger) -> tuple[Batch, Spans]:
@@ -100,9 +100,9 @@ class Renderer:
         return batch, Spans(batch.rows["row"].to_numpy()[row], message, start, stop, wanted > 0)
 
     def _enter(self, batch: Batch, table: Table, rows: np.ndarray, others: _Others, ledger: Ledger) -> None:
-        spelled = np.diff(np.append(0, self._spotter.spot(table.contents).cumsum())[table.offsets]) > 0
+        spelled = np.diff(np.append(0, self._search.find_any(table.contents).cumsum())[table.offsets]) > 0
         if len(rows):
-            spelled[rows] = self._spotter.spot(pa.array(others.own_texts, pa.large_binary()))
+            spelled[rows] = self._search.find_any(pa.array(others.own_texts, pa.large_binary()))
         ledger.repaired(batch, "special_kept_as_text", spelled)
         for name, repaired in others.repairs.items():
             ledger.repaired(batch, name, _flags(repaired, len(batch)))

@@ -13,19 +13,19 @@ import msgspec
 
 from shardsmith.chat import probes
 from shardsmith.chat.limits import Runaway
-from shardsmith.chat.marks import MOST, Marks
 from shardsmith.chat.messages import Conversation, Refused
-from shardsmith.chat.style import Style, learn
+from shardsmith.chat.sentinels import MOST, Sentinels
+from shardsmith.chat.style import TurnDelimiters, learn
 from shardsmith.chat.template import Source, Template
 from shardsmith.chat.versions import MASKING_VERSION, masks_as_version_1
-from shardsmith.digests import digest
-from shardsmith.errors import ConfigError, redact
-from shardsmith.options import Settings
-from shardsmith.recipe import ChatRecipe
+from shardsmith.config.options import Settings
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import ConfigError, redact
+from shardsmith.core.recipe import ChatRecipe
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.encoder import Encoder
-from shardsmith.tokenizer.sources import TEMPLATE_FILES
+from shardsmith.tokenizer.files.fetching import TEMPLATE_FILES
 from shardsmith.tokenizer.special import turn_ends
 
 _PLAIN = "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
@@ -53,11 +53,11 @@ class Chat:
         return Template(self.source)
 
     @cached_property
-    def marks(self) -> Marks:
-        return Marks(self.tokens)
+    def marks(self) -> Sentinels:
+        return Sentinels(self.tokens)
 
     @cached_property
-    def style(self) -> Style:
+    def style(self) -> TurnDelimiters:
         return learn(self.template, self.marks, self.known_stops)
 
     @property

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardsmith.chat.marks import MARK
 from shardsmith.chat.messages import Conversation, Refused
 from shardsmith.chat.outline import Field
-from shardsmith.chat.style import Style, shared_start
+from shardsmith.chat.sentinels import MARK
+from shardsmith.chat.style import TurnDelimiters, shared_start
 
 LOCATED = ("text", "reasoning", "call")
 """The kinds of field whose places show where a message is."""
@@ -94,7 +94,7 @@ class SpanFinder:
 
     def __init__(
         self,
-        style: Style,
+        style: TurnDelimiters,
         conversation: Conversation,
         fields: list[Field],
         full: Located,

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardsmith.batch import CHAT, ENDS, Batch, offsets_of
-from shardsmith.chat.marks import MARK
+from shardsmith.chat.fast.table import conversations_in
 from shardsmith.chat.messages import Forms, Message, Refused, text_of
-from shardsmith.chat.openings import learn_openings, words_of
+from shardsmith.chat.sentinels import MARK
 from shardsmith.chat.setup import Chat, find_chat
-from shardsmith.chat.table import conversations_in
-from shardsmith.errors import ConfigError
-from shardsmith.ledger import Ledger
-from shardsmith.options import Settings
-from shardsmith.rules.turns import TurnRules
+from shardsmith.chat.span_starts import learn_openings, words_of
+from shardsmith.config.options import Settings
+from shardsmith.core.batch import CHAT, ENDS, Batch, offsets_of
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.ledger import Ledger
+from shardsmith.steps.turns import TurnRules
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.special import turn_ends
 
@@ -62,7 +62,7 @@ def check_messages(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
         messages = conversation.messages
         trained, ids = batch.mask[batch.offsets[row] : batch.offsets[row + 1]], batch.sequence(row)
         edges = np.flatnonzero(np.diff(trained, prepend=False, append=False))
-        spans = encoder.vocabulary.spell(ids[trained], offsets_of(edges[1::2] - edges[::2])).to_pylist()
+        spans = encoder.vocabulary.decode_bytes(ids[trained], offsets_of(edges[1::2] - edges[::2])).to_pylist()
         answers = [message for message in messages if message["role"] == "assistant"]
         for start, span in zip(edges[::2], spans, strict=True):
             said = squeezed(special.sub("", span.decode(errors="replace")))
@@ -99,4 +99,4 @@ def _forms(messages: list[Message], encoder: Encoder) -> Iterator[str]:
         if isinstance(text, str)
     ]
     yield from texts
-    yield from (text.decode(errors="replace") for text in encoder.respell(texts))
+    yield from (text.decode(errors="replace") for text in encoder.roundtrip(texts))

@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from shardsmith.chat import probes
-from shardsmith.chat.marks import LEAD, MARK, Marks
 from shardsmith.chat.messages import Conversation, Forms, Message, Refused, conversation_of
+from shardsmith.chat.sentinels import LEAD, MARK, Sentinels
 from shardsmith.chat.template import Template
 
 
 @dataclass(frozen=True)
-class Style:
+class TurnDelimiters:
     """Its texts have special tokens as marks."""
 
     forms: Forms
@@ -63,7 +63,7 @@ def _after(text: str, probe: str) -> str:
 class _Trials:
     """It renders made-up conversations, and gives an empty text for those that the template refuses."""
 
-    def __init__(self, template: Template, marks: Marks) -> None:
+    def __init__(self, template: Template, marks: Sentinels) -> None:
         self._template, self._marks = template, marks
         self.forms = self._learn_forms()
 
@@ -138,7 +138,7 @@ class _Trials:
         return replace(forms, arguments="either" if is_either else "object", no_content=no_content)
 
 
-def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
+def learn(template: Template, marks: Sentinels, known_stops: set[str]) -> TurnDelimiters:
     """Raises `Refused` if the template is of no use."""
     short = marks.hide(template.render(Conversation(probes.turns(2))))
     if "Probe1x" not in short:
@@ -172,7 +172,7 @@ def learn(template: Template, marks: Marks, known_stops: set[str]) -> Style:
     closer, text_ending = _closing(tail, between, core, known_stops)
     stops = {closer, *known_stops}
     call_closer, call_ending = _call_closing(attempt, stops) if template.reads("tool_calls") else (None, "")
-    return Style(
+    return TurnDelimiters(
         forms=attempt.forms,
         header=header,
         prompt=prompted[prompted.rindex(core) :] if core and core in prompted else header.lstrip(),

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardsmith.chat import probes
-from shardsmith.chat.marks import MARK, Marks
 from shardsmith.chat.messages import Conversation, Refused, conversation_of
-from shardsmith.chat.style import Style
+from shardsmith.chat.reference import TurnFinder
+from shardsmith.chat.sentinels import MARK, Sentinels
+from shardsmith.chat.style import TurnDelimiters
 from shardsmith.chat.template import Template
-from shardsmith.chat.turns import TurnFinder
 
 MASKING_VERSION = 2
 
@@ -37,7 +37,7 @@ def probe_spans(finder: TurnFinder, conversation: Conversation) -> list[ProbeSpa
     ]
 
 
-def masks_as_version_1(template: Template, marks: Marks, style: Style, known_stops: set[str]) -> bool:
+def masks_as_version_1(template: Template, marks: Sentinels, style: TurnDelimiters, known_stops: set[str]) -> bool:
     spans = list(_all_spans(TurnFinder(template, marks, style), style))
     header = style.header.strip()
     if style.text_ending or not spans:
@@ -60,7 +60,7 @@ def masks_as_version_1(template: Template, marks: Marks, style: Style, known_sto
     return True
 
 
-def _all_spans(finder: TurnFinder, style: Style) -> Iterator[tuple[bool, ProbeSpan]]:
+def _all_spans(finder: TurnFinder, style: TurnDelimiters) -> Iterator[tuple[bool, ProbeSpan]]:
     for row in probes.rows():
         for span in probe_spans(finder, conversation_of(row, style.forms)):
             is_plain = not any(word in span.text for word in (probes.THOUGHT, probes.FUNCTION))

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from shardsmith.batch import Batch
-from shardsmith.errors import ConfigError, DataError
-from shardsmith.options import Dtype
-from shardsmith.recipe import Recipe
+from shardsmith.config.options import Dtype
+from shardsmith.core.batch import Batch
+from shardsmith.core.errors import ConfigError, DataError
+from shardsmith.core.recipe import Recipe
 from shardsmith.storage import Location, Stat
 from shardsmith.tokenizer.backend import id_bits
 

@@ -6,7 +6,7 @@ import humanize
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import Offsets
+from shardsmith.core.batch import Offsets
 from shardsmith.formats.base import (
     INDEX_ROWS,
     Files,

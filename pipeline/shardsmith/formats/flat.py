@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardsmith.batch import Batch, Offsets
+from shardsmith.core.batch import Batch, Offsets
 from shardsmith.formats import provenance
 from shardsmith.formats.base import Files, Format, NewFile, ShardFault, ShardSpec, Stream
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from shardsmith.batch import Ids
-from shardsmith.errors import ConfigError
+from shardsmith.core.batch import Ids
+from shardsmith.core.errors import ConfigError
 from shardsmith.formats.base import ShardFault
 from shardsmith.storage import Location
 

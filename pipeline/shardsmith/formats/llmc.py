@@ -4,7 +4,7 @@ import struct
 
 import pyarrow as pa
 
-from shardsmith.batch import Offsets
+from shardsmith.core.batch import Offsets
 from shardsmith.formats.base import Files, Format, NewFile, ShardFault, ShardSpec, Stream
 from shardsmith.formats.flat import FlatWriter
 

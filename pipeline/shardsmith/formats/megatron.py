@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import Offsets, offsets_of
+from shardsmith.core.batch import Offsets, offsets_of
 from shardsmith.formats.base import (
     INDEX_ROWS,
     File,

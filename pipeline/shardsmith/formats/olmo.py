@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from shardsmith.batch import Offsets, offsets_of
+from shardsmith.core.batch import Offsets, offsets_of
 from shardsmith.formats.base import Files, Format, Index, NewFile, ShardSpec, Stream, bad_index
 from shardsmith.formats.flat import FlatWriter, describe_saved_array
 

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardsmith.batch import Batch
+from shardsmith.core.batch import Batch
 from shardsmith.formats import provenance
 from shardsmith.formats.base import Format, NewFile, ShardSpec
-from shardsmith.rules.columns import IGNORED_LABEL
+from shardsmith.steps.token_columns import IGNORED_LABEL
 
 GROUP_TOKENS = 1 << 20
 """About one row group. It bounds the memory of the writer, and of whoever reads the shard."""

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.batch import CHAT, ENDS, STARTS, Batch
+from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch
 from shardsmith.formats.base import File, ShardFault, ShardSpec
 
 SUFFIX = ".provenance.parquet"

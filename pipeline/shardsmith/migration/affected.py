@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from shardsmith.batch import Batch, Flags, Offsets, offsets_of
+from shardsmith.core.batch import Batch, Flags, Offsets, offsets_of
 from shardsmith.migration.change import Change
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
@@ -39,7 +39,7 @@ class Finder:
 
     def _mark_needles(self, needles: list[bytes], starts: np.ndarray, continues: np.ndarray) -> None:
         size = self._vocabulary.size
-        spelled = self._vocabulary.spell(np.arange(size), np.arange(size + 1))
+        spelled = self._vocabulary.decode_bytes(np.arange(size), np.arange(size + 1))
         starts[np.array(pc.match_substring_regex(spelled, self._pattern))] |= _TAINTED
         heads: dict[bytes, int] = {}
         tails: dict[bytes, int] = {}
@@ -76,10 +76,10 @@ class Finder:
 
     def _spells_needle(self, batch: Batch, at: Offsets) -> Flags:
         if len(at) * self._reach > len(batch.ids):
-            spelled = self._vocabulary.spell(batch.ids, batch.offsets)
+            spelled = self._vocabulary.decode_bytes(batch.ids, batch.offsets)
             return np.array(pc.match_substring_regex(spelled, self._pattern))
         ids = batch.ids.take(at[:, None] + np.arange(self._reach), mode="clip").ravel()
-        spelled = self._vocabulary.spell(ids, offsets_of(np.full(len(at), self._reach)))
+        spelled = self._vocabulary.decode_bytes(ids, offsets_of(np.full(len(at), self._reach)))
         return batch.holding(at[np.array(pc.match_substring_regex(spelled, self._pattern))])
 
 

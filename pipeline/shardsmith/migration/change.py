@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardsmith.batch import Ids
-from shardsmith.errors import some_of
+from shardsmith.core.batch import Ids
+from shardsmith.core.errors import some_of
 from shardsmith.migration import merges
-from shardsmith.tokenizer.anatomy import Anatomy
+from shardsmith.tokenizer.canonical_spec import CanonicalSpec
 from shardsmith.tokenizer.encoder import Encoder
 
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
@@ -50,7 +50,7 @@ class Change:
 
 
 def compare(old: Encoder, new: Encoder) -> Change:
-    was, now = old.backend.anatomy(), new.backend.anatomy()
+    was, now = old.backend.canonical_spec(), new.backend.canonical_spec()
     change = Change(_table(old, new, was, now))
     # A step that only one of them has is the reason for whatever else differs.
     steps = sorted(was.pipeline.keys() ^ now.pipeline.keys()) or was.pipeline
@@ -62,7 +62,10 @@ def compare(old: Encoder, new: Encoder) -> Change:
         change.decodes_otherwise = True
         change.words.append("the decoder differs, which changes no id")
     # Where a model has a special token among its pieces, text is encoded as if it had not.
-    pieces = [anatomy.vocabulary.keys() - encoder.reserved.keys() for anatomy, encoder in ((was, old), (now, new))]
+    pieces = [
+        canonical_spec.vocabulary.keys() - encoder.reserved.keys()
+        for canonical_spec, encoder in ((was, old), (now, new))
+    ]
     if was.model != now.model or pieces[0] != pieces[1]:
         _compare_models(change, old, new, was, now, *pieces)
     _compare_added(change, old, new, was, now)
@@ -77,7 +80,7 @@ def compare(old: Encoder, new: Encoder) -> Change:
     return change
 
 
-def _table(old: Encoder, new: Encoder, was: Anatomy, now: Anatomy) -> Ids:
+def _table(old: Encoder, new: Encoder, was: CanonicalSpec, now: CanonicalSpec) -> Ids:
     table = np.full(old.backend.size, -1, np.int32)
     if was.vocabulary == now.vocabulary:
         ids = np.fromiter(was.vocabulary.values(), np.int32)
@@ -92,7 +95,13 @@ def _table(old: Encoder, new: Encoder, was: Anatomy, now: Anatomy) -> Ids:
 
 
 def _compare_models(
-    change: Change, old: Encoder, new: Encoder, was: Anatomy, now: Anatomy, before: set[str], after: set[str]
+    change: Change,
+    old: Encoder,
+    new: Encoder,
+    was: CanonicalSpec,
+    now: CanonicalSpec,
+    before: set[str],
+    after: set[str],
 ) -> None:
     gone, come = before - after, after - before
     change.tell(come, "token(s) were added to the vocabulary")
@@ -106,11 +115,11 @@ def _compare_models(
         change.tell(rescored, "token(s) have other scores")
     change.tainted |= {was.vocabulary[text] for text in gone if text in was.vocabulary}
     ids = np.array([now.vocabulary[text] for text in come], np.int64)
-    change.needles |= set(new.vocabulary.spell(ids, np.arange(len(ids) + 1)).to_pylist()) if come else set()
+    change.needles |= set(new.vocabulary.decode_bytes(ids, np.arange(len(ids) + 1)).to_pylist()) if come else set()
 
 
 def _compare_merges(
-    change: Change, was: Anatomy, now: Anatomy, before: set[str], after: set[str]
+    change: Change, was: CanonicalSpec, now: CanonicalSpec, before: set[str], after: set[str]
 ) -> tuple[set[str], set[str]]:
     """The old tokens that may not form as they did, and the new ones that may form wherever their text is."""
     prefix, suffix = (was.settings.get(name) or "" for name in ("continuing_subword_prefix", "end_of_word_suffix"))
@@ -128,7 +137,7 @@ def _compare_merges(
     change.tell(len(found.removed), "merge(s) were removed or moved")
 
     # With `ignore_merges`, a word that is a token becomes that token, even one that no merges lead to.
-    whole = [bool(anatomy.settings.get("ignore_merges")) for anatomy in (was, now)]
+    whole = [bool(canonical_spec.settings.get("ignore_merges")) for canonical_spec in (was, now)]
     gone = {text for text in before - after if whole[0] or is_symbol(text)}
     come = {text for text in after - before if whole[1] or is_symbol(text)}
     if whole[0] != whole[1]:
@@ -149,9 +158,9 @@ def _compare_merges(
     return merges.built_from(gone, was.merges, prefix), come
 
 
-def _compare_added(change: Change, old: Encoder, new: Encoder, was: Anatomy, now: Anatomy) -> None:
-    def matched(anatomy: Anatomy, encoder: Encoder) -> dict[str, dict[str, object]]:
-        rules = anatomy.added.items()
+def _compare_added(change: Change, old: Encoder, new: Encoder, was: CanonicalSpec, now: CanonicalSpec) -> None:
+    def matched(canonical_spec: CanonicalSpec, encoder: Encoder) -> dict[str, dict[str, object]]:
+        rules = canonical_spec.added.items()
         return {text: rule | {"id": None} for text, rule in rules if not (rule["special"] or text in encoder.reserved)}
 
     before, after = matched(was, old), matched(now, new)

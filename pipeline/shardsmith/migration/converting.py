@@ -8,22 +8,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsmith.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order, offsets_of
-from shardsmith.digests import digest
-from shardsmith.errors import ConfigError
-from shardsmith.execution.flow import Flow, Unit
-from shardsmith.execution.repair_flow import check_canonical
-from shardsmith.execution.token_flow import TokenFlow
-from shardsmith.inputs.layout import Wanted
-from shardsmith.inputs.listing import InputFile
-from shardsmith.ledger import Ledger
+from shardsmith.build.canonical import check_canonical
+from shardsmith.build.pipeline import Flow, Unit
+from shardsmith.build.token_steps import TokenFlow
+from shardsmith.config.options import Settings
+from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order, offsets_of
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.ledger import Ledger
 from shardsmith.migration.affected import Finder
 from shardsmith.migration.change import Change, compare
-from shardsmith.migration.text import decoded, without_unknown
-from shardsmith.options import Settings
-from shardsmith.rules import tokens
-from shardsmith.rules.roundtrip import check_roundtrip
-from shardsmith.rules.text import decode
+from shardsmith.migration.decoding import decoded, without_unknown
+from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.layout import ReadOptions
+from shardsmith.steps import tokens
+from shardsmith.steps.roundtrip import check_roundtrip
+from shardsmith.steps.text import decode
 from shardsmith.tokenizer.loading import load
 
 
@@ -53,7 +53,7 @@ class ConvertingFlow(Flow):
         return self.old
 
     @cached_property
-    def wanted(self) -> Wanted:
+    def wanted(self) -> ReadOptions:
         return self.old.wanted
 
     @cached_property
@@ -78,7 +78,7 @@ class ConvertingFlow(Flow):
     def units(self, file: InputFile) -> list[Unit]:
         units = self.old.units(file)
         decodes = (self.change.everything or self.change.is_partial) and not units[0].layout.columns.text
-        if decodes and not self.accept_decoded and self.old.encoder.backend.anatomy().pipeline["normalizer"]:
+        if decodes and not self.accept_decoded and self.old.encoder.backend.canonical_spec().pipeline["normalizer"]:
             raise ConfigError(
                 f"{self.old.encoder.spec.name} normalizes text, so the ids of {file.location} may not decode to the "
                 "original. Tokenize that with `shardsmith run`, or add --accept-decoded to use what they decode to."

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardsmith.tokenizer.anatomy import Merge
+from shardsmith.tokenizer.canonical_spec import Merge
 
 
 class MergeChange(NamedTuple):

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardsmith.batch import CHAT, Batch
-from shardsmith.inputs.listing import InputFile
-from shardsmith.inputs.reading import check_sums
-from shardsmith.inputs.shard_contents import ShardContents
-from shardsmith.inputs.shard_rows import BATCH_TOKENS
-from shardsmith.recipe import Recipe
+from shardsmith.core.batch import CHAT, Batch
+from shardsmith.core.recipe import Recipe
+from shardsmith.dataset.shard_reader import ShardReader
+from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.reading import check_sums
+from shardsmith.sources.shards.documents import BATCH_TOKENS
 
 _CARRIED = ("source", "row", "id", "exact")
 
@@ -18,7 +18,7 @@ _CARRIED = ("source", "row", "id", "exact")
 def stored_documents(file: InputFile, recipe: Recipe) -> Iterator[tuple[Batch, float]]:
     """Each batch comes with about the share of the shard that is then read."""
     check_sums(file := file.held())
-    contents = ShardContents(file, recipe)
+    contents = ShardReader(file, recipe)
     # A Parquet row group may hold more than a batch should.
     for batch in (part for documents in contents.documents() for part in documents.portions(BATCH_TOKENS)):
         share = (batch.rows["sequence"][-1].as_py() + 1) / len(contents.origins)

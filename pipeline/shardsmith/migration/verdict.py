@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 
 from shardsmith.chat.setup import Chat
+from shardsmith.core.recipe import Recipe
+from shardsmith.core.results import Token, Verdict
+from shardsmith.dataset.schema import ManifestHeader
 from shardsmith.formats import FORMATS
 from shardsmith.migration.change import Change, compare
-from shardsmith.output.schema import Head
-from shardsmith.recipe import Recipe
-from shardsmith.result import Token, Verdict
 from shardsmith.tokenizer.encoder import Encoder
 
 _REWRITES = re.compile(r"[|.]\s*(replace|translate|upper|lower|title|capitalize|swapcase|format)\b")
@@ -39,7 +39,7 @@ def _named(token: Token | None) -> str:
     return f"{token.text!r} = {token.id}" if token else "none"
 
 
-def judge(manifest: Head, old: Side, new: Side, will_write: bool) -> Judgement:
+def judge(manifest: ManifestHeader, old: Side, new: Side, will_write: bool) -> Judgement:
     change = compare(old.encoder, new.encoder)
     words = list(change.words)
     library = old.encoder.backend.identity()["library"]

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-from shardsmith.batch import Offsets, offsets_of
+from shardsmith.core.batch import Offsets, offsets_of
 
 
 def best_fit(lengths: Offsets, capacity: int) -> Offsets:

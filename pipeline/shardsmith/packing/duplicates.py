@@ -11,13 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from shardsmith.errors import ConfigError, DataError
-from shardsmith.inputs.reading import check_sums
-from shardsmith.inputs.shard_contents import ShardContents
-from shardsmith.output.documents import hash_documents, shards_by_source
-from shardsmith.output.finished import Finished
-from shardsmith.output.schema import Input, Shard
-from shardsmith.recipe import Recipe
+from shardsmith.core.errors import ConfigError, DataError
+from shardsmith.core.recipe import Recipe
+from shardsmith.dataset.document_hashes import hash_documents, shards_by_source
+from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.schema import Input, Shard
+from shardsmith.dataset.shard_reader import ShardReader
+from shardsmith.sources.reading import check_sums
 from shardsmith.storage import for_each
 
 _REMEDY = "Leave one of them out, or add --allow-duplicates to pack those documents twice."
@@ -37,7 +37,7 @@ class _File:
     """A source file of one input, with the hashes of its first documents."""
 
     origin: int
-    output: Finished
+    output: DatasetReader
     entry: Input
     shards: list[Shard]
     documents: list[int] = field(default_factory=list)
@@ -45,7 +45,7 @@ class _File:
     """The rows into which --max-length cut the documents. `repair` takes each of them for a document."""
 
 
-def refuse_duplicates(outputs: list[Finished]) -> None:
+def refuse_duplicates(outputs: list[DatasetReader]) -> None:
     if len(outputs) < 2:
         return
     _refuse_copies(outputs)
@@ -63,8 +63,8 @@ def refuse_duplicates(outputs: list[Finished]) -> None:
             )
 
 
-def _refuse_copies(outputs: list[Finished]) -> None:
-    seen: dict[str, Finished] = {}
+def _refuse_copies(outputs: list[DatasetReader]) -> None:
+    seen: dict[str, DatasetReader] = {}
     for output in outputs:
         if (first := seen.setdefault(output.checksum, output)) is output:
             continue
@@ -75,7 +75,7 @@ def _refuse_copies(outputs: list[Finished]) -> None:
         )
 
 
-def _look_alikes(outputs: list[Finished]) -> list[_File]:
+def _look_alikes(outputs: list[DatasetReader]) -> list[_File]:
     """Return the files that share a trait with a file of another input. No other file is read."""
     files = []
     for origin, output in enumerate(outputs):
@@ -102,7 +102,7 @@ def _sample(file: _File, recipes: list[Recipe]) -> None:
     recipe = file.output.head.recipe
     for shard in file.shards:
         stored = file.output.input(shard).held()
-        contents = ShardContents(stored, recipe)
+        contents = ShardReader(stored, recipe)
         try:
             if recipe.max_length and not file.pieces:
                 file.pieces = hash_documents(next(contents.pieces()).slice(0, _SAMPLE_DOCUMENTS), recipes).tolist()

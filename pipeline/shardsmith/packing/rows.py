@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import Batch, Offsets, offsets_of, portion_bounds
+from shardsmith.core.batch import Batch, Offsets, offsets_of, portion_bounds
+from shardsmith.core.recipe import PackRecipe
 from shardsmith.formats.parquet import GROUP_TOKENS
 from shardsmith.formats.provenance import SEQ_LENGTHS
 from shardsmith.packing.best_fit import best_fit
-from shardsmith.packing.chance import shuffled
-from shardsmith.recipe import PackRecipe
-from shardsmith.rules.padding import padded
-from shardsmith.rules.tokens import cut
+from shardsmith.shuffle.rng import shuffled
+from shardsmith.steps.padding import padded
+from shardsmith.steps.tokens import cut
 
 
 def arranged(documents: Batch, recipe: PackRecipe, pad_id: int, key: str) -> Iterator[Batch]:

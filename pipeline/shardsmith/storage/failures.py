@@ -6,8 +6,8 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from shardsmith.errors import ConfigError, ShardsmithError, StorageError, passed_through
-from shardsmith.redaction import redact, secrets_in
+from shardsmith.core.errors import ConfigError, ShardsmithError, StorageError, passed_through
+from shardsmith.core.redaction import redact, secrets_in
 
 # botocore's errors, by name, so that a local run need not import it.
 _SETUP_ERRORS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}

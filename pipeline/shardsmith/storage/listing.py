@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from fsspec.utils import glob_translate
 
-from shardsmith.errors import ConfigError
-from shardsmith.redaction import redact_url
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.redaction import redact_url
 from shardsmith.storage.metering import request
 
 # What tells two versions of a file apart, by the names that file systems use. The first present wins.

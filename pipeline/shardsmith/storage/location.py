@@ -16,9 +16,9 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from shardsmith.digests import digest
-from shardsmith.errors import ConfigError, DataError, ShardsmithError, StorageError, passed_through
-from shardsmith.redaction import redact_url
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import ConfigError, DataError, ShardsmithError, StorageError, passed_through
+from shardsmith.core.redaction import redact_url
 from shardsmith.storage import local
 from shardsmith.storage.failures import cause_of, explained, is_network_trouble, is_storage_failure
 from shardsmith.storage.listing import (

@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from shardsmith.digests import Checksum, checksum
+from shardsmith.core.digests import Checksum, checksum
 
 SCRATCH_PREFIX = ".shardsmith-"
 _ABANDONED_SECONDS = 2 * 24 * 3600

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
-from shardsmith.errors import ConfigError, StorageError
+from shardsmith.core.errors import ConfigError, StorageError
 
 _Answer = TypeVar("_Answer")
 

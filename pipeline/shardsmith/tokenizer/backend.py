@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardsmith.batch import Ids, Offsets
-from shardsmith.tokenizer.anatomy import Anatomy
+from shardsmith.core.batch import Ids, Offsets
+from shardsmith.tokenizer.canonical_spec import CanonicalSpec
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
 Files = dict[str, bytes]
@@ -48,7 +48,7 @@ class Backend(Protocol):
     def identity(self) -> dict[str, str]:
         """The library with its major version, and a digest of each part that decides behaviour."""
 
-    def anatomy(self) -> Anatomy: ...
+    def canonical_spec(self) -> CanonicalSpec: ...
 
     def build_vocabulary(self) -> Vocabulary: ...
 

@@ -9,14 +9,14 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.batch import Batch, Flags, Ids, Offsets, flatten
-from shardsmith.errors import ConfigError
-from shardsmith.ledger import Ledger
-from shardsmith.result import SpecialTokens
+from shardsmith.core.batch import Batch, Flags, Ids, Offsets, flatten
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.ledger import Ledger
+from shardsmith.core.results import SpecialTokens
 from shardsmith.tokenizer.backend import Backend, Files
 from shardsmith.tokenizer.failures import LibraryError
-from shardsmith.tokenizer.ranks import SETTINGS_FILE, Definition
-from shardsmith.tokenizer.spotting import Spotter
+from shardsmith.tokenizer.files.ranks import SETTINGS_FILE, Definition
+from shardsmith.tokenizer.pattern_search import MultiPatternSearch
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
@@ -83,7 +83,7 @@ class Encoder:
         self.roles = Roles(bos, eos, spec.special.pad.id, opener, self.backend.unknown_id, special, spacing)
         self.reserved = reserved
         """The tokens that no text may turn into."""
-        self._spotter = Spotter(list(reserved))
+        self._search = MultiPatternSearch(list(reserved))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A compiled tokenizer does not travel. Each process compiles its own, once.
@@ -111,25 +111,25 @@ class Encoder:
         return renamed
 
     def spells_special(self, texts: pa.Array) -> Flags:
-        return self._spotter.spot(texts)
+        return self._search.find_any(texts)
 
-    def respell(self, texts: list[str]) -> list[bytes]:
+    def roundtrip(self, texts: list[str]) -> list[bytes]:
         """What is left of each text in its ids."""
         encoded = self.encode_texts(texts)
-        spelled = self.vocabulary.spell(encoded.ids, encoded.offsets).to_pylist()
+        spelled = self.vocabulary.decode_bytes(encoded.ids, encoded.offsets).to_pylist()
         by_row = dict(zip(encoded.rows["row"].to_pylist(), spelled, strict=True))
         return [by_row.get(row, b"") for row in range(len(texts))]
 
     @cached_property
     def adds_space(self) -> bool:
         """Whether a space is put before every text, even one that starts with a space."""
-        return self.respell([" a"]) == [b"  a"]
+        return self.roundtrip([" a"]) == [b"  a"]
 
     @cached_property
     def is_lossless(self) -> bool:
         """Whether ids keep all of a text, so that what they spell must encode to the same ids."""
         probe = "".join(map(chr, range(1, 0x100))) + "  A  e\u0301 \ufb01 \u4e2d \u200b \ufffd \U0001f600 "
-        return self.respell([probe])[0].removeprefix(b" ") == probe.encode()
+        return self.roundtrip([probe])[0].removeprefix(b" ") == probe.encode()
 
     def encode_texts(self, texts: list[str]) -> Batch:
         """Encode texts that are no input's rows. `row` numbers them; one that the library fails on is left out."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import tokenizers
 
 from shardsmith.tokenizer.failures import LibraryError, library_errors
-from shardsmith.tokenizer.file import make_repeatable
+from shardsmith.tokenizer.files.tokenizer_json import make_repeatable
 
 
 def parse_text(text: str) -> tokenizers.Tokenizer:

@@ -4,15 +4,17 @@ import codecs
 import json
 from dataclasses import dataclass, replace
 
-from shardsmith.errors import ConfigError
-from shardsmith.options import Settings, TiktokenSettings
-from shardsmith.redaction import redact_url
-from shardsmith.result import SpecialTokens
-from shardsmith.tokenizer import conversion, library, ranks, sources, special
+from shardsmith.config.options import Settings, TiktokenSettings
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.redaction import redact_url
+from shardsmith.core.results import SpecialTokens
+from shardsmith.tokenizer import special
 from shardsmith.tokenizer.backend import MAX_ID, Backend, Files
 from shardsmith.tokenizer.encoder import Encoder, Spec
 from shardsmith.tokenizer.failures import LibraryError
-from shardsmith.tokenizer.file import make_repeatable, with_template
+from shardsmith.tokenizer.files import conversion, fetching, ranks
+from shardsmith.tokenizer.files.tokenizer_json import make_repeatable, with_template
+from shardsmith.tokenizer.kernels import library
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 
 _CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
@@ -48,11 +50,11 @@ def open_tokenizer(
         given = TiktokenSettings(base=given.removeprefix("tiktoken:"))
     name = redact_url(given if isinstance(given, str) else f"tiktoken:{given.get('base') or given.get('ranks')}")
     if found is None:
-        found = sources.fetch(given) if isinstance(given, str) else {}
+        found = fetching.fetch(given) if isinstance(given, str) else {}
     claims = special.Claims(
-        by_name={file: sources.parse_config(found.get(file), f"{file} of {name}") for file in _CONFIG_FILES},
-        model=sources.parse_config(found.get("config.json"), f"config.json of {name}"),
-        generation=sources.parse_config(found.get("generation_config.json"), f"generation_config.json of {name}"),
+        by_name={file: fetching.parse_config(found.get(file), f"{file} of {name}") for file in _CONFIG_FILES},
+        model=fetching.parse_config(found.get("config.json"), f"config.json of {name}"),
+        generation=fetching.parse_config(found.get("generation_config.json"), f"generation_config.json of {name}"),
     )
     notes: list[str] = []
     try:
@@ -76,7 +78,7 @@ def open_tokenizer(
 
 def encoder_for(opened: Opened, tokens: SpecialTokens, allowed: list[str]) -> Encoder:
     backend, claims = opened.backend, opened.claims
-    copied = (*sources.TEMPLATE_FILES.values(), "generation_config.json")
+    copied = (*fetching.TEMPLATE_FILES.values(), "generation_config.json")
     files = opened.files | {file: opened.found[file] for file in copied if file in opened.found}
     opening = [tokens.bos] if tokens.bos else []
     stated = [] if ranks.SETTINGS_FILE in files else claims.before

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardsmith.errors import ConfigError, did_you_mean, some_of
-from shardsmith.options import Settings
-from shardsmith.result import SpecialTokens, Token
+from shardsmith.config.options import Settings
+from shardsmith.core.errors import ConfigError, did_you_mean, some_of
+from shardsmith.core.results import SpecialTokens, Token
 from shardsmith.tokenizer.backend import Backend
 
 # By their letters alone. Not every name with "pad" in it: <|fim_pad|> and <|image_pad|> carry meaning.

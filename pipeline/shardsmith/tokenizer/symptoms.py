@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from shardsmith.batch import flatten
-from shardsmith.errors import some_of
-from shardsmith.result import SpecialTokens, Symptom, Token
-from shardsmith.tokenizer import library, special
+from shardsmith.core.batch import flatten
+from shardsmith.core.errors import some_of
+from shardsmith.core.results import SpecialTokens, Symptom, Token
+from shardsmith.tokenizer import special
 from shardsmith.tokenizer.backend import Backend
-from shardsmith.tokenizer.file import parsed, sections_of
+from shardsmith.tokenizer.files.tokenizer_json import parsed, sections_of
+from shardsmith.tokenizer.kernels import library
 from shardsmith.tokenizer.loading import Opened, renumberings
 from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
 
@@ -154,7 +155,7 @@ def _ends(opened: Opened, eos: Token) -> Iterator[Symptom]:
 
 
 def _respelled(backend: Backend, vocabulary: Vocabulary, texts: list[str]) -> list[bytes]:
-    spelled: list[bytes] = vocabulary.spell(*flatten(backend.encode(texts))).to_pylist()
+    spelled: list[bytes] = vocabulary.decode_bytes(*flatten(backend.encode(texts))).to_pylist()
     return spelled
 
 

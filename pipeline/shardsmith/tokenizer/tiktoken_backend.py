@@ -11,15 +11,15 @@ import pyarrow as pa
 import tiktoken
 from numpy.typing import NDArray
 
-from shardsmith.batch import Ids, Offsets, flatten
-from shardsmith.digests import digest
-from shardsmith.errors import ConfigError
-from shardsmith.tokenizer import library
-from shardsmith.tokenizer.anatomy import Anatomy
+from shardsmith.core.batch import Ids, Offsets, flatten
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import ConfigError
 from shardsmith.tokenizer.backend import Files
-from shardsmith.tokenizer.conversion import as_json
+from shardsmith.tokenizer.canonical_spec import CanonicalSpec
 from shardsmith.tokenizer.failures import LibraryError, library_errors
-from shardsmith.tokenizer.ranks import RANKS_FILE, Definition
+from shardsmith.tokenizer.files.conversion import as_json
+from shardsmith.tokenizer.files.ranks import RANKS_FILE, Definition
+from shardsmith.tokenizer.kernels import library
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
@@ -64,11 +64,11 @@ class TiktokenBackend:
             "`convert` setting": str(self._definition.convert),
         }
 
-    def anatomy(self) -> Anatomy:
+    def canonical_spec(self) -> CanonicalSpec:
         if self._converted:
-            return self._converted.anatomy()
+            return self._converted.canonical_spec()
         # With no proven conversion, the pattern can only be compared with another of tiktoken's.
-        parts = TokenizersBackend(as_json(self._definition), sorted(self._allowed)).anatomy()
+        parts = TokenizersBackend(as_json(self._definition), sorted(self._allowed)).canonical_spec()
         return replace(parts, pipeline=parts.pipeline | {"split rule": None, _OWN_PATTERN: self._definition.pattern})
 
     def build_vocabulary(self) -> Vocabulary:

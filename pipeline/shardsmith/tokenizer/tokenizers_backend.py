@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardsmith.batch import Ids, Offsets, as_binary, raw_bytes
-from shardsmith.digests import digest
-from shardsmith.errors import ConfigError
-from shardsmith.tokenizer import library, sentencepiece
-from shardsmith.tokenizer.anatomy import Anatomy, plain_split
+from shardsmith.core.batch import Ids, Offsets, as_binary, raw_bytes
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import ConfigError
 from shardsmith.tokenizer.backend import Files
-from shardsmith.tokenizer.engine import Engine, Shortcut, compiled_from
-from shardsmith.tokenizer.file import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
+from shardsmith.tokenizer.canonical_spec import CanonicalSpec, plain_split
+from shardsmith.tokenizer.files.tokenizer_json import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
 from shardsmith.tokenizer.head_start import Compiling, begun
+from shardsmith.tokenizer.kernels import library, sentencepiece
+from shardsmith.tokenizer.kernels.engine import Engine, Shortcut, compiled_from
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
 
 _PARTS = {
@@ -105,7 +105,7 @@ class TokenizersBackend:
         parts = {name: digest(bytes(self._spec[key])) for key, name in _PARTS.items()}
         return {"library": f"tokenizers {library.MAJOR}", **parts}
 
-    def anatomy(self) -> Anatomy:
+    def canonical_spec(self) -> CanonicalSpec:
         steps = {key: parsed(self._spec, key) for key in _PARTS if key != "model"}
         parts = sections_of(self._spec["model"])
         settings = {key: msgspec.json.decode(raw) for key, raw in parts.items() if key not in ("vocab", "merges")}
@@ -125,7 +125,7 @@ class TokenizersBackend:
             t["content"]: {"id": self.added.get(t["content"]), "normalized": False} | {f: bool(t.get(f)) for f in flags}
             for t in self._added
         }
-        return Anatomy(
+        return CanonicalSpec(
             pipeline=pipeline,
             decoder=self.strips_space if self.joins_pieces else steps["decoder"],
             settings=settings,
@@ -252,7 +252,7 @@ class TokenizersBackend:
         if ids.max(initial=0) < 256:
             spelled = as_binary(ids.astype(np.uint8), offsets)
         else:
-            spelled = vocabulary.spell(ids, offsets)
+            spelled = vocabulary.decode_bytes(ids, offsets)
         return list(map(self._spaced, spelled.to_pylist()))
 
     @cached_property

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardsmith.batch import Ids, Offsets, as_binary, offsets_of
-from shardsmith.tokenizer.matching import Matcher
+from shardsmith.core.batch import Ids, Offsets, as_binary, offsets_of
+from shardsmith.tokenizer.kernels.matching import Matcher
 
 UNKNOWN = b"\xff"
 """How the unknown token is spelled. No UTF-8 text holds this byte."""
@@ -64,7 +64,7 @@ class Vocabulary:
     def matcher(self) -> Matcher:
         return Matcher(self._data, self._starts)
 
-    def spell(self, ids: Ids, offsets: Offsets) -> pa.Array:
+    def decode_bytes(self, ids: Ids, offsets: Offsets) -> pa.Array:
         """Each sequence's pieces joined, as a binary array. The ids must be in range."""
         parts = [np.empty(0, np.uint8)]
         bounds = np.zeros(len(offsets), np.int64)

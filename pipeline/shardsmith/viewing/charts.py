@@ -15,9 +15,9 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from shardsmith.tuning import BORROWING
+from shardsmith.core.process import BORROWING
+from shardsmith.viewing.escaping import columns, percent, visible
 from shardsmith.viewing.figures import Share, Spread
-from shardsmith.viewing.text import columns, percent, visible
 
 _INK, _FAINT, _MAIN, _REST, _BAND, _ODD = "#4a5565", "#e3e7ed", "#3b6fd4", "#aab6c8", "#eef3fc", "#d1342b"
 _STYLE: dict[Any, Any] = {

@@ -9,14 +9,14 @@ from functools import cache
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from shardsmith.errors import ConfigError, did_you_mean, redact, some_of
-from shardsmith.options import Settings
-from shardsmith.output.finished import Finished
-from shardsmith.output.schema import Manifest, first_row_of
+from shardsmith.config.options import Settings
+from shardsmith.core.errors import ConfigError, did_you_mean, redact, some_of
+from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.schema import Manifest, first_row_of
 from shardsmith.storage import for_each
+from shardsmith.viewing.escaping import counted
 from shardsmith.viewing.shards import OpenShard
-from shardsmith.viewing.tables import Wanted
-from shardsmith.viewing.text import counted
+from shardsmith.viewing.tables import ReadOptions
 
 # Remote shards that are searched at a time.
 _WAVE = 32
@@ -49,14 +49,14 @@ def sources_named(names: list[str], known: Collection[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def wanted_by(settings: Settings, sources: list[str]) -> Wanted:
+def wanted_by(settings: Settings, sources: list[str]) -> ReadOptions:
     if re.search("[\ud800-\udfff]", settings["id"] or ""):
         raise ConfigError(f"--id {settings['id']!r} is not UTF-8, and every stored id is. Check the spelling.")
-    values: Wanted = {"source": sources, "row": [settings["row"]], "id": [settings["id"]]}
+    values: ReadOptions = {"source": sources, "row": [settings["row"]], "id": [settings["id"]]}
     return {name: value for name, value in values.items() if value and value != [None]}
 
 
-def choose(output: Finished, settings: Settings, sources: list[str]) -> list[Chosen]:
+def choose(output: DatasetReader, settings: Settings, sources: list[str]) -> list[Chosen]:
     manifest, count = output.manifest, settings["count"]
     places = _shards_named(manifest, settings["shard"])
     if settings["offset"] is not None:
@@ -114,11 +114,11 @@ def _shards_of(manifest: Manifest, sources: set[str], row: int | None) -> set[in
     return found
 
 
-def _open(output: Finished, place: int) -> OpenShard:
+def _open(output: DatasetReader, place: int) -> OpenShard:
     return OpenShard(output.folder, output.manifest.shards[place], output.manifest.recipe)
 
 
-def _at_offset(output: Finished, places: list[int], offset: int, name: str | None) -> Chosen:
+def _at_offset(output: DatasetReader, places: list[int], offset: int, name: str | None) -> Chosen:
     manifest = output.manifest
     starts = [0, *accumulate(manifest.shards[place].stored_ids(manifest.recipe) for place in places)]
     if offset >= starts[-1]:
@@ -134,7 +134,7 @@ def _at_offset(output: Finished, places: list[int], offset: int, name: str | Non
         return Chosen(places[at], shard, shard.piece_at(offset), offset)
 
 
-def _at_random(output: Finished, places: list[int], count: int, seeded: random.Random) -> list[Chosen]:
+def _at_random(output: DatasetReader, places: list[int], count: int, seeded: random.Random) -> list[Chosen]:
     """Every document is as likely, whatever the size of its shard."""
     starts = [0, *accumulate(output.manifest.shards[place].documents for place in places)]
     opened = cache(lambda place: (shard := _open(output, place), shard.first_pieces({})))
@@ -148,7 +148,7 @@ def _at_random(output: Finished, places: list[int], count: int, seeded: random.R
 
 
 def _search(
-    output: Finished, places: list[int], wanted: Wanted, most: int, seeded: random.Random | None
+    output: DatasetReader, places: list[int], wanted: ReadOptions, most: int, seeded: random.Random | None
 ) -> Iterator[Chosen]:
     def look(place: int) -> tuple[int, OpenShard, list[int]]:
         return place, (shard := _open(output, place)), shard.first_pieces(wanted).tolist()

@@ -6,11 +6,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardsmith.batch import Batch
-from shardsmith.output.schema import Manifest
+from shardsmith.core.batch import Batch
+from shardsmith.dataset.schema import Manifest
 from shardsmith.viewing.choosing import Chosen
-from shardsmith.viewing.result import Document, Mark, Stretch
-from shardsmith.viewing.spelling import Speller
+from shardsmith.viewing.token_text import Speller
+from shardsmith.viewing.views import Document, Mark, Stretch
 
 # A character has up to four bytes, so up to three of its tokens lie beyond an edge.
 _MARGIN = 3

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsmith.output.schema import Manifest, Record
-from shardsmith.viewing.result import Outlier
+from shardsmith.dataset.schema import Manifest, Record
+from shardsmith.viewing.views import Outlier
 
 # A shard stands out if it is this many times the median, or the margin beyond the middle 90% of the shards.
 # The first finds a large group that is far off. The second finds a few among shards that are much alike,

@@ -9,12 +9,12 @@ import msgspec
 from markupsafe import Markup
 
 from shardsmith._version import __version__
-from shardsmith.errors import some_of
-from shardsmith.output.schema import Manifest, Record
+from shardsmith.core.errors import some_of
+from shardsmith.dataset.schema import Manifest, Record
 from shardsmith.viewing import charts, figures
+from shardsmith.viewing.escaping import counted, percent, visible
 from shardsmith.viewing.figures import Share, Spread
-from shardsmith.viewing.result import Reason, Report
-from shardsmith.viewing.text import counted, percent, visible
+from shardsmith.viewing.views import Reason, Report
 
 _BARS = 16
 _MANY_SOURCES = 64

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from contextlib import suppress
 
-from shardsmith.errors import UNDECODABLE, ConfigError, DataError
+from shardsmith.config.options import Settings
+from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError
+from shardsmith.dataset.reader import DatasetReader, is_output
+from shardsmith.dataset.schema import MANIFEST, RECIPE_FILE, RECORDS, Manifest, RecipeFile, Record, RecordsFile, decode
+from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.formats.base import ShardFault
-from shardsmith.options import Settings
-from shardsmith.output.finished import Finished, is_output
-from shardsmith.output.schema import CLAIM, MANIFEST, RECORDS, Bundle, Claim, Manifest, Record, decode
-from shardsmith.output.store import Store
 from shardsmith.storage import Location
 
 
@@ -18,23 +18,23 @@ def output_folder(settings: Settings) -> Location:
     folder = Location.of(settings["inputs"][0], settings["input_storage_options"])
     if not is_output(folder):
         raise ConfigError(
-            f"{folder} is not an output of shardsmith, as it has no {CLAIM}. Give the folder that -o named; "
+            f"{folder} is not an output of shardsmith, as it has no {RECIPE_FILE}. Give the folder that -o named; "
             "`shardsmith repair` makes one from other tools' shards."
         )
     return folder
 
 
-def finished(folder: Location) -> Finished | None:
+def finished(folder: Location) -> DatasetReader | None:
     """None if no run has completed the output."""
     try:
-        return Finished(folder)
+        return DatasetReader(folder)
     except ShardFault as fault:
         if fault.kind != "incomplete":
             raise
     return None
 
 
-def complete_output(folder: Location) -> Finished:
+def complete_output(folder: Location) -> DatasetReader:
     if output := finished(folder):
         return output
     raise DataError(
@@ -43,16 +43,16 @@ def complete_output(folder: Location) -> Finished:
     )
 
 
-def committed_records(output: Finished) -> list[Record]:
+def committed_records(output: DatasetReader) -> list[Record]:
     """The manifest's records, in its order. They usually take one request, and no listing."""
     manifest, bundle = output.manifest, output.folder / RECORDS
     with suppress(*UNDECODABLE):
-        if _make(records := decode(bundle.read() or b"", Bundle, bundle).records, manifest):
+        if _make(records := decode(bundle.read() or b"", RecordsFile, bundle).records, manifest):
             return records
     # A run died between writing the copy and the manifest, or the copy was lost.
     by_path = {
         file.path: record
-        for record in Store(output.folder, manifest.recipe, read_only=True).records()
+        for record in DatasetWriter(output.folder, manifest.recipe, read_only=True).records()
         for file in record.files
     }
     listed = (by_path.get(file.path) for file in (*manifest.shards, *manifest.rejects))
@@ -69,19 +69,19 @@ def _make(records: list[Record], manifest: Manifest) -> bool:
     return shards == manifest.shards and rejects == {file.path for file in manifest.rejects}
 
 
-def latest_records(folder: Location, output: Finished | None) -> tuple[list[Record], bool]:
+def latest_records(folder: Location, output: DatasetReader | None) -> tuple[list[Record], bool]:
     """Each source's records as it was last read, even by a run that failed; and whether the manifest has them all."""
     committed = committed_records(output) if output else []
     known = {record.path for record in committed}
     if output and {path[len(folder.path) :].lstrip("/") for path in (folder / "records").files()} <= known:
         return committed, True
     try:
-        recipe = decode((folder / CLAIM).read() or b"", Claim, folder / CLAIM).recipe
+        recipe = decode((folder / RECIPE_FILE).read() or b"", RecipeFile, folder / RECIPE_FILE).recipe
     except UNDECODABLE:
-        raise DataError(f"{folder / CLAIM} is missing or damaged. Restore it.") from None
+        raise DataError(f"{folder / RECIPE_FILE} is missing or damaged. Restore it.") from None
     pending = [
         record
-        for record in Store(folder, recipe, read_only=True).records()
+        for record in DatasetWriter(folder, recipe, read_only=True).records()
         if record.files and record.path not in known
     ]
     versions: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))

@@ -6,10 +6,10 @@ from itertools import islice
 
 import msgspec
 
-from shardsmith.output.schema import Record, Stored
+from shardsmith.dataset.schema import Record, StoredFile
 from shardsmith.storage import Location, for_each
-from shardsmith.viewing.result import Reason, Reject
-from shardsmith.viewing.tables import Wanted, matching, parquet_file
+from shardsmith.viewing.tables import ReadOptions, matching, parquet_file
+from shardsmith.viewing.views import Reason, Reject
 
 _BATCH_ROWS = 1 << 13
 
@@ -31,7 +31,7 @@ def _examples(folder: Location, records: list[Record], reason: str, most: int) -
     return list(islice((row for file in files for row in _rows(folder, file, {"reason": [reason]})), most))
 
 
-def searched(folder: Location, records: list[Record], wanted: Wanted, most: int) -> list[Reason]:
+def searched(folder: Location, records: list[Record], wanted: ReadOptions, most: int) -> list[Reason]:
     """The rejects with these values, which only the files themselves can count."""
     files = [file for record in records for file in record.rejects]
     reasons: dict[str, Reason] = {}
@@ -43,7 +43,7 @@ def searched(folder: Location, records: list[Record], wanted: Wanted, most: int)
     return sorted(reasons.values(), key=lambda reason: -reason.count)
 
 
-def _rows(folder: Location, file: Stored, wanted: Wanted) -> Iterator[Reject]:
+def _rows(folder: Location, file: StoredFile, wanted: ReadOptions) -> Iterator[Reject]:
     with parquet_file(folder, file) as parquet:
         for rows in parquet.iter_batches(_BATCH_ROWS, use_threads=False):
             for at in matching(rows, wanted).tolist():

@@ -5,17 +5,17 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from shardsmith.batch import Offsets
-from shardsmith.inputs.reading import check_sums
-from shardsmith.inputs.shard_contents import DOCUMENT_KEY, ShardContents
-from shardsmith.output.finished import as_input
-from shardsmith.output.schema import Shard
-from shardsmith.recipe import Recipe
+from shardsmith.core.batch import Offsets
+from shardsmith.core.recipe import Recipe
+from shardsmith.dataset.reader import as_input
+from shardsmith.dataset.schema import Shard
+from shardsmith.dataset.shard_reader import DOCUMENT_KEY, ShardReader
+from shardsmith.sources.reading import check_sums
 from shardsmith.storage import Location
-from shardsmith.viewing.tables import Wanted, matching
+from shardsmith.viewing.tables import ReadOptions, matching
 
 
-class OpenShard(ShardContents):
+class OpenShard(ShardReader):
     """Its contents, with a search by provenance."""
 
     def __init__(self, folder: Location, shard: Shard, recipe: Recipe) -> None:
@@ -31,7 +31,7 @@ class OpenShard(ShardContents):
             check_sums(self._input)
             raise
 
-    def first_pieces(self, wanted: Wanted) -> Offsets:
+    def first_pieces(self, wanted: ReadOptions) -> Offsets:
         """Of the documents with these values. Only their columns are read, as a search may visit every shard."""
         with self.suspected():
             rows = self.some_origins([*wanted, "piece"])

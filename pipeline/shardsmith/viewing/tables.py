@@ -8,19 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.batch import Offsets
-from shardsmith.inputs.reading import damaged
-from shardsmith.output.schema import Stored
+from shardsmith.core.batch import Offsets
+from shardsmith.dataset.schema import StoredFile
+from shardsmith.sources.reading import damaged
 from shardsmith.storage import Location
 
-Wanted = Mapping[str, Sequence[str | int | None]]
+ReadOptions = Mapping[str, Sequence[str | int | None]]
 """Column -> the values of which it must have one."""
 
 _BUFFER_BYTES = 1 << 16
 
 
 @contextmanager
-def parquet_file(folder: Location, file: Stored) -> Iterator[pq.ParquetFile]:
+def parquet_file(folder: Location, file: StoredFile) -> Iterator[pq.ParquetFile]:
     location = folder / file.path
     try:
         with location.open(file.bytes, _BUFFER_BYTES) as stream:
@@ -29,7 +29,7 @@ def parquet_file(folder: Location, file: Stored) -> Iterator[pq.ParquetFile]:
         raise damaged(f"{location} is damaged ({' '.join(str(error).split())[:120]})") from None
 
 
-def matching(rows: pa.Table | pa.RecordBatch, wanted: Wanted) -> Offsets:
+def matching(rows: pa.Table | pa.RecordBatch, wanted: ReadOptions) -> Offsets:
     fits = np.full(len(rows), wanted.keys() <= set(rows.schema.names))
     for name, values in wanted.items() if fits.any() else ():
         fits &= np.asarray(pc.is_in(rows[name], pa.array(values)))

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardsmith.viewing.result import Document, Reason, Report, Showing, Stretch
-from shardsmith.viewing.text import columns, counted, visible
+from shardsmith.viewing.escaping import columns, counted, visible
+from shardsmith.viewing.views import Document, Reason, Report, Showing, Stretch
 
 # Each gives both its colours, so that it reads on a dark terminal and on a light one. Neighbours take turns.
 _TRAINED = "38;5;16;48;5;153", "38;5;16;48;5;194"
@@ -36,13 +36,13 @@ def present(result: Showing | Report) -> None:
     width = shutil.get_terminal_size((120, 0)).columns
     printer = _Printer(result, _has_colour(result.color), max(width, _NARROWEST) - len(_INDENT))
     encoding = sys.stdout.encoding or "utf-8"
-    with until_the_reader_leaves():
+    with ignore_broken_pipe():
         for line in printer.lines():
             print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
 @contextmanager
-def until_the_reader_leaves() -> Iterator[None]:
+def ignore_broken_pipe() -> Iterator[None]:
     try:
         yield
         sys.stdout.flush()

@@ -1,0 +1,1 @@
+"""`verify` and `doctor`: look for faults in shards and tokenizers, and name their remedies."""

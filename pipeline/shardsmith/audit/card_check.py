@@ -1,0 +1,196 @@
+"""Check that `datasets.load_dataset(OUTPUT)` loads exactly the shards of the manifest.
+
+The check reads the dataset card as `datasets` does, so it compares meaning and not wording. Prose, metadata such as
+a licence, further configs, and a glob that matches the right shards are no faults.
+"""
+
+import posixpath
+import re
+from collections import Counter
+from typing import Any
+
+import msgspec
+import yaml
+from fsspec.utils import glob_translate
+
+from shardsmith.core.errors import some_of
+from shardsmith.dataset import card
+from shardsmith.dataset.schema import CARD, Manifest
+from shardsmith.formats.base import ShardFault
+from shardsmith.storage import Location
+
+# `datasets` lets the keys of this file replace those of the card.
+_OVERRIDES = ".huggingface.yaml"
+# `load_dataset` refuses a folder that holds this file, which marks the output of `save_to_disk`.
+_SAVED_STATE = "state.json"
+_FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", re.DOTALL)
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _SplitFiles(msgspec.Struct, forbid_unknown_fields=True):
+    split: str
+    path: str | list[str]
+
+
+class _Config(msgspec.Struct):
+    config_name: str
+    default: bool = False
+    data_dir: str | None = None
+    data_files: str | list[str | _SplitFiles] | None = None
+    features: list[dict[str, Any]] | None = None
+    columns: Any = None
+    filters: Any = None
+
+
+class _SplitSize(msgspec.Struct):
+    name: str
+    num_examples: int = 0
+
+
+class _Info(msgspec.Struct):
+    config_name: str = "default"
+    features: list[dict[str, Any]] | None = None
+    splits: list[_SplitSize] | None = None
+
+
+class _Metadata(msgspec.Struct):
+    configs: list[_Config] | None = None
+    dataset_info: _Info | list[_Info] | None = None
+
+
+class _WrongCard(Exception):
+    """The message completes the sentence "`load_dataset` would not load this output, because ..."."""
+
+
+def card_faults(manifest: Manifest, folder: Location, shards_with_id: set[bool]) -> list[tuple[str, ShardFault]]:
+    """Return each fault with its file. `shards_with_id` says, for the shards that were read, whether they have `id`."""
+    if manifest.recipe.format != "parquet":
+        return []
+    faults = []
+    try:
+        config, info = _default_config(_read_metadata(folder))
+        _check_splits(_files_by_split(config, folder), info, manifest)
+        _check_columns(config, info, manifest, shards_with_id)
+    except _WrongCard as error:
+        cause = f"`load_dataset` would not load the shards of the manifest, because {error}"
+        remedy = "Repeat the command that made this output, which writes the card anew."
+        if (folder / _OVERRIDES).read():
+            remedy += f" Also check {_OVERRIDES}, whose keys replace those of the card."
+        faults.append((CARD, ShardFault("bad_card", cause, remedy)))
+    if (folder / _SAVED_STATE).read() is not None:
+        cause = "`load_dataset` refuses a folder that holds this file, and takes it for the output of `save_to_disk`"
+        faults.append((_SAVED_STATE, ShardFault("bad_card", cause, "Move it away.")))
+    return faults
+
+
+def _read_metadata(folder: Location) -> _Metadata:
+    text, overrides = (folder / CARD).read(), (folder / _OVERRIDES).read()
+    if text is None and overrides is None:
+        raise _WrongCard("the card is missing")
+    try:
+        block = _FRONT_MATTER.match((text or b"").decode())
+        merged: dict[Any, Any] = {}
+        for source in block[1] if block else "", overrides or "":
+            merged |= msgspec.convert(yaml.load(source, _YAML_LOADER) or {}, dict)
+        return msgspec.convert(merged, _Metadata)
+    except (ValueError, yaml.YAMLError) as error:
+        raise _WrongCard(f"the card's YAML is damaged ({' '.join(str(error).split())})") from None
+
+
+def _default_config(metadata: _Metadata) -> tuple[_Config, _Info]:
+    configs = list({config.config_name: config for config in metadata.configs or []}.values())
+    defaults = [each for each in configs if len(configs) == 1 or each.default or each.config_name == "default"]
+    if len(defaults) != 1:
+        raise _WrongCard("the card does not have one default config that lists them")
+    [config] = defaults
+    infos = [metadata.dataset_info] if isinstance(metadata.dataset_info, _Info) else metadata.dataset_info or []
+    return config, {info.config_name: info for info in infos}.get(config.config_name, _Info())
+
+
+def _files_by_split(config: _Config, folder: Location) -> dict[str, list[str]]:
+    """Return the files that `datasets` reads for each split, in its order, as paths from the output folder."""
+    if not config.data_files:
+        raise _WrongCard("the card lists no data files")
+    entries = _as_list(config.data_files)
+    if all(isinstance(entry, str) for entry in entries):
+        entries = [_SplitFiles("train", entries)]
+    found: dict[str, list[str]] = {}
+    for entry in entries:
+        if isinstance(entry, str) or entry.split in found:
+            raise _WrongCard("the card's data files do not name each split once")
+        patterns = [posixpath.join(config.data_dir or "", pattern) for pattern in _as_list(entry.path)]
+        found[entry.split] = [path for pattern in patterns for path in _resolve(pattern, folder)]
+    return found
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _resolve(pattern: str, folder: Location) -> list[str]:
+    pattern = posixpath.normpath(pattern.removeprefix(f"{folder}/"))
+    if not re.search(r"[*?[]", pattern):
+        return [pattern]
+    try:
+        wanted = re.compile(glob_translate(pattern))
+    except (ValueError, re.error):
+        raise _WrongCard(f"the card's pattern {pattern} is not a valid glob") from None
+    paths = (path[len(folder.path) :].lstrip("/") for path, _ in folder.walk())
+    matched = sorted(path for path in paths if wanted.match(path) and _is_loaded(path, pattern))
+    if not matched:
+        raise _WrongCard(f"the card's pattern {pattern} matches no shard")
+    return matched
+
+
+def _is_loaded(path: str, pattern: str) -> bool:
+    """`datasets` passes over other kinds of file, and over hidden files unless the pattern names them."""
+    is_hidden = "/." in f"/{path}" and "/." not in f"/{pattern}"
+    return "parquet" in posixpath.basename(path).split(".")[1:] and not is_hidden
+
+
+def _check_splits(found: dict[str, list[str]], info: _Info, manifest: Manifest) -> None:
+    expected = card.splits(manifest)
+    if found.keys() != expected.keys():
+        raise _WrongCard(f"the card has the splits {some_of(found)}, and the manifest has {some_of(expected)}")
+    for name, shards in expected.items():
+        paths, times = [shard.path for shard in shards], Counter(found[name])
+        differences = {
+            "omits": [path for path in paths if path not in times],
+            "repeats": [path for path in paths if times[path] > 1],
+            "adds": sorted(times.keys() - set(paths)),
+        }
+        if words := [f"{verb} {some_of(wrong, 2)}" for verb, wrong in differences.items() if wrong]:
+            raise _WrongCard(f"the card's {name} split {' and '.join(words)}")
+        if found[name] != paths:
+            raise _WrongCard(f"the card's {name} split lists its shards in another order")
+    rows = {name: sum(shard.sequences for shard in shards) for name, shards in expected.items()}
+    if info.splits and {split.name: split.num_examples for split in info.splits} != rows:
+        raise _WrongCard("the card's `dataset_info` states other splits or numbers of rows")
+
+
+def _check_columns(config: _Config, info: _Info, manifest: Manifest, shards_with_id: set[bool]) -> None:
+    if config.columns is not None or config.filters is not None:
+        raise _WrongCard("the card's `columns` or `filters` leave data out")
+    features = info.features if config.features is None else config.features
+    if features is None:
+        if len(shards_with_id) > 1:
+            raise _WrongCard("the card states no features, and only some of the shards have the column `id`")
+        return
+    found = _types_by_name(features)
+    expected = _types_by_name(card.features(manifest, has_id=True in shards_with_id or "id" in found))
+    if wrong := [name for name in expected | found if found.get(name) != expected.get(name)]:
+        raise _WrongCard(f"the card's features differ from the shards' columns in {some_of(wrong)}")
+
+
+def _types_by_name(features: list[dict[str, Any]]) -> dict[str, str]:
+    return {str(feature.get("name")): _type_of(feature) for feature in features}
+
+
+def _type_of(feature: Any) -> str:
+    """Return one spelling for the several in which `datasets` takes a type."""
+    if not isinstance(feature, dict):
+        return str(feature).removeprefix("large_")
+    for key in "list", "sequence", "large_list":
+        if key in feature:
+            return f"list of {_type_of(feature[key])}"
+    return _type_of(feature.get("dtype"))

@@ -1,0 +1,37 @@
+"""Digests of a shard's documents, which do not depend on its format, its division into units or their order."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.core.batch import Batch
+from shardsmith.core.errors import DataError
+from shardsmith.core.ledger import Ledger
+from shardsmith.executors.task import Advance, Task, reporting
+
+
+def outline(batch: Batch) -> int:
+    """Sum a hash of each document's length and middle id. Shards whose sums differ hold different documents."""
+    middles = batch.ids_at(batch.offsets[:-1] + (batch.lengths >> 1))
+    values = (batch.lengths << 32 | middles.astype(np.int64)).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return int((values ^ values >> np.uint64(29)).sum())
+
+
+@dataclass(frozen=True)
+class Digesting(Task[Unit, tuple[str, int | None]]):
+    """Sums a hash of every id of each document. It gives a unit's source and sum, or None if it cannot be read."""
+
+    flow: Flow
+
+    def process(self, unit: Unit, advance: Advance, each: Map = map) -> tuple[str, int | None]:
+        total = 0
+        try:
+            for _, batch, _ in reporting(self.flow.documents(unit, Ledger(), each), unit, advance):
+                data, bounds = batch.ids.astype(np.int32).data, batch.offsets.tolist()
+                total += sum(xxhash.xxh3_128_intdigest(data[start:end]) for start, end in itertools.pairwise(bounds))
+        except DataError:
+            return unit.file.source, None
+        return unit.file.source, total

@@ -1,0 +1,156 @@
+"""The work on one unit that ends in an account of it: send it through the rules, and keep only what they say."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+import xxhash
+
+from shardsmith.audit.digesting import outline
+from shardsmith.build.coalesce import coalesce_small_files
+from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch
+from shardsmith.core.errors import DataError
+from shardsmith.core.ledger import Entries, Ledger
+from shardsmith.executors.task import Advance, Task, reporting
+from shardsmith.steps import reencode, tokens
+from shardsmith.steps.token_columns import padding_in, unpack
+
+# A sample is taken once this much of it is due, from the start of each chosen document.
+_SMALLEST_SAMPLE = 1 << 13
+_SAMPLE_OF_DOCUMENT = 1 << 10
+_AGREES = "reencodes_alike"
+
+
+class Occurrence(NamedTuple):
+    rows: int
+    first: int
+    detail: str
+
+
+@dataclass
+class ShardStats:
+    """What was seen in a unit, or in all the units of a shard."""
+
+    source: str
+    counts: Counter[str] = field(default_factory=Counter)
+    marks: dict[str, Occurrence] = field(default_factory=dict)
+    """By the name of a repair, a remark or a reject reason."""
+    highest: int = -1
+    pad: int | None = None
+    error: DataError | None = None
+    outline: int = 0
+    """A cheap digest of the documents, which is equal for shards that hold the same ones."""
+
+    def mark(self, name: str, mark: Occurrence) -> None:
+        old = self.marks.get(name, mark._replace(rows=0))
+        self.marks[name] = min(old, mark, key=lambda each: each.first)._replace(rows=old.rows + mark.rows)
+
+    def add(self, other: "ShardStats") -> None:
+        self.counts.update(other.counts)
+        for name, mark in other.marks.items():
+            self.mark(name, mark)
+        self.highest = max(self.highest, other.highest)
+        self.pad = other.pad if self.pad is None else self.pad
+        self.error = self.error or other.error
+        self.outline = (self.outline + other.outline) % (1 << 64)
+
+
+@dataclass(frozen=True)
+class Inspection(Task[Unit, ShardStats]):
+    flow: Flow
+    sample: int | None
+    """The tokens to re-encode in each unit. None for all."""
+    seed: int
+    made_from_text: bool
+
+    def prepared(self, units: list[Unit], each: Map) -> list[Unit]:
+        return coalesce_small_files(self.flow, units, each, self._mark_agreeing)
+
+    def _mark_agreeing(self, batch: Batch) -> Batch:
+        agrees = np.ones(len(batch), bool)
+        agrees[[row for row, _, _ in reencode.differences(batch, self.flow.encoder)]] = False
+        return batch.with_column(_AGREES, agrees)
+
+    def process(self, unit: Unit, advance: Advance, each: Map = map) -> ShardStats:
+        seen, ledger, encoder = ShardStats(unit.file.source), Ledger(), self.flow.encoder
+        random = np.random.default_rng([self.seed, xxhash.xxh32_intdigest(unit.file.source.encode()), unit.index])
+        sampled = 0.0
+        try:
+            for rows, batch, share in reporting(self.flow.documents(unit, ledger, each), unit, advance):
+                self._count(seen, rows, batch, ledger)
+                if self.made_from_text and not (unit.file.is_chat or rows.has(CHAT)):
+                    framing = encoder.roles.bos, encoder.roles.eos
+                    batch = tokens.check_inside(batch, encoder.forbidden, ledger, framing)
+                _enter(seen, entries := ledger.settle())
+                _mark_filler_rows(seen, rows, entries)
+                seen.outline = (seen.outline + outline(batch)) % (1 << 64)
+                if self.sample is None:
+                    self._reencode(seen, batch)
+                elif (due := self.sample * (share - sampled)) >= _SMALLEST_SAMPLE or not sampled or share == 1:
+                    self._reencode(seen, _sample(batch, max(due, _SAMPLE_OF_DOCUMENT), random))
+                    sampled = share
+        except DataError as error:
+            seen.error = error
+        return seen
+
+    def _count(self, seen: ShardStats, rows: Batch, batch: Batch, ledger: Ledger) -> None:
+        recipe, opener = self.flow.recipe, self.flow.encoder.roles.opener
+        stored = pc.list_value_length(rows.rows["input_ids"]).fill_null(0) if rows.has("input_ids") else rows.lengths
+        later_pieces = pc.sum(pc.greater(rows.rows["piece"], 0)).as_py() if rows.has("piece") else 0
+        hidden, pad = padding_in(rows)
+        lengths = np.asarray(stored)
+        seen.counts.update(rows=len(rows), later_pieces=later_pieces or 0, tokens=int(lengths.sum()) - hidden)
+        seen.counts["kept"] += len(batch)
+        seen.counts["closed"] += int(np.count_nonzero(batch.flags(ENDS)))
+        if batch.has(CHAT):
+            seen.counts["conversations"] += batch.rows[CHAT].true_count
+        if opener is not None:
+            seen.counts["opened"] += int(np.count_nonzero(batch.firsts == opener))
+        if recipe.max_length:
+            wrong = lengths != recipe.pad_to if recipe.pad_to else lengths > recipe.max_length
+            ledger.remark(rows, "wrong_length", wrong)
+        seen.highest = max(seen.highest, int(batch.ids.max()) if len(batch.ids) else -1)
+        seen.pad = pad if seen.pad is None else seen.pad
+
+    def _reencode(self, seen: ShardStats, batch: Batch) -> None:
+        encoder = self.flow.encoder
+        spelled = int(encoder.vocabulary.sizes.take(batch.ids).sum())
+        seen.counts.update(reencoded=len(batch.ids), reencoded_rows=len(batch), reencoded_bytes=spelled)
+        seen.counts["cut_rows"] += int(np.count_nonzero(~batch.flags(STARTS)))
+        if batch.has(_AGREES) and not batch.rows[_AGREES].false_count:
+            return
+        for row, count, detail in reencode.differences(batch, encoder):
+            garbled = reencode.is_garbled(count, int(batch.lengths[row]))
+            seen.counts.update(different=count, different_rows=1, garbled_rows=garbled)
+            seen.mark("different_ids", Occurrence(1, batch.rows["row"][row].as_py(), detail))
+
+
+def _enter(seen: ShardStats, entries: Entries) -> None:
+    for name, rows in (entries.repairs | entries.remarks).items():
+        seen.mark(name, Occurrence(len(rows), int(rows[0]), ""))
+    seen.counts["closed"] += len(entries.remarks.get("eos_inside", ()))
+    if entries.rejects is not None:
+        for reason in entries.rejects["reason"].unique().to_pylist():
+            rejects = entries.rejects.filter(pc.field("reason") == reason)
+            seen.mark(reason, Occurrence(len(rejects), rejects["row"][0].as_py(), rejects["detail"][0].as_py()))
+
+
+def _mark_filler_rows(seen: ShardStats, rows: Batch, entries: Entries) -> None:
+    """An empty document is its BOS and EOS. A longer row with no text is filler, which a trainer reads."""
+    if entries.rejects is None or not len(empty := entries.rejects.filter(pc.field("reason") == "empty")["row"]):
+        return
+    rows = unpack(rows.filter(np.isin(rows.rows["row"].to_numpy(), empty.to_numpy())), Ledger())
+    visible = rows.lengths if rows.attention is None else rows.count(rows.attention)
+    if len(numbers := rows.rows["row"].to_numpy()[visible > 2]):
+        seen.mark("only_padding", Occurrence(len(numbers), int(numbers[0]), ""))
+
+
+def _sample(batch: Batch, tokens: float, random: np.random.Generator) -> Batch:
+    if tokens >= len(batch.ids):
+        return batch
+    rows = random.choice(len(batch), min(len(batch), int(tokens)), replace=False)
+    enough = np.minimum(batch.lengths[rows], _SAMPLE_OF_DOCUMENT).cumsum().searchsorted(tokens) + 1
+    return batch.heads(np.sort(rows[:enough]), _SAMPLE_OF_DOCUMENT)

@@ -1,0 +1,68 @@
+"""Find the shards that hold the same documents as another shard, so that a trainer would read them twice."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+
+from shardsmith.audit.digesting import Digesting
+from shardsmith.audit.inspection import ShardStats
+from shardsmith.build.pipeline import Flow, Unit
+from shardsmith.core.results import Finding
+from shardsmith.executors.selection import Executors
+
+
+def find_copies(
+    shards: Mapping[str, tuple[Unit, ShardStats]], units: list[Unit], flow: Flow, executors: Executors
+) -> Iterator[Finding]:
+    """Only shards whose outlines agree are read a second time, to compare every id."""
+    yield from _find_merged(shards)
+    alike: dict[Hashable, list[str]] = defaultdict(list)
+    for source, (_, seen) in shards.items():
+        # Files of one document each repeat as documents do, and that is no fault of the folder.
+        if seen.counts["kept"] > 1 and not seen.error:
+            alike[seen.counts["kept"], seen.outline].append(source)
+    suspects = {source for group in alike.values() if _may_be_copies(group, shards) for source in group}
+    if not suspects:
+        return
+    sums: dict[str, list[int | None]] = defaultdict(list)
+    for source, total in executors.run("Comparing", Digesting(flow), [u for u in units if u.file.source in suspects]):
+        sums[source].append(total)
+    originals: dict[int, str] = {}
+    for source in shards:
+        if source not in suspects or None in sums[source]:
+            continue
+        original = originals.setdefault(sum(filter(None, sums[source])), source)
+        if _may_be_copies([original, source], shards):
+            count = shards[source][1].counts["kept"]
+            yield Finding(
+                kind="duplicate_shard",
+                shard=source,
+                count=count,
+                cause=f"it holds the same {count:,} documents as {original}, so a trainer would read them twice",
+                remedy="Remove one of the two. If the repeat is intended, add --allow-duplicates.",
+            )
+
+
+def _find_merged(shards: Mapping[str, tuple[Unit, ShardStats]]) -> Iterator[Finding]:
+    """Outlines are sums over documents, so that of a merged shard is the sum of those of its parts."""
+    seen = {source: each for source, (unit, each) in shards.items() if each.counts["kept"] and not unit.file.checksums}
+    if len(seen) < 3:
+        return
+    merged = max(seen, key=lambda source: seen[source].counts["kept"])
+    count, parts = seen[merged].counts["kept"], [each for source, each in seen.items() if source != merged]
+    outline = sum(part.outline for part in parts) % (1 << 64)
+    if count == sum(part.counts["kept"] for part in parts) and outline == seen[merged].outline:
+        yield Finding(
+            kind="duplicate_shard",
+            shard=merged,
+            count=count,
+            cause=f"it holds the same {count:,} documents as the other {len(parts):,} shards together, "
+            "so a trainer would read them twice",
+            remedy="Remove it or its parts. If the repeat is intended, add --allow-duplicates.",
+        )
+
+
+def _may_be_copies(sources: list[str], shards: Mapping[str, tuple[Unit, ShardStats]]) -> bool:
+    """The shards of one output of ours come from different inputs, which were judged when it was written."""
+    files = [shards[source][0].file for source in sources]
+    return len({posixpath.dirname(f.location.path) if f.checksums else f.source for f in files}) > 1

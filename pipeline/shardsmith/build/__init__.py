@@ -1,0 +1,1 @@
+"""Write an output: plan the units, send them through a pipeline, and commit."""

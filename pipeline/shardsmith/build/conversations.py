@@ -1,0 +1,126 @@
+"""Ready a run for conversations, or refuse it before any work."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import msgspec
+
+from shardsmith.audit.remedies import flags
+from shardsmith.build.pipeline import Flow
+from shardsmith.build.plan import Plan
+from shardsmith.build.unit_task import formats_with_masks
+from shardsmith.chat.encoder import ChatEncoder
+from shardsmith.chat.setup import Chat, find_chat
+from shardsmith.chat.stored import usable_chat
+from shardsmith.config.options import Settings, describe_options
+from shardsmith.core.errors import ConfigError, redact
+from shardsmith.core.recipe import ChatRecipe
+from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.schema import TOKENIZER
+from shardsmith.formats import FORMATS
+from shardsmith.steps.turns import SPLIT_BY_EOS
+from shardsmith.storage import Location
+from shardsmith.tokenizer.encoder import Encoder
+
+_SETTINGS = {
+    "template": "the template or its variables",
+    "date": "--chat-date",
+    "train_on": "--train-on",
+    "adds_bos": "--bos",
+    "drop_reasoning": "--drop-reasoning",
+}
+# The command names these in its own way. Storage options may hold secrets.
+_NOT_REPEATED = (
+    "inputs",
+    "output",
+    "tokenizer",
+    "chat_template_kwargs",
+    "storage_options",
+    "input_storage_options",
+    "output_storage_options",
+    "dry_run",
+)
+
+
+def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> tuple[Flow, Chat | None]:
+    """Also gives the template that the output is to keep, if that is not simply the tokenizer's."""
+    earlier = plan.finished.chats
+    first = next((unit for unit in plan.units if unit.layout.columns.needs_template), None)
+    if not (first or earlier):
+        return flow, find_chat(flow.encoder, settings) if settings["chat_template"] else None
+    chat = find_chat(flow.encoder, settings)
+    flow = for_conversations(flow, chat, str(first.file.location if first else output))
+    assert chat
+    refuse_another_template(earlier, chat, output, _run_command(settings))
+    return flow, chat
+
+
+def refuse_another_template(earlier: set[ChatRecipe], chat: Chat, output: Location, redo: str | None = None) -> None:
+    """Refuse to add conversations to others that have another recipe. `redo` is the command for a new output."""
+    for old in earlier - {chat.recipe}:
+        was, now = msgspec.structs.asdict(old), msgspec.structs.asdict(chat.recipe)
+        if changed := [words for name, words in _SETTINGS.items() if now[name] != was[name]]:
+            raise ConfigError(
+                f"The conversations in {output} were made with another recipe: {' and '.join(changed)} changed. "
+                "Shards of two recipes never mix. Use the earlier settings, or a new output folder."
+            )
+        raise ConfigError(
+            f"The conversations in {output} were masked by earlier rules, which train other tokens with this chat "
+            "template. The two kinds of mask never mix. "
+            f"Redo the output in a new folder: {redo or _migrate_command(output)}"
+        )
+
+
+def _run_command(settings: Settings) -> str:
+    tokenizer = settings["tokenizer"]
+    words = ["shardsmith", "run", *map(redact, settings["inputs"]), "-o", "NEW_OUTPUT"]
+    words += ["-t", redact(tokenizer)] if isinstance(tokenizer, str) else ["--config", "CONFIG"]
+    stated = [name for name in settings["stated"] if name in describe_options("run") and name not in _NOT_REPEATED]
+    words += flags(settings, tuple(stated))
+    for name, value in settings["chat_template_kwargs"].items():
+        words += ["--chat-template-kwargs", f"{name}={json.dumps(value)}"]
+    return shlex.join(words)
+
+
+def _migrate_command(output: Location) -> str:
+    return shlex.join(["shardsmith", "migrate", str(output), "-o", "NEW_OUTPUT", "-t", str(output / TOKENIZER)])
+
+
+def notes_on_masks(output: DatasetReader, encoder: Encoder, settings: Settings) -> list[str]:
+    """Say so if today's rules would mask an output's conversations otherwise. `settings` are those that made it."""
+    stored = output.head.chat
+    chat = usable_chat(encoder, settings) if stored else None
+    if not (stored and chat) or stored.masking >= chat.recipe.masking:
+        return []
+    remedy = f"To mask them again: {_migrate_command(output.folder)}"
+    if output.head.recipe.packing:
+        remedy = "To mask them again, migrate the outputs that it was packed from, then pack those."
+    return [
+        "The conversations were masked by earlier rules. With this chat template, today's rules train other tokens: "
+        f"all that the model must write after the generation prompt. {remedy}"
+    ]
+
+
+def for_conversations(flow: Flow, chat: Chat | None, where: str) -> Flow:
+    if chat is None:
+        raise ConfigError(
+            f"{where} holds conversations, but {flow.encoder.spec.name} has no chat template. "
+            "Give one with --chat-template; `none` joins prompt and completion as they are, and adds EOS."
+        )
+    kind = FORMATS[flow.recipe.format]
+    if not kind.holds_mask and chat.recipe.train_on != "all":
+        raise ConfigError(
+            f"The {kind.name} format holds no loss mask, so the user's turns would be trained too. "
+            f"Add --train-on all if that is meant, or choose another --format: {formats_with_masks()}."
+        )
+    encoder = ChatEncoder(chat, flow.encoder)
+    sample, fault = encoder.sample({"prompt": "Hi!", "completion": "Hello."})
+    if fault:
+        raise ConfigError(
+            f"The chat template ({chat.origin}) fails on a plain conversation: {fault}. "
+            "Give another with --chat-template."
+        )
+    if kind.scans_for_eos and flow.recipe.eos_id in sample.ids[:-1]:
+        raise ConfigError(f"With this template, every row is {SPLIT_BY_EOS}")
+    return replace(flow, chat=encoder)

@@ -1,0 +1,46 @@
+"""A dry run's figures: send the first batch of a few units through the real flow, and scale up."""
+
+import tempfile
+
+from shardsmith.build.pipeline import Unit
+from shardsmith.build.unit_task import Job
+from shardsmith.core.errors import DataError
+from shardsmith.core.ledger import Ledger
+from shardsmith.core.results import Estimate
+from shardsmith.dataset.shard_writer import UnitWriter
+from shardsmith.storage import Location
+
+_UNITS = 12
+
+
+def estimate(job: Job, units: list[Unit]) -> Estimate:
+    size = sum(unit.part.size for unit in units)
+    sampled = 0.0
+    ledger = Ledger()
+    rows = tokens = shard_bytes = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        for unit in units[:: -(-len(units) // _UNITS) or 1]:
+            try:
+                share, unit_rows, writer = _sample(job, unit, Location.of(scratch), ledger)
+            except DataError:
+                continue
+            sampled += share * unit.part.size
+            rows += unit_rows
+            tokens += sum(shard.tokens for shard in writer.shards)
+            shard_bytes += sum(file.bytes for shard in writer.shards for file in shard.files)
+    scale = size / sampled if sampled else 0
+    known = [unit.part.rows for unit in units if unit.part.rows is not None]
+    rows = sum(known) if len(known) == len(units) else round(rows * scale)
+    rejects = {reason: round(count * scale) for reason, count in sorted(ledger.rejects.items())}
+    return Estimate(len(units), size, rows, round(tokens * scale), round(shard_bytes * scale), rejects)
+
+
+def _sample(job: Job, unit: Unit, scratch: Location, ledger: Ledger) -> tuple[float, int, UnitWriter]:
+    share, rows = 1.0, 0
+    with UnitWriter(scratch, unit.file.source, job.spec, ledger) as writer:
+        if first := next(job.flow.documents(unit, ledger), None):
+            read, batch, share = first
+            rows = len(read)
+            writer.write(batch)
+        writer.finish()
+    return share, rows, writer

@@ -1,0 +1,133 @@
+"""`tokenize`: a dataset of text or conversations to a dataset of token rows, and one of rejects."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import ray.data
+
+from shardsmith.build.job import flow_for
+from shardsmith.build.manifest import refuse_nothing_kept
+from shardsmith.build.pipeline import Map, Unit
+from shardsmith.build.ray_dataset.blocks import Flows, map_blocks, own_errors
+from shardsmith.build.unit_task import counted
+from shardsmith.config.options import Settings
+from shardsmith.core.batch import Batch
+from shardsmith.core.errors import ConfigError, DataError, some_of
+from shardsmith.core.ledger import REJECT_SCHEMA, Ledger, Loss
+from shardsmith.core.results import Counts, Tokenized, total
+from shardsmith.dataset.budget import Account, Budget
+from shardsmith.dataset.shard_writer import as_stored
+from shardsmith.executors.ray.metrics import Metrics
+from shardsmith.executors.task import Advance, Task
+from shardsmith.formats import parquet
+from shardsmith.formats.base import ShardSpec
+
+_REASON, _DETAIL = "reject_reason", "reject_detail"
+_ABOUT = "shardsmith_block"
+_WHOLE: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
+_NOT_GIVEN = ("source", "row", "id")
+"""The dataset's own columns say where a row came from."""
+
+
+class _About(msgspec.Struct):
+    """In the first of the rows that come of a block. Ray may cut those apart, and join them with others."""
+
+    counts: Counts
+    loss: Loss
+    token_columns: list[str]
+    reject_columns: list[str]
+
+
+class _Outcome(NamedTuple):
+    tokens: pa.Table
+    rejects: pa.Table
+    counts: Counts
+    loss: Loss
+
+
+@dataclass(frozen=True)
+class _Tokenizing(Task[Unit, _Outcome]):
+    flows: Flows
+    rejects_poison_rows: ClassVar[bool] = True
+
+    def process(self, unit: Unit, advance: Advance, each: Map = map) -> _Outcome:
+        flow, ledger = self.flows.for_unit(unit), Ledger()
+        spec = ShardSpec(flow.recipe, flow.encoder.spec.name, unit.layout.has_mask)
+        schema = parquet.schema_of(spec)
+        tokens: list[pa.RecordBatch] = []
+        rejects = [REJECT_SCHEMA.empty_table()]
+
+        def keep(documents: Batch) -> Batch:
+            if len(documents):
+                tokens.extend(parquet.table(rows, schema) for rows in as_stored(documents, flow.recipe, ledger))
+            if (dropped := ledger.settle().rejects) is not None:
+                rejects.append(dropped)
+            return documents
+
+        counts = counted(flow, unit, ledger, advance, each, keep)
+        return _Outcome(pa.Table.from_batches(tokens, schema), pa.concat_tables(rejects), counts, ledger.loss)
+
+    def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
+        unit = self.flows.unit(block)
+        tokens, rejects, counts, loss = process(unit)
+        others = block.drop_columns(unit.layout.columns.main).replace_schema_metadata()
+        ours = {name: tokens[name] for name in tokens.column_names if name not in _NOT_GIVEN}
+        if taken := sorted({*ours, _REASON, _DETAIL, _ABOUT}.intersection(block.column_names)):
+            raise ConfigError(f"The dataset has columns that tokenize writes: {some_of(taken)}. Rename or drop them.")
+        kept = pa.table(ours | {name: _take(others[name], tokens["row"]) for name in others.column_names})
+        why = {_REASON: rejects["reason"], _DETAIL: rejects["detail"]}
+        dropped = pa.table({name: _take(block[name], rejects["row"]) for name in block.column_names} | why)
+        both = pa.concat_tables([kept, dropped], promote_options="default")
+        about = msgspec.json.encode(_About(counts, loss, kept.column_names, dropped.column_names))
+        return both.append_column(_ABOUT, pa.chunked_array([[about], pa.nulls(len(both) - 1, pa.binary())]))
+
+
+def _take(values: pa.ChunkedArray, rows: pa.ChunkedArray) -> pa.ChunkedArray:
+    return values.cast(_without_views(values.type)).take(rows)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Arrow cannot take from views."""
+    fields = [field.with_type(_without_views(field.type)) for field in map(kind.field, range(kind.num_fields))]
+    if pa.types.is_struct(kind):
+        return pa.struct(fields)
+    if pa.types.is_map(kind):
+        return pa.map_(*fields[0].type, kind.keys_sorted)
+    if fields and fields[0] != kind.field(0):
+        return pa.large_list(fields[0])
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
+def _side(block: pa.Table, rejected: bool, names: list[str]) -> pa.Table:
+    side = block.select([name for name in names if name in block.column_names])
+    return side.filter(block[_REASON].is_valid() if rejected else block[_REASON].is_null())
+
+
+def tokenize(dataset: ray.data.Dataset, settings: Settings) -> Tokenized:
+    flow = flow_for(settings, of_tokens=False)
+    with own_errors():
+        # Two datasets that branch from a lazy one would each compute it.
+        both = map_blocks(dataset, _Tokenizing(Flows.of(flow, settings)), settings["workers"]).materialize()
+        abouts = both.map_batches(lambda block: block.select([_ABOUT]).drop_null(), **_WHOLE).take_all()
+    blocks = [msgspec.json.decode(row[_ABOUT], type=_About) for row in abouts]
+    counts = total(block.counts for block in blocks)
+    Metrics().add(len(blocks), 0, counts)
+
+    def side(rejected: bool) -> ray.data.Dataset:
+        names = (name for block in blocks for name in (block.reject_columns if rejected else block.token_columns))
+        rows: ray.data.Dataset = both.map_batches(_side, fn_args=[rejected, list(dict.fromkeys(names))], **_WHOLE)
+        return rows
+
+    result = Tokenized(side(False), side(True), counts, flow.encoder.spec.special, flow.encoder.spec.notes)
+    look = "The error's `result.rejects` has each row's cause."
+    try:
+        refuse_nothing_kept(counts, look)
+        accounts = {f"block {number}": Account(block.counts, block.loss) for number, block in enumerate(blocks)}
+        Budget(settings["max_reject_rows"], settings["max_reject_share"], look).enforce(accounts, {}, "the dataset")
+    except DataError as error:
+        error.result = result
+        raise
+    return result

@@ -1,0 +1,95 @@
+"""From conversations to proven ids and loss masks."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.chat.masking import train_turns
+from shardsmith.chat.rendering import EXAMPLE, Renderer
+from shardsmith.chat.sentinels import find_sentinels
+from shardsmith.chat.setup import Chat
+from shardsmith.chat.stored import turn_rules
+from shardsmith.core.batch import CHAT, Batch, raw_bytes
+from shardsmith.core.ledger import Ledger
+from shardsmith.steps import tokens
+from shardsmith.steps.roundtrip import check_roundtrip
+from shardsmith.steps.text import drop_unparsed, validate_text
+from shardsmith.steps.turns import check_turns
+from shardsmith.tokenizer.encoder import Encoder
+
+_SHORT_ROW = 2000
+_JOINED_ROWS = 64
+
+
+class Limits(NamedTuple):
+    max_length: int | None = None
+    max_document_bytes: int = 1 << 30
+    max_unknown_share: float = 1.0
+
+
+class ChatEncoder:
+    def __init__(self, chat: Chat, encoder: Encoder) -> None:
+        self.chat, self._encoder = chat, encoder
+        self._renderer = Renderer(chat.template, chat.marks, chat.style, chat.recipe.drop_reasoning)
+        self._marked = encoder.renamed(chat.marks.names)
+        self._marks = np.array(sorted(chat.tokens.values()))
+        self._rules = turn_rules(encoder, chat, as_marks=True)
+        self._may_join = encoder.backend.splits_cleanly(chat.tokens)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatEncoder, (self.chat, self._encoder)
+
+    def documents(self, rows: Batch, limits: Limits, ledger: Ledger) -> Batch:
+        encoder, vocabulary, roles = self._marked, self._marked.vocabulary, self._encoder.roles
+        batch, spans = self._renderer.render(drop_unparsed(rows, ledger), ledger)
+        ledger.spelling = self.chat.marks.show
+        batch = validate_text(batch, limits.max_document_bytes, ledger)
+        batch = self._encode_joined(batch) or encoder.encode(batch, ledger)
+        batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
+        batch = check_roundtrip(batch, encoder.backend, vocabulary, limits.max_unknown_share, ledger)
+        rules = self.chat.recipe.train_on, limits.max_length and limits.max_length - self.chat.recipe.adds_bos
+        batch = train_turns(batch, spans, self._marks, encoder, *rules, ledger)
+        batch = batch.with_column(CHAT, np.ones(len(batch), bool))
+        return self._verified(
+            tokens.add_bos_eos(batch, roles.opener, roles.eos, ledger, self.chat.recipe.adds_bos), ledger
+        )
+
+    def _verified(self, batch: Batch, ledger: Ledger) -> Batch:
+        """Apply the rules of `verify` to one row of each shape, and to all rows if one of those fails."""
+        if self.chat.recipe.train_on == "all":
+            return batch
+        examples, vocabulary = batch.filter(batch.flags(EXAMPLE)), self._marked.vocabulary
+        if len(check_turns(examples, self._rules, vocabulary, Ledger(), is_ours=True)) == len(examples):
+            return batch
+        return check_turns(batch, self._rules, vocabulary, ledger, is_ours=True)
+
+    def _encode_joined(self, batch: Batch) -> Batch | None:
+        """The library spends as long on each call's row as on 200 bytes, so short rows are encoded end to end.
+
+        That changes nothing if each starts with a token that the text before it cannot affect.
+        """
+        data, starts = raw_bytes(batch.rows["text"])
+        if not self._may_join or not 0 < len(data) < _SHORT_ROW * len(batch):
+            return None
+        marks = find_sentinels(data)
+        firsts = marks.searchsorted(starts[:-1])
+        if not len(marks) or not np.array_equal(marks.take(firsts, mode="clip"), starts[:-1]):
+            return None
+        bounds = np.append(starts[:-1:_JOINED_ROWS], starts[-1]).tolist()
+        joined = self._marked.encode_texts([str(data[a:b].data, "utf-8") for a, b in itertools.pairwise(bounds)])
+        if len(found := joined.positions(self._marks)) != len(marks):
+            return None
+        return Batch(batch.rows, joined.ids, np.append(found[firsts], len(joined.ids)))
+
+    def sample(self, row: dict[str, Any]) -> tuple[Batch, str | None]:
+        """Send a made-up row through the real flow. Also return why it was rejected, if it was."""
+        rows = {"chat": pa.array([msgspec.json.encode(row)], pa.large_binary())}
+        ledger = Ledger()
+        batch = self.documents(
+            Batch.of_rows(pa.record_batch(rows | {"source": ["a made-up sample"], "row": [0]})), Limits(), ledger
+        )
+        rejects = ledger.settle().rejects
+        return batch, rejects["detail"][0].as_py() if rejects else None

@@ -1,0 +1,222 @@
+"""Each command's result in words."""
+
+import textwrap
+from collections import Counter
+
+from humanize import naturalsize
+
+from shardsmith.core.errors import some_of, tally
+from shardsmith.core.results import (
+    Comparison,
+    Diagnosis,
+    Migration,
+    Packing,
+    Result,
+    SpecialTokens,
+    Token,
+    Verification,
+)
+
+_MOST_FINDINGS = 20
+_WIDTH = 118
+_PROMPT_CHARACTERS = 40
+_VERDICTS = {
+    "identical": "The tokenizers behave alike.",
+    "metadata": "The stored ids still hold.",
+    "remap": "Text is divided as before, but ids or framing differ.",
+    "partial": "Some documents may be divided differently.",
+    "retokenize": "No document can be proven to hold.",
+}
+
+_Lines = list[tuple[str, str]]
+
+
+def summarize(result: Result | Verification | Diagnosis | Comparison) -> str:
+    if isinstance(result, Packing):
+        heading, lines = _packed(result)
+    elif isinstance(result, Result):
+        heading, lines = _written(result)
+    elif isinstance(result, Comparison):
+        heading, lines = _compared(result)
+    else:
+        heading, lines = _verified(result) if isinstance(result, Verification) else _diagnosed(result)
+    # A line break in a file name must not pass for a line of the report.
+    return "\n".join([heading, *(f"  {name:<10} {text}".replace("\n", "\\n") for name, text in lines)])
+
+
+def _tokenizer(name: str, special: SpecialTokens) -> _Lines:
+    return [
+        ("tokenizer", name),
+        ("BOS", _token(special.bos)),
+        ("EOS", _token(special.eos)),
+        ("pad", _token(special.pad)),
+    ]
+
+
+def _written(result: Result) -> tuple[str, _Lines]:
+    text = f"; text column {some_of(map(repr, result.text_columns))}" if result.text_columns else ""
+    lines = _tokenizer(result.tokenizer, result.special_tokens)
+    lines.append(("input", f"{result.files:,} file(s), {some_of(result.input_formats)}{text}"))
+    if isinstance(result, Migration):
+        lines += [
+            ("verdict", f"{result.verdict}, from {result.parent}"),
+            *(("change", each) for each in result.changes),
+        ]
+    if result.chat_template:
+        lines.append(("template", f"from {result.chat_template}"))
+    if result.ignored_files:
+        lines.append(("not data", some_of(result.ignored_files, 3)))
+    if estimate := result.estimate:
+        heading = f"Dry run for {result.output}; nothing was written"
+        lines += [
+            ("finished", f"{result.shards_skipped:,} shard(s), {result.tokens:,} tokens"),
+            (
+                "to do",
+                f"{estimate.units:,} unit(s), {naturalsize(estimate.input_bytes)} of input, on {result.executor}",
+            ),
+            (
+                "estimate",
+                f"{estimate.rows:,} rows, {estimate.tokens:,} tokens, {naturalsize(estimate.shard_bytes)} of shards",
+            ),
+            ("rejects", f"about {tally(estimate.rejects)}" if estimate.rejects else "none in the sample"),
+        ]
+    else:
+        heading = f"{'Complete' if result.complete else 'Not complete'}: {result.output}"
+        lines += _work(result)
+    return heading, lines + [("note", note) for note in result.notes]
+
+
+def _work(result: Result) -> _Lines:
+    kept = f"{result.kept:,} of {result.rows:,} rows"
+    if result.normalized:
+        kept += f"; {result.normalized:,} came back only as the tokenizer normalizes them"
+    if result.retokenized or isinstance(result, Migration):
+        kept += f"; {result.retokenized:,} were encoded again"
+    if result.eos_inside:
+        kept += f"; {result.eos_inside:,} hold an EOS before their end"
+    return [("kept", kept), ("rejected", tally(result.rejects)), ("repairs", tally(result.repairs)), *_shards(result)]
+
+
+def _shards(result: Result) -> _Lines:
+    tokens = f"{result.tokens:,}" + (f", of which {result.unknown_tokens:,} unknown" if result.unknown_tokens else "")
+    if result.trained_tokens < result.tokens:
+        tokens += f"; {result.trained_tokens:,} are trained"
+    time = f"{result.seconds:.1f} s"
+    if result.tokens_written:
+        time += f" on {result.executor}, {result.tokens_written / result.seconds:,.0f} tokens/s"
+    return [
+        ("tokens", tokens),
+        (
+            "shards",
+            f"{result.shards_written:,} written, {result.shards_skipped:,} skipped; {result.format}, {result.dtype}",
+        ),
+        ("time", time),
+    ]
+
+
+def _packed(result: Packing) -> tuple[str, _Lines]:
+    lines = _tokenizer(result.tokenizer, result.special_tokens)
+    lines.append(("input", f"{result.files:,} shard(s), {some_of(result.input_formats)}; {some_of(result.origins, 3)}"))
+    lines.append(("shuffled", f"{result.kept:,} documents, with seed {result.seed}"))
+    if result.seq_len:
+        how = f"rows of {result.seq_len:,} tokens, by {result.strategy}; {result.cut_documents:,} documents are cut"
+        lines += [("packed", how), ("padding", f"{result.padding_tokens:,} ids, {result.padding_share:.2%}")]
+    for name, split in result.splits.items():
+        rows = f"{split.sequences:,} rows, " if result.seq_len else ""
+        lines.append((name, f"{split.documents:,} documents, {split.tokens:,} tokens, {rows}{split.shards:,} shard(s)"))
+    return f"Complete: {result.output}", [*lines, *_shards(result), *(("note", note) for note in result.notes)]
+
+
+def _verified(report: Verification) -> tuple[str, _Lines]:
+    lines: _Lines = []
+    if report.tokenizer and report.special_tokens:
+        lines += _tokenizer(report.tokenizer, report.special_tokens)[:3]
+        chat = f", of which {report.conversations:,} are conversations" if report.conversations else ""
+        whole = report.reencoded_tokens >= report.tokens
+        sample = ("all" if whole else f"a sample of {report.reencoded_tokens:,}") if report.reencoded_tokens else "none"
+        lines += [
+            ("shards", f"{report.shards:,}, {some_of(report.formats)}; {report.documents:,} documents{chat}"),
+            ("tokens", f"{report.tokens:,}; {sample} decoded and encoded again"),
+        ]
+    if report.ignored_files:
+        lines.append(("not data", some_of(report.ignored_files, 3)))
+    lines += [("time", f"{report.seconds:.1f} s"), *(("note", note) for note in report.notes)]
+    shown = report.findings[:_MOST_FINDINGS]
+    for finding, following in zip(shown, [*shown[1:], None], strict=False):
+        place = (finding.shard or "") + (f", document {finding.document:,}" if finding.document is not None else "")
+        lines.append(("FAULT", f"{place}{': ' if place else ''}{finding.cause} [{finding.kind}]"))
+        if not following or following.remedy != finding.remedy:
+            lines.append(("  mend", finding.remedy))
+    if more := report.findings[_MOST_FINDINGS:]:
+        lines.append(("", f"and {len(more):,} more, which --json lists: {tally(Counter(each.kind for each in more))}"))
+    return f"{'Passed' if report.ok else 'Failed'}: {report.path}", lines
+
+
+def _compared(result: Comparison) -> tuple[str, _Lines]:
+    lines = [("old", result.old_tokenizer), ("new", result.tokenizer), *(("change", each) for each in result.changes)]
+    if result.changed_documents is not None:
+        how = "" if result.sampled == result.documents else f", going by a sample of {result.sampled:,}"
+        lines.append(("estimate", f"{result.changed_documents:,} of {result.documents:,} documents change{how}"))
+    for example in result.examples:
+        before, after = (" ".join(map(repr, pieces)) for pieces in (example.before, example.after))
+        lines.append(("example", f"{example.source}, row {example.row:,}: {before} -> {after}"))
+    if not result.holds:
+        lines.append(("next", "Add -o NEW_OUTPUT to write the shards for the new tokenizer."))
+    return f"Verdict for {result.path}: {result.verdict}. {_VERDICTS[result.verdict]}", lines
+
+
+def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
+    lines = []
+    for name, token in ("BOS", result.bos), ("EOS", result.eos), ("pad", result.pad):
+        declared = result.declared[name.lower()]
+        agreeing = [
+            other.origin for other in declared if token and other.id == token.id and other.origin != token.origin
+        ]
+        text = _token(token) if result.eos else "not settled"
+        if name == "BOS" and result.eos and not token:
+            text = "none is added" + (f"; {_token(declared[0])}, is declared" if declared else "")
+        lines.append((name, text + (f"; also in {', '.join(agreeing)}" if agreeing else "")))
+    size, rows = result.vocabulary_size, result.embedding_rows
+    sizes = f"{result.base_vocabulary:,} base vocabulary; {result.with_added_tokens:,} with added tokens"
+    embedding = "unknown (give --model-config)" if rows is None else f"{rows:,} rows"
+    if rows is not None and rows >= size:
+        embedding += f", {rows - size:,} more than needed, which is fine" if rows > size else ", just enough"
+    if rows is None or rows < size or rows % 128:
+        embedding += f"; {result.suggested_rows:,} is the next multiple of 128"
+    lines += [
+        ("size", f"{sizes}; highest id + 1 is {size:,}; {result.gaps or 'no'} gaps"),
+        ("embedding", embedding),
+        ("id width", f"{result.id_bits} bits ({'uint16' if result.id_bits == 16 else 'int32 or uint32'})"),
+    ]
+    if result.sample:
+        lines.append(("chat", f"⟦trained⟧ by the template in {result.chat_template}: {_marked(result.sample)}"))
+    for kind in "reasoning", "tools":
+        if kind in result.rejected_samples and kind in result.further_samples:
+            lines.append((kind, "A row with `reasoning_content` is rejected (see --drop-reasoning). Inline tags work:"))
+        elif kind in result.rejected_samples:
+            lines.append((kind, f"Such a row is rejected: {result.rejected_samples[kind]}."))
+        if kind in result.further_samples:
+            lines.append((kind, _marked(_without_opening(result.further_samples[kind]))))
+    lines += [(each.severity, f"{each.fact} {each.risk} Fix: {each.fix}") for each in result.findings]
+    wrapped = [
+        ("" if number else name, line)
+        for name, text in lines
+        for number, line in enumerate(textwrap.wrap(text, _WIDTH - 13, break_on_hyphens=False))
+    ]
+    return f"{result.tokenizer}: {result.model}", wrapped
+
+
+def _without_opening(sample: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
+    """Keep only the end of the first prompt, since the plain row has shown how a conversation opens."""
+    (prompt, is_trained), *rest = sample
+    if is_trained or len(prompt) <= _PROMPT_CHARACTERS:
+        return sample
+    return [(f"…{prompt[-_PROMPT_CHARACTERS:]}", False), *rest]
+
+
+def _marked(sample: list[tuple[str, bool]]) -> str:
+    return "".join(f"⟦{text}⟧" if trained else text for text, trained in sample).replace("\n", "↵ ")
+
+
+def _token(token: Token | None) -> str:
+    return f"{token.text!r} = {token.id}, from {token.origin}" if token else "none"

@@ -1,0 +1,204 @@
+"""The ledger of what became of one input's rows."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+
+from shardsmith.core.batch import Batch, Flags, Offsets, raw_bytes
+
+REJECT_SCHEMA = pa.schema(
+    {
+        "source": pa.string(),
+        "row": pa.int64(),
+        "id": pa.string(),
+        "reason": pa.string(),
+        "detail": pa.string(),
+        "excerpt": pa.string(),
+    }
+)
+LINE_BYTES, LINE_ROWS = "line_bytes", "line_rows"
+"""A reader fills these columns for a line that it rejects: the line's size, and how many rows it stands for."""
+TYPICAL_ROW_BYTES = 10_000
+TOKEN_BYTES = 4
+"""A token stands for about this much text."""
+_WEIGHED = pa.schema([*REJECT_SCHEMA, pa.field(LINE_BYTES, pa.int64()), pa.field(LINE_ROWS, pa.int64())])
+IGNORED_KEY = "ignored key "
+"""A remark whose name starts so names a key that a row's messages have, and that nothing reads."""
+_MOST_KEYS = 50
+_EXCERPT_BYTES = 200
+_EXCERPT_IDS = 24
+
+
+class Loss(Struct, frozen=True):
+    """What rejected rows held, beyond their number. Empty rows add nothing."""
+
+    bytes: int = 0
+    largest: int = 0
+    """The bytes of the largest reject."""
+    hidden_rows: int = 0
+    """The further rows in broken lines, each of which is only one reject."""
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return Loss(self.bytes + other.bytes, max(self.largest, other.largest), self.hidden_rows + other.hidden_rows)
+
+
+class Entries(NamedTuple):
+    weighed: pa.Table | None
+    """The rejects in input order, with their `LINE_BYTES` and `LINE_ROWS`."""
+    repairs: dict[str, Offsets]
+    """Name -> row numbers."""
+    remarks: dict[str, Offsets]
+
+    @property
+    def rejects(self) -> pa.Table | None:
+        return None if self.weighed is None else self.weighed.select(REJECT_SCHEMA.names)
+
+
+class Ledger:
+    """Rules drop and repair rows only through a ledger, so no row goes unaccounted."""
+
+    def __init__(self) -> None:
+        self.rejects: Counter[str] = Counter()
+        self.repairs: Counter[str] = Counter()
+        self.remarks: Counter[str] = Counter()
+        self.carried: Counter[str] = Counter()
+        """Totals that no batch shows."""
+        self.loss = Loss()
+        """Of the rejects that have been settled."""
+        self.spelling: Callable[[str], str] = str
+        """Turns the text that rules see into the text that people know."""
+        self._dropped: list[pa.RecordBatch] = []
+        self._repaired: dict[str, list[Offsets]] = {}
+        self._remarked: dict[str, list[Offsets]] = {}
+
+    def drop(self, batch: Batch, reason: str, details: Mapping[int, str]) -> Batch:
+        """The batch without the rows that `details` has a sentence for."""
+        if not details:
+            return batch
+        indices = list(details)
+        rows = batch.rows.take(indices)
+        ids = rows["id"] if batch.has("id") else pa.nulls(len(rows))
+        texts = _excerpts(rows["text"]) if batch.has("text") else [None] * len(rows)
+        excerpts = [
+            " ".join(map(str, batch.sequence(row)[:_EXCERPT_IDS].tolist())) if text is None else text
+            for row, text in zip(indices, texts, strict=True)
+        ]
+        values = [rows["source"], rows["row"], ids, [reason] * len(rows)]
+        values += [list(map(self.spelling, each)) for each in (details.values(), excerpts)]
+        values += _weights(rows, batch.lengths[indices])
+        self._dropped.append(pa.record_batch(values, names=_WEIGHED.names).cast(_WEIGHED))
+        self.rejects[reason] += len(rows)
+        keep = np.ones(len(batch), bool)
+        keep[indices] = False
+        return batch.filter(keep)
+
+    def drop_all(self, batch: Batch, faults: Mapping[str, Mapping[int, str]]) -> Batch:
+        """Drop for several reasons, whose rows are all numbered as in this batch. A row gets the first."""
+        gone = np.zeros(len(batch), bool)
+        for reason, details in faults.items():
+            places = np.arange(len(gone)) - np.cumsum(gone)
+            batch = self.drop(batch, reason, {int(places[row]): text for row, text in details.items() if not gone[row]})
+            gone[list(details)] = True
+        return batch
+
+    def repaired(self, batch: Batch, name: str, rows: Flags) -> None:
+        _enter(self._repaired, batch, name, rows)
+
+    def remark(self, batch: Batch, name: str, rows: Flags) -> None:
+        """Note something about rows that is no change to them."""
+        _enter(self._remarked, batch, name, rows)
+
+    def ignored_keys(self) -> list[str]:
+        """Return some of the keys that the settled rows' messages have, and that nothing reads."""
+        return sorted(name.removeprefix(IGNORED_KEY) for name in self.remarks if name.startswith(IGNORED_KEY))[
+            :_MOST_KEYS
+        ]
+
+    def carry(self, rejects: pa.Table) -> None:
+        """Enter rows that an earlier run rejected."""
+        if len(rejects):
+            if LINE_BYTES not in rejects.column_names:
+                rejects = rejects.append_column(LINE_BYTES, pa.repeat(0, len(rejects)))
+                rejects = rejects.append_column(LINE_ROWS, pa.repeat(1, len(rejects)))
+            self._dropped += [batch for batch in rejects.cast(_WEIGHED).to_batches() if len(batch)]
+            self.rejects.update(rejects["reason"].to_pylist())
+
+    def unrepair(self, rows: Offsets) -> None:
+        """Leave out the repairs of these rows, which are counted already."""
+        for parts in self._repaired.values():
+            parts[:] = [np.setdiff1d(part, rows) for part in parts]
+
+    def take_over(self, other: "Ledger") -> None:
+        """Add the entries of a ledger that was never settled."""
+        for total, more in (self.rejects, other.rejects), (self.repairs, other.repairs), (self.carried, other.carried):
+            total.update(more)
+        self._dropped += other._dropped
+        for mine, theirs in (self._repaired, other._repaired), (self._remarked, other._remarked):
+            for name, rows in theirs.items():
+                mine.setdefault(name, []).extend(rows)
+
+    @classmethod
+    def of_rows(cls, entries: Entries, start: int, stop: int) -> "Ledger":
+        """One that holds the entries of these rows, numbered from 0."""
+
+        def own(book: dict[str, Offsets]) -> dict[str, list[Offsets]]:
+            return {name: [rows[slice(*rows.searchsorted([start, stop]))] - start] for name, rows in book.items()}
+
+        ledger = cls()
+        ledger._repaired, ledger._remarked = own(entries.repairs), own(entries.remarks)
+        if (rejects := entries.weighed) is not None:
+            first, last = (rows := rejects["row"].to_numpy()).searchsorted([start, stop])
+            place = REJECT_SCHEMA.get_field_index("row")
+            ledger.carry(rejects[first:last].set_column(place, "row", pa.array(rows[first:last] - start)))
+        return ledger
+
+    def settle(self) -> Entries:
+        """Count and hand over what was entered since the last call. A rejected row has no repairs."""
+        rejects = pa.Table.from_batches(self._dropped).sort_by("row") if self._dropped else None
+        entries = Entries(rejects, _of_kept(self._repaired, rejects), _of_kept(self._remarked, rejects))
+        self.repairs.update({name: len(rows) for name, rows in entries.repairs.items()})
+        self.remarks.update({name: len(rows) for name, rows in entries.remarks.items()})
+        if rejects is not None and len(lost := rejects.filter(pc.not_equal(rejects["reason"], "empty"))):
+            sizes, rows = lost[LINE_BYTES].to_numpy(), lost[LINE_ROWS].to_numpy()
+            self.loss += Loss(int(sizes.sum()), int(sizes.max()), int(rows.sum()) - len(rows))
+        self._dropped, self._repaired, self._remarked = [], {}, {}
+        return entries
+
+
+def _weights(rows: pa.RecordBatch, lengths: Offsets) -> list[pa.Array]:
+    """Measure rows that are being dropped: each one's bytes, and how many rows it stands for."""
+    names = rows.schema.names
+    sizes, counts = pa.array(lengths * TOKEN_BYTES), pa.repeat(1, len(rows))
+    if "text" in names:
+        sizes = pc.coalesce(pc.binary_length(rows["text"].cast(pa.large_binary())), sizes)
+    if LINE_BYTES in names:
+        return [pc.coalesce(rows[LINE_BYTES], sizes), pc.coalesce(rows[LINE_ROWS], counts)]
+    return [sizes, counts]
+
+
+def _excerpts(texts: pa.Array) -> Sequence[str | None]:
+    data, starts = raw_bytes(texts.cast(pa.large_binary()))
+    spans = zip(itertools.pairwise(starts), texts.is_valid().to_pylist(), strict=True)
+    return [str(data[a:b][:_EXCERPT_BYTES].data, "utf-8", "replace") if valid else None for (a, b), valid in spans]
+
+
+def _enter(book: dict[str, list[Offsets]], batch: Batch, name: str, rows: Flags) -> None:
+    if rows.any():
+        book.setdefault(name, []).append(batch.rows["row"].to_numpy()[rows])
+
+
+def _of_kept(book: dict[str, list[Offsets]], rejects: pa.Table | None) -> dict[str, Offsets]:
+    kept = {}
+    for name, parts in sorted(book.items()):
+        # Two rules, or two pieces of a document, may enter one row under the same name.
+        rows = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
+        rows = rows[np.diff(rows, prepend=-1) > 0]
+        if len(rows := rows if rejects is None else rows[~np.isin(rows, rejects["row"].to_numpy())]):
+            kept[name] = rows
+    return kept

@@ -1,0 +1,178 @@
+"""The recipe: everything that decides an output's bytes, and nothing else.
+
+Stored outputs name their recipe by its digest. To add a setting, give its field a default that means "as before":
+a field that has its default does not enter the digest, so stored outputs keep theirs.
+"""
+
+from functools import cache
+from typing import Any, Literal
+
+import msgspec
+
+from shardsmith.config.options import Count, Dtype, FormatName, Settings, Strategy
+from shardsmith.core.digests import digest
+from shardsmith.core.results import SpecialTokens
+
+# Format version 1 digests these fields even when they have their defaults. Never add to this set.
+_ALWAYS_DIGESTED = {
+    "Recipe": {"token_rows", "converted_from", "packing"},
+    "TokenRows": {
+        "ids_column",
+        "ignore_text",
+        "input_dtype",
+        "ignore_index",
+        "input_pad_id",
+        "windows",
+        "truncated_at",
+    },
+}
+
+
+class TokenRows(msgspec.Struct, frozen=True, kw_only=True):
+    """What the user says about token shards: the settings of `TokenRowOptions`."""
+
+    ids_column: str | None = None
+    ignore_text: bool = False
+    input_dtype: str | None = None
+    ignore_index: bool = False
+    input_pad_id: int | Literal["none"] | None = None
+    windows: bool | None = None
+    truncated_at: int | None = None
+    header_bytes: int | None = None
+    noncanonical: Literal["keep", "drop"] | None = None
+
+
+class ChatRecipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """It binds only the shards of conversations, so a new template does not outdate those of text."""
+
+    template: str
+    """A digest of the template and its variables."""
+    date: str
+    train_on: str
+    adds_bos: bool
+    drop_reasoning: bool = False
+    masking: int = 1
+    """The oldest version of the masking rules that gives these masks with this template."""
+
+
+class PackRecipe(msgspec.Struct, frozen=True, kw_only=True):
+    seq_len: int | None
+    strategy: Strategy | None
+    """None when documents are only shuffled."""
+    seed: int
+    val_fraction: float
+    shard_tokens: int
+    inputs: str
+    """A digest of the input shards. Every packed shard depends on all of them."""
+    shuffle_version: int
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    tokenizer: dict[str, str]
+    """The library with its major version, and a digest of each part of the tokenizer."""
+    bos_id: int | None
+    eos_id: int
+    pad_id: int
+    allow_special: list[str]
+    text_column: str | None
+    chat_column: str | None
+    max_length: int | None
+    pad_to: int | None
+    format: FormatName
+    dtype: Dtype
+    shard_bytes: Count
+    max_document_bytes: int
+    max_unknown_share: float
+    token_rows: TokenRows | None = None
+    """None when the input is text."""
+    converted_from: str | None = None
+    """A digest of the tokenizer that made the input's ids, if that is another."""
+    packing: PackRecipe | None = None
+    prompt_column: list[str] = []
+    completion_column: str | None = None
+    system_column: str | None = None
+
+    @property
+    def seq_len(self) -> int | None:
+        """The length of every row, if rows hold several documents."""
+        return self.packing.seq_len if self.packing else None
+
+    @property
+    def row_length(self) -> int | None:
+        """The length of every stored row, if rows are padded."""
+        return self.seq_len or self.pad_to
+
+    @property
+    def is_split(self) -> bool:
+        """Whether documents are held out for validation."""
+        return bool(self.packing and self.packing.val_fraction)
+
+    @classmethod
+    def of(
+        cls, settings: Settings, identity: dict[str, str], special: SpecialTokens, dtype: Dtype, of_tokens: bool
+    ) -> "Recipe":
+        return cls(
+            tokenizer=identity,
+            bos_id=special.bos.id if special.bos else None,
+            eos_id=special.eos.id,
+            pad_id=special.pad.id,
+            allow_special=sorted(set(settings["allow_special"])),
+            # A column named `text` is chosen whether or not it is asked for.
+            text_column=None if settings["text_column"] == "text" else settings["text_column"],
+            chat_column=settings["chat_column"],
+            prompt_column=settings["prompt_column"],
+            completion_column=settings["completion_column"],
+            system_column=settings["system_column"],
+            max_length=settings["max_length"] or settings["pad_to"],
+            pad_to=settings["pad_to"],
+            format=settings["format"],
+            dtype=dtype,
+            shard_bytes=settings["shard_bytes"],
+            max_document_bytes=settings["max_document_bytes"],
+            max_unknown_share=settings["max_unknown_share"],
+            token_rows=msgspec.convert(settings, TokenRows) if of_tokens else None,
+        )
+
+    def digest(self) -> str:
+        return digest(msgspec.json.encode(_digested(self), order="sorted"))
+
+    def differences(self, stored: "Recipe") -> list[str]:
+        """One phrase for each thing that this recipe does differently from a stored one."""
+        now, was = self._flat(), stored._flat()
+        parts_now, parts_was = now.pop("tokenizer"), was.pop("tokenizer")
+        if parts_now.get("library") != parts_was.get("library"):
+            found = [f"the tokenizer's library was {parts_was.get('library')} and is now {parts_now.get('library')}"]
+        else:
+            found = [f"the tokenizer's {part} differs" for part in parts_now if parts_now[part] != parts_was.get(part)]
+        changed = [name for name in now if name in was and now[name] != was[name]]
+        return found + [f"{name} was {was[name]!r} and is now {now[name]!r}" for name in changed]
+
+    def _flat(self) -> dict[str, Any]:
+        values: dict[str, Any] = msgspec.structs.asdict(self)
+        rows, values["the digest of --from-tokenizer"] = values.pop("token_rows"), values.pop("converted_from")
+        if packing := values.pop("packing"):
+            values |= msgspec.structs.asdict(packing)
+            values["the inputs have changed: their digest"] = values.pop("inputs")
+        command = "pack" if packing else "repair" if rows else "run"
+        return {"the command": command} | values | msgspec.structs.asdict(rows or TokenRows())
+
+
+def _digested(value: Any) -> Any:
+    """Return a recipe, or a part of it, as plain data without the fields that have their defaults."""
+    if not isinstance(value, msgspec.Struct):
+        return value
+    always = _ALWAYS_DIGESTED.get(type(value).__name__, set())
+    kept = {}
+    for name, default in _defaults(type(value)).items():
+        if name in always or getattr(value, name) != default:
+            kept[name] = _digested(getattr(value, name))
+    return kept
+
+
+@cache
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    """Map each field to its default, which is `msgspec.NODEFAULT` for a required field."""
+    return {
+        field.name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        for field in msgspec.structs.fields(kind)
+    }

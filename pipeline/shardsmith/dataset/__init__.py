@@ -1,0 +1,1 @@
+"""An output folder: its manifest, its writer and its reader."""

@@ -1,0 +1,275 @@
+"""The JSON files of an output, and the names of its other files."""
+
+import re
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from shardsmith.config.options import Dtype, Split
+from shardsmith.core.batch import Offsets
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.ledger import Loss
+from shardsmith.core.recipe import ChatRecipe, Recipe
+from shardsmith.core.results import Counts, SpecialTokens, Verdict
+from shardsmith.sources.discovery import DATA_SUFFIX
+from shardsmith.storage import Location
+
+FORMAT_VERSION = 1
+RECIPE_FILE = "shardsmith.json"
+MANIFEST = "manifest.json"
+RECORDS = "records.json"
+CARD = "README.md"
+TOKENIZER = "tokenizer"
+PENDING = "pending"
+"""A rerun writes its shards below this folder, so that `shards/` never holds an old and a new version together."""
+
+_OURS = re.compile(
+    r"(shards|shards/train|shards/val|pending/shards|rejects|repairs|records)/[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}"
+)
+_FIRST_ROW = re.compile(r"-(\d{10,})-[0-9a-f]{16}\.")
+_MUCH_PADDING = 0.05
+
+
+class Versioned(Struct, kw_only=True):
+    format_version: int
+
+
+class RecipeFile(Versioned, kw_only=True):
+    """Written first, so that the recipe is known even if no run has finished."""
+
+    recipe: Recipe
+
+
+class StoredFile(Struct, kw_only=True):
+    path: str
+    bytes: int
+    checksum: str
+
+
+class Shard(StoredFile, kw_only=True):
+    documents: int
+    sequences: int
+    """Rows in the shard; more than its documents when long ones are split."""
+    tokens: int
+    side_files: list[StoredFile]
+    chat: bool = False
+    """Whether it is known to hold only conversations."""
+    split: Split = "train"
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self, *self.side_files]
+
+    def stored_ids(self, recipe: Recipe) -> int:
+        """Its tokens and its padding."""
+        return self.sequences * recipe.row_length if recipe.row_length else self.tokens
+
+
+class Record(Versioned, kw_only=True):
+    """A finished unit. It is published after every file that it lists."""
+
+    recipe: str
+    source: str
+    fingerprint: str
+    tail: str
+    part: int
+    parts: int
+    first_row: int
+    input_format: str
+    text_column: str | None
+    has_id: bool
+    masked: bool
+    chat: ChatRecipe | None
+    retokenized: int
+    needs_source: int
+    libraries: dict[str, str]
+    counts: Counts
+    length_histogram: list[int]
+    """Item `i` counts the documents of `2**i` to `2**(i + 1) - 1` tokens."""
+    shards: list[Shard]
+    rejects: list[StoredFile]
+    repairs: list[StoredFile]
+    cut_documents: int = 0
+    """Those that `pack` divided among several rows."""
+    cut_conversations: int = 0
+    sketch: str | msgspec.UnsetType = msgspec.UNSET
+    """The sketch of a file's first part, by which a later run finds a copy of the file."""
+    loss: Loss | msgspec.UnsetType = msgspec.UNSET
+    """It is left out where nothing was lost. An unset field is not written, so stored records keep their bytes."""
+    ignored_keys: list[str] | msgspec.UnsetType = msgspec.UNSET
+    """The keys of messages that nothing reads. It is left out of a record that has none."""
+
+    @property
+    def path(self) -> str:
+        version = digest(f"{self.recipe}\0{self.source}\0{self.fingerprint}\0{self.part}".encode())
+        return file_name("records", self.source, self.first_row, version, ".json")
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [
+            *self.shards,
+            *(side for shard in self.shards for side in shard.side_files),
+            *self.rejects,
+            *self.repairs,
+        ]
+
+
+class RecordsFile(Versioned, kw_only=True):
+    """A copy of the manifest's records. A record counts only while its own file is there."""
+
+    records: list[Record]
+
+
+class Input(Struct, kw_only=True):
+    source: str
+    root: int | None
+    prefix: str
+    fingerprint: str
+    place: str
+    tail: str
+    rows: int
+    kept: int
+    tokens: int
+
+
+class UserOverrides(Struct, kw_only=True):
+    """What the user said that the recipe does not show, so that a migration can say the same."""
+
+    inputs: list[str]
+    bos: str | bool | None
+    eos: str | None
+    pad: str | None
+    dtype: Dtype | None
+    text_column: str | None
+    own_template: bool
+    """Whether the frozen chat template was given, and is not the tokenizer's."""
+    chat_template_kwargs: dict[str, Any]
+
+
+class Parent(Struct, kw_only=True):
+    path: str
+    manifest: str
+    """Its checksum."""
+    tokenizer: str
+    verdict: Verdict
+
+
+class Origin(Struct, kw_only=True):
+    """An output that was packed. The column `origin`, and an input's `root`, give its place in the list."""
+
+    path: str
+    manifest: str
+    """Its checksum."""
+    documents: int
+    tokens: int
+
+
+class ManifestHeader(RecipeFile, kw_only=True):
+    """The start of the manifest, which does not grow with the output."""
+
+    asked: UserOverrides
+    parent: Parent | None
+    tokenizer: str
+    special_tokens: SpecialTokens
+    vocabulary_size: int
+    id_bits: int
+    masked: bool
+    """Whether the shards hold a loss mask."""
+    chat: ChatRecipe | None
+    libraries: dict[str, str]
+    counts: Counts
+    conversations: int
+    """The documents in shards that hold conversations."""
+    origins: list[Origin] = []
+
+
+class Manifest(ManifestHeader, kw_only=True):
+    """Built from the records and written last. An output is complete when it has one."""
+
+    inputs: list[Input]
+    shards: list[Shard]
+    rejects: list[StoredFile]
+    repairs: list[StoredFile]
+
+    @property
+    def shard_files(self) -> list[StoredFile]:
+        return [file for shard in self.shards for file in shard.files]
+
+    @property
+    def padding(self) -> int:
+        return sum(shard.stored_ids(self.recipe) - shard.tokens for shard in self.shards)
+
+    @property
+    def has_much_padding(self) -> bool:
+        """Whether it is worth a note."""
+        return (padding := self.padding) > _MUCH_PADDING * (padding + self.counts.tokens)
+
+
+_Kind = TypeVar("_Kind", bound=Versioned)
+
+
+def length_histogram(lengths: Offsets) -> Offsets:
+    """Always of one size, so that they add up."""
+    return np.bincount(np.log2(lengths).astype(np.intp), minlength=40)
+
+
+def recorded(histogram: Offsets) -> list[int]:
+    """Without the zeros at its end."""
+    return list(histogram[: histogram.nonzero()[0].max(initial=-1) + 1].tolist())
+
+
+def decode(data: bytes, kind: type[_Kind], where: Location) -> _Kind:
+    """Raises `ValueError` if the file is damaged."""
+    if (version := msgspec.json.decode(data, type=Versioned).format_version) > FORMAT_VERSION:
+        raise ConfigError(
+            f"{where} has format version {version}, and this shardsmith knows {FORMAT_VERSION}. Upgrade shardsmith."
+        )
+    return msgspec.json.decode(data, type=kind)
+
+
+def refuse_unknown_keys(data: bytes, kind: type[Versioned], where: Location) -> None:
+    """A later version may add a key that changes what the shards mean, and rewriting the file would drop it."""
+    try:
+        msgspec.json.decode(data, type=_keys_only(kind))
+    except msgspec.ValidationError as error:
+        if "unknown field" in str(error):
+            raise ConfigError(
+                f"{where} was written by a later shardsmith ({error}), so this one cannot write to that output or "
+                "derive another from it. Upgrade shardsmith."
+            ) from None
+    except msgspec.DecodeError:
+        pass  # The reader of the file reports damage.
+
+
+@cache
+def _keys_only(hint: Any) -> Any:
+    """Make a type that refuses any key that `hint` and its parts do not have, and accepts any value."""
+    if isinstance(hint, type) and issubclass(hint, Struct):
+        fields = [(field.name, _keys_only(field.type), None) for field in msgspec.structs.fields(hint)]
+        return msgspec.defstruct(hint.__name__, fields, forbid_unknown_fields=True, gc=False)
+    parts = [part for part in map(_keys_only, get_args(hint)) if part is not msgspec.Raw]
+    if parts and get_origin(hint) is list:
+        return list[parts[0]]  # type: ignore[valid-type]
+    return parts[0] | None if parts and get_origin(hint) in (Union, UnionType) else msgspec.Raw
+
+
+def file_name(folder: str, source: str, first_row: int, hex_digest: str, suffix: str) -> str:
+    """The digest makes a name unique. The rest is for people, in characters that no glob or URL minds."""
+    stem = DATA_SUFFIX.sub("", source)
+    slug = re.sub(r"[^A-Za-z0-9_]+", "-", stem)[-80:].strip("-_") or "input"
+    return f"{folder}/{slug}-{first_row:010}-{hex_digest[:16]}{suffix}"
+
+
+def first_row_of(path: str) -> int:
+    """The one that `file_name` was given."""
+    return int(_FIRST_ROW.findall(path)[-1])
+
+
+def is_ours(path: str) -> bool:
+    """Whether `file_name` made this name. Nothing else is ever removed."""
+    return _OURS.fullmatch(path) is not None

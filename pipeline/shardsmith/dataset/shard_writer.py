@@ -1,0 +1,188 @@
+"""Write one unit's shards, rejects and repairs. Each file is finished in scratch space, then appears whole."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardsmith.core.batch import Batch, Offsets
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.ledger import Ledger
+from shardsmith.core.recipe import Recipe
+from shardsmith.dataset.schema import PENDING, RECIPE_FILE, Record, Shard, StoredFile, file_name
+from shardsmith.dataset.serialization import as_json
+from shardsmith.formats import FORMATS, datatrove, parquet
+from shardsmith.formats.base import NewFile, ShardSpec
+from shardsmith.steps.padding import pad
+from shardsmith.steps.tokens import split
+from shardsmith.storage import Location, Scratch
+
+# llm.c and Megatron count tokens in 31 bits, and one more document may be as long as 2^30.
+_MOST_IDS = 1 << 29
+
+
+@dataclass
+class OpenFile:
+    scratch: dict[str, Scratch]
+    """By suffix, with the main file first."""
+    writer: Any
+    first_row: int
+    documents: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    stored_ids: int = 0
+
+
+class Publisher(ExitStack):
+    """Leaving the `with` block discards whatever has not been published."""
+
+    def __init__(self, folder: Location, source: str, stages: bool = False) -> None:
+        super().__init__()
+        self._folder, self._source, self._stages = folder, source, stages
+
+    def open_shard(self, spec: ShardSpec, first_row: int) -> OpenFile:
+        writer = FORMATS[spec.recipe.format].writer
+        assert writer
+        return self._open(first_row, lambda new_file: writer(new_file, spec))
+
+    def publish_shard(self, shard: OpenFile, folder: str) -> Shard:
+        main, *sides = self._publish(shard, folder)
+        fields: dict[str, Any] = msgspec.structs.asdict(main) | {"side_files": sides}
+        return Shard(**fields, documents=shard.documents, sequences=shard.sequences, tokens=shard.tokens)
+
+    def _open(self, first_row: int, writer_for: Callable[[NewFile], Any]) -> OpenFile:
+        scratch: dict[str, Scratch] = {}
+        files = self.enter_context(ExitStack())
+
+        def new_file(suffix: str) -> Scratch:
+            return scratch.setdefault(suffix, files.enter_context(self._folder.spool()))
+
+        writer = writer_for(new_file)
+        self.callback(_close_quietly, writer)
+        return OpenFile(scratch, writer, first_row)
+
+    def _publish(self, file: OpenFile, folder: str) -> list[StoredFile]:
+        file.writer.close()
+        measured = {suffix: scratch.measure() for suffix, scratch in file.scratch.items()}
+        # A tokenizer's name, which only datatrove's metadata holds, is no part of a shard's content.
+        content = [summed.partition(":")[2] for suffix, (_, summed) in measured.items() if suffix != datatrove.METADATA]
+        name = content[0] if len(content) == 1 else digest("".join(content).encode())
+        stem = file_name(folder, self._source, file.first_row, name, "")
+        # The token file last, so that whoever globs for it finds its side files.
+        for suffix, scratch in reversed(file.scratch.items()):
+            destination(self._folder, stem + suffix, self._stages).publish(scratch)
+        return [
+            StoredFile(path=stem + suffix, bytes=size, checksum=summed) for suffix, (size, summed) in measured.items()
+        ]
+
+
+class UnitWriter(Publisher):
+    """Call `finish` to publish what is still open."""
+
+    def __init__(self, folder: Location, source: str, spec: ShardSpec, ledger: Ledger, stages: bool = False) -> None:
+        super().__init__(folder, source, stages)
+        self._ledger = ledger
+        self._shard: OpenFile | None = None
+        self._logs: dict[str, OpenFile] = {}
+        self.spec = spec
+        self.shards: list[Shard] = []
+        self.logs: dict[str, list[StoredFile]] = {"rejects": [], "repairs": []}
+
+    def write(self, documents: Batch) -> None:
+        """Add framed documents, and what the ledger has gathered since the last call."""
+        with self._folder.spooling():
+            if len(documents):
+                self._write_documents(documents)
+            self._settle()
+
+    def finish(self) -> None:
+        with self._folder.spooling():
+            self._settle()
+            self._close_shard()
+            for folder, log in self._logs.items():
+                self.logs[folder] += self._publish(log, folder)
+
+    def _settle(self) -> None:
+        entries = self._ledger.settle()
+        if entries.rejects is not None:
+            self._log("rejects", entries.rejects)
+        # Every text gets its EOS, so only for token rows is a repair news.
+        if entries.repairs and self.spec.recipe.token_rows:
+            self._log("repairs", _repairs_table(self._source, entries.repairs))
+
+    def _log(self, folder: str, rows: pa.Table) -> None:
+        if folder not in self._logs:
+            self._logs[folder] = self._open(
+                rows["row"][0].as_py(),
+                lambda new_file: pq.ParquetWriter(new_file(".parquet"), rows.schema, compression="zstd"),
+            )
+        self._logs[folder].writer.write_table(rows)
+
+    def _write_documents(self, documents: Batch) -> None:
+        recipe = self.spec.recipe
+        gains_id = documents.has("id") and not self.spec.has_id
+        # A unit that could not be divided rolls over, between documents, at about twice the usual size.
+        if self._shard and (self._shard.stored_ids >= min(recipe.shard_bytes // 2, _MOST_IDS) or gains_id):
+            self._close_shard()
+        if self._shard is None:
+            self.spec = replace(self.spec, has_id=self.spec.has_id or gains_id)
+            self._shard = self.open_shard(self.spec, documents.rows["row"][0].as_py())
+        shard = self._shard
+        for rows in as_stored(documents, recipe, self._ledger):
+            shard.writer.write(rows)
+            shard.sequences += len(rows)
+            shard.stored_ids += len(rows.ids)
+        shard.documents += len(documents)
+        shard.tokens += len(documents.ids)
+
+    def _close_shard(self) -> None:
+        if self._shard:
+            self.shards.append(self.publish_shard(self._shard, "shards"))
+            self._shard = None
+
+
+def destination(output: Location, path: str, stages: bool) -> Location:
+    """Say where a worker puts the file that its record lists under this path."""
+    return output / (f"{PENDING}/{path}" if stages and path.startswith("shards/") else path)
+
+
+def publish_record(output: Location, record: Record) -> None:
+    """After every file that it lists. If a power cut takes it, its unit is simply done again."""
+    (output / record.path).write(as_json(record), durable=False)
+
+
+def require_visible(output: Location) -> None:
+    if (output / RECIPE_FILE).read() is None:
+        raise ConfigError(f"A Ray worker cannot see the output {output}. Use storage that every node shares.")
+
+
+def as_stored(documents: Batch, recipe: Recipe, ledger: Ledger) -> Iterator[Batch]:
+    """Documents as the rows that hold them: split and padded, if the recipe says so."""
+    rows = split(documents, recipe.max_length, ledger) if recipe.max_length else documents
+    if not recipe.pad_to:
+        yield rows
+        return
+    # Padding can make short rows thousands of times larger, so few are padded at a time.
+    step = max(parquet.GROUP_TOKENS // recipe.pad_to, 1)
+    for start in range(0, len(rows), step):
+        yield pad(rows.slice(start, step), recipe.pad_to, recipe.pad_id, ledger)
+
+
+def _repairs_table(source: str, repairs: dict[str, Offsets]) -> pa.Table:
+    rows = np.concatenate(list(repairs.values()))
+    order = rows.argsort(kind="stable")
+    names = np.repeat(np.arange(len(repairs)), [len(numbers) for numbers in repairs.values()])
+    repair = pa.array(list(repairs)).take(names[order])
+    return pa.table({"source": pa.repeat(source, len(rows)), "row": rows[order], "repair": repair})
+
+
+def _close_quietly(writer: Any) -> None:
+    # After a full disk, closing fails too, and would hide the first error.
+    with suppress(OSError, pa.ArrowException):
+        writer.close()

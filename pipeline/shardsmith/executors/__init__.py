@@ -1,0 +1,1 @@
+"""Run a task on units of work, in threads or on Ray. Executors know nothing of tokens."""

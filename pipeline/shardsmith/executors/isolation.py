@@ -1,0 +1,213 @@
+"""Work on units in child processes, so that a crash can be traced to the one document that causes it.
+
+A crash proves nothing by itself: machines are taken away, and processes are killed for their neighbours' memory.
+So a row is given up only when it alone has crashed two fresh processes, under a parent that lived to see it.
+A signal from outside, such as SIGTERM, never counts against a row.
+
+SIGKILL can be either. The kernel and programs such as earlyoom send it to a process that takes too much memory,
+and people and schedulers send it for reasons of their own. Its sender cannot be known, so it needs more proof:
+the row must end five fresh processes in a row, while an idle process that started just before them stays alive.
+"""
+
+import os
+import pickle
+import queue
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shardsmith.core.errors import StorageError, classify
+from shardsmith.core.process import tune_process
+from shardsmith.executors.child import Child, Died, Parent
+
+_PROOFS = 2
+_PROOFS_OF_A_KILL = 5
+_UNEXPLAINED_CRASHES = 3
+# More than this in one unit is a fault of the machine or a library, and good documents must not pay for it.
+_MOST_POISON_ROWS = 16
+# Each fresh process narrows the suspects by this factor.
+_PIECES = 256
+# A process gets these signals for what it has done itself.
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
+
+
+class Crashing(StorageError):
+    """A unit has used up its tries."""
+
+
+@dataclass
+class _Crash(Exception):
+    how: str
+    rows: range | None
+    """The rows that may be to blame: those that the rules were working on, unless the signal came from outside."""
+    signal_number: int | None
+
+
+class Isolation:
+    """Each thread that calls `process` gets a child to itself, and children are used again until they die."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = pickle.dumps(task)
+        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+
+    def process(self, unit: Any, new_try: Callable[[], Callable[[int, int], None]], may_reject: bool) -> Any:
+        """`new_try` gives the function that is told of one try's progress."""
+        unexplained = 0
+        while True:
+            try:
+                child = self._idle.get_nowait()
+            except queue.Empty:
+                child = self._start()
+            try:
+                outcome = _ask(child, unit, None, new_try())
+            except _Crash as crash:
+                crashes = [crash]
+            else:
+                self._idle.put(child)
+                return outcome
+            if may_reject and (row := self._single_out(unit, crashes)) is not None:
+                if len(unit.poison_rows) == _MOST_POISON_ROWS:
+                    raise _keeps_crashing(unit, crashes[-1], f"more than {_MOST_POISON_ROWS} documents do so")
+                cause = f"it alone crashed a fresh process twice ({crashes[-1].how})"
+                unit = replace(unit, poison_rows=(*unit.poison_rows, (row, cause)))
+                continue
+            # The trials repeat one crash, but each signal from outside is an event of its own.
+            unexplained += max(sum(map(_may_be_from_outside, crashes)), 1)
+            if unexplained >= _UNEXPLAINED_CRASHES:
+                raise _keeps_crashing(unit, crashes[-1], "no single document does so")
+
+    def _single_out(self, unit: Any, crashes: list[_Crash]) -> int | None:
+        """Return the row that is proven to cause the crash, if one is. The trials' crashes are added to the list."""
+        alone, needed, witness = 0, _PROOFS, None
+        with ExitStack() as held:
+            while (rows := crashes[-1].rows) and alone < needed:
+                alone += len(rows) == 1
+                if crashes[-1].signal_number == signal.SIGKILL and witness is None:
+                    witness = held.enter_context(closing(self._start()))
+                try:
+                    with closing(self._start()) as child:
+                        _ask(child, unit, rows, lambda *_: None)
+                    return None
+                except _Crash as again:
+                    crashes.append(again)
+                if crashes[-1].signal_number == signal.SIGKILL:
+                    needed = _PROOFS_OF_A_KILL
+                if witness and not witness.is_alive():
+                    return None
+        return rows.start if rows else None
+
+    def _start(self) -> Child:
+        child = Child(__name__)
+        child.send(self._task)
+        return child
+
+    def close(self) -> None:
+        while not self._idle.empty():
+            self._idle.get().close()
+
+
+def _ask(child: Child, unit: Any, suspects: range | None, advance: Callable[[int, int], None]) -> Any:
+    """The child is closed if this raises."""
+    rows = None
+    try:
+        # Pickled twice, so that the child's listening thread imports nothing.
+        child.send(pickle.dumps((unit, suspects)))
+        while True:
+            match child.receive():
+                case "rows", rows:
+                    pass
+                case "advance", step:
+                    advance(*step)
+                case "error", error:
+                    raise error
+                case "done", outcome:
+                    return outcome
+    except BaseException as error:
+        child.close()
+        if not isinstance(error, Died):
+            raise
+        if error.status >= 0:
+            raise _Crash((error.last_words or f"exit status {error.status}").lower(), rows, None) from None
+        number = -error.status
+        suspected = rows if number in _FAULTS or number == signal.SIGKILL else None
+        raise _Crash(str(signal.strsignal(number)).lower(), suspected, number) from None
+
+
+def _may_be_from_outside(crash: _Crash) -> bool:
+    return crash.signal_number is not None and crash.signal_number not in _FAULTS
+
+
+def _keeps_crashing(unit: Any, last: _Crash, blame: str) -> Crashing:
+    name = unit.file.source if hasattr(unit, "file") else "one unit"
+    if _may_be_from_outside(last) and last.signal_number != signal.SIGKILL:
+        return Crashing(
+            f"A signal from outside ({last.how}) keeps stopping the process that works on {name}. "
+            "No document is to blame. Find out what sends the signal, then run again; finished work is kept."
+        )
+    return Crashing(
+        f"The work on {name} keeps crashing its process ({last.how}), and {blame}. "
+        "Check the memory, the installation and the file, then run again; finished work is kept."
+    )
+
+
+class _Acquitted(Exception):
+    """The suspects did no harm. Nothing of a trial may be published, so it ends its unit."""
+
+
+def _serve(parent: Parent, task: Any, unit: Any, suspects: range | None) -> Any:
+    from shardsmith.build.pipeline import Read
+
+    def announced(function: Callable[[Any], Any], item: Any) -> Any:
+        if not (isinstance(item, Read) and len(item.rows)):
+            return function(item)
+        parent.send(("rows", item.span))
+        done = function(item)
+        parent.send(("rows", None))
+        return done
+
+    def each(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+        if suspects is None:
+            return (announced(function, item) for item in items)
+        step = -(-len(suspects) // _PIECES)
+        for item in items:
+            if suspects.start in item.span:
+                for start in suspects[::step]:
+                    rows = item.rows.slice(start - item.span.start, min(step, suspects.stop - start))
+                    announced(function, Read(rows, item.share))
+                break
+        raise _Acquitted
+
+    with suppress(_Acquitted):
+        return task.process(unit, lambda *step: parent.send(("advance", step)), each)
+
+
+def main() -> None:
+    # The parent must see SIGINT as the signal that it is, and not as an exception in our code.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    tune_process()
+    # When memory runs out, the kernel should take this process and not the one that watches it.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    parent = Parent()
+    try:
+        from shardsmith.tokenizer.kernels.library import one_thread
+
+        with one_thread:
+            task = pickle.loads(parent.receive())
+            while True:
+                parent.send(("done", _serve(parent, task, *pickle.loads(parent.receive()))))
+    except MemoryError:
+        os.write(2, b"\nout of memory\n")
+        os._exit(1)
+    except BaseException as error:
+        # A bug of ours is no document's fault, so it must not look like a crash.
+        parent.send(("error", classify(error)))
+    finally:
+        parent.hang_up()
+
+
+if __name__ == "__main__":
+    main()

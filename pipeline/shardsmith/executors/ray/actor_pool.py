@@ -1,0 +1,136 @@
+"""Run units on Ray Data actors, in whatever Ray session this process has: the driver's side."""
+
+import pickle
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, cast
+
+from shardsmith.core.errors import ConfigError, InternalError, ShardsmithError, StorageError, format_bug
+from shardsmith.core.process import BORROWING
+from shardsmith.executors.ray.actor import Actor, Done, Work
+from shardsmith.executors.ray.metrics import Metrics
+
+# Without a limit, Ray would retry a unit that kills its actor for ever. But until it has given up on a lost node,
+# which can take a minute, it also spends a retry on each failure to reach the actor, at most 5 seconds apart.
+_RETRIES = 30
+_ANSWER_SECONDS = 60
+
+
+def require_shared(paths: dict[str, str]) -> None:
+    """Ask every node before any work. One that joins later is asked by its first actor."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
+
+    listed = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = [node for node in listed if node["Alive"] and node["Resources"].get("CPU")]
+    own = ray.get_runtime_context().get_node_id()
+    unseen = ray.remote(num_cpus=0)(lambda: [path for path in paths if not Path(path).exists()])
+    asked = {
+        unseen.options(scheduling_strategy=OnNode(node["NodeID"], soft=False)).remote(): node["NodeName"]
+        for node in nodes
+        if paths and node["NodeID"] != own
+    }
+    for answer, node in asked.items():
+        # A node that has just been lost will do no work.
+        with suppress(ray.exceptions.RayError):
+            for path in ray.get(answer, timeout=_ANSWER_SECONDS):
+                raise ConfigError(
+                    f"The Ray node {node} cannot see {paths[path]}. "
+                    "Use object storage, or a disk that every node mounts at that path."
+                )
+
+
+def map_on_actors(work: Work) -> Generator[Done]:
+    """Tasks finish in any order."""
+    with explain_ray_errors():
+        yield from drain(_mapped(work))
+
+
+def _mapped(work: Work) -> Any:
+    import ray.data
+
+    require_shared(work.shared)
+    tasks = ray.data.from_items([{"task": task} for task in work.tasks], override_num_blocks=len(work.tasks))
+    work.tasks.clear()
+    cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+    # A cluster that scales itself grows only for actors that wait for a core.
+    most = min(work.workers or cpus, tasks.count())
+    # The first actor to start must not take tasks that would leave a later one with none.
+    share = tasks.count() // most
+    io_concurrency = min(work.io_concurrency, share)
+    pool = ray.data.ActorPoolStrategy(
+        # A busy cluster may not have every core free at once, and the job should start regardless.
+        min_size=1,
+        max_size=most,
+        initial_size=min(most, cpus),
+        max_tasks_in_flight_per_actor=min(max(io_concurrency, 2), share),
+        max_concurrent_calls_per_actor=io_concurrency,
+        enable_true_multi_threading=io_concurrency > 1,
+    )
+    dataset = on_actors(tasks, Actor, fn_constructor_args=[work], batch_size=1, compute=pool, num_cpus=1)
+    dataset.context.enable_progress_bars = False
+    # A unit gives no output until it is done, and a huge gzip file can take hours.
+    dataset.context.execution_no_progress_timeout_s = -1
+    dataset.context.print_on_execution_start = False
+    return dataset
+
+
+def on_actors(dataset: Any, actor: type, **options: Any) -> Any:
+    """`map_batches` with a limit on retries, and with a context that can be changed without changing the caller's."""
+    with BORROWING, warnings.catch_warnings():
+        # Ray 2.61 warns of extra options, though it has no other way to set this one.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        mapped = type(dataset).copy(dataset, _deep_copy=True)
+        mapped = mapped.map_batches(actor, batch_format="pyarrow", max_task_retries=_RETRIES, **options)
+    # Whatever is passed over would be rows that no one has accounted for.
+    mapped.context.max_errored_blocks = 0
+    # Otherwise Ray wraps an actor's exception in one of its own, and a bug would look like trouble with the cluster.
+    mapped.context.raise_original_map_exception = True
+    return mapped
+
+
+def drain(dataset: Any) -> Generator[Done]:
+    """Run a dataset whose one column holds a pickled `Done` or error in each row."""
+    metrics = Metrics()
+    for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
+        for done in map(pickle.loads, cast(Any, batch)["done"].to_pylist()):
+            if isinstance(done, ShardsmithError | InternalError):
+                raise done
+            metrics.add(done.units, done.size, done.counts)
+            yield done
+
+
+@contextmanager
+def explain_ray_errors(*passing: type[Exception]) -> Iterator[None]:
+    """Turn Ray's own failures into a `StorageError`, and a bug that Ray only reports into an `InternalError`."""
+    from ray.exceptions import RayError
+
+    try:
+        yield
+    except passing:
+        raise
+    except RayError as error:
+        if _is_bug(error):
+            raise InternalError(format_bug(error)) from None
+        cause = str(getattr(error, "cause", None) or error).strip().splitlines()
+        raise StorageError(
+            f"Ray could not finish the job: {type(error).__name__}: {' '.join(cause)[:300]} "
+            "Check that every node has shardsmith and enough memory, then run again; finished work is kept."
+        ) from None
+
+
+def _is_bug(error: Exception) -> bool:
+    """Return whether the code on an actor raised an exception that neither Ray nor the node is to blame for."""
+    from ray.exceptions import RayActorError, RayError, RayTaskError
+
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        # Ray keeps only the text of that exception.
+        return "ModuleNotFoundError" not in str(error)
+    if not isinstance(error, RayTaskError):
+        return False
+    cause: BaseException = error
+    while isinstance(cause, RayTaskError):
+        cause = cause.cause
+    return not isinstance(cause, RayError | ImportError | MemoryError | OSError | KeyboardInterrupt | SystemExit)

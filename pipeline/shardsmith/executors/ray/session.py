@@ -1,0 +1,95 @@
+"""Start a private Ray instance that talks to this machine only, or join a user's cluster as it is."""
+
+import importlib
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from shardsmith.core.errors import StorageError, redact
+
+# Only unit descriptions, records and one copy of the tokenizer pass through it.
+_OBJECT_STORE_BYTES = 512 << 20
+# `ray.init` reports trouble with many classes, a bare `Exception` among them. These mean that we called it wrongly.
+_WRONG_CALL = (TypeError, LookupError, AttributeError, NameError)
+
+
+@contextmanager
+def loopback_only() -> Iterator[dict[str, Any]]:
+    """Inside this block Ray starts safely, if it is given the options that are yielded.
+
+    A plain `ray.init()` listens on every interface and calls cloud metadata addresses, even with
+    usage statistics off. The variables are read when Ray is imported, and stay set for its workers.
+    """
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before its environment was made safe")
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_DATA_USAGE_DISABLED="1",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    # That process makes the calls, and starts even without a dashboard. Patching fails if Ray moves it.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        # Naming the accelerators keeps Ray from asking the cloud what there is.
+        yield {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
+
+
+def start(cpus: int, folder: str) -> None:
+    """Start a private instance, in a process that exists for nothing else."""
+    with loopback_only() as safe:
+        import ray
+
+        # Most of `init` is waiting for other processes.
+        importing = threading.Thread(target=importlib.import_module, args=["ray.data"])
+        importing.start()
+        # Each of these is a Python process that serves a dashboard, a console or an autoscaler.
+        # A private instance has none, and on two cores they take more than a second to start.
+        mock.patch("ray._private.node.Node.start_monitor").start()
+        mock.patch("ray._private.node.Node.start_log_monitor").start()
+        try:
+            ray.init(address="local", num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, _temp_dir=folder, **safe)
+        except _WRONG_CALL:
+            raise
+        except Exception as error:
+            raise StorageError(
+                f"Ray could not start: {_briefly(error)} Check the memory and TMPDIR, or use --executor local."
+            ) from None
+        importing.join()
+    resources = ray.data.ExecutionResources.from_resource_dict(ray.cluster_resources())
+    fixed_size = mock.Mock(try_trigger_scaling=lambda: None, get_total_resources=lambda: resources)
+    mock.patch(
+        "ray.data._internal.execution.streaming_executor.create_cluster_autoscaler", return_value=fixed_size
+    ).start()
+    mock.patch("ray.data._internal.stats.get_or_create_stats_actor", mock.Mock).start()
+
+
+def join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address=address)
+    except _WRONG_CALL:
+        raise
+    except Exception as error:
+        raise StorageError(
+            f"Cannot join the Ray cluster at {address}: {_briefly(error)} "
+            "Check that it runs this version of Ray and Python, and RAY_AUTH_TOKEN if it needs one."
+        ) from None
+
+
+def _briefly(error: Exception) -> str:
+    return " ".join(redact(str(error)).split())[:300]
+
+
+def leave() -> None:
+    """Send the last counts to the cluster's metrics."""
+    import ray
+
+    ray.shutdown()

@@ -1,0 +1,193 @@
+"""`migrate`: the verdict on a tokenizer change, and the output that a fresh run with the new tokenizer would write."""
+
+import time
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import msgspec
+
+from shardsmith.build.inputs import list_sources
+from shardsmith.build.job import Run, write
+from shardsmith.build.plan import absent, displaced_sources
+from shardsmith.config.options import Settings
+from shardsmith.core.errors import ConfigError, DataError, some_of
+from shardsmith.core.results import Comparison, Migration, Result
+from shardsmith.dataset.budget import Account
+from shardsmith.dataset.catalog import Records
+from shardsmith.dataset.reader import DatasetReader, is_output, overlap
+from shardsmith.dataset.schema import MANIFEST, Input, Manifest, Parent
+from shardsmith.dataset.writer import DatasetWriter
+from shardsmith.executors.selection import Executors
+from shardsmith.migration.copying import migration_job
+from shardsmith.migration.migration_plan import MigrationPlan
+from shardsmith.migration.rewriting import Earlier, NeedsSource
+from shardsmith.sources.discovery import InputFile
+from shardsmith.storage import Location
+
+# Such an input counts as changed, so that a run does it again once the source is back.
+_WITHOUT_SOURCE = " migrated without it"
+
+
+def migrate(settings: Settings, show_progress: bool) -> Comparison | Migration:
+    started = time.monotonic()
+    folder = Location.of(settings["inputs"][0], settings["output_storage_options"])
+    if len(settings["inputs"]) > 1 or not is_output(folder):
+        raise ConfigError(
+            f"{folder} is not one output of shardsmith. For other tools' shards, use "
+            "`shardsmith repair INPUT -o OUTPUT -t NEW --from-tokenizer OLD`."
+        )
+    old = DatasetReader(folder)
+    if settings["output"]:
+        old.refuse_packed("migrate -o")
+    plan = MigrationPlan(old, old.frozen_tokenizer(), settings)
+    comparison = plan.comparison(with_estimate=not (settings["output"] or old.head.recipe.packing))
+    if not settings["output"]:
+        comparison.seconds = round(time.monotonic() - started, 3)
+        return comparison
+
+    output = Location.of(settings["output"], settings["output_storage_options"])
+    if overlap(folder, output):
+        raise ConfigError(f"The new output must lie outside {folder}, which stays as it is. Choose another folder.")
+    if is_output(output) and (output / MANIFEST).files():
+        there = DatasetReader(output).head.parent
+        if not (there and there.path == str(folder)):
+            raise ConfigError(f"{output} already holds another output. Choose a new folder.")
+    parent = Parent(
+        path=str(folder), manifest=old.checksum, tokenizer=old.manifest.tokenizer, verdict=comparison.verdict
+    )
+    # The old run settled every doubt about its inputs.
+    settled = plan.settings | {"allow_duplicates": True, "split": "all"}
+    if old.manifest.recipe.token_rows:
+        # It was made from ids, so those are all that there is.
+        as_input = {
+            "from_tokenizer": settings["inputs"][0],
+            "input_storage_options": settings["output_storage_options"],
+        }
+        result = write(cast(Settings, settled | as_input), True, show_progress, parent)
+        return _report(result, comparison, 0, [], [])
+
+    sources = settled | {"inputs": settings["source"] or old.manifest.asked.inputs}
+    files, earlier, changed, missing = _inputs(old, sources, bool(settings["source"]), output, comparison.holds)
+    job = partial(migration_job, folder)
+    run = Run(
+        sources, output, Executors(settings, show_progress), started, "Migrating", parent, job, _accepted(earlier)
+    )
+    try:
+        result = run.carry_out(replace(plan.flow, earlier=earlier), files, [])
+    except DataError as error:
+        lost = sum(failure.cause.documents for failure in run.failures if isinstance(failure.cause, NeedsSource))
+        if lost:
+            error.args = (
+                f"{lost:,} document(s) need their source, as their ids do not give back the original text, and it is "
+                f"not there: {some_of(sorted({failure.source for failure in run.failures}), 5)}. Name its place with "
+                "--source. Or add --accept-decoded, to encode such text as it was normalized "
+                "and reject such conversations.",
+            )
+        if isinstance(error.result, Result):
+            error.result = _report(error.result, comparison, lost, changed, missing)
+        raise
+    return _report(result, comparison, sum(record.needs_source for record in run.records), changed, missing)
+
+
+def _accepted(earlier: dict[str, tuple[list[Earlier], bool]]) -> dict[str, Account]:
+    records = Records({source: number for number, source in enumerate(earlier)})
+    for units, _ in earlier.values():
+        for unit in units:
+            records.add(unit.record)
+    return {source: records.account(source) for source in earlier}
+
+
+def _inputs(
+    old: DatasetReader, settings: Settings, was_named: bool, output: Location, holds: bool
+) -> tuple[list[InputFile], dict[str, tuple[list[Earlier], bool]], list[str], list[str]]:
+    """The old run's inputs; their old units; and the sources that have changed, and are missing."""
+    present = _present(old.manifest, settings, was_named, output)
+    if displaced := displaced_sources(list(present.values()), old.manifest.inputs):
+        raise ConfigError(
+            f"These are not the files that {old.folder} was made from, though they have their names: "
+            f"{some_of((str(present[source].location) for source in sorted(displaced)), 5)}. Give --source the place "
+            "of the original inputs. To take in other documents, migrate first, then repeat `run` with --prune."
+        )
+    records = defaultdict(list)
+    for record in sorted(DatasetWriter(old.folder, old.manifest.recipe).records(), key=lambda record: record.part):
+        records[record.source, record.fingerprint].append(record)
+    files, earlier, changed, missing = [], {}, [], []
+    for listed in old.manifest.inputs:
+        own, file = records[listed.source, listed.fingerprint], present.get(listed.source)
+        if file and file.fingerprint != listed.fingerprint:
+            changed += [listed.source] * (file.fingerprint != listed.fingerprint.removesuffix(_WITHOUT_SOURCE))
+            files.append(file)
+            continue
+        if not own or len(own) != own[0].parts:
+            raise DataError(f"{old.folder} has lost a record of {listed.source}. Run the command that made it again.")
+        old.require(stored for record in own for stored in record.files)
+        units = [Earlier(each, list(map(old.input, each.shards)), list(map(old.input, each.rejects))) for each in own]
+        earlier[listed.source] = units, file is not None
+        if file is None:
+            missing.append(listed.source)
+            file = _absent(
+                listed,
+                old.folder,
+                not holds and any(r.counts.normalized or r.counts.rejected or r.chat for r in own),
+            )
+        files.append(file)
+    return files, earlier, changed, missing
+
+
+def _present(old: Manifest, settings: Settings, was_named: bool, output: Location) -> dict[str, InputFile]:
+    """Each input is listed alone, since a file's name among all inputs depends on which others are there."""
+    places, earlier = settings["inputs"], old.asked.inputs
+    if len(places) != len(earlier) and (len(places) > 1 or any(listed.prefix for listed in old.inputs)):
+        raise ConfigError(
+            f"The old run had {len(earlier):,} input(s): {some_of(earlier, 5)}. "
+            "Give --source the place of each of them, in that order."
+        )
+    listings = []
+    for url in places:
+        try:
+            listings.append(
+                {file.source: file for file in list_sources(settings | {"inputs": [url]}, output, False)[0]}
+            )
+        except ConfigError:
+            if was_named and url not in earlier:
+                raise
+            listings.append({})
+    found = {}
+    for listed in old.inputs:
+        if listed.root is None:
+            continue
+        root = min(listed.root, len(places) - 1)
+        if file := listings[root].get(listed.source.removeprefix(listed.prefix)):
+            found[listed.source] = replace(file, source=listed.source, root=root, prefix=listed.prefix)
+    return found
+
+
+def _absent(listed: Input, near: Location, may_differ: bool) -> InputFile:
+    fingerprint = (
+        listed.fingerprint.removesuffix(_WITHOUT_SOURCE) + _WITHOUT_SOURCE if may_differ else listed.fingerprint
+    )
+    return absent(listed, near, fingerprint)
+
+
+def _report(result: Result, comparison: Comparison, lost: int, changed: list[str], missing: list[str]) -> Migration:
+    if changed:
+        result.notes.append(
+            f"Sources that have changed since the old run, and were tokenized anew: {some_of(changed, 3)}"
+        )
+    if missing and not comparison.holds:
+        result.notes.append(f"Sources that are not there, so their rejects were not tried again: {some_of(missing, 3)}")
+    if lost and result.complete:
+        result.notes.append(
+            f"{lost:,} document(s) lacked their source: text is marked as not exact, conversations are rejected"
+        )
+    return Migration(
+        **msgspec.structs.asdict(result),
+        verdict=comparison.verdict,
+        changes=comparison.changes,
+        parent=comparison.path,
+        needs_source=lost,
+        changed_sources=changed,
+        missing_sources=missing,
+    )

@@ -1,0 +1,150 @@
+"""An output beside a new tokenizer: the settings of a fresh run, and the verdict."""
+
+import os
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+
+from shardsmith.build.job import flow_for
+from shardsmith.build.pipeline import Flow
+from shardsmith.chat.setup import find_chat
+from shardsmith.config.options import Settings
+from shardsmith.core.batch import Batch
+from shardsmith.core.errors import ConfigError
+from shardsmith.core.ledger import Ledger
+from shardsmith.core.results import Comparison, Example
+from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.schema import ManifestHeader
+from shardsmith.migration.decoding import as_text_rows, bodies
+from shardsmith.migration.rewriting import MigrationFlow
+from shardsmith.migration.stored import stored_documents
+from shardsmith.migration.verdict import Side, judge
+from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.files.fetching import TEMPLATE_FILES
+from shardsmith.tokenizer.special import NoSuchToken, Unsettled
+
+_KEPT = (
+    "allow_special",
+    "chat_column",
+    "prompt_column",
+    "completion_column",
+    "system_column",
+    "max_length",
+    "pad_to",
+    "format",
+    "shard_bytes",
+    "max_document_bytes",
+    "max_unknown_share",
+)
+_SAMPLED_SHARDS = 12
+_EXAMPLES = 3
+_SHOWN = 5
+
+
+def as_asked(manifest: ManifestHeader, settings: Settings) -> Settings:
+    """The settings with which the output was made, apart from its tokenizer and template."""
+    asked = msgspec.structs.asdict(manifest.asked)
+    del asked["inputs"], asked["own_template"]
+    chat: dict[str, Any] = {}
+    if old := manifest.chat:
+        chat = {"train_on": old.train_on, "chat_date": old.date, "drop_reasoning": old.drop_reasoning}
+    recipe = {name: getattr(manifest.recipe, name) for name in _KEPT}
+    return cast(Settings, settings | recipe | asked | chat | {"chat_template": None})
+
+
+class MigrationPlan:
+    """Options that were given to the old run still count, unless they are given anew."""
+
+    def __init__(self, output: DatasetReader, old: Encoder, settings: Settings) -> None:
+        self.output, manifest = output, output.head
+        earlier = as_asked(manifest, settings)
+        tokens = {"bos": settings["bos"], "eos": settings["eos"], "pad": settings["pad"]}
+        given: dict[str, Any] = {name: value for name, value in tokens.items() if value is not None}
+        given["chat_template_kwargs"] = earlier["chat_template_kwargs"] | settings["chat_template_kwargs"]
+        frozen = old.spec.files.get(TEMPLATE_FILES["default"], b"").decode() if manifest.asked.own_template else None
+        given["chat_template"] = settings["chat_template"] or frozen or None
+        self.settings = cast(Settings, earlier | given)
+        try:
+            fresh = flow_for(self.settings, of_tokens=False, may_widen=True)
+        except (NoSuchToken, Unsettled) as error:
+            if error.option and error.option.removeprefix("--") not in given:
+                raise ConfigError(f"The old run was given {error.option}, so give it anew. {error}") from None
+            raise
+        # 16 bits were a wish about the old vocabulary.
+        if manifest.asked.dtype == "uint16" and fresh.recipe.dtype != "uint16":
+            self.settings["dtype"] = None
+
+        chats = [
+            find_chat(*side) if manifest.chat else None for side in ((old, earlier), (fresh.encoder, self.settings))
+        ]
+        if manifest.chat and not chats[1]:
+            raise ConfigError(
+                f"{output.folder} holds conversations, but {fresh.encoder.spec.name} has no chat template. "
+                "Give one with --chat-template."
+            )
+        sides = Side(old, manifest.recipe, chats[0]), Side(fresh.encoder, fresh.recipe, chats[1])
+        judgement = judge(manifest, *sides, will_write=bool(settings["output"]))
+        self.flow = MigrationFlow(
+            fresh.encoder,
+            fresh.recipe,
+            fresh.text_column,
+            old=Flow(old, manifest.recipe),
+            judgement=judgement,
+            accept_decoded=settings["accept_decoded"],
+        )
+
+    def comparison(self, with_estimate: bool = False) -> Comparison:
+        manifest, judgement = self.output.head, self.flow.judgement
+        result = Comparison(
+            verdict=judgement.verdict,
+            holds=judgement.holds,
+            path=str(self.output.folder),
+            old_tokenizer=manifest.tokenizer,
+            tokenizer=self.flow.encoder.spec.name,
+            changes=judgement.words,
+            documents=manifest.counts.kept,
+        )
+        if with_estimate and judgement.verdict == "partial":
+            self._estimate(result)
+        return result
+
+    def _estimate(self, result: Comparison) -> None:
+        """From the first batch of some shards, each of which stands for the shards up to the next."""
+        shards, changed = self.output.manifest.shards, 0.0
+        step = -(-len(shards) // _SAMPLED_SHARDS)
+        for start in range(0, len(shards), step):
+            self.output.require(shards[start].files)
+            batch, _ = next(stored_documents(self.output.input(shards[start]), self.output.head.recipe))
+            count, examples = self._changed(batch, shards[start].chat)
+            changed += count / len(batch) * sum(shard.documents for shard in shards[start : start + step])
+            result.sampled += len(batch)
+            result.examples += examples[: _EXAMPLES - len(result.examples)]
+        result.changed_documents = round(changed)
+
+    def _changed(self, batch: Batch, is_chat: bool) -> tuple[int, list[Example]]:
+        flow, old = self.flow, self.flow.old.encoder
+        affected = batch.filter(flow.affected(batch, is_chat))
+        # Without the source, only these can be tried. The others count as changed.
+        known = affected.filter(affected.flags("exact", default=True) & (not is_chat))
+        if not len(known):
+            return len(affected), []
+        before, after = bodies(known, old), flow.encode(as_text_rows(known, old), Ledger())
+        same = 0
+        examples: list[Example] = []
+        for at, place in enumerate(before.rows["row"].to_numpy().searchsorted(after.rows["row"].to_numpy()).tolist()):
+            was, now = before.sequence(place), after.sequence(at)
+            if np.array_equal(mapped := flow.judgement.change.table.take(was), now):
+                same += 1
+            elif len(examples) < _EXAMPLES:
+                first = max(len(os.path.commonprefix([mapped.tolist(), now.tolist()])) - 1, 0)  # noqa: RUF071
+                sides = [
+                    _pieces(encoder, ids[first : first + _SHOWN]) for encoder, ids in ((old, was), (flow.encoder, now))
+                ]
+                examples.append(Example(*(after.rows[name][at].as_py() for name in ("source", "row")), *sides))
+        return len(affected) - same, examples
+
+
+def _pieces(encoder: Encoder, ids: np.ndarray) -> list[str]:
+    spelled = encoder.vocabulary.decode_bytes(ids, np.arange(len(ids) + 1)).to_pylist()
+    return [piece.decode(errors="replace") for piece in spelled]

@@ -1,0 +1,241 @@
+"""The flow of a migration: each unit of the old output, to the documents that a fresh run would make of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.core.batch import Batch, Flags, Ids, in_row_order, raw_bytes
+from shardsmith.core.errors import DataError
+from shardsmith.core.ledger import REJECT_SCHEMA, Ledger
+from shardsmith.dataset.schema import Record
+from shardsmith.migration.affected import Finder
+from shardsmith.migration.decoding import as_text_rows, bodies, without_unknown
+from shardsmith.migration.source_rows import SourceRows
+from shardsmith.migration.stored import stored_documents
+from shardsmith.migration.verdict import Judgement
+from shardsmith.sources.columns import Columns
+from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.layout import Part
+from shardsmith.sources.reading import Layout, check_sums, check_unchanged, probe, read
+from shardsmith.steps import tokens
+
+# No tokenizer or template changes these.
+_FINAL_REASONS = ("invalid_utf8", "invalid_json", "missing_text", "invalid_messages", "unsupported_content")
+_NO_REJECTS = REJECT_SCHEMA.empty_table()
+_NOTHING = Batch.of_rows(
+    pa.RecordBatch.from_pylist([], pa.schema({"source": pa.string(), "row": pa.int64(), "exact": pa.bool_()}))
+)
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A unit of the old output."""
+
+    record: Record
+    shards: list[InputFile]
+    rejects: list[InputFile]
+
+
+@dataclass(frozen=True)
+class EarlierUnit(Unit):
+    earlier: Earlier
+    has_source: bool
+
+
+class NeedsSource(DataError):
+    def __init__(self, documents: int) -> None:
+        super().__init__(f"{documents:,} of its documents cannot be recovered from their ids, and it is not there.")
+        self.documents = documents
+
+
+def _may_be_kept_now(rejects: pa.Table, is_chat: bool) -> pa.Array:
+    final = pc.is_in(rejects["reason"], pa.array([*_FINAL_REASONS, *([] if is_chat else ["too_large"])]))
+    blank = pc.and_(pc.equal(rejects["reason"], "empty"), pc.not_equal(rejects["detail"], "no tokens of text"))
+    return pc.invert(pc.or_(final, blank))
+
+
+class _Step(NamedTuple):
+    held: Batch
+    recovered: Batch
+    """Old documents whose text is taken from their ids."""
+    from_source: list[Batch]
+    replaced: Batch
+    """All old documents that do not hold."""
+    rejects: pa.Table
+    """Those that stay rejected."""
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class MigrationFlow(Flow):
+    old: Flow
+    judgement: Judgement
+    accept_decoded: bool
+    earlier: dict[str, tuple[list[Earlier], bool]] = field(default_factory=dict)
+    """For the driver. Source -> its old units, and whether it is there. Other files are tokenized anew."""
+
+    @cached_property
+    def finder(self) -> Finder:
+        return Finder(self.judgement.change, self.old.encoder.vocabulary)
+
+    @cached_property
+    def _table(self) -> Ids | None:
+        """None if no stored id changes."""
+        table = self.judgement.change.table
+        if self.old.recipe.dtype == self.recipe.dtype and ((table == np.arange(len(table))) | (table < 0)).all():
+            return None
+        return table.astype(self.recipe.dtype)
+
+    def units(self, file: InputFile) -> list[Unit]:
+        if file.source not in self.earlier:
+            return super().units(file)
+        units, has_source = self.earlier[file.source]
+        is_chat = units[0].record.chat is not None
+        if has_source and (self.judgement.change.everything or (is_chat and self.judgement.redo_chat)):
+            return super().units(file)
+        made: list[Unit] = []
+        for each in units:
+            record = each.record
+            columns = Columns(record.text_column, None, chat={"messages": ""} if is_chat else {})
+            layout = Layout(record.input_format, columns, record.tail, None, record.masked)
+            part = Part(sum(shard.bytes for shard in record.shards), record.first_row, record.counts.rows)
+            made.append(EarlierUnit(file, layout, part, record.part, record.parts, each, has_source))
+        return made
+
+    def documents(self, unit: Unit, ledger: Ledger, each: Map = map) -> Iterator[tuple[Batch, Batch, float]]:
+        if not isinstance(unit, EarlierUnit):
+            for rows, batch, share in super().documents(unit, ledger, each):
+                ledger.carried["retokenized"] += len(batch)
+                yield rows, batch, share
+            return
+        # Shards do not say what each document added to these totals.
+        old = unit.earlier.record.counts
+        ledger.carried["text_bytes"] += old.text_bytes
+        is_chat = unit.layout.columns.needs_template
+        for name, count in old.repairs.items():
+            if name not in ("padded", "split") if is_chat else name == "special_kept_as_text":
+                ledger.repairs[name] += count
+        for rows, batch, share, own in each(lambda step: self._finish(step, unit), self._steps(unit, ledger)):
+            ledger.take_over(own)
+            yield rows, batch, share
+
+    def _source(self, unit: EarlierUnit) -> Iterator[Batch]:
+        layout, parts = probe(unit.file, self.wanted)
+        if (layout.tail, len(parts)) != (unit.layout.tail, unit.of):
+            raise DataError("it is not the file that was tokenized, though its size and time are. Check --source.")
+        yield from (rows for rows, _ in read(unit.file, layout, parts[unit.index], self.wanted))
+        raise DataError("it has fewer rows than when it was tokenized. Check --source.")
+
+    def affected(self, documents: Batch, is_chat: bool) -> Flags:
+        judgement = self.judgement
+        affected = self.finder.affected(documents) | (is_chat and judgement.redo_chat)
+        if judgement.redo_inexact and len(documents):
+            allowed = np.array([self.old.encoder.backend.special[text] for text in self.old.recipe.allow_special])
+            unframed = bodies(documents, self.old.encoder)
+            affected |= ~documents.flags("exact") | unframed.holding(unframed.positions(allowed))
+        return affected
+
+    def _steps(self, unit: EarlierUnit, ledger: Ledger) -> Iterator[_Step]:
+        """Decide each row's way, in order, as the source can only be read forwards."""
+        is_chat = unit.layout.columns.needs_template
+        source = SourceRows(lambda: self._source(unit))
+        rejects = _read_rejects(unit.earlier.rejects)
+        missing = 0
+        for batch, share in self._stored(unit):
+            if not (len(batch) or len(rejects)):
+                continue
+            numbers = batch.rows["row"].to_numpy()
+            count = int(rejects["row"].to_numpy().searchsorted(numbers[-1])) if len(batch) else len(rejects)
+            due, rejects = rejects.slice(0, count), rejects.slice(count)
+            affected = self.affected(batch, is_chat)
+            held, replaced = (batch.filter(~affected), batch.filter(affected)) if affected.any() else (batch, _NOTHING)
+            lost = ~replaced.flags("exact") | is_chat
+            recovered, from_source = replaced.filter(~lost) if lost.any() else replaced, []
+            if unit.has_source and (lost.any() or len(due)):
+                retry = _may_be_kept_now(due, is_chat)
+                from_source = source.take(np.union1d(numbers[affected][lost], due.filter(retry)["row"].to_numpy()))
+                due = due.filter(pc.invert(retry))
+            elif lost.any():
+                missing += int(lost.sum())
+                recovered, due = (recovered, _with_lost(due, replaced)) if is_chat else (replaced, due)
+            if self.accept_decoded or not missing:
+                yield _Step(held, recovered, from_source, replaced, due, share)
+        if missing and not self.accept_decoded:
+            raise NeedsSource(missing)
+        if source.was_read:
+            check_unchanged(unit.file)
+        ledger.carried["needs_source"] += missing
+
+    def _stored(self, unit: EarlierUnit) -> Iterator[tuple[Batch, float]]:
+        """The old documents, and then an empty batch for the rejects that follow the last."""
+        shards = unit.earlier.shards
+        for number, file in enumerate(shards):
+            for batch, share in stored_documents(file, self.old.recipe):
+                yield batch, (number + share) / len(shards)
+        yield _NOTHING, 1.0
+
+    def _finish(self, step: _Step, unit: EarlierUnit) -> tuple[Batch, Batch, float, Ledger]:
+        ledger, is_chat = Ledger(), unit.layout.columns.needs_template
+        inputs = [*step.from_source, *([as_text_rows(step.recovered, self.old.encoder)] if len(step.recovered) else [])]
+        made = [self.apply(rows, unit, ledger) for rows in step.from_source]
+        if len(step.recovered):
+            made.append(self.apply(without_unknown(inputs[-1], ledger), unit, ledger))
+            # Text that came from ids is the original only if they had spelled it exactly.
+            exact = step.recovered.rows["row"].filter(step.recovered.rows["exact"])
+            made[-1] = made[-1].with_column(
+                "exact", pc.and_(made[-1].rows["exact"], pc.is_in(made[-1].rows["row"], exact))
+            )
+        ledger.carried["retokenized"] += sum(map(len, made))
+        if is_chat:
+            ledger.unrepair(step.replaced.rows["row"].to_numpy())
+        for rows, batch in zip(inputs, made, strict=True) if not is_chat else ():
+            counted = rows.rows["text"].filter(pc.is_in(rows.rows["row"], step.replaced.rows["row"]))
+            ledger.carried["text_bytes"] += len(raw_bytes(batch.rows["text"])[0]) - len(raw_bytes(counted)[0])
+            ledger.repairs["special_kept_as_text"] -= int(self.old.encoder.spells_special(counted).sum())
+        ledger.carry(step.rejects)
+        numbers = [batch.rows["row"].to_numpy() for batch in (step.held, *inputs)] + [step.rejects["row"].to_numpy()]
+        rows = Batch.of_rows(pa.record_batch({"row": np.concatenate(numbers)}))
+        return rows, in_row_order([self._held(step.held, is_chat, ledger), *made]), step.share, ledger
+
+    def _held(self, batch: Batch, is_chat: bool, ledger: Ledger) -> Batch:
+        """The same tokens under their new ids, in the new frame."""
+        was, now, vocabulary = self.old.recipe, self.recipe, self.encoder.vocabulary
+        if not len(batch):
+            return batch
+        ids = batch.ids if self._table is None else self._table.take(batch.ids)
+        if not is_chat and (self._table is not None or (was.bos_id, was.eos_id) != (now.bos_id, now.eos_id)):
+            ids = ids.astype(now.dtype, copy=ids is batch.ids)
+            ids[batch.offsets[1:] - 1] = now.eos_id
+            if was.bos_id is not None:
+                ids[batch.offsets[:-1]] = now.bos_id or 0
+        batch = replace(batch, ids=ids)
+        if not is_chat:
+            everyone = np.ones(len(batch), bool)
+            if was.bos_id is not None and now.bos_id is None:
+                batch = batch.trim(everyone.astype(np.int64), np.zeros(len(batch), np.int64))
+            elif was.bos_id is None and now.bos_id is not None:
+                batch = tokens.add_edges(batch, np.column_stack([everyone, ~everyone]), (now.bos_id, now.eos_id))
+            ledger.repaired(batch, "bos_added", everyone & (now.bos_id is not None))
+            ledger.repaired(batch, "eos_appended", everyone)
+        return tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
+
+
+def _with_lost(rejects: pa.Table, conversations: Batch) -> pa.Table:
+    ledger = Ledger()
+    ledger.drop(conversations, "needs_source", dict.fromkeys(range(len(conversations)), "its source was not there"))
+    return pa.concat_tables([rejects, ledger.settle().rejects])
+
+
+def _read_rejects(files: list[InputFile]) -> pa.Table:
+    tables = [_NO_REJECTS]
+    for file in files:
+        check_sums(file)
+        tables.append(pq.read_table(pa.BufferReader(file.files["data"].head(file.stat.size))))
+    return pa.concat_tables(tables)

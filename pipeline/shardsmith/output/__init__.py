@@ -1,1 +1,0 @@
-"""The output folder: what it holds, how a unit is published, and how a run is committed."""

@@ -1,0 +1,166 @@
+"""The outputs that `pack` is given: whether they go together, and what they make."""
+
+import shlex
+from dataclasses import dataclass
+
+import msgspec
+
+from shardsmith.build.unit_task import no_room_for_masks
+from shardsmith.config.options import FormatName, Settings
+from shardsmith.core.errors import ConfigError, DataError, some_of
+from shardsmith.core.recipe import PackRecipe, TokenRows
+from shardsmith.dataset.lineage import inputs_digest
+from shardsmith.dataset.reader import DatasetReader, is_output, overlap
+from shardsmith.dataset.schema import TOKENIZER
+from shardsmith.formats import FORMATS
+from shardsmith.formats.base import ShardSpec
+from shardsmith.packing.duplicates import refuse_duplicates
+from shardsmith.shuffle.partitioning import SHUFFLE_VERSION, InputShard
+from shardsmith.storage import Location
+from shardsmith.tokenizer.encoder import Spec
+
+
+@dataclass(frozen=True)
+class Packable:
+    outputs: list[DatasetReader]
+    lead: DatasetReader
+    """The one whose tokenizer files and chat settings are passed on."""
+    sources: list[InputShard]
+    tokenizer: Spec
+    packing: PackRecipe
+    spec: ShardSpec
+
+
+def examine(settings: Settings, target: Location) -> Packable:
+    """Open the inputs, and refuse any that do not go together. Nothing is written."""
+    outputs = [_open(Location.of(url, settings["input_storage_options"]), target) for url in settings["inputs"]]
+    lead = next((output for output in outputs if output.head.chat), outputs[0])
+    _refuse_mixing(outputs, lead, settings)
+    name = _format(outputs, settings)
+    if not settings["allow_duplicates"]:
+        refuse_duplicates(outputs)
+    kind, heads = FORMATS[name], [output.head for output in outputs]
+    tokenizer = lead.frozen_tokenizer(settings if settings["pad"] is not None else None).spec
+    sources = [
+        InputShard(output.input(shard), output.head.recipe, origin, shard.documents, shard.tokens)
+        for origin, output in enumerate(outputs)
+        for shard in output.manifest.shards
+    ]
+    packing = PackRecipe(
+        seq_len=settings["seq_len"],
+        strategy=(settings["strategy"] or "best-fit") if settings["seq_len"] else None,
+        seed=settings["seed"],
+        val_fraction=settings["val_fraction"],
+        shard_tokens=settings["shard_tokens"],
+        inputs=inputs_digest([output.manifest for output in outputs]),
+        shuffle_version=SHUFFLE_VERSION,
+    )
+    same_format = all(head.recipe.format == name and head.recipe.dtype == lead.head.recipe.dtype for head in heads)
+    dtype = settings["dtype"] or (lead.head.recipe.dtype if same_format else None)
+    recipe = msgspec.structs.replace(
+        lead.head.recipe,
+        pad_id=tokenizer.special.pad.id,
+        max_length=None,
+        pad_to=None,
+        format=name,
+        dtype=kind.dtype_for(lead.head.vocabulary_size, dtype),
+        token_rows=TokenRows() if any(head.recipe.token_rows for head in heads) else None,
+        packing=packing,
+    )
+    masked = kind.holds_mask and (bool(packing.seq_len) or any(head.masked for head in heads))
+    return Packable(outputs, lead, sources, tokenizer, packing, ShardSpec(recipe, tokenizer.name, masked))
+
+
+def _open(folder: Location, target: Location) -> DatasetReader:
+    if not is_output(folder):
+        raise ConfigError(
+            f"{folder} is not an output of shardsmith. Give the folder that holds manifest.json. "
+            "Text goes through `shardsmith run` first, and other tools' shards through `shardsmith repair`."
+        )
+    if overlap(folder, target):
+        raise ConfigError(f"The packed output must lie outside {folder}, which stays as it is. Choose another folder.")
+    output = DatasetReader(folder)
+    output.refuse_packed("pack")
+    output.refuse_later_keys()
+    output.require(output.manifest.shard_files)
+    if faults := output.manifest_faults():
+        raise DataError(f"Cannot pack {folder}, whose manifest is damaged: {faults[0]}")
+    return output
+
+
+def _refuse_mixing(outputs: list[DatasetReader], lead: DatasetReader, settings: Settings) -> None:
+    for output in outputs:
+        own, other, both = output.head, lead.head, f"{lead.folder} and {output.folder}"
+        identity = other.recipe.tokenizer
+        parts = [
+            part for part in identity | own.recipe.tokenizer if identity.get(part) != own.recipe.tokenizer.get(part)
+        ]
+        if parts:
+            raise ConfigError(
+                f"{both} were made with different tokenizers, {other.tokenizer} and {own.tokenizer}, which differ in "
+                f"their {some_of(parts)}. Bring them to one with `shardsmith migrate`, or pack them apart."
+            )
+        if differing := sorted(set(own.recipe.allow_special) ^ set(other.recipe.allow_special)):
+            raise ConfigError(
+                f"Only one of {both} takes {some_of(map(repr, differing))} in a text for a special token. "
+                "Make them with the same --allow-special, or pack them apart."
+            )
+        roles = ["bos", "eos"]
+        if settings["seq_len"] and settings["pad"] is None:
+            roles.append("pad")
+        for role in roles:
+            ids = [getattr(head.recipe, f"{role}_id") for head in (other, own)]
+            if ids[0] != ids[1]:
+                remedy = (
+                    "Choose one with --pad." if role == "pad" else f"Give them one with `shardsmith migrate --{role}`."
+                )
+                raise ConfigError(f"{both} have different {role.upper()} ids, {ids[0]} and {ids[1]}. {remedy}")
+        if (
+            own.chat
+            and other.chat
+            and (own.chat.template, own.chat.adds_bos) != (other.chat.template, other.chat.adds_bos)
+        ):
+            raise ConfigError(
+                f"The conversations of {both} follow different chat templates. "
+                "Give them one with `shardsmith migrate --chat-template`, or pack them apart."
+            )
+    _refuse_mixed_masks(outputs)
+
+
+def _refuse_mixed_masks(outputs: list[DatasetReader]) -> None:
+    versions = {
+        output.head.chat.masking: output
+        for output in outputs
+        if output.head.chat and output.head.chat.train_on != "all"
+    }
+    if len(versions) > 1:
+        old, new = versions[min(versions)].folder, versions[max(versions)].folder
+        redo = shlex.join(["shardsmith", "migrate", str(old), "-o", "NEW_OUTPUT", "-t", str(old / TOKENIZER)])
+        raise ConfigError(
+            f"The conversations of {old} were masked by earlier rules than those of {new}, and the two differ for "
+            f"this chat template. Redo the older output, then pack that: {redo}"
+        )
+
+
+def _format(outputs: list[DatasetReader], settings: Settings) -> FormatName:
+    name, own = settings["format"], {output.head.recipe.format for output in outputs}
+    if "format" not in settings["stated"] and len(own) == 1:
+        [name] = own
+    kind = FORMATS[name]
+    if settings["seq_len"] and not kind.holds_rows:
+        able = " or ".join(each.name for each in FORMATS.values() if each.holds_rows)
+        raise ConfigError(
+            f"The trainer of the {name} format cuts its own windows and reads no mask, so it would learn the padding. "
+            f"Drop --seq-len to only shuffle and split, or choose --format {able}."
+        )
+    for output in outputs:
+        head = output.head
+        if not kind.holds_mask and head.counts.trained_tokens < head.counts.tokens:
+            raise ConfigError(f"Cannot pack {output.folder}: {no_room_for_masks(name)}")
+        if kind.scans_for_eos and head.recipe.format != name and (head.conversations or head.masked):
+            raise ConfigError(
+                f"The trainer of the {name} format finds documents by EOS, with which the conversations of "
+                f"{output.folder} may not end. Convert them first: shardsmith repair {output.folder} -o NEW_OUTPUT "
+                f"-t {output.folder} --format {name} --eos TOKEN, with a token that ends no turn."
+            )
+    return name

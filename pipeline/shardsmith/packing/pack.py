@@ -1,0 +1,242 @@
+"""`pack`: deal the documents of finished outputs into piles, make a shard of each, and commit."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from shardsmith.config.options import Settings
+from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, ShardsmithError, StorageError
+from shardsmith.core.results import Packing, SplitCounts, total
+from shardsmith.dataset import card
+from shardsmith.dataset.catalog import explain_scratch_errors
+from shardsmith.dataset.frozen_tokenizer import DIGESTS
+from shardsmith.dataset.schema import (
+    CARD,
+    FORMAT_VERSION,
+    RECIPE_FILE,
+    TOKENIZER,
+    Manifest,
+    Origin,
+    RecipeFile,
+    Record,
+    decode,
+)
+from shardsmith.dataset.writer import DatasetWriter
+from shardsmith.executors.selection import Executors
+from shardsmith.executors.task import AnyUnit, Outcome, Task
+from shardsmith.packing.compatibility import Packable, examine
+from shardsmith.packing.reduce_stage import ReduceTask
+from shardsmith.shuffle import partitioning
+from shardsmith.shuffle.map_stage import MapTask
+from shardsmith.shuffle.spill import Spills
+from shardsmith.storage import Location
+
+
+@explain_scratch_errors()
+def pack(settings: Settings, show_progress: bool) -> Packing:
+    started = time.monotonic()
+    output = Location.of(settings["output"], settings["output_storage_options"])
+    packable = examine(settings, output)
+    _refuse_other_shuffle(output, packable.packing.shuffle_version)
+    store, frozen = DatasetWriter(output, packable.spec.recipe), packable.tokenizer.files
+    finished = _in_order([record for record in store.records() if store.is_whole(record)])
+    shuffle = _Shuffle(packable, output, settings, show_progress)
+    is_done = _is_all(finished, packable)
+    written = []
+    if not (is_done and store.is_committed(_manifest(packable, finished), finished, frozen)):
+        hands = [] if is_done else shuffle.first_hands()
+        is_new, had_folder = (output / RECIPE_FILE).read() is None, output.is_folder()
+        with store.claimed(frozen):
+            try:
+                written = shuffle.carry_out(hands, finished) if hands else []
+            except DataError:
+                # Bad input shows only when it is read, and is to leave nothing behind.
+                if is_new:
+                    _withdraw(output, frozen, had_folder)
+                raise
+            records = _in_order(finished + written)
+            if not _is_all(records, packable):
+                raise StorageError(f"The records in {output} do not add up to its inputs. Use a new output folder.")
+            store.commit(_manifest(packable, records), records)
+    return _result(packable, output, _in_order(finished + written), written, shuffle.executor, started)
+
+
+def _refuse_other_shuffle(output: Location, version: int) -> None:
+    """Refuse to add to shards that another shuffle made. The writer would too, with a useless remedy."""
+    try:
+        stored = decode((output / RECIPE_FILE).read() or b"", RecipeFile, output / RECIPE_FILE).recipe.packing
+    except UNDECODABLE:
+        return
+    if stored and stored.shuffle_version != version and (output / "shards").files():
+        raise ConfigError(
+            f"{output} was packed by another version of the shuffle ({stored.shuffle_version}, and this shardsmith "
+            f"has {version}). Adding shards to it would lose some documents and repeat others. "
+            "Pack into a new output folder, or use the shardsmith that made this one."
+        )
+
+
+class _Shuffle:
+    def __init__(self, packable: Packable, output: Location, settings: Settings, show_progress: bool) -> None:
+        self._packable, self._executors = packable, Executors(settings, show_progress)
+        self._plan = partitioning.ShufflePlan(packable.sources, packable.packing)
+        heads = [each.head for each in packable.outputs]
+        masked = packable.spec.masked and any(head.masked for head in heads)
+        self._spills = Spills(
+            output, packable.spec.recipe.digest(), "uint16" if heads[0].id_bits == 16 else "int32", masked
+        )
+        self.executor = self._executors.choose([])
+
+    def first_hands(self) -> list[partitioning.MapUnit]:
+        hands = self._plan.first_hands()
+        self._executors.check(hands)
+        return hands
+
+    def carry_out(self, hands: list[partitioning.MapUnit], finished: list[Record]) -> list[Record]:
+        packable, spills, has_id = self._packable, self._spills, False
+        try:
+            while hands:
+                dealt = self._run(
+                    "Shuffling", MapTask(spills, packable.packing, partitioning.WINDOW_TOKENS * 3 // 2), hands
+                )
+                has_id |= any(each.has_id for each in dealt)
+                if hands := self._plan.next_hands(hands, [each.segments for each in dealt]):
+                    spills.clear(but=self._plan.spills(hands))
+            slots = list(self._plan.slots())
+            if not any(slot.split == "train" for slot in slots):
+                raise DataError("Every document is held out, so none is left to train on. Lower --val-fraction.")
+            done = {(record.source, record.part) for record in finished}
+            filling = ReduceTask(
+                spills, packable.packing, replace(packable.spec, has_id=has_id), packable.lead.head.chat
+            )
+            return self._run("Packing", filling, [slot for slot in slots if (slot.split, slot.index) not in done])
+        finally:
+            self._executors.ray.close()
+            # After a failure of the storage, this one would hide the first.
+            with suppress(ShardsmithError):
+                spills.clear()
+
+    def _run(self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit]) -> list[Outcome]:
+        self.executor = self._executors.choose(units)
+        return self._executors.run(doing, task, units, last=isinstance(task, ReduceTask))
+
+
+def _withdraw(output: Location, tokenizer_files: Iterable[str], had_folder: bool) -> None:
+    for name in *(f"{TOKENIZER}/{name}" for name in (*tokenizer_files, DIGESTS)), CARD, RECIPE_FILE:
+        (output / name).remove()
+    if output.is_local:
+        with suppress(OSError):
+            Path(output.path, TOKENIZER).rmdir()
+            if not had_folder:
+                Path(output.path).rmdir()
+
+
+def _in_order(records: list[Record]) -> list[Record]:
+    return sorted(records, key=lambda record: (record.source, record.part))
+
+
+def _is_all(records: list[Record], packable: Packable) -> bool:
+    packed, given = total(r.counts for r in records), total(output.head.counts for output in packable.outputs)
+    return (packed.kept, packed.tokens) == (given.kept, given.tokens)
+
+
+def _manifest(packable: Packable, records: list[Record]) -> Manifest:
+    lead, heads, special = packable.lead.head, [output.head for output in packable.outputs], packable.tokenizer.special
+    given = total(head.counts for head in heads)
+    origins = [
+        Origin(path=str(each.folder), manifest=each.checksum, documents=head.counts.kept, tokens=head.counts.tokens)
+        for each, head in zip(packable.outputs, heads, strict=True)
+    ]
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        recipe=packable.spec.recipe,
+        asked=msgspec.structs.replace(
+            lead.asked,
+            inputs=[origin.path for origin in origins],
+            pad=lead.asked.pad if special.pad == lead.special_tokens.pad else special.pad.text,
+            dtype=packable.spec.recipe.dtype,
+        ),
+        parent=None,
+        tokenizer=lead.tokenizer,
+        special_tokens=special,
+        vocabulary_size=lead.vocabulary_size,
+        id_bits=lead.id_bits,
+        masked=packable.spec.masked,
+        chat=lead.chat,
+        libraries={name: ", ".join(sorted({r.libraries[name] for r in records})) for name in records[0].libraries},
+        counts=msgspec.structs.replace(
+            total(record.counts for record in records),
+            text_bytes=given.text_bytes,
+            unknown_tokens=given.unknown_tokens,
+            eos_inside=given.eos_inside,
+        ),
+        conversations=sum(head.conversations for head in heads),
+        origins=origins,
+        inputs=[
+            msgspec.structs.replace(file, root=origin, rows=file.kept)
+            for origin, output in enumerate(packable.outputs)
+            for file in output.manifest.inputs
+        ],
+        shards=[shard for record in records for shard in record.shards],
+        rejects=[],
+        repairs=[],
+    )
+
+
+def _result(
+    packable: Packable, output: Location, records: list[Record], written: list[Record], executor: str, started: float
+) -> Packing:
+    manifest, packing = _manifest(packable, records), packable.packing
+    splits = {}
+    for split in ["train", "val"] if packing.val_fraction else ["train"]:
+        shards = [shard for shard in manifest.shards if shard.split == split]
+        sums = (sum(getattr(shard, name) for shard in shards) for name in ("documents", "sequences", "tokens"))
+        splits[split] = SplitCounts(len(shards), *sums)
+    padding = manifest.padding
+    stored = padding + manifest.counts.tokens
+    notes = []
+    if manifest.has_much_padding and packing.strategy == "best-fit":
+        notes.append(
+            f"{padding / stored:.1%} of the ids are padding. --strategy concatenate pads only the end of a shard, "
+            "but cuts documents that would fit in a row."
+        )
+    if cut := sum(record.cut_conversations for record in records):
+        notes.append(
+            f"{cut:,} conversation(s) go on in another row, where an answer does not see its prompt. To avoid that, "
+            f"make the input with --max-length {packing.seq_len} and pack by best fit."
+        )
+    if packing.val_fraction and not splits["val"].documents:
+        notes.append("No document was held out, so there is no validation shard. Raise --val-fraction.")
+    notes += card.notes(manifest.recipe.format, output)
+    return Packing(
+        **msgspec.structs.asdict(manifest.counts),
+        output=str(output),
+        format=manifest.recipe.format,
+        dtype=manifest.recipe.dtype,
+        complete=True,
+        tokenizer=manifest.tokenizer,
+        special_tokens=manifest.special_tokens,
+        executor=executor,
+        files=len(packable.sources),
+        input_formats=sorted({source.recipe.format for source in packable.sources}),
+        text_columns=[],
+        chat_template=None,
+        ignored_files=[],
+        unreadable_files={},
+        shards_written=len(written),
+        shards_skipped=len(records) - len(written),
+        tokens_written=sum(record.counts.tokens for record in written),
+        seconds=round(time.monotonic() - started, 3),
+        notes=notes,
+        origins=manifest.asked.inputs,
+        seed=packing.seed,
+        seq_len=packing.seq_len,
+        strategy=packing.strategy,
+        splits=splits,
+        padding_tokens=padding,
+        padding_share=padding / stored,
+        cut_documents=sum(record.cut_documents for record in records),
+    )

@@ -1,0 +1,96 @@
+"""The work on one slot: arrange the documents of each of its windows, and publish the shard and its record."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow.compute as pc
+
+from shardsmith.build.pipeline import Map
+from shardsmith.core.batch import CHAT, Batch
+from shardsmith.core.recipe import ChatRecipe, PackRecipe
+from shardsmith.core.results import Counts, total
+from shardsmith.dataset.schema import FORMAT_VERSION, Record, length_histogram, recorded
+from shardsmith.dataset.shard_writer import Publisher, publish_record
+from shardsmith.executors.task import Advance, Task, libraries
+from shardsmith.formats.base import ShardSpec
+from shardsmith.packing.rows import arranged
+from shardsmith.shuffle.partitioning import ReduceUnit
+from shardsmith.shuffle.spill import Spills
+
+
+@dataclass(frozen=True)
+class ReduceTask(Task[ReduceUnit, Record]):
+    spills: Spills
+    recipe: PackRecipe
+    spec: ShardSpec
+    chat: ChatRecipe | None
+
+    def check_node(self) -> None:
+        self.spills.check_node()
+
+    def process(self, slot: ReduceUnit, advance: Advance, each: Map = map) -> Record:
+        """Doing so twice gives the same files."""
+        output, spec = self.spills.folder, self.spec
+        counts, histogram = [], length_histogram(np.empty(0, np.int64))
+        conversations = cut_documents = cut_conversations = 0
+        bytes_per_token = slot.part.size / sum(int(window["tokens"].sum()) for window in slot.windows)
+        with Publisher(output, slot.split) as publisher, output.spooling():
+            open_shard = publisher.open_shard(spec, slot.index)
+            for number, window in enumerate(slot.windows):
+                documents = self.spills.read(window)
+                counts.append(_counts(documents))
+                histogram += length_histogram(documents.lengths)
+                conversations += documents.rows[CHAT].true_count
+                for rows in arranged(documents, self.recipe, spec.recipe.pad_id, f"{slot.split} {slot.index} {number}"):
+                    open_shard.writer.write(rows)
+                    open_shard.sequences += len(rows)
+                    if self.recipe.seq_len:
+                        second = rows.rows[CHAT].flatten().filter(pc.equal(rows.rows["piece"].flatten(), 1))
+                        cut_documents += len(second)
+                        cut_conversations += second.true_count
+                    advance(int(len(rows.ids) * bytes_per_token), len(rows.ids))
+                del documents
+            whole = total(counts)
+            open_shard.documents, open_shard.tokens = whole.kept, whole.tokens
+            # Apart, so that no pattern and no folder that names the one also takes in the other.
+            shard = publisher.publish_shard(
+                open_shard, f"shards/{slot.split}" if self.recipe.val_fraction else "shards"
+            )
+        shard.split, shard.chat = slot.split, conversations == whole.kept
+        record = Record(
+            format_version=FORMAT_VERSION,
+            recipe=spec.recipe.digest(),
+            source=slot.split,
+            fingerprint=self.recipe.inputs,
+            tail="",
+            part=slot.index,
+            parts=slot.of,
+            first_row=slot.index,
+            input_format=spec.recipe.format,
+            text_column=None,
+            has_id=spec.has_id,
+            masked=spec.masked,
+            chat=self.chat if conversations else None,
+            retokenized=0,
+            needs_source=0,
+            libraries=libraries(),
+            counts=whole,
+            length_histogram=recorded(histogram),
+            shards=[shard],
+            rejects=[],
+            repairs=[],
+            cut_documents=cut_documents,
+            cut_conversations=cut_conversations,
+        )
+        publish_record(output, record)
+        return record
+
+
+def _counts(documents: Batch) -> Counts:
+    return Counts(
+        rows=len(documents),
+        kept=len(documents),
+        tokens=len(documents.ids),
+        trained_tokens=len(documents.ids) if documents.mask is None else int(np.count_nonzero(documents.mask)),
+        normalized=documents.rows["exact"].false_count,
+    )

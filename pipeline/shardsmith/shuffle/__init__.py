@@ -1,0 +1,1 @@
+"""An external shuffle of documents, in bounded memory."""

@@ -1,0 +1,105 @@
+"""Documents on their way from the inputs to their shard, in scratch files in the output folder.
+
+A spill is a run of segments. Each holds ids, then any loss mask, then provenance as an Arrow message.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, offsets_of
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import DataError, StorageError
+from shardsmith.dataset.shard_writer import require_visible
+from shardsmith.storage import Location, for_each, is_scratch, scratch_name
+
+Segments = NDArray[Any]
+"""Records of `SEGMENT`. A large job has millions, so they are no Python objects."""
+SEGMENT = np.dtype(
+    [(name, "u8" if name == "hash" else "i8") for name in ("spill", "window", "start", "bytes", "tokens", "hash")]
+)
+
+CARRIED = pa.schema(
+    {
+        "origin": pa.int32(),
+        "source": pa.string(),
+        "row": pa.int64(),
+        "id": pa.string(),
+        STARTS: pa.bool_(),
+        ENDS: pa.bool_(),
+        "exact": pa.bool_(),
+        CHAT: pa.bool_(),
+    }
+)
+_STORED = CARRIED.append(pa.field("tokens", pa.int64()))
+
+
+@dataclass(frozen=True)
+class Spills:
+    folder: Location
+    recipe: str
+    dtype: str
+    masked: bool
+
+    def check_node(self) -> None:
+        require_visible(self.folder)
+
+    def _file(self, spill: int) -> Location:
+        # Named as scratch, so that the next commit removes what a killed run has left.
+        return self.folder / scratch_name(digest(f"{self.recipe} {spill}".encode()))
+
+    def write(self, spill: int, parts: Iterable[tuple[int, Batch]]) -> Segments:
+        """One segment for each batch, which comes with the first window that it is meant for."""
+        segments = []
+        # No rerun reads a spill, so it need never reach the disk.
+        with self.folder.spool(durable=False) as file:
+            with self.folder.spooling():
+                for window, batch in parts:
+                    start, state = file.tell(), xxhash.xxh3_64()
+                    rows = batch.rows.append_column("tokens", pa.array(batch.lengths)).serialize()
+                    for data in batch.ids.data, b"" if batch.mask is None else batch.mask.data, rows:
+                        file.write(data)
+                        state.update(data)
+                    segments.append((spill, window, start, file.tell() - start, len(batch.ids), state.intdigest()))
+            self._file(spill).publish(file)
+        return np.array(segments, SEGMENT)
+
+    def read(self, segments: Segments) -> Batch:
+        bounds = offsets_of(segments["tokens"])
+        ids = np.empty(bounds[-1], self.dtype)
+        mask = np.empty(len(ids), bool) if self.masked else None
+
+        def load(number: int) -> pa.RecordBatch:
+            data, at = self._bytes(segments[number]), 0
+            for values in (ids,) if mask is None else (ids, mask):
+                own = values[bounds[number] : bounds[number + 1]]
+                own[:] = np.frombuffer(data, own.dtype, len(own), at)
+                at += own.nbytes
+            return pa.ipc.read_record_batch(pa.py_buffer(data[at:]), _STORED)
+
+        rows = pa.concat_batches(for_each(load, range(len(segments)), [self.folder]))
+        return Batch(rows.drop_columns(["tokens"]), ids, offsets_of(rows["tokens"].to_numpy()), mask)
+
+    def _bytes(self, segment: Any) -> bytes:
+        file, start = self._file(segment["spill"]), int(segment["start"])
+        with suppress(DataError):
+            if (
+                xxhash.xxh3_64_intdigest(data := file.read_range(start, start + int(segment["bytes"])))
+                == segment["hash"]
+            ):
+                return data
+        raise StorageError(
+            f"The scratch file {file} was removed or changed. Check that nothing else changes the output, "
+            "then run again; finished shards are kept."
+        )
+
+    def clear(self, but: Iterable[int] = ()) -> None:
+        kept = {self._file(spill).path for spill in but}
+        paths = [path for path in self.folder.files() if is_scratch(path) and path not in kept]
+        for_each(lambda path: self.folder.at(path).remove(), paths, [self.folder])

@@ -1,0 +1,1 @@
+"""Find the input files, and read each kind of them as batches of rows."""

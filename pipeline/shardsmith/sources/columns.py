@@ -1,0 +1,203 @@
+"""Choose the columns of a file that hold its text, its conversations or its token ids."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import pyarrow as pa
+
+from shardsmith.core.batch import ENDS, STARTS
+from shardsmith.core.errors import DataError, did_you_mean, some_of
+from shardsmith.sources.layout import ReadOptions
+from shardsmith.steps.token_columns import PER_TOKEN
+
+TEXT_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
+PAIR = {"prompt": "prompt", "completion": "completion"}
+TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "document")
+_CHAT_NAMES = ("messages", "conversations", "conversation")
+MEDIA_NAMES = ("image", "images", "video", "videos", "audio", "audios")
+# The optional parts of a conversation, each with the names that its column may have. The first name that is there wins.
+OPTIONAL_PARTS = {
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+}
+_IDS_NAMES = ("input_ids", "token_ids", "tokens", "ids")
+_EDGE = pa.bool_(), pa.list_(pa.bool_())
+_PER_ROW = {STARTS: _EDGE, ENDS: _EDGE, "piece": (pa.int32(),)}
+
+
+class ColumnError(DataError):
+    """A readable file has no column that is clearly the text, or the ids."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    text: str | None
+    id: str | None
+    ids: str | None = None
+    others: tuple[str, ...] = ()
+    """Masks, labels and our own marks, which keep their names."""
+    unused: tuple[str, ...] = ()
+    """Lists beside the ids, or columns beside a conversation, that the output will not have."""
+    chat: dict[str, str] = field(default_factory=dict)
+    """The parts of a conversation, by the names that `chat.messages` knows -> their columns."""
+    more_prompts: tuple[str, ...] = ()
+    """The columns whose text follows that of the `prompt` part, each after a blank line."""
+    media: tuple[str, ...] = ()
+    """The columns that attach images, video or sound to a conversation."""
+    rivals: tuple[str, ...] = ()
+    """Other columns that are named like text. A row whose text is null is not empty if one of these is filled."""
+    may_gain_text: bool = False
+    """Whether token rows may yet turn out to have `text` or `messages`, to be compared with."""
+
+    @property
+    def main(self) -> list[str]:
+        return [self.ids] if self.ids else list(self.chat.values()) or [self.text or ""]
+
+    @property
+    def needs_template(self) -> bool:
+        return bool(self.chat) and not self.ids
+
+    @property
+    def names(self) -> list[str]:
+        names = self.ids, self.text, self.id, *self.others, *self.chat.values(), *self.more_prompts, *self.media
+        names += self.rivals
+        return list(dict.fromkeys(name for name in names if name))
+
+
+def choose_columns(names: Collection[str], wanted: ReadOptions) -> Columns:
+    ids = sorted((name for name in names if name.lower() == "id"), reverse=True)
+    id = ids[0] if ids else None
+    if wanted.tokens is None:
+        if conversation := _conversation_columns(names, wanted):
+            return _with_optional_parts(replace(conversation, id=id), names, wanted)
+        column = _the_one(names, wanted.text_column, TEXT_NAMES, "text")
+        rivals = [name for name in names if name != column and name.strip().lower() in TEXT_NAMES]
+        return Columns(column, id, rivals=() if wanted.text_column else tuple(rivals))
+    main = _the_one(names, wanted.tokens.ids_column, _IDS_NAMES, "ids")
+    checked = not wanted.tokens.ignore_text and (wanted.text_column or "text" in names)
+    text = _the_one(names, wanted.text_column, TEXT_NAMES, "text") if checked else None
+    chat = {"messages": "messages"} if "messages" in names and not wanted.tokens.ignore_text else {}
+    return Columns(text, id, main, tuple(name for name in (*PER_TOKEN, *_PER_ROW) if name in names), chat=chat)
+
+
+def _has_text(names: Collection[str]) -> bool:
+    return any(name.strip().lower() in TEXT_NAMES for name in names)
+
+
+def _conversation_columns(names: Collection[str], wanted: ReadOptions) -> Columns | None:
+    """Find the columns of a conversation's messages. Return None for a file of text."""
+    if wanted.text_column:
+        return None
+    if wanted.prompt_columns:
+        first, *more = (_the_one(names, name, (), "prompt") for name in wanted.prompt_columns)
+        completion = _the_one(names, wanted.completion_column, (), "completion")
+        return Columns(None, None, chat={"prompt": first, "completion": completion}, more_prompts=tuple(more))
+    if chat := _chat_columns(names, wanted):
+        return Columns(None, None, chat=chat)
+    if "instruction" in names and "output" in names and not _has_text(names):
+        # Alpaca's layout, in which only some rows have an `input`.
+        return Columns(None, None, chat={"prompt": "instruction", "completion": "output"}, more_prompts=("input",))
+    return None
+
+
+def _with_optional_parts(columns: Columns, names: Collection[str], wanted: ReadOptions) -> Columns:
+    chat = dict(columns.chat)
+    for part, usual in OPTIONAL_PARTS.items():
+        if found := [name for name in usual if name in names and name not in columns.names]:
+            chat[part] = found[0]
+    if wanted.system_column:
+        chat["system"] = _the_one(names, wanted.system_column, (), "system")
+    columns = replace(columns, chat=chat, media=tuple(name for name in MEDIA_NAMES if name in names))
+    return replace(columns, unused=tuple(name for name in names if name not in columns.names))
+
+
+def _chat_columns(names: Collection[str], wanted: ReadOptions) -> dict[str, str]:
+    pair = PAIR if all(name in names for name in PAIR) else {}
+    if wanted.chat_column in pair:
+        return pair
+    if not wanted.chat_column and not any(name.strip().lower() in _CHAT_NAMES for name in names):
+        chat = pair
+    else:
+        chat = {"messages": _the_one(names, wanted.chat_column, _CHAT_NAMES, "chat")}
+    if chat and "text" in names and not wanted.chat_column:
+        column = chat.get("messages", "completion")
+        raise ColumnError(
+            f"it has both 'text' and {column!r}. Choose with --text-column text or --chat-column {column}."
+        )
+    return chat
+
+
+def _the_one(names: Collection[str], wanted: str | None, usual: tuple[str, ...], what: str) -> str:
+    found = some_of(map(repr, names), 20)
+    if wanted is not None:
+        if wanted not in names:
+            raise ColumnError(
+                f"it has no column {wanted!r}, only {found}.{did_you_mean(wanted, names)} Correct --{what}-column."
+            )
+        return wanted
+    likely = [usual[0]] if usual[0] in names else [name for name in names if name.strip().lower() in usual]
+    if len(likely) == 1:
+        return likely[0]
+    other = ("text", "`run` takes text") if what == "ids" else ("input_ids", "`repair` and `verify` take ids")
+    remedy = f"Name it with --{what}-column."
+    if other[0] in names:
+        remedy += f" Or change the command: {other[1]}."
+    elif what == "text":
+        remedy += " For questions and answers, give --prompt-column and --completion-column."
+    raise ColumnError(f"it is not clear which of its columns holds the {what}: {found}. {remedy}")
+
+
+def choose_in_schema(schema: pa.Schema, wanted: ReadOptions) -> Columns:
+    columns = choose_columns(schema.names, wanted)
+    columns = replace(columns, more_prompts=tuple(name for name in columns.more_prompts if name in schema.names))
+    strings = [each.name for each in schema if each.type in TEXT_AS_BYTES and schema.names.count(each.name) == 1]
+    columns = replace(columns, rivals=tuple(name for name in columns.rivals if name in strings))
+    for name in columns.names:
+        if schema.names.count(name) > 1:
+            raise ColumnError(f"it has two columns named {name!r}. Rename one of them.")
+    if columns.text:
+        kind = schema.field(columns.text).type
+        values = kind.value_type if pa.types.is_dictionary(kind) else kind
+        if values not in (*TEXT_AS_BYTES, *TEXT_AS_BYTES.values(), pa.null()):
+            remedy = "Name another with --text-column" + (", or add --ignore-text." if columns.ids else ".")
+            raise ColumnError(f"its column {columns.text!r} holds {kind}, not text. {remedy}")
+    if columns.more_prompts:
+        for name in columns.chat["prompt"], *columns.more_prompts:
+            if pa.types.is_nested(kind := schema.field(name).type):
+                raise ColumnError(
+                    f"its column {name!r} holds {kind}, and only text is joined. Correct --prompt-column."
+                )
+    if not columns.ids:
+        return columns
+    lists = [each.name for each in schema if is_list(each.type)]
+    # A class label is one number for the row, and no loss mask.
+    others = [
+        name
+        for name in columns.others
+        if (name in lists if name in PER_TOKEN else schema.field(name).type in _PER_ROW[name])
+    ]
+    for name in columns.ids, *(name for name in others if name in PER_TOKEN):
+        if not _holds_integers(kind := schema.field(name).type, is_mask=name not in (columns.ids, "labels")):
+            nested = is_list(kind) and is_list(kind.value_type)
+            remedy = "Tokenize without return_tensors, or flatten it." if nested else "Cast it, or name another."
+            raise ColumnError(f"its column {name!r} holds {kind}, not lists of integers. {remedy}")
+    unused = tuple(name for name in lists if name not in (columns.ids, *others))
+    return replace(columns, others=tuple(others), unused=unused)
+
+
+def no_columns(wanted: ReadOptions) -> Columns:
+    """The columns of a file without rows, which need not have any."""
+    return Columns(None, None, "input_ids") if wanted.tokens else Columns(wanted.text_column or "text", None)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _holds_integers(kind: pa.DataType, is_mask: bool) -> bool:
+    if not is_list(kind):
+        return bool(kind == pa.null())
+    items = kind.value_type
+    also = is_mask and (pa.types.is_boolean(items) or pa.types.is_floating(items))
+    return bool(pa.types.is_integer(items) or items == pa.null() or also)

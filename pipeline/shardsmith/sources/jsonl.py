@@ -1,0 +1,269 @@
+"""JSON Lines input, plain or compressed. A blank line is no row; a broken line is one rejected row."""
+
+import array
+import io
+import itertools
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.core.batch import ENDS, STARTS, offsets_of
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import DataError
+from shardsmith.core.ledger import LINE_BYTES, LINE_ROWS, TYPICAL_ROW_BYTES
+from shardsmith.sources.columns import MEDIA_NAMES, TEXT_NAMES, Columns, choose_columns, no_columns
+from shardsmith.sources.jsonl_chat import conversation_json, plain_conversations
+from shardsmith.sources.jsonl_lines import Lines, as_str, batches
+from shardsmith.sources.jsonl_text import plain_documents
+from shardsmith.sources.layout import Part, ReadOptions, Rows
+from shardsmith.sources.selecting import media_fault, rival_fault
+from shardsmith.steps.token_columns import PER_TOKEN
+
+_JSON_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
+_PROBE_ROWS = 100
+_SKETCH_ROWS = 2
+# The driver probes one file after another, and a hundred large documents may be a whole file.
+_PROBE_BYTES = 4 << 20
+_PROBE_LINE_BYTES = 1 << 28
+_PROBE_STEP = 16 << 10
+# One odd line sends this many down the slow route. With fewer, each call to Arrow would cost more than its lines.
+_PLAIN_LINES = 4096
+_EXCERPT_CHARS = 200
+# JSON may spend six characters on one byte of text, and a line holds other fields too.
+_ESCAPED = 6
+_OTHER_FIELDS = 16 << 20
+_MISSING = object()
+_FAULT = {"reason": pa.string(), "detail": pa.string(), LINE_BYTES: pa.int64(), LINE_ROWS: pa.int64()}
+_SCHEMA = pa.schema({"text": pa.large_binary(), "id": pa.string(), **_FAULT})
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except (ValueError, RecursionError):
+        # The fast parser is strict. A NaN in another field, a raw tab, or the BOM of a file
+        # that was appended to another is no reason to lose a document.
+        return json.loads(as_str(line), strict=False)
+
+
+def _syntax(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+    return "nested too deeply, or a number with too many digits"
+
+
+def probe(file: io.BufferedReader, wanted: ReadOptions) -> tuple[Columns, list[Part]]:
+    file_bytes = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    names: dict[str, bool] = {}
+    first, fault, size = "", "", 0
+    first_rows: list[dict[str, Any]] = []
+    lines = itertools.chain.from_iterable(batches(file, _PROBE_LINE_BYTES, _PROBE_STEP))
+    for number, line in itertools.islice(lines, _PROBE_ROWS):
+        first = first or as_str(line[:_PROBE_STEP])
+        if _is_binary(first) or _JSON_ARRAY.match(first):
+            break
+        try:
+            row = _parse(line)
+        except (ValueError, RecursionError) as error:
+            fault = fault or f"line {number}: {_syntax(error)}"
+            if first.strip() == "{":
+                break
+        else:
+            fields = row if isinstance(row, dict) else {}
+            names |= {name: names.get(name) or isinstance(value, list) for name, value in fields.items()}
+            size += len(line) if fields else 0
+            if len(first_rows) < _SKETCH_ROWS:
+                first_rows.append(fields)
+        is_settled = wanted.text_column in names and "id" in names and not wanted.tokens
+        if len(first_rows) == _SKETCH_ROWS and (size >= _PROBE_BYTES or is_settled):
+            break
+    if first and not names:
+        raise DataError(_not_json_lines(first, fault))
+    if not first:
+        return no_columns(wanted), [Part(file_bytes)]
+    columns = choose_columns(names, wanted)
+    if columns.ids:
+        others = tuple(name for name in columns.others if names[name])
+        unused = tuple(name for name, is_list in names.items() if is_list and name not in (columns.ids, *others))
+        may_gain_text = not (wanted.tokens and wanted.tokens.ignore_text)
+        columns = replace(columns, others=others, unused=unused, may_gain_text=may_gain_text)
+    # An id or an image may first appear on any line.
+    columns = replace(columns, id=columns.id or "id", media=MEDIA_NAMES if columns.needs_template else ())
+    if columns.text and not (columns.ids or wanted.text_column):
+        columns = replace(columns, rivals=(*columns.rivals, *TEXT_NAMES))
+    documents = [repr(row.get(columns.main[0])) for row in first_rows]
+    sketch = digest("".join(documents).encode())[:16] if len(documents) == _SKETCH_ROWS else ""
+    return columns, [Part(file_bytes, sketch=sketch)]
+
+
+def _is_binary(first_line: str) -> bool:
+    """An archive of JSON Lines has lines that parse, but its headers would swallow the first row of each member."""
+    return "\0" in (first_line[:4] if first_line.lstrip().startswith("{") else first_line)
+
+
+def _not_json_lines(first: str, fault: str) -> str:
+    if first.startswith(("\udcff\udcfe", "\udcfe\udcff", "{\0", "\0{")):
+        return "it is UTF-16 or UTF-32, and JSON Lines must be UTF-8. Save it as UTF-8."
+    if first.encode(errors="surrogateescape")[257:262] == b"ustar" or first.startswith("PK\3\4"):
+        return "it is a tar or zip archive. Extract it, and name the files that it holds."
+    if first.lstrip().startswith("[") or first.strip() == "{":
+        return "it is JSON, but not one object on each line. Convert it to JSON Lines, or leave it out."
+    if first.lstrip().startswith("{") and fault:
+        return f"its lines are not valid JSON ({fault}). Write each row with a JSON library, and nothing after it."
+    if first.startswith("version https://git-lfs"):
+        return "it is a Git LFS pointer, not the data. Run `git lfs pull`."
+    return "it is not Parquet, Arrow or JSON Lines (plain, gzip or zstd). Convert it, or leave it out."
+
+
+def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
+    limit = _ESCAPED * max_bytes + _OTHER_FIELDS
+    for lines in batches(file, limit):
+        yield _batch(lines, columns, limit), file.tell() / part.size
+
+
+class _Row(NamedTuple):
+    text: bytes | None
+    id: str | None
+    reason: str | None = None
+    detail: str | None = None
+    line_bytes: int | None = None
+    line_rows: int | None = None
+    tokens: dict[str, Any] | None = None
+    chat: bytes | None = None
+
+
+def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
+    if len(line) > limit:
+        return _unparsed(number, line, columns, "too_large", f"over {limit:,} bytes (--max-document-bytes)")
+    try:
+        row = _parse(line)
+    except (ValueError, RecursionError) as error:
+        return _unparsed(number, line, columns, "invalid_json", _syntax(error))
+    if not isinstance(row, dict):
+        return _unparsed(number, line, columns, "invalid_json", "not a JSON object")
+    if columns.may_gain_text and ((not columns.text and "text" in row) or (not columns.chat and "messages" in row)):
+        chat_columns = {"messages": "messages"} if "messages" in row else {}
+        columns = replace(columns, text=columns.text or "text", chat=columns.chat or chat_columns)
+    text, id = row.get(columns.text, None if columns.ids or columns.chat else _MISSING), _as_text(row.get(columns.id))
+    if text is not None and not isinstance(text, str):
+        fault = _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
+        return fault._replace(line_rows=max(_documents_in(line, columns), 1))
+    if text is None and (rival := next((name for name in columns.rivals if _is_text(row.get(name))), None)):
+        return _fault(number, line, id, *rival_fault(rival))
+    if media := next((name for name in columns.media if row.get(name)), None):
+        return _fault(number, line, id, *media_fault(media))
+    try:
+        chat = conversation_json(row, columns) if columns.chat else None
+        tokens = _tokens(row, columns.ids) if columns.ids else None
+        return _Row(None if text is None else text.encode(), id, tokens=tokens, chat=chat)
+    except UnicodeEncodeError as error:
+        return _fault(number, line, id, "invalid_utf8", f"a stray byte or lone surrogate at character {error.start:,}")
+    except _BadIds as error:
+        return _fault(number, line, id, *error.args)
+
+
+class _BadIds(Exception):
+    """A field does not hold token ids. The arguments are the reject reason and its detail."""
+
+
+def _tokens(row: dict[str, Any], ids: str) -> dict[str, Any]:
+    """A mask may first appear on any line. One number under its name is a class label, and no mask."""
+    fields = {"input_ids": ids} | {name: name for name in PER_TOKEN if isinstance(row.get(name), list)}
+    values: dict[str, Any] = {name: row[name] for name in (STARTS, ENDS) if isinstance(row.get(name), bool)}
+    for name, field in fields.items():
+        if (items := row.get(field, _MISSING)) is not None:
+            values[name] = _integers(items, field, is_mask=name != "input_ids")
+    return values
+
+
+def _integers(items: Any, field: str, is_mask: bool) -> "array.array[int]":
+    if not isinstance(items, list) or (items and isinstance(items[0], bool) and not is_mask):
+        raise _BadIds("invalid_ids", f"no list of integers in the field {field!r}")
+    # Unlike NumPy, this refuses 1.5 and "1".
+    with suppress(TypeError, OverflowError):
+        return array.array("q", items)
+    # A list that has passed through a float array is written as 1.0, 0.0.
+    for item in items:
+        if not isinstance(item, int) and not (isinstance(item, float) and item.is_integer()):
+            raise _BadIds("invalid_ids", f"the field {field!r} holds {json.dumps(item)[:40]}, which is not an integer")
+    try:
+        return array.array("q", map(int, items))
+    except OverflowError:
+        raise _BadIds("id_out_of_range", "a number that does not fit in 64 bits") from None
+
+
+def _fault(number: int, line: bytes, id: str | None, reason: str, detail: str) -> _Row:
+    excerpt = as_str(line[: 4 * _EXCERPT_CHARS])[:_EXCERPT_CHARS].rstrip()
+    return _Row(excerpt.encode(errors="replace"), id, reason, f"line {number}: {detail}", len(line), 1)
+
+
+def _unparsed(number: int, line: bytes, columns: Columns, reason: str, detail: str) -> _Row:
+    """A line that cannot be parsed may be many rows that lost their line breaks, or were overwritten."""
+    rows = _documents_in(line, columns)
+    if not rows or b"\0" in line:
+        rows = max(rows, 1 + len(line) // TYPICAL_ROW_BYTES)
+    return _fault(number, line, None, reason, detail)._replace(line_rows=rows)
+
+
+def _documents_in(line: bytes, columns: Columns) -> int:
+    key = re.escape(json.dumps(columns.main[0], ensure_ascii=False).encode(errors="replace"))
+    return sum(1 for _ in re.finditer(key + rb"\s*:", line))
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value)
+
+
+def _as_text(id: Any) -> str | None:
+    if id is None or (isinstance(id, str) and id.isascii()):
+        return id
+    return (id if isinstance(id, str) else json.dumps(id)).encode(errors="backslashreplace").decode()
+
+
+def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
+    id = columns.id or "id"
+    # Only its last line can be longer than a batch, and so be over the limit.
+    if len(lines.values[-1].as_buffer()) > limit or columns.ids:
+        batch = _one_by_one(lines, columns, limit)
+    elif not columns.chat:
+        pieces = (lines.slice(start, _PLAIN_LINES) for start in range(0, len(lines), _PLAIN_LINES))
+        tables = [
+            plain_documents(piece.values, columns.main[0], id) or pa.table(_one_by_one(piece, columns, limit))
+            for piece in pieces
+        ]
+        [batch] = pa.concat_tables(tables, promote_options="default").combine_chunks().to_batches()
+    elif plain := plain_conversations(lines.values.to_pylist(), columns):
+        batch = pa.record_batch({"chat": plain[0], "id": pa.array(map(_as_text, plain[1]), pa.string())})
+    else:
+        batch = _one_by_one(lines, columns, limit)
+    return batch.drop_columns(["id"]) if batch["id"].null_count == len(batch) else batch
+
+
+def _one_by_one(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
+    """The route that takes any line, and that says what is wrong with a bad one."""
+    *fields, tokens, chats = zip(*(_row(number, line, columns, limit) for number, line in lines), strict=True)
+    batch = pa.record_batch(fields, schema=_SCHEMA)
+    if columns.chat or any(chats):
+        batch = batch.append_column("chat", pa.array([chat or b"{}" for chat in chats], pa.large_binary()))
+    if columns.ids:
+        for name in sorted({"input_ids", *(name for values in tokens for name in values or ())}):
+            column = [values and values.get(name) for values in tokens]
+            batch = batch.append_column(name, _flags(column) if name in (STARTS, ENDS) else _lists(column))
+    return batch
+
+
+def _flags(values: list[Any]) -> pa.Array:
+    return pa.array([value is not False for value in values])
+
+
+def _lists(values: list[Any]) -> pa.Array:
+    flat = np.frombuffer(b"".join(filter(None, values)), np.int64)
+    missing = pa.array([not isinstance(items, array.array) for items in values])
+    return pa.LargeListArray.from_arrays(offsets_of([len(items or ()) for items in values]), flat, mask=missing)

@@ -1,0 +1,114 @@
+"""The lines of a file, plain or compressed, in batches. No Python object is made for a line that opens with `{`."""
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.core.batch import Offsets, as_binary, raw_bytes
+from shardsmith.sources.layout import BATCH_BYTES
+
+_GZIP = b"\x1f\x8b"
+_ZSTD = b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"
+# Among lines that end in a line feed, a lone CR is whitespace, unless it stands between two objects.
+_CR_BETWEEN_OBJECTS = re.compile(rb'\}[ \t]*\r(?=\s*(?:\xef\xbb\xbf)?\{\s*")')
+_BUFFER_BYTES = 1 << 16
+# The text layer copies what it reads several times, which costs little while that stays in the CPU's cache.
+_STEP_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Lines that are not blank. Each ends in one line feed, however it was saved."""
+
+    values: pa.LargeBinaryArray
+    numbers: Offsets
+    """From 1, as an editor counts them."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        return zip(self.numbers.tolist(), self.values.to_pylist(), strict=True)
+
+    def slice(self, start: int, count: int) -> "Lines":
+        return Lines(self.values.slice(start, count), self.numbers[start : start + count])
+
+
+def as_str(line: bytes) -> str:
+    """A stray byte is kept, because it costs a row only if it stands in a field that is used."""
+    return line.decode("utf-8-sig", "surrogateescape")
+
+
+def batches(file: io.BufferedReader, limit: int, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+    """A line of more than `limit` bytes is cut, but stays longer than that.
+
+    A batch ends with the line that fills it. Blank lines fill nothing, so they move no batch's bounds,
+    and so no shard's.
+    """
+    stream = io.BufferedReader(_decompressed(file), _BUFFER_BYTES)
+    head = stream.peek(_BUFFER_BYTES)
+    ends_in_cr = b"\r" in head and b"\n" not in head and _CR_BETWEEN_OBJECTS.search(head) is not None
+    # Latin-1 leaves bytes as they are, so all that this does is find the ends of lines.
+    text = io.TextIOWrapper(stream, encoding="latin-1", newline=None if ends_in_cr else "\n")
+    held: list[Lines] = []
+    size, number = 0, 1
+    while block := _whole_lines(text, min(batch_bytes - size, _STEP_BYTES), limit):
+        if b"\r" in block:
+            block = _CR_BETWEEN_OBJECTS.sub(b"}\n", block.replace(b"\r\n", b"\n"))
+        lines = _split(block.removeprefix(codecs.BOM_UTF8) if number == 1 else block, number)
+        number += len(lines)
+        if len(lines := _without_blanks(lines, limit)):
+            held.append(lines)
+            size += len(raw_bytes(lines.values)[0])
+        if size >= batch_bytes:
+            yield _joined(held)
+            held, size = [], 0
+    if held:
+        yield _joined(held)
+
+
+def _decompressed(file: io.BufferedReader) -> Any:
+    head = file.peek(4)
+    if head.startswith(_GZIP):
+        # Unlike Arrow's reader, this one accepts the zeros with which tapes and block devices pad a file.
+        return gzip.GzipFile(fileobj=file)
+    return pa.CompressedInputStream(file, "zstd") if head.startswith(_ZSTD) else file
+
+
+def _whole_lines(text: io.TextIOWrapper, size: int, limit: int) -> bytes:
+    """This many bytes, and the rest of the line that the last one is in."""
+    start, end = text.read(size - 1), text.readline(limit)
+    rest = end
+    while rest and not rest.endswith("\n"):
+        rest = text.readline(BATCH_BYTES)
+    last = end or start
+    return "".join([start, end, "\n" if last and not last.endswith("\n") else ""]).encode("latin-1")
+
+
+def _split(block: bytes, first_number: int) -> Lines:
+    data = np.frombuffer(block, np.uint8)
+    values = as_binary(data, np.append(0, np.flatnonzero(data == ord("\n")) + 1))
+    return Lines(values, np.arange(first_number, first_number + len(values)))
+
+
+def _without_blanks(lines: Lines, limit: int) -> Lines:
+    data, offsets = raw_bytes(lines.values)
+    keep = data[offsets[:-1]] == ord("{")
+    if keep.all():
+        return lines
+    others = lines.values.filter(~keep).to_pylist()
+    keep[~keep] = [len(line) > limit or not as_str(line).isspace() for line in others]
+    return Lines(lines.values.filter(keep), lines.numbers[keep])
+
+
+def _joined(parts: list[Lines]) -> Lines:
+    if len(parts) == 1:
+        return parts[0]
+    return Lines(pa.concat_arrays([part.values for part in parts]), np.concatenate([part.numbers for part in parts]))

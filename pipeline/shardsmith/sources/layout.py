@@ -1,0 +1,125 @@
+"""What every reader shares: what is wanted of a file, the parts that it divides into, and the rows of a part."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardsmith.core.batch import Offsets
+from shardsmith.core.recipe import TokenRows
+
+BATCH_BYTES = 4 << 20
+"""Text per batch. Each stage pushes the tokenizer's tables out of the CPU cache, so smaller is slower."""
+
+Rows = Iterator[tuple[pa.RecordBatch, float]]
+"""Batches of selected columns, each with the share of its part that is then read."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    text_column: str | None
+    chat_column: str | None
+    tokens: TokenRows | None
+    """None when the rows are text."""
+    part_bytes: int
+    max_bytes: int
+    bos: int | None
+    eos: int
+    size: int
+    """Of the vocabulary."""
+    prompt_columns: tuple[str, ...] = ()
+    completion_column: str | None = None
+    system_column: str | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of a file that one worker reads."""
+
+    size: int
+    """In stored bytes."""
+    first_row: int = 0
+    rows: int | None = None
+    """None when only reading tells."""
+    row_groups: range = range(0)
+    first_token: int = 0
+    tokens: int = 0
+    text_bytes: int = 0
+    """In its row groups, going by the footer."""
+    sketch: str = ""
+    """A cheap sign that a copy of this part would share, under any name and compression."""
+
+
+def opening(parts: list[Part], size: int) -> Part:
+    """A file's first parts as one, up to about this many stored bytes."""
+    whole = parts[0]
+    for part in parts[1:]:
+        if whole.size >= size:
+            break
+        rows, groups = (whole.rows or 0) + (part.rows or 0), range(part.row_groups.stop)
+        text_bytes = whole.text_bytes + part.text_bytes
+        whole = Part(whole.size + part.size, 0, rows, groups, 0, whole.tokens + part.tokens, text_bytes)
+    return whole
+
+
+def as_text(ids: pa.Array) -> pa.Array:
+    try:
+        texts = ids.cast(pa.string())
+        texts.validate(full=True)
+        return texts
+    except pa.ArrowException:
+        # An odd id, such as a binary UUID, is no reason to lose its document.
+        return pa.array([_odd_id(value) if value.is_valid else None for value in ids], pa.string())
+
+
+def _odd_id(scalar: pa.Scalar) -> str:
+    try:
+        value = scalar.as_py()
+        return value.decode() if isinstance(value, bytes) else str(value)
+    except UnicodeDecodeError as error:
+        return bytes(error.object).hex()
+    except OverflowError:
+        # A time that Python cannot hold.
+        return " ".join(pa.repeat(scalar, 1).to_string().split())
+
+
+def evenly(batches: Rows) -> Rows:
+    """Join and cut batches so that each holds about `BATCH_BYTES`, however its file was written."""
+    held: list[pa.RecordBatch] = []
+    size, share = 0, 0.0
+    for batch, done in batches:
+        if batch.nbytes <= 2 * BATCH_BYTES:
+            pieces = [batch]
+        else:
+            pieces = cut_by_size(batch, sum(map(_sizes, batch.columns), np.zeros(len(batch), np.int64)))
+        before, rows = share, 0
+        for piece in pieces:
+            held.append(piece)
+            size, rows = size + piece.nbytes, rows + len(piece)
+            share = before + (done - before) * rows / max(len(batch), 1)
+            if size >= BATCH_BYTES * 3 // 4:
+                yield held[0] if len(held) == 1 else pa.concat_batches(held), share
+                held, size = [], 0
+    if held:
+        yield pa.concat_batches(held), share
+
+
+def cut_by_size(batch: pa.RecordBatch, row_bytes: Offsets) -> list[pa.RecordBatch]:
+    """Slice a batch whose rows have these sizes into pieces of about `BATCH_BYTES`."""
+    ends = np.cumsum(row_bytes + 32)
+    cuts = np.unique([0, *ends.searchsorted(np.arange(BATCH_BYTES, ends[-1], BATCH_BYTES)) + 1, len(batch)])
+    return [batch.slice(start, end - start) for start, end in itertools.pairwise(cuts)]
+
+
+def _sizes(values: pa.Array) -> Offsets:
+    sizes = np.zeros(len(values), np.int64)
+    if pa.types.is_large_binary(values.type):
+        sizes += pc.binary_length(values).fill_null(0).to_numpy()
+    elif pa.types.is_large_list(values.type):
+        sizes += pc.list_value_length(values).fill_null(0).to_numpy() * (values.type.value_type.bit_width // 8)
+    elif pa.types.is_struct(values.type):
+        sizes += values.nbytes // len(values)
+    return sizes

@@ -1,0 +1,1 @@
+"""Read binary token shards that any tool wrote."""

@@ -1,0 +1,1 @@
+"""The steps that check, repair and transform a batch."""

@@ -1,0 +1,171 @@
+"""Habits that show only across many rows: padding with an ordinary id, cuts at one length, another EOS."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsmith.core.batch import ENDS, Batch, among, equal, run_lengths
+from shardsmith.core.ledger import Ledger
+from shardsmith.core.recipe import TokenRows
+from shardsmith.steps.filler import Filler
+from shardsmith.steps.labels import leaves_untrained, train_eos
+from shardsmith.steps.padding import PadSpec, strip_masked, strip_unmasked
+from shardsmith.steps.tokens import edge_runs
+from shardsmith.tokenizer.encoder import Roles
+
+_FEWEST_CUTS = 4
+_SHORTEST_PILE, _SHORTEST_CUT, _SHORTEST_WINDOW = 8, 16, 128
+_LONG_RUN = 16
+_BEYOND_CHANCE = 3
+_FEWEST_ENDINGS = 8
+_SHORTEST_CHUNK = 8
+
+
+class TruncationSpike(NamedTuple):
+    length: int
+    rows: int
+    unclosed: int
+    """Those of them that do not end in EOS."""
+    of: int
+    telling: bool
+    """Whether it is enough to stop a repair. Short rows may all have one length by design."""
+
+    @property
+    def is_open(self) -> bool:
+        return 2 * self.unclosed > self.rows
+
+
+class Conventions(NamedTuple):
+    """What a file's first rows show."""
+
+    pad_spec: PadSpec | None = None
+    filler: PadSpec | None = None
+    """An ordinary id that looks like padding."""
+    spike: TruncationSpike | None = None
+    ending: int | None = None
+    chunk: int | None = None
+    leaves_untrained: bool = False
+    between: int | None = None
+    """An id that pads between documents."""
+    run: Filler | None = None
+    """A run of one id that seems to be no text."""
+    is_complete: bool = False
+    """Whether the survey saw every row of the file."""
+
+
+def sniff(batch: Batch, roles: Roles, stated: TokenRows, chunked_tokens: int | None) -> Conventions:
+    """`chunked_tokens` is the length of the file, if its format may hold chunks."""
+    chunk = _chunk_size(batch, chunked_tokens, roles.eos) if chunked_tokens else None
+    masked = batch.attention is not None and not batch.attention.all()
+    batch = strip_masked(batch, roles, None, Ledger())
+    pad_spec = filler = None
+    if not masked and len(batch.ids):
+        windows = bool(stated.windows)
+        if isinstance(stated.input_pad_id, int):
+            pad_spec = _side_padded_with(batch, stated.input_pad_id)
+        elif (common := _common_padder(batch, roles, windows)) and common.id in (
+            *roles.special,
+            roles.pad,
+        ):
+            pad_spec = common
+        elif stated.input_pad_id is None:
+            filler = common
+    batch = strip_unmasked(batch, roles, pad_spec, stated, Ledger())
+    batch = train_eos(batch, roles.eos, Ledger())
+    spike = None if chunk else _pile_up(batch, roles.eos)
+    return Conventions(pad_spec, filler, spike, _other_ending(batch, roles), chunk, leaves_untrained(batch))
+
+
+def _common_padder(batch: Batch, roles: Roles, windows: bool) -> PadSpec | None:
+    """The id with a run of which rows of one length commonly start or end, or rows end after EOS."""
+    lengths = batch.lengths
+    # Rows padded to the longest of their own group still have the length of a neighbour.
+    same = lengths[1:] == lengths[:-1]
+    even = (np.append(same, False) | np.append(False, same)) & (lengths > 2)
+    for left, edge, step in (False, batch.offsets[1:] - 1, -1), (True, batch.offsets[:-1], 1):
+        ids = batch.firsts if left else batch.lasts
+        framing = (ids == roles.eos) | equal(ids, roles.opener if left else None)
+        runs = run_lengths(batch.ids, edge, step, lengths, ~framing & (even if left else lengths > 2))
+        closed = (runs < lengths) & (batch.ids_at(edge - runs) == roles.eos) & (not left)
+        after_eos = (runs < lengths) & (batch.ids_at(edge - runs) == roles.eos) & ~among(ids, roles.spacing)
+        in_run = (runs > 1) & (even | (after_eos & (not left)))
+        values, counts = np.unique(ids[in_run], return_counts=True)
+        if (rows := counts.max(initial=0)) < 2:
+            continue
+        # Rows are padded on one side. If about as many end in a run, the runs at their starts are indentation.
+        if left and rows <= 2 * np.count_nonzero(even & (batch.lasts == batch.ids_at(batch.offsets[1:] - 2))):
+            continue
+        id = int(values[counts.argmax()])
+        # A run of text goes on in the next window, whereas padding stops at the edge of its row.
+        if windows and id not in roles.special and not (closed & in_run & (ids == id)).any():
+            goes_on = batch.ids_at(edge - step) == id
+            if np.count_nonzero(in_run & (ids == id) & ~goes_on) < 2:
+                continue
+        # Rows that join documents may be padded inside too, so it says nothing that the run is common there.
+        if np.count_nonzero(closed & (ids == id) & (runs >= _LONG_RUN)) >= max(_FEWEST_CUTS, len(batch) / 2):
+            return PadSpec(id, left)
+        # A few rows of code may be indented and have the same length. Padding gives nearly all rows such a neighbour.
+        if id in roles.spacing and np.count_nonzero(even) < max(_FEWEST_CUTS, 0.75 * len(batch)):
+            continue
+        runs = runs[in_run & (ids == id)]
+        if rows < len(batch) / 10 and np.count_nonzero(runs >= _LONG_RUN) < _FEWEST_CUTS:
+            continue
+        # Indented code has runs of spaces at its edges too, but no more often than in its middle.
+        is_id = batch.ids == id
+        repeats = np.append(is_id[1:] & is_id[:-1], False)
+        repeats[batch.offsets[1:] - 1] = False
+        by_chance = (np.count_nonzero(repeats) - (runs - 1).sum()) / (len(is_id) - runs.sum() + 1)
+        is_rare_inside = rows > _BEYOND_CHANCE * by_chance * np.count_nonzero(even | after_eos)
+        # Rows made from one template start alike, whereas padding makes up for different lengths.
+        if is_rare_inside and not (left and len(np.unique(runs)) == 1):
+            return PadSpec(id, left)
+    return None
+
+
+def _side_padded_with(batch: Batch, id: int) -> PadSpec:
+    """A document may well start with an ordinary id, so the start is stripped only where that is the padded side."""
+    opened = batch.firsts == id
+    closed = batch.lasts == id
+    doubled = opened & (batch.ids_at(batch.offsets[:-1] + 1) == id)
+    return PadSpec(id, left=bool(doubled.sum() > closed.sum()))
+
+
+def _pile_up(batch: Batch, eos: int) -> TruncationSpike | None:
+    """Different documents are hardly ever exactly as long as the longest one, unless they were cut there."""
+    closing = edge_runs(batch, None, eos)[1]
+    # Where EOS pads, a row ends with the first of them.
+    lengths = batch.lengths - np.maximum(closing - 1, 0)
+    longest = int(lengths.max(initial=0))
+    rows = np.flatnonzero((lengths == longest) & batch.flags(ENDS))
+    # How many rows one length has by chance, going by those just below.
+    reach = max(longest // 10, 4)
+    usual = np.count_nonzero((lengths < longest) & (lengths >= longest - reach)) / reach
+    distinct = len({batch.sequence(row).tobytes() for row in rows[:100].tolist()})
+    if (
+        distinct < _FEWEST_CUTS
+        or len(rows) < _FEWEST_CUTS + int(8 * usual + 4 * usual**0.5)
+        or longest < _SHORTEST_PILE
+    ):
+        return None
+    telling = longest >= (_SHORTEST_CUT if len(rows) < len(batch) or eos in batch.ids else _SHORTEST_WINDOW)
+    return TruncationSpike(longest, len(rows), int(np.count_nonzero(closing[rows] == 0)), len(batch), telling)
+
+
+def _other_ending(batch: Batch, roles: Roles) -> int | None:
+    """The special token, other than EOS, with which nearly every row ends."""
+    values, counts = np.unique(batch.ids[batch.offsets[1:][batch.lengths > 0] - 1], return_counts=True)
+    if len(batch) < _FEWEST_ENDINGS or counts.max(initial=0) < 0.9 * len(batch):
+        return None
+    id = int(values[counts.argmax()])
+    return id if id != roles.eos and id in roles.special else None
+
+
+def _chunk_size(batch: Batch, file_tokens: int, eos: int) -> int | None:
+    """The size of the chunks that datatrove can shuffle: rows lack EOS only where one chunk meets the next."""
+    ends = batch.offsets[1:][batch.lengths > 0]
+    unclosed = ends[batch.ids[ends - 1] != eos]
+    if len(unclosed) < 2 or len(unclosed) == len(ends):
+        return None
+    size = int(np.gcd.reduce(unclosed, initial=file_tokens))
+    on_grid = np.count_nonzero(ends % size == 0)
+    return size if size >= _SHORTEST_CHUNK and on_grid == ends[-1] // size and on_grid < len(ends) else None

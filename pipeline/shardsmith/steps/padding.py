@@ -1,0 +1,161 @@
+"""Find and strip padding, and pad again. Evidence is a mask, or special ids where no content can be."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shardsmith.core.batch import ENDS, STARTS, Batch, Flags, Offsets, among, equal, run_lengths
+from shardsmith.core.ledger import Ledger
+from shardsmith.core.recipe import TokenRows
+from shardsmith.tokenizer.encoder import Roles
+
+OWN_EOS = "opens_with_own_eos"
+"""The column that marks conversations whose template writes an EOS first. That one is no padding."""
+OWN_TRAILER = "ends_with_own_token"
+"""The column that marks conversations whose template writes a special token after EOS. That one is no padding."""
+_AS_WANTED = "padded_as_wanted"
+_MOST_ROUNDS = 16
+_MOST_SPACING = 16
+
+
+@dataclass(frozen=True)
+class PadSpec:
+    """An id that is known to pad one file's rows, though the tokenizer does not say so."""
+
+    id: int
+    left: bool
+
+
+def strip_masked(batch: Batch, roles: Roles, pad_to: int | None, ledger: Ledger) -> Batch:
+    """Remove what the attention mask hides. Padding that the output would get back is not counted as a repair."""
+    attention = batch.attention
+    if attention is None or attention.all():
+        return replace(batch, attention=None)
+    first, last = batch.offsets[:-1], batch.offsets[1:] - 1
+    heads = run_lengths(attention, first, 1, batch.lengths, ~attention.take(first, mode="clip"))
+    tails = run_lengths(attention, last, -1, batch.lengths - heads, ~attention.take(last, mode="clip"))
+    holes = np.flatnonzero(batch.between(heads, tails) & ~attention)
+
+    # A mask made by comparing ids with a pad that is also EOS hides every real EOS inside the row.
+    is_eos = batch.ids[holes] == roles.eos
+    in_run = is_eos & (batch.ids_at(holes + 1) == roles.eos) & (batch.ids_at(holes + 2) == roles.eos)
+    in_run &= holes + 2 <= last[batch.rows_of(holes)]
+    unclear = in_run | ~(is_eos | (batch.ids[holes] == roles.pad))
+    keep = attention.copy()
+    keep[holes[is_eos]] = True
+    ledger.repaired(batch, "eos_unmasked", batch.holding(holes[is_eos]))
+
+    hidden = ~keep
+    padded = batch.count(hidden) > 0
+    other_id = np.flatnonzero(hidden & (batch.ids != roles.pad))
+    as_wanted = (batch.lengths == pad_to) & (heads == 0) & ~batch.holding(other_id) & ~batch.holding(holes)
+    ledger.remark(batch, "wrong_pad_token", batch.holding(other_id[~np.isin(batch.ids[other_id], roles.special)]))
+    if batch.mask is not None:
+        ledger.remark(batch, "padding_trained", trained := batch.count(hidden & batch.mask) > 0)
+        as_wanted &= ~trained
+    ledger.repaired(batch, "padding_stripped", padded & ~as_wanted)
+    details = {
+        row: f"attention_mask hides id {batch.ids[at]} at token {at - first[row]:,}, in the middle of the row"
+        for row, at in batch.first_in_row(holes[unclear]).items()
+    }
+    batch = replace(batch.with_column(_AS_WANTED, as_wanted), attention=None).keep_tokens(keep)
+    return ledger.drop(batch, "invalid_mask", details)
+
+
+def strip_unmasked(batch: Batch, roles: Roles, pad_spec: PadSpec | None, stated: TokenRows, ledger: Ledger) -> Batch:
+    """Remove padding that no mask hides. A window may start or end with any one special token."""
+    # One kind may hide another, and a second repair must find nothing.
+    for _ in range(_MOST_ROUNDS):
+        size = len(batch.ids)
+        batch = _strip_before_eos(batch, roles, ledger)
+        tails = _tails(batch, roles, pad_spec, stated)
+        heads, delimited = _heads(batch, batch.lengths - tails, roles, pad_spec, bool(stated.windows))
+        if not (heads.any() or tails.any() or len(batch.ids) < size):
+            break
+        padded = (tails > 0) | ((heads > 0) & ~delimited)
+        ledger.repaired(batch, "padding_stripped", padded)
+        ledger.remark(batch, "padding_unmasked", padded)
+        ledger.repaired(batch, "leading_eos_removed", delimited)
+        batch = batch.trim(heads, tails)
+        # What an ordinary id leaves behind is text, even if that starts or ends with it.
+        pad_spec = None
+    return batch
+
+
+def _only_pads(roles: Roles) -> bool:
+    """Whether the pad token never stands for anything else."""
+    return roles.pad in roles.special and roles.pad not in (roles.eos, roles.opener, roles.unknown)
+
+
+def _pads(roles: Roles, pad_spec: PadSpec | None, left: bool) -> list[int]:
+    """The ids of which even one is padding, on this side."""
+    return [roles.pad] * _only_pads(roles) + ([pad_spec.id] if pad_spec and pad_spec.left == left else [])
+
+
+def _strip_before_eos(batch: Batch, roles: Roles, ledger: Ledger) -> Batch:
+    """For rows that were padded first, and given their EOS afterwards."""
+    if not _only_pads(roles):
+        return batch
+    last = batch.offsets[1:] - 1
+    closing = run_lengths(batch.ids, last, -1, batch.lengths, batch.flags(ENDS) & (batch.lasts == roles.eos))
+    late = (closing > 0) & (batch.ids_at(last - closing) == roles.pad)
+    runs = run_lengths(batch.ids, last - closing, -1, batch.lengths - closing, late)
+    if not (padded := runs > 1).any():
+        return batch
+    ledger.repaired(batch, "padding_stripped", padded)
+    ledger.remark(batch, "padding_unmasked", padded)
+    return batch.keep_tokens(~batch.between(batch.lengths - closing - runs * padded, closing))
+
+
+def _tails(batch: Batch, roles: Roles, pad_spec: PadSpec | None, stated: TokenRows) -> Offsets:
+    last, edge = batch.offsets[1:] - 1, batch.lasts
+    if not (unclosed := batch.flags(ENDS) & (edge != roles.eos)).any():
+        return np.zeros(len(batch), np.int64)
+    known, special = among(edge, _pads(roles, pad_spec, left=False)), among(edge, roles.special)
+    runs = run_lengths(batch.ids, last, -1, batch.lengths, unclosed)
+    after_eos = (runs < batch.lengths) & (batch.ids_at(last - runs) == roles.eos) & (not stated.windows)
+    # After the closing EOS, one id over and over is no document.
+    filler = after_eos & (runs > 2) & (stated.input_pad_id is None)
+    # An EOS that opens the row closes nothing.
+    filler &= runs + 1 < batch.lengths
+    # A chat template may write a little whitespace there.
+    filler &= ~among(edge, roles.spacing) | (runs > _MOST_SPACING)
+    special &= ~(batch.flags(OWN_TRAILER, False) & (runs == 1))
+    tails: Offsets = runs * (known | filler | (special & (after_eos | ((runs > 1) & ~equal(edge, roles.unknown)))))
+    return tails
+
+
+def _heads(batch: Batch, most: Offsets, roles: Roles, pad_spec: PadSpec | None, windows: bool) -> tuple[Offsets, Flags]:
+    """The ids to remove at each row's start, and whether they are one EOS that some tools put before a document."""
+    first = batch.offsets[:-1]
+    edge = batch.firsts
+    known = among(edge, _pads(roles, pad_spec, left=True))
+    suspect = batch.flags(STARTS) & ~equal(edge, roles.opener) & (known | among(edge, roles.special))
+    if not suspect.any():
+        return np.zeros(len(batch), np.int64), suspect
+    runs = run_lengths(batch.ids, first, 1, most, suspect)
+    is_eos = edge == roles.eos
+    before_bos = (runs < most) & equal(batch.ids_at(first + runs), roles.opener)
+    heads = runs * (
+        (known & ~is_eos) | ((runs > 1) & ~equal(edge, roles.unknown)) | ((is_eos | before_bos) & (not windows))
+    )
+    is_own = is_eos & batch.flags(OWN_EOS, False) & (heads > 0)
+    return heads - is_own, is_eos & (heads == 1) & ~is_own
+
+
+def pad(batch: Batch, length: int, pad_id: int, ledger: Ledger) -> Batch:
+    ledger.repaired(batch, "padded", (batch.lengths < length) & ~batch.flags(_AS_WANTED, False))
+    return padded(batch, length, pad_id)
+
+
+def padded(batch: Batch, length: int, pad_id: int) -> Batch:
+    """Pad on the right. Masks come from positions, never from ids, so a real EOS counts when pad = EOS."""
+    spans = np.column_stack([batch.lengths, length - batch.lengths]).ravel()
+    real = np.repeat(np.tile([True, False], len(batch)), spans)
+    ids = np.full(len(real), pad_id, np.int32)
+    ids[real] = batch.ids.astype(np.int32, copy=False)
+    mask = None
+    if batch.mask is not None:
+        mask = real.copy()
+        mask[real] = batch.mask
+    return Batch(batch.rows, ids, np.arange(len(batch) + 1) * length, mask, real)

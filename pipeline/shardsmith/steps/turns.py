@@ -1,0 +1,182 @@
+"""Rules for conversations that are already ids: they end as their template does, and their masks fit their turns."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, among, offsets_of, run_lengths
+from shardsmith.core.errors import DataError
+from shardsmith.core.ledger import Ledger
+from shardsmith.steps.openings import Openings, misplaced
+from shardsmith.tokenizer.vocabulary import Vocabulary
+
+# Whitespace tokens that may follow a stop token.
+_MOST_SPACING = 4
+
+
+@dataclass(frozen=True)
+class TurnRules:
+    stops: Ids
+    closer: int | None = None
+    """The token with which the template ends the last turn."""
+    header: str | None = None
+    """A pattern for what opens an assistant's turn. None if there is no template."""
+    openings: Openings | None = None
+    """Where a trained span may start. None if that differs from turn to turn."""
+    header_ids: Ids | None = None
+    """A special token of the header, if it has one. Then no document quotes it by chance."""
+    writes_bos: bool = True
+    opens_with_eos: bool = False
+    """Whether the template writes EOS first, as OLMo's do, whose BOS is the same token."""
+    trailer: int | None = None
+    """A special token that the template writes last, after the one that ends the last turn."""
+
+
+def recognize(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary) -> Batch:
+    """Mark the rows that are conversations.
+
+    A row with no mask that ends in EOS is a document, whatever it quotes, unless its EOS follows a turn's stop token.
+    """
+    masked = np.zeros(len(batch), bool) if batch.mask is None else _has_untrained(batch)
+    if rules.header is None:
+        found = masked & batch.holding(batch.positions(rules.stops[rules.stops != eos])) if masked.any() else masked
+    else:
+        found = np.ones(len(batch), bool)
+        if batch.mask is None:
+            found = (batch.lasts != eos) | _is_closed_twice(batch, rules, eos, vocabulary)
+        if found.any():
+            likely = _is_closed(batch, rules, vocabulary)
+            likely |= False if rules.header_ids is None else batch.holding(batch.positions(rules.header_ids))
+            found = masked | (found & likely)
+        if found.any():
+            some = batch.filter(found)
+            found[found] = np.array(
+                pc.match_substring_regex(vocabulary.decode_bytes(some.ids, some.offsets), rules.header)
+            )
+    return batch.with_column(CHAT, found) if found.any() else batch
+
+
+def _has_untrained(batch: Batch) -> Flags:
+    assert batch.mask is not None
+    first = ~batch.mask.take(batch.offsets[:-1], mode="clip") if len(batch.mask) else False
+    flags: Flags = batch.count(~batch.mask) > first
+    return flags
+
+
+def _before_spacing(batch: Batch, at: Offsets, floor: Offsets, vocabulary: Vocabulary) -> Offsets:
+    """Each position, moved back over whitespace."""
+    for _ in range(_MOST_SPACING):
+        at = at - ((at > floor) & vocabulary.is_blank[batch.ids_at(at)])
+    return at
+
+
+def _is_closed(batch: Batch, rules: TurnRules, vocabulary: Vocabulary) -> Flags:
+    last = _before_spacing(batch, batch.offsets[1:] - 1, batch.offsets[:-1], vocabulary)
+    return among(batch.ids_at(last), rules.stops)
+
+
+def _is_closed_twice(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary) -> Flags:
+    """Return the rows that end in EOS, whitespace and EOS, as a closed conversation does once EOS is appended."""
+    if rules.closer != eos:
+        return np.zeros(len(batch), bool)
+    last = batch.offsets[1:] - 1
+    before = last - run_lengths(batch.ids, last, -1, batch.lengths, batch.lasts == eos)
+    spaced = _before_spacing(batch, before, batch.offsets[:-1], vocabulary)
+    closed: Flags = (spaced < before) & (batch.ids_at(spaced) == eos)
+    return closed
+
+
+def repair_turns(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary, ledger: Ledger) -> Batch:
+    """Remove a second EOS after the template's own, and train a stop token that follows trained text."""
+    if not batch.has(CHAT):
+        return batch
+    last, chat = batch.offsets[1:] - 1, batch.flags(CHAT)
+    closing = run_lengths(batch.ids, last, -1, batch.lengths, chat & (batch.lasts == eos))
+    before = _before_spacing(batch, last - closing, batch.offsets[:-1], vocabulary)
+    second = (closing > 0) & (closing < batch.lengths) & (batch.ids_at(before) == eos)
+    # Phi-3's template writes EOS after the last turn's stop token, which may be EOS as well.
+    second &= not rules.trailer == rules.closer == eos
+    ledger.repaired(batch, "double_eos_collapsed", second)
+    batch = batch.trim(np.zeros(len(batch), np.int64), closing * second)
+    if batch.mask is None:
+        return batch
+    at = batch.positions(rules.stops)
+    rows = batch.rows_of(at)
+    before = _before_spacing(batch, at - 1, batch.offsets[rows], vocabulary)
+    hidden = chat[rows] & (at > batch.offsets[rows]) & ~batch.mask[at] & batch.mask[at - 1]
+    at = at[hidden & ~among(batch.ids[before], rules.stops)]
+    ledger.repaired(batch, "eos_unmasked", batch.holding(at))
+    mask = batch.mask.copy()
+    mask[at] = True
+    return replace(batch, mask=mask)
+
+
+def check_closed(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: Ledger) -> Batch:
+    """Drop conversations that train every token and break off, as no stop token can be added without a guess."""
+    if not batch.has(CHAT):
+        return batch
+    cut = batch.flags(CHAT) & batch.flags(ENDS) & ~_is_closed(batch, rules, vocabulary)
+    cut &= True if batch.mask is None else ~_has_untrained(batch)
+    return ledger.drop(
+        batch, "unclosed_turn", dict.fromkeys(np.flatnonzero(cut).tolist(), "it does not end in a stop token")
+    )
+
+
+def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: Ledger, is_ours: bool = False) -> Batch:
+    """Drop conversations in which a trained span is not one whole turn of the assistant."""
+    if batch.mask is None or not batch.has(CHAT):
+        return batch
+    mask = batch.mask & np.repeat(batch.flags(CHAT) & _has_untrained(batch), batch.lengths)
+    # Nothing predicts a row's first token.
+    mask[batch.offsets[:-1]] = False
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    starts, ends = edges[::2], edges[1::2]
+    rows = batch.rows_of(starts)
+    closed = among(batch.ids[_before_spacing(batch, ends - 1, starts, vocabulary)], rules.stops)
+    closed |= (ends == batch.offsets[rows + 1]) & ~batch.flags(ENDS)[rows]
+    unclosed = {
+        row: f"the trained span that ends at token {at - batch.offsets[row]:,} does not end in a stop token"
+        for row, at in batch.first_in_row(ends[~closed] - 1).items()
+    }
+    faults = {}
+    if rules.openings:
+        # A span that runs on past a stop token must open another turn of the assistant there.
+        every_stop = batch.positions(rules.stops)
+        stops = every_stop[mask[every_stop]]
+        span_end = ends[ends.searchsorted(stops, "right")]
+        last = _before_spacing(batch, span_end - 1, stops, vocabulary)
+        goes_on = _before_spacing(batch, last - among(batch.ids[last], rules.stops), stops, vocabulary) > stops
+        whole = (starts > batch.offsets[rows] + 1) | batch.flags(STARTS)[rows]
+        openings = np.union1d(starts[whole], stops[goes_on] + 1)
+        prompts = batch.positions(rules.openings.prompt_ids)
+        for row, at in batch.first_in_row(prompts[mask[prompts]]).items():
+            faults[row] = f"token {at - batch.offsets[row]:,} is trained, and opens a turn of the user or of a tool"
+        wrong = misplaced(batch, openings, every_stop, rules.openings, vocabulary, is_ours)
+        for row, at in batch.first_in_row(wrong).items():
+            faults[row] = (
+                f"the trained span that starts at token {at - batch.offsets[row]:,} does not start an assistant's turn"
+            )
+    return ledger.drop_all(batch, {"unclosed_turn": unclosed, "misplaced_mask": dict(sorted(faults.items()))})
+
+
+def close_for_scanning(batch: Batch, eos: int, ledger: Ledger) -> Batch:
+    """For a trainer that finds documents by EOS, end each conversation with one. No turn may end with it then."""
+    if not batch.has(CHAT):
+        return batch
+    at = np.flatnonzero(batch.ids == eos)
+    rows = batch.rows_of(at)
+    if (inside := batch.flags(CHAT)[rows] & (at != batch.offsets[rows + 1] - 1)).any():
+        raise DataError(f"its row {batch.rows['row'][rows[inside.argmax()]].as_py():,} is {SPLIT_BY_EOS}")
+    unclosed = batch.flags(CHAT) & batch.flags(ENDS) & (batch.lasts != eos)
+    ledger.repaired(batch, "eos_appended", unclosed)
+    at = batch.offsets[1:][unclosed]
+    ids = np.insert(batch.ids.astype(np.int32), at, eos)
+    mask = None if batch.mask is None else np.insert(batch.mask, at, ~_has_untrained(batch)[unclosed])
+    return Batch(batch.rows, ids, offsets_of(batch.lengths + unclosed), mask)
+
+
+SPLIT_BY_EOS = (
+    "a conversation with EOS before its end, and OLMo finds documents by EOS, so it would cut it there. "
+    "Name a token that ends no turn with --eos, or choose another --format."
+)

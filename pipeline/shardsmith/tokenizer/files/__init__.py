@@ -1,0 +1,1 @@
+"""Fetch and parse each kind of tokenizer file."""

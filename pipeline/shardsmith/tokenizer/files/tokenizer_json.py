@@ -1,0 +1,75 @@
+"""Read and edit a `tokenizer.json` as text, without the library."""
+
+from typing import Any
+
+import msgspec
+
+from shardsmith.core.results import Token
+from shardsmith.tokenizer.failures import library_errors
+
+Sections = dict[str, Any]
+"""An object's members. Those that were read are left unparsed: a vocabulary takes 0.2 s to parse in full."""
+
+BYTE_PIECES = {f"<0x{byte:02X}>": byte for byte in range(256)}
+"""What a model with `byte_fallback` spells unknown characters with."""
+
+
+class ModelSettings(msgspec.Struct):
+    """A model's settings, without its vocabulary."""
+
+    type: str
+    byte_level: bool = False
+    byte_fallback: bool = False
+    ignore_merges: bool = False
+    unk_id: int | None = None
+    unk_token: str | None = None
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+
+
+def sections_of(json: bytes | str | msgspec.Raw) -> Sections:
+    with library_errors():
+        return msgspec.json.decode(json, type=dict[str, msgspec.Raw])
+
+
+def parsed(sections: Sections, key: str) -> Any:
+    """None if it is missing."""
+    value = sections.get(key)
+    if not isinstance(value, msgspec.Raw):
+        return value
+    with library_errors():
+        return msgspec.json.decode(value)
+
+
+def is_version_2(sections: Sections) -> bool:
+    return bool(parsed(sections, "version") == "2.0")
+
+
+def added_token(content: str, id: int | None, special: bool) -> dict[str, Any]:
+    """One that is matched just as it is written."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": id, "content": content, "special": special, **flags}
+
+
+def make_repeatable(json: bytes) -> bytes:
+    """A `tokenizer.json` with saved truncation, padding and BPE dropout turned off."""
+    spec = sections_of(json)
+    model = sections_of(spec.get("model", b"{}"))
+    if "dropout" in model:
+        model["dropout"] = None
+    return msgspec.json.encode(spec | {"truncation": None, "padding": None, "model": model})
+
+
+def with_template(json: bytes, before: list[Token], after: list[Token]) -> bytes:
+    """A `tokenizer.json` whose post-processor puts these tokens around a text."""
+    spec = sections_of(json)
+    template: dict[str, Any] = {"type": "TemplateProcessing"}
+    if is_version_2(spec):
+        single = [*({"ids": [t.id]} for t in before), {"seq": "A"}, *({"ids": [t.id]} for t in after)]
+        template |= {"single": single, "pair": [*single, {"seq": "B", "type_id": 1}]}
+    else:
+        opening, closing = ([{"SpecialToken": {"id": t.text, "type_id": 0}} for t in side] for side in (before, after))
+        items = [*opening, {"Sequence": {"id": "A", "type_id": 0}}, *closing]
+        template |= {"single": items, "pair": [*items, {"Sequence": {"id": "B", "type_id": 1}}]}
+        template["special_tokens"] = {t.text: {"id": t.text, "ids": [t.id], "tokens": [t.text]} for t in before + after}
+    return msgspec.json.encode(spec | {"post_processor": template})

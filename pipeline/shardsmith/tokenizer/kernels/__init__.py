@@ -1,0 +1,1 @@
+"""Turn texts into ids, and prove that the ids spell the texts."""

@@ -1,0 +1,61 @@
+"""`report`: one HTML page about an output, from its records."""
+
+import msgspec
+
+from shardsmith.config.options import Settings
+from shardsmith.core.errors import ConfigError
+from shardsmith.dataset.schema import TOKENIZER
+from shardsmith.storage import Location
+from shardsmith.viewing import figures, notes
+from shardsmith.viewing.records import committed_records, complete_output, output_folder
+from shardsmith.viewing.rejects import by_reason
+from shardsmith.viewing.views import Report
+
+_EXAMPLES = 3
+_OWN_FOLDERS = ("shards", "rejects", "repairs", "records", TOKENIZER)
+
+
+def report(settings: Settings) -> Report:
+    folder = output_folder(settings)
+    target = Location.of(settings["output"], settings["output_storage_options"])
+    _refuse_target(target, folder)
+    output = complete_output(folder)
+    manifest, records = output.manifest, committed_records(output)
+    spread = figures.spread(records)
+    broken = [file.path for file in output.broken()]
+    result = Report(
+        path=str(folder),
+        page=str(target),
+        verdict="damaged" if broken else "complete",
+        notes=notes.notes(manifest, spread, broken, output.strays()),
+        counts=manifest.counts,
+        shards=len(manifest.shards),
+        outliers=spread.outliers,
+    )
+    # A damaged output still gets its page, which says so.
+    lost = set(broken)
+    readable = [
+        msgspec.structs.replace(record, rejects=[file for file in record.rejects if file.path not in lost])
+        for record in records
+        if record.rejects
+    ]
+    rejects = by_reason(folder, readable, _EXAMPLES)
+    # Matplotlib loads only once there is something to draw.
+    from shardsmith.viewing.page import render
+
+    target.write(render(result, manifest, records, spread, rejects))
+    return result
+
+
+def _refuse_target(target: Location, folder: Location) -> None:
+    """No file of an output, and no input, is named like a page. So a slip after -o cannot replace one."""
+    if not target.path.lower().endswith((".html", ".htm")) or target.is_folder():
+        raise ConfigError(f"{target} is not a name for a page. Give -o a file that ends in .html.")
+    target.files()  # It refuses a missing bucket, which some servers would create.
+    parent = target.at(target.path.rpartition("/")[0] or "/")
+    for name in _OWN_FOLDERS:
+        if f"{parent.real_path()}/".startswith(f"{(folder / name).real_path()}/"):
+            raise ConfigError(
+                f"{target} would lie among the output's own files, where its readers would meet it. "
+                f"Choose another place, such as {folder / 'report.html'}."
+            )

@@ -1,0 +1,127 @@
+"""`show`: documents with their tokens, or rejects by reason."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from shardsmith.config.options import Settings
+from shardsmith.core.errors import ConfigError, did_you_mean, some_of
+from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.schema import Manifest, Record
+from shardsmith.storage import Location
+from shardsmith.viewing.choosing import choose, sources_named, wanted_by
+from shardsmith.viewing.escaping import counted
+from shardsmith.viewing.excerpts import excerpt
+from shardsmith.viewing.records import committed_records, complete_output, finished, latest_records, output_folder
+from shardsmith.viewing.rejects import by_reason, searched
+from shardsmith.viewing.token_text import Speller
+from shardsmith.viewing.views import Reason, Showing
+
+_OF_SHARDS = ("shard", "offset", "random")
+# An option -> those that would choose something else.
+_CONFLICTS = {
+    "rejects": _OF_SHARDS,
+    "reason": _OF_SHARDS,
+    "offset": ("source", "row", "id", "random"),
+    "row": ("id", "random"),
+    "id": ("random",),
+}
+
+
+def show(settings: Settings) -> Showing:
+    _refuse_conflicts(settings)
+    folder = output_folder(settings)
+    result = Showing(path=str(folder), color=settings["color"])
+    if settings["rejects"] or settings["reason"] is not None:
+        _add_rejects(result, folder, settings)
+    else:
+        _add_documents(result, complete_output(folder), settings)
+    return result
+
+
+def _refuse_conflicts(settings: Mapping[str, Any]) -> None:
+    # Row 0 is given, though it equals False.
+    given = {name for name, value in settings.items() if value is not None and value is not False and value != []}
+    for name, others in _CONFLICTS.items():
+        for other in others:
+            if {name, other} <= given:
+                raise ConfigError(f"--{name} and --{other} choose different things to show. Drop one.")
+
+
+def _add_documents(result: Showing, output: DatasetReader, settings: Settings) -> None:
+    manifest = output.manifest
+    known = dict.fromkeys(each.source for each in manifest.inputs)
+    sources = sources_named(settings["source"], known)
+    if settings["row"] is not None and not sources and settings["shard"] is None:
+        if len(known) > 1:
+            raise ConfigError(
+                f"The output has {len(known):,} sources, so --row needs a --source: {some_of(map(repr, known), 5)}."
+            )
+        sources = list(known)
+    if chosen := choose(output, settings, sources):
+        speller = Speller(output)
+        for each in chosen:
+            with each.shard.suspected():
+                result.documents.append(excerpt(each, manifest, speller, settings["max_tokens"]))
+        result.masked, result.pad = manifest.masked, manifest.special_tokens.pad.text
+        return
+    if manifest.rejects and settings["shard"] is None:
+        result.rejects = _rejects(output.folder, committed_records(output), settings, sources)
+    if not result.rejects:
+        _refuse_unmatched(manifest, settings, sources)
+    result.notes = ["No document was kept from what was asked for, as it was rejected."]
+
+
+def _refuse_unmatched(manifest: Manifest, settings: Settings, sources: list[str]) -> NoReturn:
+    row, whose = settings["row"], some_of(map(repr, sources), 3)
+    rows = max((each.rows for each in manifest.inputs if each.source in sources), default=None)
+    # A packed output does not know how many rows its sources had.
+    if rows is not None and rows <= (row or 0) and not manifest.origins:
+        remedy = f"Give a --row from 0 to {rows - 1}." if rows else "Choose another --source."
+        raise ConfigError(f"There is no row {row or 0} in {whose}, which has {counted(rows, 'row')}. {remedy}")
+    asked = {f"is from {whose}": sources, f"is from row {row}": row is not None}
+    asked |= {f"has the id {settings['id']!r}": settings["id"] is not None}
+    where, remedy = "the output", "Check the spelling."
+    if settings["shard"] is not None:
+        where, remedy = "that shard", "Drop --shard to search them all."
+    elif manifest.origins:
+        remedy = _packed_rejects(manifest)
+    raise ConfigError(f"No document of {where} {' and '.join(words for words in asked if asked[words])}. {remedy}")
+
+
+def _packed_rejects(manifest: Manifest) -> str:
+    return f"Rejects stay in the outputs that were packed: {some_of((each.path for each in manifest.origins), 3)}."
+
+
+def _add_rejects(result: Showing, folder: Location, settings: Settings) -> None:
+    output = finished(folder)
+    if output and output.head.origins:
+        result.notes = [_packed_rejects(output.manifest)]
+        return
+    records, is_complete = latest_records(folder, output)
+    if not is_complete:
+        result.notes.append("The last run did not complete the output. Its rejects are included, as far as it got.")
+    reasons = sorted({name for record in records for name in record.counts.rejects})
+    if (reason := settings["reason"]) is not None and reason not in reasons:
+        hint = did_you_mean(reason, reasons) or f" The output's reasons are: {some_of(reasons, 20)}."
+        raise ConfigError(f"No row was rejected as {reason!r}.{hint}")
+    sources = sources_named(settings["source"], dict.fromkeys(record.source for record in records))
+    result.rejects = _rejects(folder, records, settings, sources)
+    if not result.rejects and (settings["row"] is not None or settings["id"] is not None):
+        name = "id" if settings["row"] is None else "row"
+        raise ConfigError(f"No reject has that --{name}. Drop --rejects and --reason to look among the documents.")
+    if not result.rejects:
+        result.notes.append("No such row was rejected." if reasons else "No row was rejected.")
+
+
+def _rejects(folder: Location, records: list[Record], settings: Settings, sources: list[str]) -> list[Reason]:
+    row, reason = settings["row"], settings["reason"]
+    records = [
+        record
+        for record in records
+        if (not sources or record.source in sources)
+        and (reason is None or reason in record.counts.rejects)
+        and (row is None or 0 <= row - record.first_row < record.counts.rows)
+    ]
+    if wanted := wanted_by(settings, []):
+        return searched(folder, records, {**wanted, "reason": [reason]} if reason else wanted, settings["count"])
+    return by_reason(folder, records, settings["count"], reason)

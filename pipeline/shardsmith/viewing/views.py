@@ -1,0 +1,109 @@
+"""What `show` and `report` return."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from shardsmith.config.options import Split
+from shardsmith.core.results import Counts
+
+
+class Reject(Struct):
+    source: str
+    row: int
+    id: str | None
+    reason: str
+    detail: str
+    excerpt: str
+
+
+class Reason(Struct):
+    name: str
+    count: int
+    examples: list[Reject]
+
+
+class Stretch(Struct, kw_only=True):
+    """Tokens of a document that follow one another in one stored row. The lists have an item for each."""
+
+    piece: int
+    sequence: int
+    """The row of the shard, from 0."""
+    offset: int
+    """Of its first token in the shard, counting padding."""
+    position: int
+    """Of its first token in the document."""
+    ids: list[int]
+    tokens: list[str]
+    """A character belongs to the token that has its last byte, so a token with only earlier bytes is empty."""
+    special: list[bool]
+    trained: list[bool]
+    text: str
+    padding: int
+    """How many padding tokens follow it."""
+
+
+class Mark(Struct, kw_only=True):
+    """The token at `offset`."""
+
+    offset: int
+    """In its shard."""
+    sequence: int
+    position: int | None
+    """In the document. None for padding, which goes with the document before it."""
+    id: int
+    token: str
+    trained: bool
+
+
+class Document(Struct, kw_only=True):
+    source: str
+    row: int
+    id: str | None
+    origin: str | None
+    """The output that it was packed from."""
+    exact: bool | None
+    shard: str
+    place: int
+    """Of its shard among the manifest's, from 0."""
+    split: Split | None
+    """None unless the output has a validation split."""
+    length: int
+    """In tokens, whether shown or not, without padding."""
+    pieces: int
+    stretches: list[Stretch]
+    mark: Mark | None
+
+
+class Showing(Struct, kw_only=True):
+    path: str
+    documents: list[Document] = []
+    rejects: list[Reason] = []
+    notes: list[str] = []
+    masked: bool = False
+    """Whether the shards hold a loss mask."""
+    pad: str | None = None
+    color: Literal["auto", "always", "never"]
+    """The setting, for whoever prints this."""
+
+
+class Outlier(Struct):
+    shard: str
+    place: int
+    """Among the manifest's shards, from 0."""
+    source: str
+    value: float
+
+
+class Report(Struct, kw_only=True):
+    path: str
+    """Of the output that the page is about."""
+    page: str
+    verdict: Literal["complete", "damaged"]
+    """`damaged` if a file that the manifest lists is missing or has another size."""
+    notes: list[str]
+    """What is damaged, then what is worth a look."""
+    counts: Counts
+    shards: int
+    outliers: list[Outlier]
+    """The furthest from the median first."""
