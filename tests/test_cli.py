@@ -175,7 +175,7 @@ def test_a_bad_config_gets_one_message(source, out, tmp_path, text, message):
 
 
 def test_the_manual_lists_every_setting():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
     names = {name for command in COMMANDS for name in describe_options(command)}
     assert [name for name in names if not re.search(f"`(--)?{name.replace('_', '[-_]')}[` ]", manual)] == []
 

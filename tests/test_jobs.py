@@ -318,7 +318,7 @@ def test_the_versions_agree():
     weed = re.search(r"seaweedfs=(\S+)", (ROOT / ".ci/run").read_text())[1]
     image = f"shardsmith:{shardsmith.__version__}"
     assert set(every("image", [KUBERNETES, SERVICES])) == {image, f"chrislusf/seaweedfs:{weed}"}
-    assert set(re.findall(r"shardsmith:[\d.]+", DOCKERFILE + (ROOT / "docs/clusters.md").read_text())) == {image}
+    assert set(re.findall(r"shardsmith:[\d.]+", DOCKERFILE + (ROOT / "docs/guides/clusters.md").read_text())) == {image}
     assert set(every("rayVersion", CLUSTERS)) == {PINS["ray"]}
     python = re.search(r"^ARG BASE=python:(\d+\.\d+\.\d+)-", DOCKERFILE, re.M)[1]
     assert python in SpecifierSet(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"])

@@ -1,4 +1,4 @@
-# The run that rayjob.yaml and nightly.yaml make. Any setting of docs/running.md may go here.
+# The run that rayjob.yaml and nightly.yaml make. Any setting of docs/reference/options.md may go here.
 apiVersion: v1
 kind: ConfigMap
 metadata:
