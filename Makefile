@@ -50,6 +50,6 @@ wide: .venv/installed .cache/material/ready
 	.cache/gigatoken/bin/pip install --quiet --requirement requirements/peers.txt
 	touch $@
 
-.cache/material/ready: .venv-oracle/installed requirements/material.txt tests/oracle/material.py
-	.venv-oracle/bin/python tests/oracle/material.py requirements/material.txt .cache/material
+.cache/material/ready: .venv-oracle/installed requirements/material.txt tests/support/oracle/material.py
+	.venv-oracle/bin/python tests/support/oracle/material.py requirements/material.txt .cache/material
 	touch $@

@@ -9,8 +9,8 @@ from unittest import mock
 
 from measuring import HERE
 
-sys.path.append(str(HERE.parent / "tests"))
-from s3_support import Proxy, S3Server, keep_off_real_clouds
+sys.path.append(str(HERE.parent))
+from tests.support.s3 import Proxy, S3Server, keep_off_real_clouds
 
 __all__ = ["Proxy", "seaweedfs"]
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from measuring import HERE, MATERIAL, row, table
 from s3_server import seaweedfs
 
-sys.path.append(str(HERE.parent / "tests"))
-from chaos import VICTIMS, stored, storm
-from ray_cluster import Cluster
-from support import cli, cli_json
+sys.path.append(str(HERE.parent))
+from tests.support import cli, cli_json
+from tests.support.chaos import VICTIMS, stored, storm
+from tests.support.ray_cluster import Cluster
 
 _KILLS_IN_A_ROUND = 5
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shardsmith
-from ray_cluster import Cluster
-from s3_support import S3Server, keep_off_real_clouds
-from support import GPT2, MATERIAL, ROOT, write
+from tests.support import GPT2, MATERIAL, ROOT, write
+from tests.support.ray_cluster import Cluster
+from tests.support.s3 import S3Server, keep_off_real_clouds
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -44,7 +44,7 @@ def run_on(tmp_path, out):
 @pytest.fixture(scope="session")
 def oracle():
     """transformers, with its own older tokenizers, in another environment."""
-    command = [ROOT / ".venv-oracle/bin/python", ROOT / "tests/oracle/encode.py"]
+    command = [ROOT / ".venv-oracle/bin/python", ROOT / "tests/support/oracle/encode.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def ask(folder, texts, add_special_tokens=False):
@@ -57,7 +57,7 @@ def oracle():
 @pytest.fixture(scope="session")
 def trainers(tmp_path_factory):
     """The functions of oracle/trainers.py, by keyword. What a tool raises there is a RuntimeError here."""
-    script = ROOT / "tests/oracle/trainers.py"
+    script = ROOT / "tests/support/oracle/trainers.py"
     command = [ROOT / ".venv-oracle/bin/python", script, MATERIAL, tmp_path_factory.mktemp("trainers")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 

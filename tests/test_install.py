@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import venv
 
-from support import GPT2, GPT2_EOS, ROOT, ids, write
+from tests.support import GPT2, GPT2_EOS, ROOT, ids, write
 
 
 def test_the_main_job_runs_from_a_wheel_and_from_a_git_url(tmp_path):

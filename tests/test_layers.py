@@ -4,7 +4,7 @@ import ast
 import graphlib
 import re
 
-from support import ROOT
+from tests.support import ROOT
 
 PACKAGE = ROOT / "pipeline" / "shardsmith"
 MODULES = {path.relative_to(PACKAGE).with_suffix("").as_posix(): path for path in PACKAGE.rglob("*.py")}

@@ -1,0 +1,83 @@
+"""Plain readers of a packed output, which use none of shardsmith's code, and textbook best fit."""
+
+import json
+from collections import defaultdict
+
+import numpy as np
+import pyarrow.parquet as pq
+import xxhash
+
+from tests.support import manifest
+
+PER_PIECE = ("origin", "source", "row", "id", "piece", "starts_document", "ends_document", "is_chat")
+
+
+def stored_rows(output, split=None):
+    """The rows of any format as those of Parquet, each with its `shard`."""
+    listed = manifest(output)
+    found = []
+    for shard in listed["shards"]:
+        if split in (None, shard["split"]):
+            path = output / shard["path"]
+            rows = pq.read_table(path).to_pylist() if path.suffix == ".parquet" else _binary_rows(path, listed)
+            found += [row | {"shard": shard["path"]} for row in rows]
+    return found
+
+
+def _binary_rows(path, listed):
+    ids = np.fromfile(path, listed["recipe"]["dtype"], offset=1024 * (listed["recipe"]["format"] == "llmc"))
+    masks = [each for each in (path.with_suffix(".mask"), path.with_suffix(".ds.loss")) if each.exists()]
+    labels = np.where(np.fromfile(masks[0], bool), ids.astype(int), -100) if masks else None
+    rows, at = pq.read_table(path.with_suffix(".provenance.parquet")).to_pylist(), 0
+    for row in rows:
+        span, at = slice(at, at + row["tokens"]), at + row["tokens"]
+        row |= {"input_ids": ids[span].tolist()} | ({"labels": labels[span].tolist()} if masks else {})
+    assert at == len(ids)
+    return rows
+
+
+def pieces(output, split=None):
+    found = []
+    for row in stored_rows(output, split):
+        if "seq_lengths" not in row:
+            found.append({"piece": 0} | row)
+            continue
+        at = 0
+        for number, length in enumerate(row["seq_lengths"][: len(row["row"])]):
+            piece = {name: row[name][number] for name in PER_PIECE if name in row}
+            tokens = {name: row[name][at : at + length] for name in ("input_ids", "labels")}
+            found.append(piece | tokens | {"shard": row["shard"]})
+            at += length
+    return found
+
+
+def unpacked(output, split=None, column="input_ids"):
+    """(origin, source, row) -> the document, put together from its pieces."""
+    documents = defaultdict(list)
+    for piece in sorted(pieces(output, split), key=lambda piece: piece["piece"]):
+        documents[piece["origin"], piece["source"], piece["row"]] += piece[column]
+    return dict(documents)
+
+
+def textbook_rows(lengths, capacity):
+    """How full each row is under best-fit-decreasing, in ascending order."""
+    items = [min(capacity, length - start) for length in lengths for start in range(0, length, capacity)]
+    rows = []
+    for item in sorted(items, reverse=True):
+        if fitting := [filled for filled in rows if filled + item <= capacity]:
+            rows[rows.index(max(fitting))] += item
+        else:
+            rows.append(item)
+    return sorted(rows)
+
+
+def forge(output, edit):
+    """Change the rows of the first Parquet shard, and make the manifest's checksum agree."""
+    listed = manifest(output)
+    path = output / listed["shards"][0]["path"]
+    table = pq.read_table(path)
+    edit(rows := table.to_pylist())
+    pq.write_table(table.from_pylist(rows, table.schema), path)
+    data = path.read_bytes()
+    listed["shards"][0] |= {"bytes": len(data), "checksum": f"xxh3-128:{xxhash.xxh3_128_hexdigest(data)}"}
+    (output / "manifest.json").write_text(json.dumps(listed, indent=1))
