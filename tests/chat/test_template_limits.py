@@ -5,10 +5,10 @@ import tracemalloc
 import pytest
 
 import shardsmith
-from shardsmith.chat import limits
+from shardsmith.chat import sandbox
 from shardsmith.chat.fast import tracing
-from shardsmith.chat.messages import Conversation, Refused
-from shardsmith.chat.template import Source, Template
+from shardsmith.chat.messages import Conversation, Rejected
+from shardsmith.chat.template import Template, TemplateSource
 from tests.support import cli
 from tests.support.chat import CHATML, SMOL, talk, write_chat
 
@@ -49,8 +49,8 @@ ENDLESS = [
 def test_an_endless_template_reaches_a_limit_in_little_memory(endless):
     tracemalloc.start()
     try:
-        with pytest.raises((limits.Runaway, Refused), match=r"the limit of \d"):
-            Template(Source({"default": endless}, {}, "2024-07-26")).render(Conversation(talk("a", "b")))
+        with pytest.raises((sandbox.LimitExceeded, Rejected), match=r"the limit of \d"):
+            Template(TemplateSource({"default": endless}, {}, "2024-07-26")).render(Conversation(talk("a", "b")))
         assert tracemalloc.get_traced_memory()[1] < 100e6
     finally:
         tracemalloc.stop()
@@ -84,7 +84,7 @@ def test_a_templates_own_error_is_a_reject(tmp_path, out):
     assert shardsmith.run(source, out, SMOL, chat_template=failing + CHATML).rejects == {"template_error": 1}
 
 
-@pytest.mark.parametrize(("owner", "name"), [(limits, "_check_bits"), (tracing, "has_hole")])
+@pytest.mark.parametrize(("owner", "name"), [(sandbox, "_check_bits"), (tracing, "has_hole")])
 def test_our_own_bug_is_not_blamed_on_the_template(tmp_path, out, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: [][0])
     source = write_chat(tmp_path / "in.jsonl", [talk("a", "b")])

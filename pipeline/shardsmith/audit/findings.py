@@ -94,10 +94,10 @@ class Judge:
 
     def _closed_pile_ups(self) -> list[str]:
         return [
-            f"A pile-up at one length: {pile.rows:,} of the first {pile.of:,} rows of {seen.source} have exactly "
-            f"{pile.length:,} tokens. If they were cut there, their EOS ends no document."
+            f"A pile-up at one length: {spike.rows:,} of the first {spike.sample_rows:,} rows of {seen.source} "
+            f"have exactly {spike.length:,} tokens. If they were cut there, their EOS ends no document."
             for unit, seen in self.shards
-            if unit.conventions and (pile := unit.conventions.spike) and not pile.is_open
+            if unit.conventions and (spike := unit.conventions.spike) and not spike.is_open
         ]
 
     def _doubts(self, unit: Unit) -> list[ShardFault]:

@@ -16,7 +16,7 @@ from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Entries, Ledger
 from shardsmith.executors.task import Advance, Task, reporting
 from shardsmith.steps import reencode, tokens
-from shardsmith.steps.token_columns import padding_in, unpack
+from shardsmith.steps.token_columns import count_masked_padding, unpack
 
 # A sample is taken once this much of it is due, from the start of each chosen document.
 _SMALLEST_SAMPLE = 1 << 13
@@ -71,7 +71,7 @@ class Inspection(Task[Unit, ShardStats]):
 
     def _mark_agreeing(self, batch: Batch) -> Batch:
         agrees = np.ones(len(batch), bool)
-        agrees[[row for row, _, _ in reencode.differences(batch, self.flow.encoder)]] = False
+        agrees[[row for row, _, _ in reencode.find_differences(batch, self.flow.encoder)]] = False
         return batch.with_column(_AGREES, agrees)
 
     def process(self, unit: Unit, advance: Advance, each: Map = map) -> ShardStats:
@@ -100,7 +100,7 @@ class Inspection(Task[Unit, ShardStats]):
         recipe, opener = self.flow.recipe, self.flow.encoder.roles.opener
         stored = pc.list_value_length(rows.rows["input_ids"]).fill_null(0) if rows.has("input_ids") else rows.lengths
         later_pieces = pc.sum(pc.greater(rows.rows["piece"], 0)).as_py() if rows.has("piece") else 0
-        hidden, pad = padding_in(rows)
+        hidden, pad = count_masked_padding(rows)
         lengths = np.asarray(stored)
         seen.counts.update(rows=len(rows), later_pieces=later_pieces or 0, tokens=int(lengths.sum()) - hidden)
         seen.counts["kept"] += len(batch)
@@ -122,7 +122,7 @@ class Inspection(Task[Unit, ShardStats]):
         seen.counts["cut_rows"] += int(np.count_nonzero(~batch.flags(STARTS)))
         if batch.has(_AGREES) and not batch.rows[_AGREES].false_count:
             return
-        for row, count, detail in reencode.differences(batch, encoder):
+        for row, count, detail in reencode.find_differences(batch, encoder):
             garbled = reencode.is_garbled(count, int(batch.lengths[row]))
             seen.counts.update(different=count, different_rows=1, garbled_rows=garbled)
             seen.mark("different_ids", Occurrence(1, batch.rows["row"][row].as_py(), detail))

@@ -16,7 +16,7 @@ from shardsmith.dataset.lineage import Lineage
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import ManifestHeader, Shard
 from shardsmith.dataset.shard_reader import ShardReader
-from shardsmith.migration.decoding import bodies, decoded
+from shardsmith.migration.decoding import decode_ids, strip_bos_eos
 from shardsmith.sources.reading import check_sums
 from shardsmith.tokenizer.encoder import Encoder
 
@@ -130,7 +130,7 @@ class _Hasher:
         is_text = np.array(documents.rows["exact"].fill_null(False), bool) & ~documents.flags(CHAT)
         hashes = np.full(len(documents), _UNKNOWN, np.uint64)
         if is_text.any():
-            texts = decoded(bodies(documents.filter(is_text), self._encoder), self._encoder).to_pylist()
+            texts = decode_ids(strip_bos_eos(documents.filter(is_text), self._encoder), self._encoder).to_pylist()
             hashes[is_text] = np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64)
         return hashes
 

@@ -3,7 +3,7 @@
 from shardsmith.core.recipe import TokenRows
 from shardsmith.formats.base import ShardFault
 from shardsmith.steps.conventions import Conventions
-from shardsmith.steps.filler import Filler
+from shardsmith.steps.filler import FillerRun
 from shardsmith.tokenizer.encoder import Encoder
 
 
@@ -16,7 +16,7 @@ def ambiguities(
 
     if conventions is None:
         return []
-    if filler := conventions.filler:
+    if filler := conventions.suspected_pad:
         cause = (
             f"its rows have no mask, and many {'start' if filler.left else 'end'} "
             f"with a run of {named(filler.id)}, which is no special token"
@@ -25,31 +25,31 @@ def ambiguities(
         remedy = f"If that is padding, add {flags}; if it is text, add --input-pad-id none."
         # The rows' real lengths and endings are not known until this is settled.
         return [ShardFault("padding_suspected", cause, remedy, flags=flags)]
-    if conventions.run:
-        return [_doubt_run(conventions.run, named(conventions.run.id))]
+    if conventions.filler:
+        return [_doubt_run(conventions.filler, named(conventions.filler.id))]
     found = []
-    pile, settled = conventions.spike, stated.windows is not None or stated.truncated_at
-    if pile and pile.is_open and (pile.telling or even_slight) and not settled:
+    spike, settled = conventions.spike, stated.windows is not None or stated.truncated_at
+    if spike and spike.is_open and (spike.is_conclusive or even_slight) and not settled:
         cause = (
-            f"a pile-up at one length: {pile.unclosed:,} of {pile.of:,} rows in a stretch have exactly "
-            f"{pile.length:,} tokens and no EOS, so they were most likely cut there"
+            f"a pile-up at one length: {spike.unclosed:,} of {spike.sample_rows:,} rows in a stretch have exactly "
+            f"{spike.length:,} tokens and no EOS, so they were most likely cut there"
         )
         remedy = (
             f"An EOS would teach the model to stop mid-document. Add --windows if rows are windows of longer text, "
-            f"--truncated-at {pile.length} if each row starts a document, or --no-windows if they are whole."
+            f"--truncated-at {spike.length} if each row starts a document, or --no-windows if they are whole."
         )
-        flags = "--windows" if pile.rows == pile.of else f"--truncated-at {pile.length}"
+        flags = "--windows" if spike.rows == spike.sample_rows else f"--truncated-at {spike.length}"
         found.append(ShardFault("pile_up", cause, remedy, flags=flags))
     eos = encoder.spec.special.eos
-    if conventions.ending is not None and eos.origin != "--eos":
-        text = encoder.backend.id_to_token(conventions.ending)
-        cause = f"its rows end in {named(conventions.ending)}, but the tokenizer's EOS is {named(eos.id)}"
+    if conventions.other_eos is not None and eos.origin != "--eos":
+        text = encoder.backend.id_to_token(conventions.other_eos)
+        cause = f"its rows end in {named(conventions.other_eos)}, but the tokenizer's EOS is {named(eos.id)}"
         remedy = f"Add --eos {text!r} to keep that ending, or --eos {eos.text!r} to have EOS after it."
         found.append(ShardFault("other_eos", cause, remedy))
     return found
 
 
-def _doubt_run(run: Filler, name: str) -> ShardFault:
+def _doubt_run(run: FillerRun, name: str) -> ShardFault:
     ids = f"a run of {run.length:,} times {name}" if run.length > 1 else f"{name} before it, as others have"
     if run.inside:
         cause = f"document {run.row:,} has {ids} in the middle of its text, so part of it seems to be overwritten"

@@ -44,11 +44,11 @@ def check_canonical(batch: Batch, flow: TokenFlow, unit: Unit, ledger: Ledger, w
     if choice == "keep" or not len(batch.ids):
         return batch
     if choice == "drop":
-        details = {row: detail for row, _, detail in reencode.differences(batch, encoder)}
+        details = {row: detail for row, _, detail in reencode.find_differences(batch, encoder)}
         return ledger.drop(batch, "wrong_tokenizer", details)
     if not (whole or unit.file.stat.size <= _SMALL_FILE_BYTES or reencode.windows_differ(batch, encoder)):
         return batch
-    different = reencode.differences(batch, encoder)
+    different = reencode.find_differences(batch, encoder)
     # A tokenizer that drops or changes text differs from itself now and then, and a batch may hold only a few rows.
     is_whole_file = unit.file.stat.size <= _SMALL_FILE_BYTES or (unit.conventions and unit.conventions.is_complete)
     if not (is_whole_file or len(different) >= _FEWEST_LOSSY_ROWS or encoder.is_lossless):

@@ -115,7 +115,7 @@ def for_conversations(flow: Flow, chat: Chat | None, where: str) -> Flow:
             f"Add --train-on all if that is meant, or choose another --format: {formats_with_masks()}."
         )
     encoder = ChatEncoder(chat, flow.encoder)
-    sample, fault = encoder.sample({"prompt": "Hi!", "completion": "Hello."})
+    sample, fault = encoder.encode_sample({"prompt": "Hi!", "completion": "Hello."})
     if fault:
         raise ConfigError(
             f"The chat template ({chat.origin}) fails on a plain conversation: {fault}. "

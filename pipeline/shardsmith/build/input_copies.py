@@ -19,7 +19,7 @@ from shardsmith.core.ledger import Ledger
 from shardsmith.sources.discovery import DATA_SUFFIX, InputFile
 from shardsmith.sources.layout import ReadOptions
 from shardsmith.sources.reading import probe, read
-from shardsmith.steps.text import decode, drop_unparsed
+from shardsmith.steps.text import decode_utf8, drop_unparsed
 from shardsmith.storage import for_each
 
 _COMPARED_DOCUMENTS = 1000
@@ -143,7 +143,7 @@ def _documents(file: InputFile, wanted: ReadOptions) -> Iterator[bytes | None]:
     for part in parts:
         for batch, _ in read(file, layout, part, wanted):
             batch = drop_unparsed(batch, Ledger())
-            yield from _rows_as_bytes(decode(batch, Ledger()) if batch.has("text") else batch)
+            yield from _rows_as_bytes(decode_utf8(batch, Ledger()) if batch.has("text") else batch)
 
 
 def _rows_as_bytes(batch: Batch) -> Iterator[bytes | None]:

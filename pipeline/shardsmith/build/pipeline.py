@@ -18,7 +18,7 @@ from shardsmith.steps import tokens
 from shardsmith.steps.conventions import Conventions
 from shardsmith.steps.roundtrip import check_roundtrip
 from shardsmith.steps.text import validate_text
-from shardsmith.steps.text_check import TextCheck, sample_of
+from shardsmith.steps.text_check import TextCheck, sample_texts
 from shardsmith.tokenizer.encoder import Encoder
 
 Map = Callable[[Callable[[Any], Any], Iterator[Any]], Iterator[Any]]
@@ -123,7 +123,7 @@ class Flow:
         check, column = (None if unit.index else self.text_check), unit.layout.columns.text
         for rows, share in read(file, unit.layout, unit.part, self.wanted):
             if check and column:
-                check.refuse(sample_of(rows.rows["text"]), column, str(file.location))
+                check.refuse(sample_texts(rows.rows["text"]), column, str(file.location))
                 check = None
             yield Read(rows, share)
 
@@ -133,7 +133,7 @@ class Flow:
 
     def apply(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
         if self.chat and unit.layout.columns.needs_template:
-            return self.chat.documents(rows, self._limits, ledger)
+            return self.chat.encode(rows, self._limits, ledger)
         batch = tokens.add_bos_eos(self.encode(rows, ledger), self.recipe.bos_id, self.recipe.eos_id, ledger)
         ledger.repaired(batch, "special_kept_as_text", batch.flags("spells_special"))
         return batch

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.core.errors import DataError
-from shardsmith.steps.text_check import sample_of
+from shardsmith.steps.text_check import sample_texts
 from shardsmith.storage import for_each
 
 # A worker checks the start of every file again, so this need not be complete.
@@ -35,5 +35,5 @@ def _first_texts(unit: Unit, flow: Flow) -> list[bytes]:
     """Reading the first batch applies the check. An unreadable file is left for the run to report."""
     with suppress(DataError):
         if first := next(flow.reads(unit), None):
-            return sample_of(first.rows.rows["text"])
+            return sample_texts(first.rows.rows["text"])
     return []

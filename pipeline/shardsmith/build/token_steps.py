@@ -75,8 +75,8 @@ class TokenFlow(Flow):
     def _sniff(self, batch: Batch, chunked_tokens: int | None) -> Conventions:
         conventions = sniff(batch, self.encoder.roles, self.stated, chunked_tokens)
         return (
-            conventions._replace(ending=None)
-            if conventions.ending is not None and self._is_chat(batch)
+            conventions._replace(other_eos=None)
+            if conventions.other_eos is not None and self._is_chat(batch)
             else conventions
         )
 
@@ -85,17 +85,17 @@ class TokenFlow(Flow):
         between = self.stated.input_pad_id
         if not isinstance(between, int):
             between = filler.find_pad_id(batch, self.encoder, self._source(layout, conventions))
-        conventions = conventions._replace(between=between)
+        conventions = conventions._replace(inner_pad_id=between)
         source = self._source(layout, conventions)
-        return conventions._replace(run=self._find_filler(self._strip(batch, conventions, source, Ledger()), source))
+        return conventions._replace(filler=self._find_filler(self._strip(batch, conventions, source, Ledger()), source))
 
-    def _source(self, layout: Layout, conventions: Conventions) -> filler.Source:
+    def _source(self, layout: Layout, conventions: Conventions) -> filler.FileTraits:
         shard, windows = layout.binary, bool(self.stated.windows or conventions.chunk)
         if shard is None or shard.indexed:
-            return filler.Source(False, windows, conventions.between)
-        return filler.Source(True, windows, conventions.between, shard.edges.filler_id)
+            return filler.FileTraits(False, windows, conventions.inner_pad_id)
+        return filler.FileTraits(True, windows, conventions.inner_pad_id, shard.edges.filler_id)
 
-    def _strip(self, batch: Batch, conventions: Conventions, source: filler.Source, ledger: Ledger) -> Batch:
+    def _strip(self, batch: Batch, conventions: Conventions, source: filler.FileTraits, ledger: Ledger) -> Batch:
         """Remove the padding that no mask hides, at the edges of rows and between their documents."""
         roles = self.encoder.roles
         batch = padding.strip_unmasked(batch, roles, conventions.pad_spec, self.stated, ledger)
@@ -104,16 +104,16 @@ class TokenFlow(Flow):
 
     @cached_property
     def _filler_finder(self) -> filler.FillerFinder:
-        return filler.FillerFinder(self.encoder, {})
+        return filler.FillerFinder(self.encoder)
 
-    def _find_filler(self, batch: Batch, source: filler.Source) -> filler.Filler | None:
+    def _find_filler(self, batch: Batch, source: filler.FileTraits) -> filler.FillerRun | None:
         return None if self.stated.input_pad_id == "none" else self._filler_finder.find(batch, source)
 
     def _count_differences(self, batch: Batch, rows: Offsets) -> int:
         """Count the ids near the starts of these rows that are not what the tokenizer gives for their text."""
         vocabulary = self.encoder.vocabulary
         heads = tokens.check_range(batch.heads(rows, _EDGE_TOKENS), vocabulary.size, vocabulary.gaps, Ledger())
-        return sum(each.tokens for each in reencode.differences(heads, self.encoder))
+        return sum(each.tokens for each in reencode.find_differences(heads, self.encoder))
 
     def _refuse_header(self, batch: Batch) -> None:
         """A header that is read as ids makes the first document, and no other, differ when it is encoded again."""
@@ -149,11 +149,11 @@ class TokenFlow(Flow):
         ):
             return
         if not ambiguities(unit.conventions, self.encoder, stated):
-            for doubt in ambiguities(self._sniff(batch, None)._replace(ending=None), self.encoder, stated):
+            for doubt in ambiguities(self._sniff(batch, None)._replace(other_eos=None), self.encoder, stated):
                 doubt.document = batch.rows["row"][0].as_py()
                 raise doubt
 
-    def _watch_filler(self, batch: Batch, unit: Unit, source: filler.Source) -> None:
+    def _watch_filler(self, batch: Batch, unit: Unit, source: filler.FileTraits) -> None:
         """Raise on filler that lies beyond the rows that were surveyed."""
         if (
             unit.conventions is None
@@ -162,13 +162,13 @@ class TokenFlow(Flow):
         ):
             return
         if run := self._find_filler(batch, source):
-            raise ambiguities(Conventions(run=run), self.encoder, self.stated)[0]
+            raise ambiguities(Conventions(filler=run), self.encoder, self.stated)[0]
 
     def _is_chat(self, batch: Batch) -> bool:
         vocabulary = self.encoder.vocabulary
         batch = padding.strip_masked(batch, self.encoder.roles, None, Ledger())
         batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, Ledger())
-        return turns.recognize(batch, self.turn_rules, self.encoder.roles.eos, vocabulary).has(CHAT)
+        return turns.mark_conversations(batch, self.turn_rules, self.encoder.roles.eos, vocabulary).has(CHAT)
 
     def _with_own_edges(self, batch: Batch, unit: Unit) -> Batch:
         """Mark the conversations whose template writes a token at an edge where it would pass for padding."""
@@ -179,7 +179,7 @@ class TokenFlow(Flow):
         is_chat = np.ones(len(batch), bool)
         if not unit.file.is_chat:
             in_range = replace(batch, ids=np.where((batch.ids >= 0) & (batch.ids < vocabulary.size), batch.ids, 0))
-            is_chat = turns.recognize(in_range, rules, eos, vocabulary).flags(CHAT, False)
+            is_chat = turns.mark_conversations(in_range, rules, eos, vocabulary).flags(CHAT, False)
         batch = batch.with_column(padding.OWN_EOS, is_chat & rules.opens_with_eos)
         return batch.with_column(padding.OWN_TRAILER, is_chat & has_trailer)
 
@@ -198,7 +198,7 @@ class TokenFlow(Flow):
         batch = self._unpack(rows, ledger)
         self._watch(batch, unit)
         if conventions.chunk and len(batch.ids):
-            batch = tokens.as_chunked(batch, conventions.chunk, roles.eos)
+            batch = tokens.mark_chunks(batch, conventions.chunk, roles.eos)
         batch = self._with_own_edges(padding.strip_masked(batch, roles, self.recipe.pad_to, ledger), unit)
         if unit.file.checksums and self.trusts_our_shards:
             batch = padding.strip_unmasked(batch, roles, None, stated, ledger)
@@ -209,14 +209,14 @@ class TokenFlow(Flow):
             self._watch_filler(batch, unit, source)
         batch = tokens.check_range(batch, self.encoder.vocabulary.size, self.encoder.vocabulary.gaps, ledger)
         if stated.windows:
-            batch = tokens.as_windows(batch, roles.bos, roles.eos)
+            batch = tokens.mark_windows(batch, roles.bos, roles.eos)
         elif stated.truncated_at:
-            batch = tokens.as_truncated(batch, stated.truncated_at, roles.eos)
+            batch = tokens.mark_truncated(batch, stated.truncated_at, roles.eos)
         rules, vocabulary = self.turn_rules, self.encoder.vocabulary
         if unit.file.is_chat:
             batch = batch.with_column(CHAT, np.ones(len(batch), bool))
         else:
-            batch = turns.recognize(batch, rules, roles.eos, vocabulary)
+            batch = turns.mark_conversations(batch, rules, roles.eos, vocabulary)
         if unit.conventions is not None:
             batch = replace_literal_stops(batch, rules, self.encoder, ledger)
         batch = turns.repair_turns(batch, rules, roles.eos, vocabulary, ledger)

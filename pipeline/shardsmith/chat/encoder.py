@@ -33,25 +33,25 @@ class Limits(NamedTuple):
 class ChatEncoder:
     def __init__(self, chat: Chat, encoder: Encoder) -> None:
         self.chat, self._encoder = chat, encoder
-        self._renderer = Renderer(chat.template, chat.marks, chat.style, chat.recipe.drop_reasoning)
-        self._marked = encoder.renamed(chat.marks.names)
-        self._marks = np.array(sorted(chat.tokens.values()))
-        self._rules = turn_rules(encoder, chat, as_marks=True)
+        self._renderer = Renderer(chat.template, chat.sentinels, chat.delimiters, chat.recipe.drop_reasoning)
+        self._marked = encoder.renamed(chat.sentinels.names)
+        self._sentinels = np.array(sorted(chat.tokens.values()))
+        self._rules = turn_rules(encoder, chat, as_sentinels=True)
         self._may_join = encoder.backend.splits_cleanly(chat.tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatEncoder, (self.chat, self._encoder)
 
-    def documents(self, rows: Batch, limits: Limits, ledger: Ledger) -> Batch:
+    def encode(self, rows: Batch, limits: Limits, ledger: Ledger) -> Batch:
         encoder, vocabulary, roles = self._marked, self._marked.vocabulary, self._encoder.roles
         batch, spans = self._renderer.render(drop_unparsed(rows, ledger), ledger)
-        ledger.spelling = self.chat.marks.show
+        ledger.spelling = self.chat.sentinels.show
         batch = validate_text(batch, limits.max_document_bytes, ledger)
         batch = self._encode_joined(batch) or encoder.encode(batch, ledger)
         batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
         batch = check_roundtrip(batch, encoder.backend, vocabulary, limits.max_unknown_share, ledger)
         rules = self.chat.recipe.train_on, limits.max_length and limits.max_length - self.chat.recipe.adds_bos
-        batch = train_turns(batch, spans, self._marks, encoder, *rules, ledger)
+        batch = train_turns(batch, spans, self._sentinels, encoder, *rules, ledger)
         batch = batch.with_column(CHAT, np.ones(len(batch), bool))
         return self._verified(
             tokens.add_bos_eos(batch, roles.opener, roles.eos, ledger, self.chat.recipe.adds_bos), ledger
@@ -74,21 +74,21 @@ class ChatEncoder:
         data, starts = raw_bytes(batch.rows["text"])
         if not self._may_join or not 0 < len(data) < _SHORT_ROW * len(batch):
             return None
-        marks = find_sentinels(data)
-        firsts = marks.searchsorted(starts[:-1])
-        if not len(marks) or not np.array_equal(marks.take(firsts, mode="clip"), starts[:-1]):
+        sentinels = find_sentinels(data)
+        firsts = sentinels.searchsorted(starts[:-1])
+        if not len(sentinels) or not np.array_equal(sentinels.take(firsts, mode="clip"), starts[:-1]):
             return None
         bounds = np.append(starts[:-1:_JOINED_ROWS], starts[-1]).tolist()
         joined = self._marked.encode_texts([str(data[a:b].data, "utf-8") for a, b in itertools.pairwise(bounds)])
-        if len(found := joined.positions(self._marks)) != len(marks):
+        if len(found := joined.positions(self._sentinels)) != len(sentinels):
             return None
         return Batch(batch.rows, joined.ids, np.append(found[firsts], len(joined.ids)))
 
-    def sample(self, row: dict[str, Any]) -> tuple[Batch, str | None]:
+    def encode_sample(self, row: dict[str, Any]) -> tuple[Batch, str | None]:
         """Send a made-up row through the real flow. Also return why it was rejected, if it was."""
         rows = {"chat": pa.array([msgspec.json.encode(row)], pa.large_binary())}
         ledger = Ledger()
-        batch = self.documents(
+        batch = self.encode(
             Batch.of_rows(pa.record_batch(rows | {"source": ["a made-up sample"], "row": [0]})), Limits(), ledger
         )
         rejects = ledger.settle().rejects

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardsmith.chat.encoder import ChatEncoder
-from shardsmith.chat.setup import Chat, Unusable, find_chat
+from shardsmith.chat.setup import Chat, UnusableTemplate, find_chat
 from shardsmith.config.options import Settings
 from shardsmith.core.batch import Batch
 from shardsmith.core.results import Symptom
@@ -59,17 +59,17 @@ def examine(encoder: Encoder, claims: Claims, settings: Settings) -> Examination
     try:
         if (chat := find_chat(encoder, settings)) is None:
             return Examination()
-    except Unusable as error:
+    except UnusableTemplate as error:
         return Examination(symptoms=[_unusable(error.fact, error.fix)])
     chat_encoder = ChatEncoder(chat, encoder)
-    batch, fault = chat_encoder.sample(_PLAIN)
+    batch, fault = chat_encoder.encode_sample(_PLAIN)
     if fault:
         fact = f"The chat template ({chat.origin}) fails on a conversation of two turns: {fault}."
         return Examination(chat, [_unusable(fact, "Close every turn of the assistant with a stop token.")])
     result = Examination(chat, _symptoms(chat, encoder, claims, int(batch.ids[0])), _stretches(batch, encoder))
     for kind, rows in _FURTHER.items():
         for row in rows:
-            batch, fault = chat_encoder.sample(row)
+            batch, fault = chat_encoder.encode_sample(row)
             if not fault:
                 result.further_samples[kind] = _stretches(batch, encoder)
                 break
@@ -90,14 +90,15 @@ def _unusable(fact: str, fix: str) -> Symptom:
 
 
 def _symptoms(chat: Chat, encoder: Encoder, claims: Claims, first: int) -> list[Symptom]:
-    closer, special = chat.marks.ids[chat.style.closer], encoder.spec.special
+    closer, special = chat.sentinels.ids[chat.delimiters.closer], encoder.spec.special
     configs = {"generation_config.json": claims.generation, "config.json": claims.model}
     stated = (from_ids(encoder.backend, config.get("eos_token_id"), origin) for origin, config in configs.items())
     stops = next(filter(None, stated), [special.eos])
     found = []
     if closer not in [token.id for token in stops]:
+        closer_text = chat.sentinels.show(chat.delimiters.closer)
         fact = (
-            f"A turn ends with {chat.marks.show(chat.style.closer)!r} = {closer}, but generation stops only on "
+            f"A turn ends with {closer_text!r} = {closer}, but generation stops only on "
             f"{', '.join(repr(token.text) for token in stops)} ({stops[0].origin})."
         )
         risk = "The model will end its turn and be made to go on, inventing the user's next one."

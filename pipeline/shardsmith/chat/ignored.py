@@ -3,7 +3,7 @@
 import functools
 
 from shardsmith.chat import probes
-from shardsmith.chat.messages import OWN_KEYS, Conversation, Refused
+from shardsmith.chat.messages import OWN_KEYS, Conversation, Rejected
 from shardsmith.chat.template import Template
 
 _PLACES = {"system": 0, "user": 1, "assistant": 2}
@@ -32,5 +32,5 @@ class IgnoredKeys:
         messages[_PLACES[role]] = messages[_PLACES[role]] | {"name": "Probe50x"}
         try:
             return "Probe50x" in self._template.render(Conversation(messages if role == "system" else messages[1:]))
-        except Refused:
+        except Rejected:
             return False

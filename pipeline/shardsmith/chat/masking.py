@@ -15,15 +15,15 @@ from shardsmith.tokenizer.encoder import Encoder
 
 
 def train_turns(
-    batch: Batch, spans: Spans, marks: Ids, encoder: Encoder, train_on: str, max_length: int | None, ledger: Ledger
+    batch: Batch, spans: Spans, sentinels: Ids, encoder: Encoder, train_on: str, max_length: int | None, ledger: Ledger
 ) -> Batch:
-    """`encoder` knows the ids in `marks` by the marks that stand in the `text`."""
+    """`encoder` knows the ids in `sentinels` by the marks that stand in the `text`."""
     data, starts = raw_bytes(batch.rows["text"])
-    in_text, in_ids = find_sentinels(data), batch.positions(marks)
+    in_text, in_ids = find_sentinels(data), batch.positions(sentinels)
     if len(odd := np.flatnonzero(np.diff(in_text.searchsorted(starts) - in_ids.searchsorted(batch.offsets)))):
         detail = "its ids have other special tokens than the template wrote"
         batch = ledger.drop(batch, "unproven_turn", dict.fromkeys(odd.tolist(), detail))
-        return train_turns(batch, spans, marks, encoder, train_on, max_length, ledger)
+        return train_turns(batch, spans, sentinels, encoder, train_on, max_length, ledger)
     numbers = batch.rows["row"].to_numpy()
     number, message, start, stop, wanted = (values[np.isin(spans.row, numbers)] for values in spans)
     rows = numbers.searchsorted(number)

@@ -35,7 +35,7 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _FIXED_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
-class Refused(Exception):
+class Rejected(Exception):
     """A row that cannot be written, with its reject reason."""
 
     def __init__(self, reason: str, detail: str) -> None:
@@ -111,8 +111,8 @@ def conversation_of(row: dict[str, Any], forms: Forms) -> Conversation:
     return Conversation(messages, tools, frozenset(untrained), variables)
 
 
-def _invalid(detail: str) -> Refused:
-    return Refused("invalid_messages", detail)
+def _invalid(detail: str) -> Rejected:
+    return Rejected("invalid_messages", detail)
 
 
 def _parsed(value: Any, name: str) -> Any:
@@ -132,7 +132,7 @@ def _listed(value: Any, name: str, role: str | None) -> list[Message]:
     if role and isinstance(value, str):
         return [{"role": role, "content": value}]
     if not (value := _parsed(value or None, name)):
-        raise Refused("invalid_messages" if role else "empty", f"{name} is missing or empty")
+        raise Rejected("invalid_messages" if role else "empty", f"{name} is missing or empty")
     if isinstance(value, list):
         messages = [item if isinstance(item, dict) else _parsed(item, name) for item in value]
         if all(isinstance(message, dict) for message in messages):
@@ -180,7 +180,7 @@ def _messages(given: Message, forms: Forms) -> list[Message]:
         raise _invalid(f"a message has the role {str(role)[:40]!r}; roles are lower case, and 'assistant' is trained")
     for key in _MEDIA:
         if message.pop(key, None):
-            raise Refused("unsupported_content", f"a message has the key {key!r}, which holds no text")
+            raise Rejected("unsupported_content", f"a message has the key {key!r}, which holds no text")
     results = []
     if role in ("tool", "function") and is_data(message.get("content")):
         if type(message["content"]) not in forms.result_types:
@@ -343,7 +343,7 @@ def _part_text(part: Any) -> str:
     text = part.get("text") if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS else part
     if not isinstance(text, str):
         kind = str(part.get("type"))[:40] if isinstance(part, dict) else type(part).__name__
-        raise Refused("unsupported_content", f"a message has a part of the type {kind!r}, which is not text")
+        raise Rejected("unsupported_content", f"a message has a part of the type {kind!r}, which is not text")
     return text
 
 

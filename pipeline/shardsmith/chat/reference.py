@@ -9,20 +9,20 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from shardsmith.chat.messages import Conversation, Refused
+from shardsmith.chat.delimiters import TurnDelimiters
+from shardsmith.chat.messages import Conversation, Rejected
 from shardsmith.chat.outline import Detail, Field, Outliner, build
-from shardsmith.chat.sentinels import MARK, Sentinels
+from shardsmith.chat.sentinels import SENTINEL, Sentinels
 from shardsmith.chat.spans import (
     LOCATED,
+    FieldPosition,
     Located,
-    Place,
     ReasoningLost,
     Span,
     SpanFinder,
     check_answers,
     check_nothing_vanishes,
 )
-from shardsmith.chat.style import TurnDelimiters
 from shardsmith.chat.template import Template
 
 # Letters and digits pass through every filter, `tojson` included.
@@ -42,20 +42,25 @@ class Rendered(NamedTuple):
 
 class TurnFinder:
     def __init__(
-        self, template: Template, marks: Sentinels, style: TurnDelimiters, drop_reasoning: bool = False
+        self, template: Template, sentinels: Sentinels, delimiters: TurnDelimiters, drop_reasoning: bool = False
     ) -> None:
-        self._template, self._marks, self._style, self._drop_reasoning = template, marks, style, drop_reasoning
+        self._template, self._sentinels, self._delimiters, self._drop_reasoning = (
+            template,
+            sentinels,
+            delimiters,
+            drop_reasoning,
+        )
         self._outliner = Outliner(template.text)
         self._controls = frozenset(_CONTROL.findall(template.text))
         self._unsafe = re.compile(
-            "|".join([marks.spellings.pattern, _ESCAPED.pattern, f"(?i:{_TAG.pattern})", MARK.pattern])
+            "|".join([sentinels.token_pattern.pattern, _ESCAPED.pattern, f"(?i:{_TAG.pattern})", SENTINEL.pattern])
         )
 
     def render(self, conversation: Conversation) -> Rendered:
-        """Raises `Refused` for a row that must be rejected."""
+        """Raises `Rejected` for a row that must be rejected."""
         try:
             return self._render(conversation)
-        except Refused as error:
+        except Rejected as error:
             # Some templates raise an error for reasoning that they have no place for.
             if not (self._drop_reasoning and (isinstance(error, ReasoningLost) or error.reason == "template_error")):
                 raise
@@ -76,8 +81,8 @@ class TurnFinder:
         escaped: list[str] = []
 
         def escape(found: re.Match[str]) -> str:
-            if MARK.fullmatch(found[0]):
-                raise Refused("reserved_text", "a message holds U+10FFFE before a private-use character")
+            if SENTINEL.fullmatch(found[0]):
+                raise Rejected("reserved_text", "a message holds U+10FFFE before a private-use character")
             escaped.append(found[0])
             return f"shardsmithescape{len(escaped) - 1}x"
 
@@ -91,7 +96,7 @@ class TurnFinder:
         values = guard(values)
         real, fields = build(outline, lambda number, _: values[number], guard)
         check_answers(real, fields)
-        text = self._marks.hide(self._template.render(real))
+        text = self._sentinels.hide(self._template.render(real))
         roles = [message["role"] for message in real.messages]
         cuts = {
             at: self._cut(values[at], roles[field.message]) for at, field in enumerate(fields) if field.kind in LOCATED
@@ -102,12 +107,12 @@ class TurnFinder:
             return f"{value[:cut]}shardsmithfield{number}x{value[cut:]}" if cut else value
 
         def locate(tagged: Conversation, prompting: bool = False) -> Located:
-            return _located(self._marks.hide(self._template.render(tagged, prompting)), values, cuts)
+            return _located(self._sentinels.hide(self._template.render(tagged, prompting)), values, cuts)
 
         def prompt(history: Conversation) -> Located | None:
             try:
                 return locate(history, True)
-            except Refused:
+            except Rejected:
                 return None
 
         # The guard must give the same escapes again.
@@ -118,7 +123,7 @@ class TurnFinder:
 
         def render_with(changes: dict[int, Any]) -> str:
             changed, _ = build(outline, lambda number, _: changes.get(number, values[number]), guard_again)
-            return self._marks.hide(self._template.render(changed))
+            return self._sentinels.hide(self._template.render(changed))
 
         tagged, _ = build(outline, with_tag, guard_again)
         full = locate(tagged)
@@ -131,11 +136,11 @@ class TurnFinder:
         repairs = []
         if check_nothing_vanishes(real, fields, sorted(missing)):
             repairs.append("earlier_reasoning_dropped")
-        if real.tools and not self._style.shows_tools:
+        if real.tools and not self._delimiters.shows_tools:
             repairs.append("tools_dropped")
-        if escaped and any(escaped[int(number)] in self._marks.names for number in _ESCAPED.findall(text)):
+        if escaped and any(escaped[int(number)] in self._sentinels.names for number in _ESCAPED.findall(text)):
             repairs.append("special_kept_as_text")
-        found = SpanFinder(self._style, tagged, fields, full, prompt).find()
+        found = SpanFinder(self._delimiters, tagged, fields, full, prompt).find()
         spans = found.spans if full.text == text else _moved(found.spans, full.text + found.ending, text + found.ending)
         text += found.ending
         in_bytes, byte, at = [], 0, 0
@@ -237,16 +242,16 @@ def _located(tagged: str, values: list[Any], cuts: dict[int, int]) -> Located:
         length += len(before)
         head, tail = values[number][: cuts[number]].lstrip(), values[number][cuts[number] :].rstrip()
         known = head if before.endswith(head) else ""
-        places.append(Place(length + (len(tail) if after.startswith(tail) else 0), length - len(known), number))
+        places.append(FieldPosition(length + (len(tail) if after.startswith(tail) else 0), length - len(known), number))
     return Located("".join(parts[::2]), places)
 
 
 def _moved(spans: list[Span], tagged: str, text: str) -> list[Span]:
     """Carry spans over to the real rendering, where the tags have changed some text, such as a length."""
-    refusal = Refused("unproven_turn", "the template rewrites the messages so that their turns cannot be found")
-    if MARK.findall(tagged) != MARK.findall(text):
+    refusal = Rejected("unproven_turn", "the template rewrites the messages so that their turns cannot be found")
+    if SENTINEL.findall(tagged) != SENTINEL.findall(text):
         raise refusal
-    old, new = ([0, *(found.start() for found in MARK.finditer(each))] for each in (tagged, text))
+    old, new = ([0, *(found.start() for found in SENTINEL.finditer(each))] for each in (tagged, text))
     moved = []
     for number, start, stop in spans:
         after = bisect.bisect_left(old, start, 1)

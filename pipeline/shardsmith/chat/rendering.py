@@ -14,17 +14,17 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.chat import probes
-from shardsmith.chat.fast.compiled_templates import Filled, Filler, Spans
+from shardsmith.chat.delimiters import TurnDelimiters
+from shardsmith.chat.fast.compiled_templates import BatchRenderer, Filled, Spans
 from shardsmith.chat.fast.holes import Hole
 from shardsmith.chat.fast.shapes import Shape, Shapes
 from shardsmith.chat.fast.table import Table, table_of
 from shardsmith.chat.ignored import IgnoredKeys
-from shardsmith.chat.limits import Runaway
-from shardsmith.chat.messages import Conversation, Refused
+from shardsmith.chat.messages import Conversation, Rejected
 from shardsmith.chat.outline import Outline, with_tools
 from shardsmith.chat.reference import TurnFinder
+from shardsmith.chat.sandbox import LimitExceeded
 from shardsmith.chat.sentinels import LEAD, Sentinels
-from shardsmith.chat.style import TurnDelimiters
 from shardsmith.chat.template import Template
 from shardsmith.core.batch import Batch, Flags, raw_bytes
 from shardsmith.core.errors import ConfigError
@@ -64,17 +64,22 @@ class _Others:
 
 
 class Renderer:
-    def __init__(self, template: Template, marks: Sentinels, style: TurnDelimiters, drop_reasoning: bool) -> None:
-        self._template, self._marks, self._style = template, marks, style
-        self._shapes = Shapes(template, marks, style)
-        self._filler, self._finder = Filler(self._shapes), TurnFinder(template, marks, style, drop_reasoning)
-        self._search = MultiPatternSearch(list(marks.names))
+    def __init__(
+        self, template: Template, sentinels: Sentinels, delimiters: TurnDelimiters, drop_reasoning: bool
+    ) -> None:
+        self._template, self._sentinels, self._delimiters = template, sentinels, delimiters
+        self._shapes = Shapes(template, sentinels, delimiters)
+        self._batch_renderer, self._finder = (
+            BatchRenderer(self._shapes),
+            TurnFinder(template, sentinels, delimiters, drop_reasoning),
+        )
+        self._search = MultiPatternSearch(list(sentinels.names))
         self._keys = IgnoredKeys(template)
 
     def render(self, batch: Batch, ledger: Ledger) -> tuple[Batch, Spans]:
         """A row that fails gets a `reason` and a `detail`. Spans name rows by their `row` column."""
-        table = table_of(batch.rows["chat"], self._style.forms, self._keys.matters)
-        filled = self._filler.fill(table)
+        table = table_of(batch.rows["chat"], self._delimiters.forms, self._keys.matters)
+        filled = self._batch_renderer.fill(table)
         done = self._confirmed(filled, table)
         rows = np.flatnonzero(~done)
         others = self._render_others(batch, table, rows.tolist())
@@ -114,7 +119,7 @@ class Renderer:
         others = _Others()
         for row, conversation in zip(rows, table.conversations(rows), strict=True):
             try:
-                if isinstance(conversation, Refused):
+                if isinstance(conversation, Rejected):
                     raise conversation
                 if not self._fill(row, conversation, others):
                     text, spans, repairs = self._finder.render(conversation)
@@ -124,13 +129,13 @@ class Renderer:
                     for name in repairs:
                         others.repairs[name].append(row)
                 continue
-            except Refused as error:
+            except Rejected as error:
                 others.faults[row] = error.reason, str(error)
             except UnicodeEncodeError as error:
                 others.faults[row] = "invalid_utf8", str(error)
             except RecursionError:
                 others.faults[row] = "invalid_messages", "nested too deeply"
-            except Runaway as error:
+            except LimitExceeded as error:
                 # A reject would cost the limit again for every such row.
                 where = f"row {batch.rows['row'][row].as_py():,} of {batch.rows['source'][row].as_py()}"
                 raise ConfigError(
@@ -144,7 +149,7 @@ class Renderer:
     def _fill(self, row: int, conversation: Conversation, others: _Others) -> bool:
         """Render a row by the shape of its outline, if that holds for it."""
         outline, values = self._shapes.split(conversation)
-        if conversation.tools and self._shapes.takes_tools_apart and not self._style.prompts_need_tools:
+        if conversation.tools and self._shapes.takes_tools_apart and not self._delimiters.prompts_need_tools:
             others.tool_sets[outline.tools] += 1
             is_rare = others.tool_sets[outline.tools] < _USUAL_TOOLS
             if is_rare and self._splice(row, conversation, with_tools(outline, probes.TOOLS), values, others):
@@ -176,21 +181,21 @@ class Renderer:
         pieces, own_text = filled
         data = own_text.decode() + json.dumps(conversation.tools, ensure_ascii=False)
         holes = [at for at in range(shape.spans[0].start) if isinstance(shape.pieces[at], Hole)]
-        if not holes or LEAD in data or self._marks.spellings.search(data):
+        if not holes or LEAD in data or self._sentinels.token_pattern.search(data):
             return False
-        text = (self._marks.hide(self._template.render(conversation)) + shape.ending).encode()
+        text = (self._sentinels.hide(self._template.render(conversation)) + shape.ending).encode()
         if not (text.endswith(b"".join(pieces[holes[-1] :])) and all(pieces[at] in text for at in holes)):
             return False
         others.add(row, shape, pieces, text, own_text)
         return True
 
-    def _agrees(self, conversation: Conversation | Refused, text: bytes, ending: str) -> bool:
+    def _agrees(self, conversation: Conversation | Rejected, text: bytes, ending: str) -> bool:
         """Jinja stays the authority: it renders one row of each shape in a batch, and all if that one differs."""
-        if isinstance(conversation, Refused):
+        if isinstance(conversation, Rejected):
             return False
         try:
-            return self._template.render(conversation) == self._marks.show(text.decode().removesuffix(ending))
-        except Refused:
+            return self._template.render(conversation) == self._sentinels.show(text.decode().removesuffix(ending))
+        except Rejected:
             return False
 
     def _confirmed(self, filled: Filled, table: Table) -> Flags:
@@ -203,7 +208,7 @@ class Renderer:
                 done[group] = self._agrees(
                     conversation, bytes(data[starts[places[row]] : starts[places[row] + 1]]), ending
                 )
-            except Runaway:
+            except LimitExceeded:
                 # The rows meet the limit again in their order, which names the first.
                 return np.zeros(len(done), bool)
         return done

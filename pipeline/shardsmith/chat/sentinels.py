@@ -13,7 +13,7 @@ from shardsmith.core.batch import Offsets
 
 # Unicode sets this noncharacter aside for a program's internal use. A private-use character follows it.
 LEAD = "\U0010fffe"
-MARK = re.compile(f"{LEAD}[\U00100000-\U0010fffd]")
+SENTINEL = re.compile(f"{LEAD}[\U00100000-\U0010fffd]")
 MOST = 0xFFFE
 _LEAD_BYTES = np.frombuffer(LEAD.encode() + b"\xf4", np.uint8)
 
@@ -22,16 +22,16 @@ class Sentinels:
     def __init__(self, tokens: dict[str, int]) -> None:
         self.names = {text: LEAD + chr(0x100000 + number) for number, text in enumerate(tokens)}
         self.ids = {self.names[text]: id for text, id in tokens.items()}
-        self.spellings = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+        self.token_pattern = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
         self._texts = {name: text for text, name in self.names.items()}
 
     def hide(self, text: str) -> str:
-        return self.spellings.sub(lambda found: self.names[found[0]], text)
+        return self.token_pattern.sub(lambda found: self.names[found[0]], text)
 
     def show(self, text: str) -> str:
         """Also where a message has quoted them."""
         text = re.sub(r"\\U0010fffe\\U(0010[0-9a-f]{4})", lambda found: LEAD + chr(int(found[1], 16)), text)
-        return MARK.sub(lambda found: self._texts.get(found[0], found[0]), text)
+        return SENTINEL.sub(lambda found: self._texts.get(found[0], found[0]), text)
 
 
 def find_sentinels(data: NDArray[np.uint8]) -> Offsets:

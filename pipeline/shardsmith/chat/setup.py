@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 
 from shardsmith.chat import probes
-from shardsmith.chat.limits import Runaway
-from shardsmith.chat.messages import Conversation, Refused
+from shardsmith.chat.delimiters import TurnDelimiters, learn
+from shardsmith.chat.messages import Conversation, Rejected
+from shardsmith.chat.sandbox import LimitExceeded
 from shardsmith.chat.sentinels import MOST, Sentinels
-from shardsmith.chat.style import TurnDelimiters, learn
-from shardsmith.chat.template import Source, Template
+from shardsmith.chat.template import Template, TemplateSource
 from shardsmith.chat.versions import MASKING_VERSION, masks_as_version_1
 from shardsmith.config.options import Settings
 from shardsmith.core.digests import digest
@@ -37,7 +37,7 @@ _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 class Chat:
     """Plain data, from which each process builds what it needs."""
 
-    source: Source
+    source: TemplateSource
     origin: str
     tokens: dict[str, int]
     """Those that only the template can write."""
@@ -53,16 +53,16 @@ class Chat:
         return Template(self.source)
 
     @cached_property
-    def marks(self) -> Sentinels:
+    def sentinels(self) -> Sentinels:
         return Sentinels(self.tokens)
 
     @cached_property
-    def style(self) -> TurnDelimiters:
-        return learn(self.template, self.marks, self.known_stops)
+    def delimiters(self) -> TurnDelimiters:
+        return learn(self.template, self.sentinels, self.known_stops)
 
     @property
     def known_stops(self) -> set[str]:
-        return {self.marks.names[text] for text in self.stops}
+        return {self.sentinels.names[text] for text in self.stops}
 
     @property
     def files(self) -> Files:
@@ -70,7 +70,7 @@ class Chat:
         return {TEMPLATE_FILES[name]: text.encode() for name, text in self.source.templates.items()}
 
 
-class Unusable(ConfigError):
+class UnusableTemplate(ConfigError):
     """No loss mask can be proven with a template."""
 
     fix = (
@@ -84,7 +84,7 @@ class Unusable(ConfigError):
 
 
 def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
-    """None if there is no template. Raises `Unusable` for one that is of no use."""
+    """None if there is no template. Raises `UnusableTemplate` for one that is of no use."""
     config = json.loads(encoder.spec.files["tokenizer_config.json"])
     templates, origin = _templates(encoder.spec.files, config, settings["chat_template"])
     if "default" not in templates:
@@ -118,20 +118,24 @@ def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
         adds_bos=adds_bos,
         drop_reasoning=settings["drop_reasoning"],
     )
-    chat = Chat(Source(templates, variables, day), origin, tokens, frozenset(stops.keys() & tokens.keys()), recipe)
+    chat = Chat(
+        TemplateSource(templates, variables, day), origin, tokens, frozenset(stops.keys() & tokens.keys()), recipe
+    )
     try:
         if not 0 < len(tokens) <= MOST:
-            raise Refused("template_error", f"the tokenizer has {len(tokens):,} special tokens to write it with")
+            raise Rejected("template_error", f"the tokenizer has {len(tokens):,} special tokens to write it with")
         chat = _tried(chat)
         structural = _structural(chat, encoder)
         if structural:
             chat = _changed(chat, tokens=chat.tokens | structural)
         # With --train-on all, every version trains the same tokens.
-        if settings["train_on"] == "all" or masks_as_version_1(chat.template, chat.marks, chat.style, chat.known_stops):
+        if settings["train_on"] == "all" or masks_as_version_1(
+            chat.template, chat.sentinels, chat.delimiters, chat.known_stops
+        ):
             return chat
         return _changed(chat, recipe=msgspec.structs.replace(recipe, masking=MASKING_VERSION))
-    except (Refused, Runaway) as error:
-        raise Unusable(f"The chat template ({origin}) cannot be used: {error}.") from None
+    except (Rejected, LimitExceeded) as error:
+        raise UnusableTemplate(f"The chat template ({origin}) cannot be used: {error}.") from None
 
 
 def _changed(chat: Chat, **changes: Any) -> Chat:
@@ -145,8 +149,8 @@ def _changed(chat: Chat, **changes: Any) -> Chat:
 def _tried(chat: Chat) -> Chat:
     """Some templates fail on a plain conversation unless they get content in parts, a list of tools, or reasoning."""
     try:
-        _ = chat.style
-    except Refused as error:
+        _ = chat.delimiters
+    except Rejected as error:
         source = chat.source
         for other in (
             replace(source, needs_parts=True),
@@ -155,9 +159,9 @@ def _tried(chat: Chat) -> Chat:
         ):
             adapted = replace(chat, source=other)
             try:
-                if adapted.style.forms.keeps_parts or not other.needs_parts:
+                if adapted.delimiters.forms.keeps_parts or not other.needs_parts:
                     return adapted
-            except Refused as later:
+            except Rejected as later:
                 # That this form leaves the turn open says more than that the plain one fails.
                 error = later if later.reason == "unclosed_turn" else error
         raise error from None
@@ -179,7 +183,7 @@ def _structural(chat: Chat, encoder: Encoder) -> dict[str, int]:
         return {}
     frames = ""
     for messages in probes.turns(4), [probes.SYSTEM, *probes.turns(2)]:
-        with suppress(Refused):
+        with suppress(Rejected):
             frames += chat.template.render(Conversation(messages)).partition("Probe")[2]
     return {
         text: id

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardsmith.chat.messages import Conversation, Refused
+from shardsmith.chat.delimiters import TurnDelimiters, shared_start
+from shardsmith.chat.messages import Conversation, Rejected
 from shardsmith.chat.outline import Field
-from shardsmith.chat.sentinels import MARK
-from shardsmith.chat.style import TurnDelimiters, shared_start
+from shardsmith.chat.sentinels import SENTINEL
 
 LOCATED = ("text", "reasoning", "call")
 """The kinds of field whose places show where a message is."""
@@ -21,10 +21,10 @@ _REQUIRED = (*LOCATED, "argument", "result")
 _LOSSES = {"call": "a tool call", "argument": "a tool call's arguments", "reasoning": "the reasoning"}
 # Rendering every turn's whole history takes quadratic time, so a longer history is abridged.
 _WHOLE_HISTORY = 12
-_TAG = re.compile(rf"{MARK.pattern}|<[^<>\s]+>")
+_TAG = re.compile(rf"{SENTINEL.pattern}|<[^<>\s]+>")
 
 
-class Place(NamedTuple):
+class FieldPosition(NamedTuple):
     inside: int
     """A position after which the rendering holds little or nothing more of the field."""
     start: int
@@ -35,7 +35,7 @@ class Located(NamedTuple):
     """A rendering with special tokens as marks, and the places of its fields in order."""
 
     text: str
-    places: list[Place]
+    places: list[FieldPosition]
 
 
 class Span(NamedTuple):
@@ -53,7 +53,7 @@ class Found(NamedTuple):
     """Each field at which a prompt parts from the rendering, with the rest of that prompt."""
 
 
-class ReasoningLost(Refused):
+class ReasoningLost(Rejected):
     def __init__(self, message: int) -> None:
         super().__init__(
             "content_lost",
@@ -75,7 +75,7 @@ def check_nothing_vanishes(conversation: Conversation, fields: list[Field], miss
             if field.kind != "argument" or field.message not in with_calls
         ]
         reason = "unproven_turn" if any(roles[field.message] == "assistant" for field in others) else "content_lost"
-        raise Refused(reason, f"the template leaves out {', and '.join(list(dict.fromkeys(phrases))[:5])}")
+        raise Rejected(reason, f"the template leaves out {', and '.join(list(dict.fromkeys(phrases))[:5])}")
     last = max((at for at, role in enumerate(roles) if role in ("user", "assistant")), default=-1)
     if last not in conversation.untrained and any(field.message == last for field in lost):
         raise ReasoningLost(last)
@@ -86,7 +86,7 @@ def check_answers(conversation: Conversation, fields: list[Field]) -> None:
     answered = {field.message for field in fields if field.kind in ("text", "call")}
     for number, message in enumerate(conversation.messages):
         if message["role"] == "assistant" and number not in answered and number not in conversation.untrained:
-            raise Refused("empty_answer", f"message {number} is the assistant's, and has no answer and no tool call")
+            raise Rejected("empty_answer", f"message {number} is the assistant's, and has no answer and no tool call")
 
 
 class SpanFinder:
@@ -94,20 +94,20 @@ class SpanFinder:
 
     def __init__(
         self,
-        style: TurnDelimiters,
+        delimiters: TurnDelimiters,
         conversation: Conversation,
         fields: list[Field],
         full: Located,
         prompt: Callable[[Conversation], Located | None],
     ) -> None:
-        self._style, self._conversation, self._fields, self._prompt = style, conversation, fields, prompt
+        self._delimiters, self._conversation, self._fields, self._prompt = delimiters, conversation, fields, prompt
         self._text, self._places = full
         self._positions = [place.inside for place in full.places]
         self._roles = [message["role"] for message in conversation.messages]
-        self._header = style.header.strip()
+        self._header = delimiters.header.strip()
         self._occurrences: dict[int, list[int]] = {}
         # A later occurrence is a quotation, such as a tool's name above its result.
-        self._own: dict[int, list[Place]] = {}
+        self._own: dict[int, list[FieldPosition]] = {}
         for place in full.places:
             if place.field not in self._occurrences:
                 self._own.setdefault(fields[place.field].message, []).append(place)
@@ -122,7 +122,7 @@ class SpanFinder:
             if role != "assistant" or number in self._conversation.untrained:
                 continue
             if number not in self._own:
-                raise Refused("unproven_turn", f"the template writes no turn for message {number}")
+                raise Rejected("unproven_turn", f"the template writes no turn for message {number}")
             for index, (first, last) in enumerate(self._stretches(number)):
                 # Gemma writes the text of a call's message after the tool's result.
                 start = first.start if index else self._start(number, first)
@@ -138,9 +138,9 @@ class SpanFinder:
         places = self._places[bisect.bisect_right(self._positions, start) : bisect.bisect_right(self._positions, stop)]
         return [self._fields[place.field].message for place in places]
 
-    def _stretches(self, number: int) -> list[tuple[Place, Place]]:
+    def _stretches(self, number: int) -> list[tuple[FieldPosition, FieldPosition]]:
         """Return the first and last place of each part of a message that no other message interrupts."""
-        stretches: list[tuple[Place, Place]] = []
+        stretches: list[tuple[FieldPosition, FieldPosition]] = []
         for place in self._own[number]:
             if stretches and set(self._between(stretches[-1][1].inside, place.inside)) <= {number}:
                 stretches[-1] = stretches[-1][0], place
@@ -148,14 +148,14 @@ class SpanFinder:
                 stretches.append((place, place))
         return stretches
 
-    def _stop(self, number: int, last: Place) -> int:
-        found = self._style.stop.search(self._text, last.inside)
+    def _stop(self, number: int, last: FieldPosition) -> int:
+        found = self._delimiters.stop.search(self._text, last.inside)
         if not found and number == len(self._roles) - 1:
             has_calls = any(self._fields[place.field].kind == "call" for place in self._own[number])
-            self._text += self._style.call_ending if has_calls else self._style.text_ending
-            found = self._style.stop.search(self._text, last.inside)
+            self._text += self._delimiters.call_ending if has_calls else self._delimiters.text_ending
+            found = self._delimiters.stop.search(self._text, last.inside)
         if not found or (self._header and self._text.find(self._header, last.inside, found.start()) >= 0):
-            raise Refused("unproven_turn", f"the template writes no stop token after message {number}")
+            raise Rejected("unproven_turn", f"the template writes no stop token after message {number}")
         return found.start()
 
     def _check(self, spans: list[Span]) -> None:
@@ -163,12 +163,12 @@ class SpanFinder:
         for span in spans:
             for other in self._between(span.start, span.stop):
                 if self._roles[other] != "assistant" or other in self._conversation.untrained:
-                    raise Refused("unproven_turn", f"the template puts message {other} inside the assistant's turn")
+                    raise Rejected("unproven_turn", f"the template puts message {other} inside the assistant's turn")
             if not floor <= span.start <= span.stop:
-                raise Refused("unproven_turn", f"the template writes message {span.message} out of order")
+                raise Rejected("unproven_turn", f"the template writes message {span.message} out of order")
             floor = span.stop + 1
 
-    def _start(self, number: int, first: Place) -> int:
+    def _start(self, number: int, first: FieldPosition) -> int:
         """Return the position at which the rendering and this turn's generation prompt part."""
         text, header = self._text, self._header
         aligned = self._aligned(first, self._history(number))
@@ -178,7 +178,7 @@ class SpanFinder:
             at = text.rfind(header, self._positions[earlier - 1] if earlier else 0, first.start) if header else -1
             if at < 0:
                 return first.start
-            aligned = at, self._style.prompt
+            aligned = at, self._delimiters.prompt
         at, prompt = aligned
         if not text.startswith(prompt, at) and header and header in prompt:
             # A template may rewrite the end of the turn before, so the comparison starts at the header.
@@ -189,7 +189,7 @@ class SpanFinder:
             return self._past_implied_header(at + len(prompt), first)
         return self._parting(at, prompt, first)
 
-    def _parting(self, at: int, prompt: str, first: Place) -> int:
+    def _parting(self, at: int, prompt: str, first: FieldPosition) -> int:
         text = self._text
         while True:
             matched = len(shared_start(prompt, text[at : first.inside + len(prompt)]))
@@ -206,14 +206,14 @@ class SpanFinder:
             self._unmatched.append((first.field, text[first.start : at] + prompt))
         return min(at, first.start)
 
-    def _past_implied_header(self, at: int, first: Place) -> int:
+    def _past_implied_header(self, at: int, first: FieldPosition) -> int:
         """A template that knows no generation prompt leaves it to the caller to write the header."""
-        if self._style.implies_header and (found := self._text.find(self._header, at, first.start)) >= 0:
-            rest = self._style.header.lstrip()
+        if self._delimiters.implies_header and (found := self._text.find(self._header, at, first.start)) >= 0:
+            rest = self._delimiters.header.lstrip()
             return found + len(os.path.commonprefix([rest, self._text[found : found + len(rest)]]))  # noqa: RUF071
         return at
 
-    def _aligned(self, first: Place, history: Conversation) -> tuple[int, str] | None:
+    def _aligned(self, first: FieldPosition, history: Conversation) -> tuple[int, str] | None:
         """Return the end of a turn's prompt, and the position in the rendering from which to compare it.
 
         That is the last field before the turn, since templates move tools and rewrite earlier turns.
@@ -247,5 +247,5 @@ class SpanFinder:
         messages = [self._conversation.messages[at] for at in numbers]
         # Without a field in the last message, the comparison may start before the tools.
         is_anchored = bool(numbers) and numbers[-1] in self._own and self._roles[numbers[-1]] in ("user", "tool")
-        tools = None if is_anchored and not self._style.prompts_need_tools else self._conversation.tools
+        tools = None if is_anchored and not self._delimiters.prompts_need_tools else self._conversation.tools
         return replace(self._conversation, messages=messages, tools=tools)

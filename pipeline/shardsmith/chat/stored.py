@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardsmith.chat.fast.table import conversations_in
-from shardsmith.chat.messages import Forms, Message, Refused, text_of
-from shardsmith.chat.sentinels import MARK
+from shardsmith.chat.messages import Forms, Message, Rejected, text_of
+from shardsmith.chat.sentinels import SENTINEL
 from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.chat.span_starts import learn_openings, words_of
 from shardsmith.config.options import Settings
@@ -29,23 +29,26 @@ def usable_chat(encoder: Encoder, settings: Settings) -> Chat | None:
         return None
 
 
-def turn_rules(encoder: Encoder, chat: Chat | None, as_marks: bool = False) -> TurnRules:
+def turn_rules(encoder: Encoder, chat: Chat | None, as_sentinels: bool = False) -> TurnRules:
     eos = encoder.roles.eos
     if chat is None:
         return TurnRules(np.array(sorted({eos, *turn_ends(encoder.backend, encoder.spec.stops).values()})))
-    style, marks = chat.style, chat.marks
-    header, stops = style.header.strip(), np.array(sorted({eos, *(marks.ids[stop] for stop in style.stops)}))
+    delimiters, sentinels = chat.delimiters, chat.sentinels
+    header, stops = (
+        delimiters.header.strip(),
+        np.array(sorted({eos, *(sentinels.ids[stop] for stop in delimiters.stops)})),
+    )
     if not header:
         return TurnRules(stops)
     return TurnRules(
         stops=stops,
-        closer=marks.ids[style.closer],
-        header=r"\s*".join(re.escape(marks.show(word)) for word in words_of(header)),
-        openings=learn_openings(chat, as_marks) if style.regular else None,
-        header_ids=np.array([marks.ids[mark] for mark in MARK.findall(header)][-1:], np.int32),
-        writes_bos=chat.recipe.adds_bos or marks.ids.get(style.opening) == encoder.roles.bos,
-        opens_with_eos=marks.ids.get(style.opening) == eos,
-        trailer=marks.ids.get(style.trailer),
+        closer=sentinels.ids[delimiters.closer],
+        header=r"\s*".join(re.escape(sentinels.show(word)) for word in words_of(header)),
+        openings=learn_openings(chat, as_sentinels) if delimiters.regular else None,
+        header_ids=np.array([sentinels.ids[sentinel] for sentinel in SENTINEL.findall(header)][-1:], np.int32),
+        writes_bos=chat.recipe.adds_bos or sentinels.ids.get(delimiters.opening) == encoder.roles.bos,
+        opens_with_eos=sentinels.ids.get(delimiters.opening) == eos,
+        trailer=sentinels.ids.get(delimiters.trailer),
     )
 
 
@@ -57,7 +60,7 @@ def check_messages(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
     special = re.compile("|".join(map(re.escape, encoder.reserved)))
     conversations = conversations_in(batch.rows["chat"], Forms())
     for row in np.flatnonzero(batch.flags(CHAT) & batch.flags(ENDS)).tolist():
-        if isinstance(conversation := conversations[row], Refused):
+        if isinstance(conversation := conversations[row], Rejected):
             continue
         messages = conversation.messages
         trained, ids = batch.mask[batch.offsets[row] : batch.offsets[row + 1]], batch.sequence(row)

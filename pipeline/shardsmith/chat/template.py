@@ -10,14 +10,14 @@ import jinja2.ext
 from jinja2 import nodes
 from jinja2.parser import Parser
 
-from shardsmith.chat.limits import LimitedSandbox, Runaway, is_templates_fault, perform, within_limits
-from shardsmith.chat.messages import Conversation, Message, Refused
+from shardsmith.chat.messages import Conversation, Message, Rejected
+from shardsmith.chat.sandbox import LimitedSandbox, LimitExceeded, is_templates_fault, perform, within_limits
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 @dataclass(frozen=True)
-class Source:
+class TemplateSource:
     """Everything that decides how a conversation is rendered."""
 
     templates: dict[str, str]
@@ -75,8 +75,8 @@ def _names_in(tree: nodes.Template) -> set[str]:
 
 
 class Template:
-    def __init__(self, source: Source) -> None:
-        """Raises `Refused` if it is no valid Jinja."""
+    def __init__(self, source: TemplateSource) -> None:
+        """Raises `Rejected` if it is no valid Jinja."""
         self.source = source
         self.text = "\n".join(source.templates.values())
         sandbox = Sandbox(source.date)
@@ -85,9 +85,9 @@ class Template:
             self._names = {name for tree in trees.values() for name in _names_in(tree)}
             self._compiled = {name: sandbox.compiled(tree) for name, tree in trees.items()}
         except jinja2.TemplateSyntaxError as error:
-            raise Refused("template_error", f"line {error.lineno}: {error.message}") from None
+            raise Rejected("template_error", f"line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):
-            raise Refused("template_error", "it is nested too deeply") from None
+            raise Rejected("template_error", "it is nested too deeply") from None
 
     def reads(self, name: str) -> bool:
         """Return whether the template names a key or a variable."""
@@ -102,7 +102,9 @@ def _with_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
-def render(compiled: dict[str, jinja2.Template], source: Source, conversation: Conversation, prompting: bool) -> str:
+def render(
+    compiled: dict[str, jinja2.Template], source: TemplateSource, conversation: Conversation, prompting: bool
+) -> str:
     template = compiled["tool_use" if conversation.tools and "tool_use" in compiled else "default"]
     messages = list(map(_with_parts, conversation.messages)) if source.needs_parts else conversation.messages
     if source.needs_reasoning:
@@ -112,7 +114,7 @@ def render(compiled: dict[str, jinja2.Template], source: Source, conversation: C
     try:
         return str(within_limits(values, template.render, {"documents": None, **source.variables, **values}))
     except Exception as error:  # A template is a program, and fails on a row in any way that Python can.
-        if isinstance(error, Runaway) or not is_templates_fault(error):
+        if isinstance(error, LimitExceeded) or not is_templates_fault(error):
             raise
         cause = str(error) if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
-        raise Refused("template_error", cause[:300]) from None
+        raise Rejected("template_error", cause[:300]) from None

@@ -14,7 +14,7 @@ _BITS = 15
 _TAINTED = 1 << _BITS
 
 
-class Finder:
+class AffectedRowFinder:
     def __init__(self, change: Change, vocabulary: Vocabulary) -> None:
         needles = sorted(needle[:_LONGEST_NEEDLE] for needle in change.needles)
         self._everything = (
@@ -58,7 +58,7 @@ class Finder:
                 within = parts_of_tails.get(piece, 0)
                 continues[id] |= np.uint16(within | _any_of(tails, [piece[: at + 1] for at in range(len(piece))]))
 
-    def affected(self, batch: Batch) -> Flags:
+    def find(self, batch: Batch) -> Flags:
         if self._everything or not self._active or not len(batch.ids):
             return np.full(len(batch), self._everything)
         starts, continues = self._bits.take(batch.ids).view(np.uint16).reshape(-1, 2).T

@@ -20,9 +20,9 @@ _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 
 @dataclass
 class Change:
-    table: Ids
+    id_map: Ids
     """Old id -> the new id of the same token, or -1."""
-    words: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
     everything: bool = False
     """Whether no document can be proven to hold."""
     renumbered: bool = False
@@ -44,23 +44,23 @@ class Change:
 
     def tell(self, count: int | Collection[str], what: str) -> None:
         if isinstance(count, int):
-            self.words += [f"{count:,} {what}"] * (count > 0)
+            self.reasons += [f"{count:,} {what}"] * (count > 0)
         elif count:
-            self.words.append(f"{len(count):,} {what}: {some_of(map(repr, sorted(count)), 3)}")
+            self.reasons.append(f"{len(count):,} {what}: {some_of(map(repr, sorted(count)), 3)}")
 
 
 def compare(old: Encoder, new: Encoder) -> Change:
     was, now = old.backend.canonical_spec(), new.backend.canonical_spec()
-    change = Change(_table(old, new, was, now))
+    change = Change(_map_ids(old, new, was, now))
     # A step that only one of them has is the reason for whatever else differs.
     steps = sorted(was.pipeline.keys() ^ now.pipeline.keys()) or was.pipeline
-    change.words += [f"the {step} differs" for step in steps if was.pipeline.get(step) != now.pipeline.get(step)]
-    if change.words:
+    change.reasons += [f"the {step} differs" for step in steps if was.pipeline.get(step) != now.pipeline.get(step)]
+    if change.reasons:
         change.everything = True
         return change
     if was.decoder != now.decoder:
         change.decodes_otherwise = True
-        change.words.append("the decoder differs, which changes no id")
+        change.reasons.append("the decoder differs, which changes no id")
     # Where a model has a special token among its pieces, text is encoded as if it had not.
     pieces = [
         canonical_spec.vocabulary.keys() - encoder.reserved.keys()
@@ -74,24 +74,24 @@ def compare(old: Encoder, new: Encoder) -> Change:
 
     matched = [rule["id"] for text, rule in was.added.items() if text not in old.reserved]
     used = np.array([*map(was.vocabulary.__getitem__, pieces[0]), *matched, *old.unknown], np.int64)
-    moved = int(np.count_nonzero((change.table[used] != used) & (change.table[used] >= 0)))
+    moved = int(np.count_nonzero((change.id_map[used] != used) & (change.id_map[used] >= 0)))
     change.renumbered = moved > 0
     change.tell(moved, "token(s) have other ids")
     return change
 
 
-def _table(old: Encoder, new: Encoder, was: CanonicalSpec, now: CanonicalSpec) -> Ids:
-    table = np.full(old.backend.size, -1, np.int32)
+def _map_ids(old: Encoder, new: Encoder, was: CanonicalSpec, now: CanonicalSpec) -> Ids:
+    id_map = np.full(old.backend.size, -1, np.int32)
     if was.vocabulary == now.vocabulary:
         ids = np.fromiter(was.vocabulary.values(), np.int32)
-        table[ids] = ids
+        id_map[ids] = ids
     else:
-        table[list(was.vocabulary.values())] = [now.vocabulary.get(text, -1) for text in was.vocabulary]
+        id_map[list(was.vocabulary.values())] = [now.vocabulary.get(text, -1) for text in was.vocabulary]
     for text, rule in was.added.items():
-        table[rule["id"]] = now.added[text]["id"] if text in now.added else now.vocabulary.get(text, -1)
+        id_map[rule["id"]] = now.added[text]["id"] if text in now.added else now.vocabulary.get(text, -1)
     if old.backend.unknown_id is not None and new.backend.unknown_id is not None:
-        table[old.backend.unknown_id] = new.backend.unknown_id
-    return table
+        id_map[old.backend.unknown_id] = new.backend.unknown_id
+    return id_map
 
 
 def _compare_models(
@@ -130,7 +130,7 @@ def _compare_merges(
     hidden = (was.vocabulary.keys() - before) ^ (now.vocabulary.keys() - after)
     if hidden and any(not hidden.isdisjoint((*m, merges.joined(m, prefix))) for m in (*was.merges, *now.merges)):
         change.everything = True
-        change.words.append("a token that merges make or use is special in only one of them")
+        change.reasons.append("a token that merges make or use is special in only one of them")
     is_plain = not (prefix or suffix or was.settings.get("byte_fallback"))
     found = merges.compare(was.merges, now.merges, prefix, may_reduce=is_plain and before == after)
     change.tell(len(found.added), "merge(s) were added or moved")

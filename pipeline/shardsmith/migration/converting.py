@@ -16,14 +16,14 @@ from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
-from shardsmith.migration.affected import Finder
+from shardsmith.migration.affected import AffectedRowFinder
 from shardsmith.migration.change import Change, compare
-from shardsmith.migration.decoding import decoded, without_unknown
+from shardsmith.migration.decoding import decode_ids, drop_unknown
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import ReadOptions
 from shardsmith.steps import tokens
 from shardsmith.steps.roundtrip import check_roundtrip
-from shardsmith.steps.text import decode
+from shardsmith.steps.text import decode_utf8
 from shardsmith.tokenizer.loading import load
 
 
@@ -57,8 +57,8 @@ class ConvertingFlow(Flow):
         return self.old.wanted
 
     @cached_property
-    def _finder(self) -> Finder:
-        return Finder(replace(self.change, decodes_otherwise=False), self.old.encoder.vocabulary)
+    def _finder(self) -> AffectedRowFinder:
+        return AffectedRowFinder(replace(self.change, decodes_otherwise=False), self.old.encoder.vocabulary)
 
     @cached_property
     def _special(self) -> Ids:
@@ -69,7 +69,7 @@ class ConvertingFlow(Flow):
     @cached_property
     def _table(self) -> Ids:
         """BOS and EOS go by their role, and any other token by its spelling."""
-        table, was, now = self.change.table.copy(), self.old.encoder.roles, self.encoder.roles
+        table, was, now = self.change.id_map.copy(), self.old.encoder.roles, self.encoder.roles
         if was.bos is not None and now.bos is not None:
             table[was.bos] = now.bos
         table[was.eos] = now.eos
@@ -98,7 +98,7 @@ class ConvertingFlow(Flow):
             for row, at in batch.first_in_row(special[self._table[batch.ids[special]] < 0]).items()
         }
         batch = ledger.drop(batch.with_column("opened", opened), "token_missing", details)
-        affected = self._finder.affected(batch)
+        affected = self._finder.find(batch)
         held, redone = batch.filter(~affected), self._encode_again(batch.filter(affected), ledger)
         ledger.carried["retokenized"] += len(redone)
         parts = [replace(held, ids=self._table.take(held.ids)), redone]
@@ -120,7 +120,7 @@ class ConvertingFlow(Flow):
         owner, is_token = batch.rows_of(bounds[:-1]), among(batch.ids[bounds[:-1]], self._special)
         columns = {"source": pa.repeat("", len(owner)), "row": np.arange(len(owner))}
         stretches = Batch(pa.record_batch(columns), batch.ids, bounds).filter(~is_token)
-        texts = decoded(stretches, self.old.encoder)
+        texts = decode_ids(stretches, self.old.encoder)
         if batch.has("text"):
             # The original, where the row has it and is nothing but it.
             whole = (np.bincount(owner, minlength=len(batch)) == 2) & batch.flags(STARTS) & batch.flags(ENDS)
@@ -129,7 +129,7 @@ class ConvertingFlow(Flow):
 
         trial, encoder = Ledger(), self.encoder
         done = encoder.encode(
-            decode(without_unknown(Batch.of_rows(stretches.rows.append_column("text", texts)), trial), trial), trial
+            decode_utf8(drop_unknown(Batch.of_rows(stretches.rows.append_column("text", texts)), trial), trial), trial
         )
         done = check_roundtrip(done, encoder.backend, encoder.vocabulary, 1.0, trial)
         done = tokens.check_inside(done, encoder.forbidden, trial)

@@ -9,13 +9,13 @@ from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.vocabulary import UNKNOWN, without_first_space
 
 
-def bodies(documents: Batch, encoder: Encoder) -> Batch:
+def strip_bos_eos(documents: Batch, encoder: Encoder) -> Batch:
     """Framed documents without their BOS and EOS."""
     heads = documents.flags(STARTS) & (encoder.roles.bos is not None)
     return documents.trim(heads.astype(np.int64), documents.flags(ENDS).astype(np.int64))
 
 
-def decoded(batch: Batch, encoder: Encoder) -> pa.Array:
+def decode_ids(batch: Batch, encoder: Encoder) -> pa.Array:
     """Bytes. For a row that is `exact`, this is the very text that was encoded."""
     backend = encoder.backend
     if not backend.joins_pieces:
@@ -24,12 +24,12 @@ def decoded(batch: Batch, encoder: Encoder) -> pa.Array:
     return without_first_space(spelled) if backend.strips_space else spelled
 
 
-def as_text_rows(documents: Batch, encoder: Encoder) -> Batch:
+def decode_documents(documents: Batch, encoder: Encoder) -> Batch:
     rows = documents.rows.select([name for name in ("source", "row", "id") if documents.has(name)])
-    return Batch.of_rows(rows.append_column("text", decoded(bodies(documents, encoder), encoder)))
+    return Batch.of_rows(rows.append_column("text", decode_ids(strip_bos_eos(documents, encoder), encoder)))
 
 
-def without_unknown(rows: Batch, ledger: Ledger) -> Batch:
+def drop_unknown(rows: Batch, ledger: Ledger) -> Batch:
     """Decoded text has a byte that no text has wherever the old tokenizer did not know a character."""
     data, starts = raw_bytes(rows.rows["text"])
     lost = np.unique(starts.searchsorted(np.flatnonzero(data == UNKNOWN[0]), "right") - 1).tolist()

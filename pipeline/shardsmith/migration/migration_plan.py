@@ -16,10 +16,10 @@ from shardsmith.core.ledger import Ledger
 from shardsmith.core.results import Comparison, Example
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import ManifestHeader
-from shardsmith.migration.decoding import as_text_rows, bodies
+from shardsmith.migration.decoding import decode_documents, strip_bos_eos
 from shardsmith.migration.rewriting import MigrationFlow
 from shardsmith.migration.stored import stored_documents
-from shardsmith.migration.verdict import Side, judge
+from shardsmith.migration.verdict import Setup, judge_change
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.files.fetching import TEMPLATE_FILES
 from shardsmith.tokenizer.special import NoSuchToken, Unsettled
@@ -83,8 +83,8 @@ class MigrationPlan:
                 f"{output.folder} holds conversations, but {fresh.encoder.spec.name} has no chat template. "
                 "Give one with --chat-template."
             )
-        sides = Side(old, manifest.recipe, chats[0]), Side(fresh.encoder, fresh.recipe, chats[1])
-        judgement = judge(manifest, *sides, will_write=bool(settings["output"]))
+        sides = Setup(old, manifest.recipe, chats[0]), Setup(fresh.encoder, fresh.recipe, chats[1])
+        judgement = judge_change(manifest, *sides, will_write=bool(settings["output"]))
         self.flow = MigrationFlow(
             fresh.encoder,
             fresh.recipe,
@@ -102,7 +102,7 @@ class MigrationPlan:
             path=str(self.output.folder),
             old_tokenizer=manifest.tokenizer,
             tokenizer=self.flow.encoder.spec.name,
-            changes=judgement.words,
+            changes=judgement.reasons,
             documents=manifest.counts.kept,
         )
         if with_estimate and judgement.verdict == "partial":
@@ -129,12 +129,12 @@ class MigrationPlan:
         known = affected.filter(affected.flags("exact", default=True) & (not is_chat))
         if not len(known):
             return len(affected), []
-        before, after = bodies(known, old), flow.encode(as_text_rows(known, old), Ledger())
+        before, after = strip_bos_eos(known, old), flow.encode(decode_documents(known, old), Ledger())
         same = 0
         examples: list[Example] = []
         for at, place in enumerate(before.rows["row"].to_numpy().searchsorted(after.rows["row"].to_numpy()).tolist()):
             was, now = before.sequence(place), after.sequence(at)
-            if np.array_equal(mapped := flow.judgement.change.table.take(was), now):
+            if np.array_equal(mapped := flow.judgement.change.id_map.take(was), now):
                 same += 1
             elif len(examples) < _EXAMPLES:
                 first = max(len(os.path.commonprefix([mapped.tolist(), now.tolist()])) - 1, 0)  # noqa: RUF071

@@ -15,8 +15,8 @@ from shardsmith.core.batch import Batch, Flags, Ids, in_row_order, raw_bytes
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import REJECT_SCHEMA, Ledger
 from shardsmith.dataset.schema import Record
-from shardsmith.migration.affected import Finder
-from shardsmith.migration.decoding import as_text_rows, bodies, without_unknown
+from shardsmith.migration.affected import AffectedRowFinder
+from shardsmith.migration.decoding import decode_documents, drop_unknown, strip_bos_eos
 from shardsmith.migration.source_rows import SourceRows
 from shardsmith.migration.stored import stored_documents
 from shardsmith.migration.verdict import Judgement
@@ -82,13 +82,13 @@ class MigrationFlow(Flow):
     """For the driver. Source -> its old units, and whether it is there. Other files are tokenized anew."""
 
     @cached_property
-    def finder(self) -> Finder:
-        return Finder(self.judgement.change, self.old.encoder.vocabulary)
+    def finder(self) -> AffectedRowFinder:
+        return AffectedRowFinder(self.judgement.change, self.old.encoder.vocabulary)
 
     @cached_property
     def _table(self) -> Ids | None:
         """None if no stored id changes."""
-        table = self.judgement.change.table
+        table = self.judgement.change.id_map
         if self.old.recipe.dtype == self.recipe.dtype and ((table == np.arange(len(table))) | (table < 0)).all():
             return None
         return table.astype(self.recipe.dtype)
@@ -135,10 +135,10 @@ class MigrationFlow(Flow):
 
     def affected(self, documents: Batch, is_chat: bool) -> Flags:
         judgement = self.judgement
-        affected = self.finder.affected(documents) | (is_chat and judgement.redo_chat)
+        affected = self.finder.find(documents) | (is_chat and judgement.redo_chat)
         if judgement.redo_inexact and len(documents):
             allowed = np.array([self.old.encoder.backend.special[text] for text in self.old.recipe.allow_special])
-            unframed = bodies(documents, self.old.encoder)
+            unframed = strip_bos_eos(documents, self.old.encoder)
             affected |= ~documents.flags("exact") | unframed.holding(unframed.positions(allowed))
         return affected
 
@@ -183,10 +183,12 @@ class MigrationFlow(Flow):
 
     def _finish(self, step: _Step, unit: EarlierUnit) -> tuple[Batch, Batch, float, Ledger]:
         ledger, is_chat = Ledger(), unit.layout.columns.needs_template
-        inputs = [*step.from_source, *([as_text_rows(step.recovered, self.old.encoder)] if len(step.recovered) else [])]
+        inputs = list(step.from_source)
+        if len(step.recovered):
+            inputs.append(decode_documents(step.recovered, self.old.encoder))
         made = [self.apply(rows, unit, ledger) for rows in step.from_source]
         if len(step.recovered):
-            made.append(self.apply(without_unknown(inputs[-1], ledger), unit, ledger))
+            made.append(self.apply(drop_unknown(inputs[-1], ledger), unit, ledger))
             # Text that came from ids is the original only if they had spelled it exactly.
             exact = step.recovered.rows["row"].filter(step.recovered.rows["exact"])
             made[-1] = made[-1].with_column(

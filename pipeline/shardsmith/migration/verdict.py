@@ -15,7 +15,7 @@ _REWRITES = re.compile(r"[|.]\s*(replace|translate|upper|lower|title|capitalize|
 
 
 @dataclass(frozen=True)
-class Side:
+class Setup:
     encoder: Encoder
     recipe: Recipe
     chat: Chat | None
@@ -24,7 +24,7 @@ class Side:
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict
-    words: list[str]
+    reasons: list[str]
     change: Change
     redo_chat: bool
     """Whether every conversation must be rendered again."""
@@ -39,25 +39,27 @@ def _named(token: Token | None) -> str:
     return f"{token.text!r} = {token.id}" if token else "none"
 
 
-def judge(manifest: ManifestHeader, old: Side, new: Side, will_write: bool) -> Judgement:
+def judge_change(manifest: ManifestHeader, old: Setup, new: Setup, will_write: bool) -> Judgement:
     change = compare(old.encoder, new.encoder)
-    words = list(change.words)
+    reasons = list(change.reasons)
     library = old.encoder.backend.identity()["library"]
     if manifest.recipe.tokenizer.get("library") != library:
         # They differ only on rare characters, so the shards hold. But a new output names this library as its maker.
         change.everything |= will_write
-        words.append(
+        reasons.append(
             f"the shards were made with {manifest.recipe.tokenizer.get('library')} and this is {library}, "
             "so a new output would have every document encoded again"
         )
 
     was, now = old.encoder.spec.special, new.encoder.spec.special
     roles = {"BOS": (was.bos, now.bos), "EOS": (was.eos, now.eos), "pad": (was.pad, now.pad)}
-    words += [f"{role} was {_named(a)} and is {_named(b)}" for role, (a, b) in roles.items() if _named(a) != _named(b)]
+    reasons += [
+        f"{role} was {_named(a)} and is {_named(b)}" for role, (a, b) in roles.items() if _named(a) != _named(b)
+    ]
     reframed = (old.recipe.bos_id, old.recipe.eos_id) != (new.recipe.bos_id, new.recipe.eos_id)
     repadded = bool(old.recipe.pad_to) and old.recipe.pad_id != new.recipe.pad_id
     if retyped := old.recipe.dtype != new.recipe.dtype:
-        words.append(f"ids were stored as {old.recipe.dtype} and will be {new.recipe.dtype}")
+        reasons.append(f"ids were stored as {old.recipe.dtype} and will be {new.recipe.dtype}")
     # A text that spelled its own BOS or EOS has lost it to the frame.
     frame = [token.text for token in (was.bos, was.eos, now.bos, now.eos) if token]
     respelled = [_named(token) for token in (was.bos, was.eos)] != [_named(token) for token in (now.bos, now.eos)]
@@ -65,38 +67,40 @@ def judge(manifest: ManifestHeader, old: Side, new: Side, will_write: bool) -> J
 
     redo_chat = chat_renumbered = False
     if old.chat and new.chat:
-        chat_words, chat_renumbered = _of_chat(old.chat, new.chat, change.special)
-        words += chat_words
+        chat_reasons, chat_renumbered = _of_chat(old.chat, new.chat, change.special)
+        reasons += chat_reasons
         # The shards still suit the tokenizer. But a new output has the masks of a fresh run.
         is_outdated = manifest.chat is not None and manifest.chat.masking != old.chat.recipe.masking
         if is_outdated:
-            words.append("the conversations were masked by earlier rules, so a new output would have them masked again")
+            reasons.append(
+                "the conversations were masked by earlier rules, so a new output would have them masked again"
+            )
         framed_by_us = FORMATS[old.recipe.format].scans_for_eos or old.chat.recipe.adds_bos
         # A turn that was too long may now fit, and a shard holds nothing of it.
         redo_chat = (
-            bool(chat_words) or (respelled and framed_by_us) or (change.is_partial and bool(old.recipe.max_length))
+            bool(chat_reasons) or (respelled and framed_by_us) or (change.is_partial and bool(old.recipe.max_length))
         )
         redo_chat |= is_outdated and will_write
     has_text = not manifest.chat or manifest.conversations < manifest.counts.kept
 
-    verdict: Verdict = "metadata" if words else "identical"
+    verdict: Verdict = "metadata" if reasons else "identical"
     if change.everything or (redo_chat and not has_text):
         verdict = "retokenize"
     elif change.is_partial or redo_chat or redo_inexact:
         verdict = "partial"
     elif change.renumbered or chat_renumbered or (reframed and has_text) or repadded or retyped:
         verdict = "remap"
-    return Judgement(verdict, words, change, redo_chat, redo_inexact)
+    return Judgement(verdict, reasons, change, redo_chat, redo_inexact)
 
 
 def _of_chat(old: Chat, new: Chat, special: set[str]) -> tuple[list[str], bool]:
     """What may change a rendering or its mask; and whether a token that the template writes has another id."""
-    words = ["the chat template or its settings differ"] * (old.recipe != new.recipe)
+    reasons = ["the chat template or its settings differ"] * (old.recipe != new.recipe)
     differing = special | (old.tokens.keys() ^ new.tokens.keys()) | (old.stops ^ new.stops)
     if written := sorted(text for text in differing if _may_write(old, text)):
-        words.append(f"the chat template may write {written[0]!r}, which has another role or rule")
+        reasons.append(f"the chat template may write {written[0]!r}, which has another role or rule")
     moved = (text for text in old.tokens.keys() & new.tokens.keys() if old.tokens[text] != new.tokens[text])
-    return words, any(_may_write(old, text) for text in moved)
+    return reasons, any(_may_write(old, text) for text in moved)
 
 
 def _may_write(chat: Chat, token: str) -> bool:
@@ -108,4 +112,4 @@ def _may_write(chat: Chat, token: str) -> bool:
     ends = "|".join(re.escape(token[cut:]) for cut in range(1, len(token)))
     if re.search(f"({starts})['\"{{%]", source) and re.search(f"(['\"}}]|%\\w)({ends})", source):
         return True
-    return bool(_REWRITES.search(source)) and token[:1] in chat.marks.spellings.sub("", source)
+    return bool(_REWRITES.search(source)) and token[:1] in chat.sentinels.token_pattern.sub("", source)

@@ -48,11 +48,11 @@ def pack(settings: Settings, show_progress: bool) -> Packing:
     is_done = _is_all(finished, packable)
     written = []
     if not (is_done and store.is_committed(_manifest(packable, finished), finished, frozen)):
-        hands = [] if is_done else shuffle.first_hands()
+        units = [] if is_done else shuffle.first_round()
         is_new, had_folder = (output / RECIPE_FILE).read() is None, output.is_folder()
         with store.claimed(frozen):
             try:
-                written = shuffle.carry_out(hands, finished) if hands else []
+                written = shuffle.carry_out(units, finished) if units else []
             except DataError:
                 # Bad input shows only when it is read, and is to leave nothing behind.
                 if is_new:
@@ -90,29 +90,29 @@ class _Shuffle:
         )
         self.executor = self._executors.choose([])
 
-    def first_hands(self) -> list[partitioning.MapUnit]:
-        hands = self._plan.first_hands()
-        self._executors.check(hands)
-        return hands
+    def first_round(self) -> list[partitioning.MapUnit]:
+        units = self._plan.first_round()
+        self._executors.check(units)
+        return units
 
-    def carry_out(self, hands: list[partitioning.MapUnit], finished: list[Record]) -> list[Record]:
+    def carry_out(self, units: list[partitioning.MapUnit], finished: list[Record]) -> list[Record]:
         packable, spills, has_id = self._packable, self._spills, False
         try:
-            while hands:
-                dealt = self._run(
-                    "Shuffling", MapTask(spills, packable.packing, partitioning.WINDOW_TOKENS * 3 // 2), hands
+            while units:
+                outputs = self._run(
+                    "Shuffling", MapTask(spills, packable.packing, partitioning.WINDOW_TOKENS * 3 // 2), units
                 )
-                has_id |= any(each.has_id for each in dealt)
-                if hands := self._plan.next_hands(hands, [each.segments for each in dealt]):
-                    spills.clear(but=self._plan.spills(hands))
-            slots = list(self._plan.slots())
-            if not any(slot.split == "train" for slot in slots):
+                has_id |= any(each.has_id for each in outputs)
+                if units := self._plan.next_round(units, [each.segments for each in outputs]):
+                    spills.clear(but=self._plan.live_spills(units))
+            shards = list(self._plan.reduce_units())
+            if not any(unit.split == "train" for unit in shards):
                 raise DataError("Every document is held out, so none is left to train on. Lower --val-fraction.")
             done = {(record.source, record.part) for record in finished}
-            filling = ReduceTask(
+            reduce_task = ReduceTask(
                 spills, packable.packing, replace(packable.spec, has_id=has_id), packable.lead.head.chat
             )
-            return self._run("Packing", filling, [slot for slot in slots if (slot.split, slot.index) not in done])
+            return self._run("Packing", reduce_task, [unit for unit in shards if (unit.split, unit.index) not in done])
         finally:
             self._executors.ray.close()
             # After a failure of the storage, this one would hide the first.

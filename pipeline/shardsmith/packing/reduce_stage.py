@@ -13,7 +13,7 @@ from shardsmith.dataset.schema import FORMAT_VERSION, Record, length_histogram, 
 from shardsmith.dataset.shard_writer import Publisher, publish_record
 from shardsmith.executors.task import Advance, Task, libraries
 from shardsmith.formats.base import ShardSpec
-from shardsmith.packing.rows import arranged
+from shardsmith.packing.rows import arrange_rows
 from shardsmith.shuffle.partitioning import ReduceUnit
 from shardsmith.shuffle.spill import Spills
 
@@ -41,7 +41,9 @@ class ReduceTask(Task[ReduceUnit, Record]):
                 counts.append(_counts(documents))
                 histogram += length_histogram(documents.lengths)
                 conversations += documents.rows[CHAT].true_count
-                for rows in arranged(documents, self.recipe, spec.recipe.pad_id, f"{slot.split} {slot.index} {number}"):
+                for rows in arrange_rows(
+                    documents, self.recipe, spec.recipe.pad_id, f"{slot.split} {slot.index} {number}"
+                ):
                     open_shard.writer.write(rows)
                     open_shard.sequences += len(rows)
                     if self.recipe.seq_len:

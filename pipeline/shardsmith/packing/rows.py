@@ -11,14 +11,14 @@ from shardsmith.core.recipe import PackRecipe
 from shardsmith.formats.parquet import GROUP_TOKENS
 from shardsmith.formats.provenance import SEQ_LENGTHS
 from shardsmith.packing.best_fit import best_fit
-from shardsmith.shuffle.rng import shuffled
-from shardsmith.steps.padding import padded
+from shardsmith.shuffle.rng import permutation
+from shardsmith.steps.padding import pad_right
 from shardsmith.steps.tokens import cut
 
 
-def arranged(documents: Batch, recipe: PackRecipe, pad_id: int, key: str) -> Iterator[Batch]:
+def arrange_rows(documents: Batch, recipe: PackRecipe, pad_id: int, key: str) -> Iterator[Batch]:
     """Only bounds and places are computed for all of them. Ids are copied a row group at a time."""
-    order, length = shuffled(len(documents), recipe.seed, key), recipe.seq_len
+    order, length = permutation(len(documents), recipe.seed, key), recipe.seq_len
     if length is None:
         bounds = portion_bounds(offsets_of(documents.lengths[order]), GROUP_TOKENS)
         yield from map(documents.take, np.split(order, bounds[1:-1]))
@@ -35,13 +35,13 @@ def arranged(documents: Batch, recipe: PackRecipe, pad_id: int, key: str) -> Ite
     else:
         rows = best_fit(pieces.lengths[order], length)
         # Bins come by the length of their longest piece, and those of a long document side by side.
-        rows = shuffled(int(rows.max()) + 1, recipe.seed, key, "rows")[rows]
+        rows = permutation(int(rows.max()) + 1, recipe.seed, key, "rows")[rows]
         order = order[(rows * len(rows) + np.arange(len(rows))).argsort()]
     bounds = offsets_of(np.bincount(rows))
     step = -(-GROUP_TOKENS // length)
     for first, stop in itertools.pairwise([*range(0, len(bounds) - 1, step), len(bounds) - 1]):
         group = pieces.take(order[bounds[first] : bounds[stop]])
-        yield padded(_as_rows(group, bounds[first : stop + 1] - bounds[first], length), length, pad_id)
+        yield pad_right(_as_rows(group, bounds[first : stop + 1] - bounds[first], length), length, pad_id)
 
 
 def _as_rows(pieces: Batch, bounds: Offsets, length: int) -> Batch:

@@ -16,7 +16,7 @@ from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.executors.task import Advance, Task
 from shardsmith.formats import provenance
 from shardsmith.shuffle.partitioning import InputShard, MapUnit
-from shardsmith.shuffle.rng import draws, is_held_out, shuffled
+from shardsmith.shuffle.rng import is_held_out, permutation, random_bits
 from shardsmith.shuffle.spill import CARRIED, SEGMENT, Segments, Spills
 from shardsmith.sources.reading import check_sums, check_unchanged, damaged
 
@@ -37,14 +37,14 @@ class MapTask(Task[MapUnit, MapOutput]):
     def check_node(self) -> None:
         self.spills.check_node()
 
-    def process(self, hand: MapUnit, advance: Advance, each: Map = map) -> MapOutput:
-        segments = {split: [np.empty(0, SEGMENT)] for split in hand.piles}
-        has_id, spill = False, hand.number * _SPILLS_OF_HAND
-        for documents, sides in self._loads(hand, advance):
+    def process(self, unit: MapUnit, advance: Advance, each: Map = map) -> MapOutput:
+        segments = {split: [np.empty(0, SEGMENT)] for split in unit.piles}
+        has_id, spill = False, unit.number * _SPILLS_OF_HAND
+        for documents, sides in self._loads(unit, advance):
             has_id |= documents.rows["id"].null_count < len(documents)
             for split, chosen in sides.items():
                 if chosen.any():
-                    piles = self._deal(documents, np.flatnonzero(chosen), hand.piles[split], spill)
+                    piles = self._deal(documents, np.flatnonzero(chosen), unit.piles[split], spill)
                     segments[split].append(self.spills.write(spill, piles))
                     spill += 1
         return MapOutput({split: np.concatenate(parts) for split, parts in segments.items()}, has_id)
@@ -55,11 +55,11 @@ class MapTask(Task[MapUnit, MapOutput]):
         Lots for each document would leave the piles' sizes to chance. Here they are even to within a document,
         and as the circle is turned at random, a long document is still as likely to land in any pile.
         """
-        order = chosen[shuffled(len(chosen), self.recipe.seed, spill)]
+        order = chosen[permutation(len(chosen), self.recipe.seed, spill)]
         offsets = offsets_of(documents.lengths[order])
         tokens = int(offsets[-1])
         middles = (
-            (offsets[:-1] + offsets[1:]) // 2 + int(draws(1, self.recipe.seed, spill, "turn")[0]) % tokens
+            (offsets[:-1] + offsets[1:]) // 2 + int(random_bits(1, self.recipe.seed, spill, "turn")[0]) % tokens
         ) % tokens
         order, middles = (np.roll(each, -middles.argmin()) for each in (order, middles))
         cuts = (bounds[0] + middles * (bounds[-1] - bounds[0]) // tokens).searchsorted(bounds[1:-1])
@@ -67,12 +67,12 @@ class MapTask(Task[MapUnit, MapOutput]):
             if len(rows):
                 yield window, documents.take(rows)
 
-    def _loads(self, hand: MapUnit, advance: Advance) -> Iterator[tuple[Batch, dict[Split, Flags]]]:
+    def _loads(self, unit: MapUnit, advance: Advance) -> Iterator[tuple[Batch, dict[Split, Flags]]]:
         """As many documents at a time as are dealt together, and which of them belong to each split."""
-        if hand.segments is not None:
-            documents = self.spills.read(hand.segments)
-            yield documents, dict.fromkeys(hand.piles, np.ones(len(documents), bool))
-            advance(hand.part.size, len(documents.ids))
+        if unit.segments is not None:
+            documents = self.spills.read(unit.segments)
+            yield documents, dict.fromkeys(unit.piles, np.ones(len(documents), bool))
+            advance(unit.part.size, len(documents.ids))
             return
         held: list[Batch] = []
         held_out: list[Flags] = []
@@ -83,7 +83,7 @@ class MapTask(Task[MapUnit, MapOutput]):
             held_out.clear()
             return documents, {"train": ~val, "val": val}
 
-        for source in hand.sources:
+        for source in unit.sources:
             for documents in self._documents(source):
                 held.append(documents)
                 held_out.append(is_held_out(documents, self.recipe.val_fraction))

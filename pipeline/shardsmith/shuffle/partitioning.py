@@ -88,7 +88,7 @@ class ShufflePlan:
         }
         self._numbers = itertools.count()
 
-    def first_hands(self) -> list[MapUnit]:
+    def first_round(self) -> list[MapUnit]:
         piles = {split: _divided(side.windows) for split, side in self._sides.items()}
         groups = (self._sources[span] for span in _spans([source.tokens for source in self._sources]))
         return [
@@ -96,21 +96,21 @@ class ShufflePlan:
             for group in groups
         ]
 
-    def next_hands(self, hands: list[MapUnit], dealt: list[dict[Split, Segments]]) -> list[MapUnit]:
+    def next_round(self, map_units: list[MapUnit], outputs: list[dict[Split, Segments]]) -> list[MapUnit]:
         """Take in what these hands were dealt into, and give those of the next round, if one is needed."""
         following = []
         for split, side in self._sides.items():
-            segments = np.concatenate([np.empty(0, SEGMENT), *(each[split] for each in dealt if split in each)])
+            segments = np.concatenate([np.empty(0, SEGMENT), *(each[split] for each in outputs if split in each)])
             # Workers finish in any order.
             segments = segments[np.lexsort([segments["spill"], segments["window"]])]
             tokens = int(segments["tokens"].sum())
-            if hands[0].sources and tokens > 1.5 * len(side.windows) * min(self._shard_tokens, WINDOW_TOKENS):
+            if map_units[0].sources and tokens > 1.5 * len(side.windows) * min(self._shard_tokens, WINDOW_TOKENS):
                 # The copies of a document all go to one side, which can so get far more than its share.
                 side = self._sides[split] = _Side.holding(tokens, self._shard_tokens)
                 side.piles[side.windows] = segments
             else:
                 windows = np.ascontiguousarray(segments["window"])
-                for bounds in dict.fromkeys(tuple(hand.piles.get(split, ())) for hand in hands):
+                for bounds in dict.fromkeys(tuple(unit.piles.get(split, ())) for unit in map_units):
                     for first, stop in itertools.pairwise(bounds):
                         side.piles[range(first, stop)] = segments[slice(*windows.searchsorted([first, stop]))]
             for wide in [pile for pile in side.piles if len(pile) > 1]:
@@ -121,13 +121,13 @@ class ShufflePlan:
                 ]
         return following
 
-    def spills(self, hands: list[MapUnit]) -> set[int]:
+    def live_spills(self, map_units: list[MapUnit]) -> set[int]:
         """Those that are still needed."""
         piles = [pile for side in self._sides.values() for pile in side.piles.values()]
-        piles += [hand.segments for hand in hands if hand.segments is not None]
+        piles += [unit.segments for unit in map_units if unit.segments is not None]
         return set(np.unique(np.concatenate([pile["spill"] for pile in piles])).tolist())
 
-    def slots(self) -> Iterator[ReduceUnit]:
+    def reduce_units(self) -> Iterator[ReduceUnit]:
         """There are fewer than planned where few and long documents leave a shard with none."""
         for split, side in self._sides.items():
             shards: dict[int, list[Segments]] = {}

@@ -10,15 +10,15 @@ from shardsmith.core.batch import Batch, Flags, Offsets
 from shardsmith.core.digests import digest
 
 
-def draws(count: int, *key: object) -> NDArray[np.uint64]:
+def random_bits(count: int, *key: object) -> NDArray[np.uint64]:
     """NumPy keeps the raw stream of a generator the same in every release, and nothing that is built on it."""
     return np.random.PCG64(int(digest(" ".join(map(str, key)).encode()), 16)).random_raw(count)
 
 
-def shuffled(count: int, *key: object) -> Offsets:
+def permutation(count: int, *key: object) -> Offsets:
     # With its place in the low bits no two values tie, and sorting values is much faster than sorting places.
     low = np.uint64((1 << count.bit_length()) - 1)
-    order: Offsets = (np.sort(draws(count, *key) & ~low | np.arange(count, dtype=np.uint64)) & low).view(np.int64)
+    order: Offsets = (np.sort(random_bits(count, *key) & ~low | np.arange(count, dtype=np.uint64)) & low).view(np.int64)
     return order
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from shardsmith.core.batch import ENDS, Batch, among, equal, run_lengths
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import TokenRows
-from shardsmith.steps.filler import Filler
+from shardsmith.steps.filler import FillerRun
 from shardsmith.steps.labels import leaves_untrained, train_eos
 from shardsmith.steps.padding import PadSpec, strip_masked, strip_unmasked
 from shardsmith.steps.tokens import edge_runs
@@ -26,8 +26,8 @@ class TruncationSpike(NamedTuple):
     rows: int
     unclosed: int
     """Those of them that do not end in EOS."""
-    of: int
-    telling: bool
+    sample_rows: int
+    is_conclusive: bool
     """Whether it is enough to stop a repair. Short rows may all have one length by design."""
 
     @property
@@ -39,15 +39,15 @@ class Conventions(NamedTuple):
     """What a file's first rows show."""
 
     pad_spec: PadSpec | None = None
-    filler: PadSpec | None = None
+    suspected_pad: PadSpec | None = None
     """An ordinary id that looks like padding."""
     spike: TruncationSpike | None = None
-    ending: int | None = None
+    other_eos: int | None = None
     chunk: int | None = None
     leaves_untrained: bool = False
-    between: int | None = None
+    inner_pad_id: int | None = None
     """An id that pads between documents."""
-    run: Filler | None = None
+    filler: FillerRun | None = None
     """A run of one id that seems to be no text."""
     is_complete: bool = False
     """Whether the survey saw every row of the file."""
@@ -58,7 +58,7 @@ def sniff(batch: Batch, roles: Roles, stated: TokenRows, chunked_tokens: int | N
     chunk = _chunk_size(batch, chunked_tokens, roles.eos) if chunked_tokens else None
     masked = batch.attention is not None and not batch.attention.all()
     batch = strip_masked(batch, roles, None, Ledger())
-    pad_spec = filler = None
+    pad_spec = suspected_pad = None
     if not masked and len(batch.ids):
         windows = bool(stated.windows)
         if isinstance(stated.input_pad_id, int):
@@ -69,11 +69,11 @@ def sniff(batch: Batch, roles: Roles, stated: TokenRows, chunked_tokens: int | N
         ):
             pad_spec = common
         elif stated.input_pad_id is None:
-            filler = common
+            suspected_pad = common
     batch = strip_unmasked(batch, roles, pad_spec, stated, Ledger())
     batch = train_eos(batch, roles.eos, Ledger())
     spike = None if chunk else _pile_up(batch, roles.eos)
-    return Conventions(pad_spec, filler, spike, _other_ending(batch, roles), chunk, leaves_untrained(batch))
+    return Conventions(pad_spec, suspected_pad, spike, _other_ending(batch, roles), chunk, leaves_untrained(batch))
 
 
 def _common_padder(batch: Batch, roles: Roles, windows: bool) -> PadSpec | None:
@@ -147,8 +147,8 @@ def _pile_up(batch: Batch, eos: int) -> TruncationSpike | None:
         or longest < _SHORTEST_PILE
     ):
         return None
-    telling = longest >= (_SHORTEST_CUT if len(rows) < len(batch) or eos in batch.ids else _SHORTEST_WINDOW)
-    return TruncationSpike(longest, len(rows), int(np.count_nonzero(closing[rows] == 0)), len(batch), telling)
+    is_conclusive = longest >= (_SHORTEST_CUT if len(rows) < len(batch) or eos in batch.ids else _SHORTEST_WINDOW)
+    return TruncationSpike(longest, len(rows), int(np.count_nonzero(closing[rows] == 0)), len(batch), is_conclusive)
 
 
 def _other_ending(batch: Batch, roles: Roles) -> int | None:

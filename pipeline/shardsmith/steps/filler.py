@@ -5,7 +5,7 @@ reported, and stripped once the user has named the id.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ _UNLIKELY = 1e6
 _PLACEHOLDER = re.compile(r"image|img|video|audio|vision|patch", re.IGNORECASE)
 
 
-class Filler(NamedTuple):
+class FillerRun(NamedTuple):
     """A run of one id that seems to be no text."""
 
     id: int
@@ -40,13 +40,13 @@ class Filler(NamedTuple):
     """Whether text stands on both sides of it, so that stripping it would hide a gap in a document."""
 
 
-class Source(NamedTuple):
+class FileTraits(NamedTuple):
     """What is known of the file that rows come from."""
 
     is_flat: bool = False
     """Whether its documents were found by their delimiter, so that a row starts with what follows the last one."""
     windows: bool = False
-    pad_spec: int | None = None
+    pad_id: int | None = None
     """An id that is known to pad between its documents."""
     last_filler: int | None = None
     """The id that fills the end of the file."""
@@ -82,10 +82,10 @@ def _inner(batch: Batch, wanted: Ids, opener: int | None, eos: int) -> Offsets:
     return np.flatnonzero(flags)
 
 
-def _gap_runs(batch: Batch, encoder: Encoder, source: Source) -> _Runs | None:
+def _gap_runs(batch: Batch, encoder: Encoder, traits: FileTraits) -> _Runs | None:
     """The runs that may be padding: of special ids, after an EOS inside a row, and at the start of a row."""
     roles, ids = encoder.roles, batch.ids
-    named = [] if source.pad_spec is None else [source.pad_spec]
+    named = [] if traits.pad_id is None else [traits.pad_id]
     at = _inner(batch, np.array([*roles.special, roles.eos, *named]), roles.opener, roles.eos)
     is_first = np.zeros(len(at), bool)
     if len(at):
@@ -103,15 +103,15 @@ def _gap_runs(batch: Batch, encoder: Encoder, source: Source) -> _Runs | None:
     return _runs_from(batch, seeds)
 
 
-def strip_between(batch: Batch, encoder: Encoder, source: Source, ledger: Ledger) -> Batch:
+def strip_between(batch: Batch, encoder: Encoder, traits: FileTraits, ledger: Ledger) -> Batch:
     """Remove the padding that stands between two documents, or between a document and its BOS or EOS."""
     if batch.has(BEFORE_FILLER):
         ledger.repaired(batch, "padding_stripped", padded := batch.flags(BEFORE_FILLER, False))
         ledger.remark(batch, "padding_unmasked", padded)
     for _ in range(_MOST_ROUNDS):
-        if (runs := _gap_runs(batch, encoder, source)) is None:
+        if (runs := _gap_runs(batch, encoder, traits)) is None:
             break
-        kept, doubled = _kept_of_runs(batch, runs, encoder, source)
+        kept, doubled = _kept_of_runs(batch, runs, encoder, traits)
         if not (stripped := kept < runs.length).any():
             break
         ledger.repaired(batch, "padding_stripped", batch.holding(runs.start[stripped]))
@@ -124,11 +124,11 @@ def strip_between(batch: Batch, encoder: Encoder, source: Source, ledger: Ledger
     return batch
 
 
-def _kept_of_runs(batch: Batch, runs: _Runs, encoder: Encoder, source: Source) -> tuple[Offsets, Flags]:
+def _kept_of_runs(batch: Batch, runs: _Runs, encoder: Encoder, traits: FileTraits) -> tuple[Offsets, Flags]:
     """Return how many ids of each run are no padding, and which runs are merely a doubled BOS or EOS."""
     roles, vocabulary = encoder.roles, encoder.vocabulary
     id, length = runs.id, runs.length
-    opens_row = (runs.before == _NOTHING) & batch.flags(STARTS)[runs.row] & (not source.windows)
+    opens_row = (runs.before == _NOTHING) & batch.flags(STARTS)[runs.row] & (not traits.windows)
     after_end = (runs.before == roles.eos) | opens_row
     before_start = equal(runs.after, roles.opener)
     at_frame = equal(runs.before, roles.opener) | (runs.after == roles.eos)
@@ -138,15 +138,15 @@ def _kept_of_runs(batch: Batch, runs: _Runs, encoder: Encoder, source: Source) -
 
     padding = _is_pad(id, encoder) & (after_end | (at_frame & (length > 1)))
     # The user names the padding of rows by its id, and the survey tells on which side of a row it is.
-    named_place = (runs.before == roles.eos) | (opens_row & source.is_flat)
-    closes_row = (runs.after == _NOTHING) & batch.flags(ENDS)[runs.row] & source.is_flat
-    padding |= equal(id, source.pad_spec) & (named_place | closes_row | (at_frame & (length > 2)))
+    named_place = (runs.before == roles.eos) | (opens_row & traits.is_flat)
+    closes_row = (runs.after == _NOTHING) & batch.flags(ENDS)[runs.row] & traits.is_flat
+    padding |= equal(id, traits.pad_id) & (named_place | closes_row | (at_frame & (length > 2)))
     if (repeated := special & after_end & (length > 1)).any():
         padding |= repeated & ~(unknown & (not encoder.is_lossless))
     # Between an EOS and the next BOS, no id is text. A template may put a little whitespace or one marker there.
     spacing = vocabulary.is_blank.take(id, mode="clip") & (length <= _MOST_SPACING)
     marker = special & ~unknown & (length == 1)
-    if source.is_flat and roles.bos is not None:
+    if traits.is_flat and roles.bos is not None:
         padding |= after_end & before_start
     else:
         padding |= after_end & before_start & ~spacing & ~marker & (~opens_row | (length > 1))
@@ -156,7 +156,7 @@ def _kept_of_runs(batch: Batch, runs: _Runs, encoder: Encoder, source: Source) -
     needed = 2 if roles.bos == roles.eos else 1
     inner = is_frame & special & (runs.before != _NOTHING) & (runs.after != _NOTHING)
     inner &= (id == roles.eos) | (runs.before == roles.eos)
-    is_whole = (batch.flags(STARTS) & batch.flags(ENDS))[runs.row] & (not source.windows)
+    is_whole = (batch.flags(STARTS) & batch.flags(ENDS))[runs.row] & (not traits.windows)
     inner &= (length > 2) | is_whole
     return np.where(inner, np.minimum(length, needed), kept), inner & (length == 2)
 
@@ -167,23 +167,23 @@ def _is_pad(ids: Offsets, encoder: Encoder) -> Flags:
     return equal(ids, roles.pad if only_pads else None)
 
 
-def find_pad_id(batch: Batch, encoder: Encoder, source: Source) -> int | None:
+def find_pad_id(batch: Batch, encoder: Encoder, traits: FileTraits) -> int | None:
     """Return the id whose runs clearly pad between documents. A single one in that place is then padding too."""
     roles = encoder.roles
-    if len(roles.special) < 2 or (runs := _gap_runs(batch, encoder, source)) is None:
+    if len(roles.special) < 2 or (runs := _gap_runs(batch, encoder, traits)) is None:
         return None
     pads = (runs.length > 1) & among(runs.id, roles.special)
     if not encoder.is_lossless:
         pads &= ~equal(runs.id, roles.unknown)
     if roles.bos is not None and roles.bos in batch.ids:
-        closes_row = (runs.after == _NOTHING) & batch.flags(ENDS)[runs.row] & (not source.windows)
+        closes_row = (runs.after == _NOTHING) & batch.flags(ENDS)[runs.row] & (not traits.windows)
         pads |= (runs.length > _MOST_SPACING) & ((runs.after == roles.bos) | closes_row)
-    pads &= (runs.before == roles.eos) | ((runs.before == _NOTHING) & source.is_flat)
+    pads &= (runs.before == roles.eos) | ((runs.before == _NOTHING) & traits.is_flat)
     ids, counts = np.unique(runs.id[pads & (runs.id != roles.eos) & ~equal(runs.id, roles.opener)], return_counts=True)
     return int(ids[counts.argmax()]) if len(ids) else None
 
 
-class _Kind(Enum):
+class _IdKind(Enum):
     """What a run of one id could be."""
 
     PLAIN = "Text often repeats it: whitespace, punctuation, digits or one letter."
@@ -198,84 +198,84 @@ class FillerFinder:
     """Finds runs of one id that are left once padding is stripped, and that text does not explain."""
 
     encoder: Encoder
-    _kinds: dict[int, _Kind]
+    _kinds: dict[int, _IdKind] = field(default_factory=dict)
 
-    def find(self, batch: Batch, source: Source) -> Filler | None:
+    def find(self, batch: Batch, traits: FileTraits) -> FillerRun | None:
         if not len(batch.ids):
             return None
-        at_edges = self._at_starts(batch, source) or self._at_ends(batch, source) or self._before_eos(batch, source)
+        at_edges = self._at_starts(batch, traits) or self._at_ends(batch, traits) or self._before_eos(batch, traits)
         return at_edges or self._anywhere(batch)
 
-    def _kind(self, id: int) -> _Kind:
+    def _kind(self, id: int) -> _IdKind:
         if id not in self._kinds:
             self._kinds[id] = self._classify(id)
         return self._kinds[id]
 
-    def _classify(self, id: int) -> _Kind:
+    def _classify(self, id: int) -> _IdKind:
         encoder, roles = self.encoder, self.encoder.roles
         if not 0 <= id < encoder.vocabulary.size or id in encoder.vocabulary.gaps:
-            return _Kind.INVALID
+            return _IdKind.INVALID
         if id == roles.unknown:
-            return _Kind.NO_TEXT if encoder.is_lossless else _Kind.PLAIN
+            return _IdKind.NO_TEXT if encoder.is_lossless else _IdKind.PLAIN
         if id in roles.special:
             # A run of placeholders stands for an image or a sound, and the rules for framing collapse EOS.
             is_content = id == roles.eos or _PLACEHOLDER.search(encoder.backend.id_to_token(id) or "")
-            return _Kind.PLAIN if is_content else _Kind.NO_TEXT
+            return _IdKind.PLAIN if is_content else _IdKind.NO_TEXT
         if id in encoder.backend.special.values():
-            return _Kind.PLAIN
+            return _IdKind.PLAIN
         if not can_repeat(id, encoder):
-            return _Kind.SPACING if encoder.vocabulary.is_blank[id] else _Kind.NO_TEXT
+            return _IdKind.SPACING if encoder.vocabulary.is_blank[id] else _IdKind.NO_TEXT
         piece = encoder.vocabulary.decode_bytes(np.array([id]), np.array([0, 1]))[0].as_py().decode(errors="ignore")
-        return _Kind.WORD if len(set(filter(str.isalpha, piece))) > 1 else _Kind.PLAIN
+        return _IdKind.WORD if len(set(filter(str.isalpha, piece))) > 1 else _IdKind.PLAIN
 
-    def _at_starts(self, batch: Batch, source: Source) -> Filler | None:
+    def _at_starts(self, batch: Batch, traits: FileTraits) -> FillerRun | None:
         """Look at what follows each EOS. In a flat file, that is the start of each row."""
         eos = self.encoder.roles.eos
-        at = batch.offsets[:-1][(batch.lengths > 0) & batch.flags(STARTS) & (not source.windows)]
-        if not source.is_flat:
+        at = batch.offsets[:-1][(batch.lengths > 0) & batch.flags(STARTS) & (not traits.windows)]
+        if not traits.is_flat:
             at = np.concatenate([at, _inner(batch, np.array([eos]), None, eos) + 1])
         starts, ids = len(at), batch.ids[at]
-        at = at[(ids == batch.ids_at(at + 1)) | (ids == 0) | equal(ids, source.last_filler)]
-        if not source.is_flat:
+        at = at[(ids == batch.ids_at(at + 1)) | (ids == 0) | equal(ids, traits.last_filler)]
+        if not traits.is_flat:
             # Indentation is common, and only the places of its runs in a flat file could tell it from padding.
             found = batch.ids[at]
-            at = at[~np.isin(found, [id for id in np.unique(found).tolist() if self._kind(id) is _Kind.PLAIN])]
+            at = at[~np.isin(found, [id for id in np.unique(found).tolist() if self._kind(id) is _IdKind.PLAIN])]
         if not len(at):
             return None
         runs = _runs_from(batch, np.sort(at))
         for id in np.unique(runs.id).tolist():
             own = _Runs(*(values[runs.id == id] for values in runs))
-            if id not in (eos, self.encoder.roles.opener) and self._fills_starts(id, own, starts, batch, source):
+            if id not in (eos, self.encoder.roles.opener) and self._fills_starts(id, own, starts, batch, traits):
                 return _longest(own, batch)
         return None
 
-    def _fills_starts(self, id: int, runs: _Runs, starts: int, batch: Batch, source: Source) -> bool:
-        longest, after_eos = int(runs.length.max()), (runs.before != _NOTHING) | source.is_flat
-        opens_file = source.is_flat and runs.start[0] == 0 and batch.rows["row"][0].as_py() == 0
-        if id == source.last_filler and (len(runs.id) > 1 or longest > 1):
+    def _fills_starts(self, id: int, runs: _Runs, starts: int, batch: Batch, traits: FileTraits) -> bool:
+        longest, after_eos = int(runs.length.max()), (runs.before != _NOTHING) | traits.is_flat
+        opens_file = traits.is_flat and runs.start[0] == 0 and batch.rows["row"][0].as_py() == 0
+        if id == traits.last_filler and (len(runs.id) > 1 or longest > 1):
             return True
         # A new array is full of id 0. That id pads if it follows most documents, but does not open the file.
-        if id == 0 and source.is_flat and not opens_file and len(runs.id) >= max(_FEWEST_ROWS, 0.9 * (starts - 1)):
+        if id == 0 and traits.is_flat and not opens_file and len(runs.id) >= max(_FEWEST_ROWS, 0.9 * (starts - 1)):
             return True
         if longest < 2:
             return False
         kind = self._kind(id)
-        if kind is _Kind.INVALID:
+        if kind is _IdKind.INVALID:
             return True
-        if kind is _Kind.NO_TEXT:
+        if kind is _IdKind.NO_TEXT:
             return longest > 2 or (id == 0 and bool(after_eos.any()))
-        if kind is _Kind.SPACING and longest >= _STRIDE:
+        if kind is _IdKind.SPACING and longest >= _STRIDE:
             return True
-        if kind is _Kind.WORD:
+        if kind is _IdKind.WORD:
             # A document that is nothing but the run has no text that the run could be padding for.
             lengths = runs.length[(runs.after != self.encoder.roles.eos) & (runs.after != _NOTHING)]
             if lengths.max(initial=0) >= (64 if after_eos.any() else 256) or (opens_file and lengths[:1].sum() >= 8):
                 return True
             if np.count_nonzero(lengths > 2) >= max(_FEWEST_ROWS, starts / 10):
                 return True
-        return source.is_flat and _end_on_a_grid(runs)
+        return traits.is_flat and _end_on_a_grid(runs)
 
-    def _at_ends(self, batch: Batch, source: Source) -> Filler | None:
+    def _at_ends(self, batch: Batch, traits: FileTraits) -> FillerRun | None:
         """Look at the ends of the rows that lack their EOS."""
         roles = self.encoder.roles
         unclosed = (batch.lengths > 2) & (batch.lasts != roles.eos) & batch.flags(ENDS)
@@ -286,21 +286,21 @@ class FillerFinder:
         for id in np.unique(runs.id[runs.length > 2]).tolist():
             own, kind = _Runs(*(values[runs.id == id] for values in runs)), self._kind(id)
             longest = int(own.length.max())
-            if kind in (_Kind.NO_TEXT, _Kind.INVALID):
+            if kind in (_IdKind.NO_TEXT, _IdKind.INVALID):
                 return _longest(own, batch)
-            if source.windows:
+            if traits.windows:
                 continue
-            if kind is _Kind.WORD and longest >= (16 if source.is_flat and len(at) == 1 else 256):
+            if kind is _IdKind.WORD and longest >= (16 if traits.is_flat and len(at) == 1 else 256):
                 return _longest(own, batch)
-            if source.is_flat and _end_on_a_grid(own):
+            if traits.is_flat and _end_on_a_grid(own):
                 return _longest(own, batch)
             # Among rows that have their EOS, a long row of nothing but one id is no document.
             is_whole_row = (own.before == _NOTHING) & (own.length >= 2 * _STRIDE)
-            if not source.is_flat and is_whole_row.any() and 2 * np.count_nonzero(unclosed) < len(batch):
+            if not traits.is_flat and is_whole_row.any() and 2 * np.count_nonzero(unclosed) < len(batch):
                 return _longest(own, batch)
         return None
 
-    def _before_eos(self, batch: Batch, source: Source) -> Filler | None:
+    def _before_eos(self, batch: Batch, traits: FileTraits) -> FillerRun | None:
         """Look for rows that were padded first, and given their EOS afterwards."""
         eos = self.encoder.roles.eos
         at = batch.offsets[1:][(batch.lengths > 3) & (batch.lasts == eos)] - 2
@@ -310,16 +310,16 @@ class FillerFinder:
         runs = _runs_from(batch, at, -1)
         for id in np.unique(runs.id).tolist():
             own = _Runs(*(values[runs.id == id] for values in runs))
-            if id not in self.encoder.roles.special and self._kind(id) is _Kind.NO_TEXT:
+            if id not in self.encoder.roles.special and self._kind(id) is _IdKind.NO_TEXT:
                 return _longest(own, batch)
             # Padding makes up for different lengths of text, so that most rows come out equally long.
-            is_common = not source.windows and 2 * len(own.row) > len(batch)
+            is_common = not traits.windows and 2 * len(own.row) > len(batch)
             lengths = batch.lengths[own.row]
             if is_common and len(np.unique(own.length)) >= _FEWEST_ROWS and (lengths == lengths[0]).all():
                 return _longest(own, batch)
         return None
 
-    def _anywhere(self, batch: Batch) -> Filler | None:
+    def _anywhere(self, batch: Batch) -> FillerRun | None:
         """Look for long runs that no text gives. Only every eighth id is read, and few of those are alike."""
         ids, roles = batch.ids, self.encoder.roles
         some = ids[::_STRIDE]
@@ -329,7 +329,7 @@ class FillerFinder:
         found = ids[at]
         for id in np.unique(found).tolist():
             kind = self._kind(id)
-            if kind in (_Kind.PLAIN, _Kind.WORD):
+            if kind in (_IdKind.PLAIN, _IdKind.WORD):
                 continue
             own = at[found == id]
             runs = self._whole_runs(batch, own[np.diff(own, prepend=-2 * _STRIDE) > _STRIDE])
@@ -346,15 +346,15 @@ class FillerFinder:
     def _whole_runs(self, batch: Batch, at: Offsets) -> _Runs:
         return _runs_from(batch, _runs_from(batch, at, -1).start)
 
-    def _placed(self, runs: _Runs, batch: Batch) -> Filler:
+    def _placed(self, runs: _Runs, batch: Batch) -> FillerRun:
         roles, longest = self.encoder.roles, runs.length.argmax()
         at_edge = runs.before[longest] in (_NOTHING, roles.eos, roles.opener)
         return _longest(runs, batch)._replace(inside=not (at_edge or runs.after[longest] in (_NOTHING, roles.eos)))
 
 
-def _longest(runs: _Runs, batch: Batch) -> Filler:
+def _longest(runs: _Runs, batch: Batch) -> FillerRun:
     at = runs.length.argmax()
-    return Filler(int(runs.id[at]), int(runs.length[at]), batch.rows["row"][int(runs.row[at])].as_py())
+    return FillerRun(int(runs.id[at]), int(runs.length[at]), batch.rows["row"][int(runs.row[at])].as_py())
 
 
 def _end_on_a_grid(runs: _Runs) -> bool:

@@ -145,10 +145,10 @@ def _heads(batch: Batch, most: Offsets, roles: Roles, pad_spec: PadSpec | None, 
 
 def pad(batch: Batch, length: int, pad_id: int, ledger: Ledger) -> Batch:
     ledger.repaired(batch, "padded", (batch.lengths < length) & ~batch.flags(_AS_WANTED, False))
-    return padded(batch, length, pad_id)
+    return pad_right(batch, length, pad_id)
 
 
-def padded(batch: Batch, length: int, pad_id: int) -> Batch:
+def pad_right(batch: Batch, length: int, pad_id: int) -> Batch:
     """Pad on the right. Masks come from positions, never from ids, so a real EOS counts when pad = EOS."""
     spans = np.column_stack([batch.lengths, length - batch.lengths]).ravel()
     real = np.repeat(np.tile([True, False], len(batch)), spans)

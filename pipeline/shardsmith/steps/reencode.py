@@ -28,7 +28,7 @@ class Difference(NamedTuple):
     detail: str
 
 
-def differences(batch: Batch, encoder: Encoder) -> list[Difference]:
+def find_differences(batch: Batch, encoder: Encoder) -> list[Difference]:
     """The rows whose ids are not what the tokenizer gives for the text that they spell."""
     stretches, owner, start = _stretches(batch, encoder)
     again = encoder.encode_texts(_texts(stretches, encoder))
@@ -55,7 +55,7 @@ def windows_differ(batch: Batch, encoder: Encoder) -> bool:
     offsets = offsets_of(lengths)
     at = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
     mask = None if batch.mask is None else batch.mask[at]
-    return bool(differences(Batch(pa.record_batch({"start": starts}), batch.ids[at], offsets, mask), encoder))
+    return bool(find_differences(Batch(pa.record_batch({"start": starts}), batch.ids[at], offsets, mask), encoder))
 
 
 def can_repeat(id: int, encoder: Encoder) -> bool:

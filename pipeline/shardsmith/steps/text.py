@@ -18,7 +18,7 @@ def validate_text(batch: Batch, max_bytes: int, ledger: Ledger) -> Batch:
         row: f"{sizes[row]:,} bytes, over the limit of {max_bytes:,} (--max-document-bytes)"
         for row in np.flatnonzero(sizes > max_bytes).tolist()
     }
-    batch = decode(ledger.drop(batch, "too_large", large), ledger)
+    batch = decode_utf8(ledger.drop(batch, "too_large", large), ledger)
     text = batch.rows["text"]
     blank = pc.or_(pc.utf8_is_space(text), pc.equal(pc.binary_length(text), 0)).fill_null(True)
     return ledger.drop(batch, "empty", dict.fromkeys(pc.indices_nonzero(blank).to_pylist(), "null or blank"))
@@ -37,7 +37,7 @@ def drop_unparsed(batch: Batch, ledger: Ledger) -> Batch:
     )
 
 
-def decode(batch: Batch, ledger: Ledger) -> Batch:
+def decode_utf8(batch: Batch, ledger: Ledger) -> Batch:
     try:
         # The cast validates UTF-8, which reading Parquet does not.
         return batch.with_column("text", batch.rows["text"].cast(pa.large_string()))

@@ -34,7 +34,7 @@ _REFERENCE = re.compile(
 _LONGEST_REFERENCE = 4096
 
 
-def sample_of(texts: pa.Array) -> list[bytes]:
+def sample_texts(texts: pa.Array) -> list[bytes]:
     """Take a few texts from all over a batch, leaving out the blank ones."""
     if len(texts) > _SAMPLE_ROWS:
         texts = texts.take(np.linspace(0, len(texts) - 1, _SAMPLE_ROWS, dtype=np.int64))

@@ -8,7 +8,7 @@ import pyarrow as pa
 from shardsmith.core.batch import ENDS, STARTS, Batch, Ids
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps.roundtrip import check_roundtrip
-from shardsmith.steps.text import decode
+from shardsmith.steps.text import decode_utf8
 from shardsmith.steps.tokens import MAY_GO_ON, edge_runs
 from shardsmith.tokenizer.encoder import Encoder
 
@@ -17,7 +17,7 @@ def check_text(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
     """Drop the framed rows that do not decode to their `text`, and mark the others as `exact` or not."""
     if not batch.has("text"):
         return batch
-    batch = decode(batch, ledger)
+    batch = decode_utf8(batch, ledger)
     given = np.array(batch.rows["text"].is_valid())
     opening, closing = edge_runs(batch, encoder.roles.opener, encoder.roles.eos)
     bodies = batch.trim(opening, np.minimum(closing, batch.lengths - opening))

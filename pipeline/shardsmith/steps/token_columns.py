@@ -78,7 +78,7 @@ def _drop_other_labels(batch: Batch, labels: NDArray[Any], trained: Flags, ledge
     return ledger.drop(batch, "labels_mismatch", details)
 
 
-def padding_in(rows: Batch) -> tuple[int, int | None]:
+def count_masked_padding(rows: Batch) -> tuple[int, int | None]:
     """Before `unpack`: how many ids the attention mask hides, and the last of them in the first padded row."""
     if rows.attention is not None and len(hidden := np.flatnonzero(~rows.attention)):
         return len(hidden), int(rows.ids[hidden[0]])

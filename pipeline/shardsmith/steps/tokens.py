@@ -32,13 +32,15 @@ def check_range(batch: Batch, size: int, gaps: Ids, ledger: Ledger) -> Batch:
     return ledger.drop(batch, "id_out_of_range", _details(batch, bad, "is not in the vocabulary"))
 
 
-def too_large(tokens: int, limit: int) -> str | None:
+def describe_oversize(tokens: int, limit: int) -> str | None:
     """What is wrong with a token row of this length, if anything. BOS and EOS are free."""
     return f"{tokens:,} tokens, over the limit of {limit:,} (--max-document-bytes)" if tokens > limit + 2 else None
 
 
 def check_size(batch: Batch, limit: int, ledger: Ledger) -> Batch:
-    details = {row: too_large(batch.lengths[row], limit) for row in np.flatnonzero(batch.lengths > limit).tolist()}
+    details = {
+        row: describe_oversize(batch.lengths[row], limit) for row in np.flatnonzero(batch.lengths > limit).tolist()
+    }
     return ledger.drop(batch, "too_large", {row: detail for row, detail in details.items() if detail})
 
 
@@ -127,7 +129,7 @@ def remark_eos_inside(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -
             ledger.remark(batch, "double_inside", batch.holding(at[doubled]))
 
 
-def as_windows(batch: Batch, bos: int | None, eos: int) -> Batch:
+def mark_windows(batch: Batch, bos: int | None, eos: int) -> Batch:
     """Take every edge as a cut, unless the row itself shows that a document starts or ends there."""
     opening, closing = edge_runs(batch, bos, eos)
     # Where one token is both, two of them are the end of one document and the start of the next.
@@ -137,13 +139,13 @@ def as_windows(batch: Batch, bos: int | None, eos: int) -> Batch:
     return batch.with_column(STARTS, starts).with_column(ENDS, ends)
 
 
-def as_truncated(batch: Batch, length: int, eos: int) -> Batch:
+def mark_truncated(batch: Batch, length: int, eos: int) -> Batch:
     """Some tokenizers close a row after cutting it. That EOS stays, but its text may go on."""
     full = batch.lengths == length
     return batch.with_column(ENDS, batch.flags(ENDS) & ~(full & (batch.lasts != eos))).with_column(MAY_GO_ON, full)
 
 
-def as_chunked(batch: Batch, chunk: int, eos: int) -> Batch:
+def mark_chunks(batch: Batch, chunk: int, eos: int) -> Batch:
     """Take the edges at multiples of `chunk` tokens in their file as cuts. A row's `end` is its place there."""
     on_grid = (batch.offsets + batch.rows["end"][-1].as_py() - len(batch.ids)) % chunk == 0
     batch = batch.with_column(STARTS, ~on_grid[:-1])

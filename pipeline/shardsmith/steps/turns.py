@@ -33,7 +33,7 @@ class TurnRules:
     """A special token that the template writes last, after the one that ends the last turn."""
 
 
-def recognize(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary) -> Batch:
+def mark_conversations(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabulary) -> Batch:
     """Mark the rows that are conversations.
 
     A row with no mask that ends in EOS is a document, whatever it quotes, unless its EOS follows a turn's stop token.

@@ -60,7 +60,7 @@ def _whitespace() -> str:
     return "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 
-class Filler:
+class BatchRenderer:
     def __init__(self, shapes: Shapes) -> None:
         self._traced = shapes.of
         self._reasoning_ends = list(shapes.outliner.reasoning_tags.values())

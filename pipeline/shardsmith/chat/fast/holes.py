@@ -63,7 +63,7 @@ _STEPS: dict[str, Callable[[Any, Any], str]] = {
 }
 
 
-class Opaque(Exception):
+class Untraceable(Exception):
     """The template does something whose result depends on a field in a way that a trace cannot record."""
 
 
@@ -71,7 +71,7 @@ class Length:
     """The length of a field. All that is known is that it is not 0."""
 
     def __repr__(self) -> str:
-        raise Opaque
+        raise Untraceable
 
 
 class Value:
@@ -87,10 +87,10 @@ class Value:
         return self._spell(self.hole.then("str"))
 
     def __repr__(self) -> str:
-        raise Opaque
+        raise Untraceable
 
     def __iter__(self) -> Any:
-        raise Opaque
+        raise Untraceable
 
 
 def has_hole(value: Any) -> bool:

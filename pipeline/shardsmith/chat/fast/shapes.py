@@ -7,15 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardsmith.chat import probes
-from shardsmith.chat.fast.holes import HOLE, WORD, Hole, Opaque
+from shardsmith.chat.delimiters import TurnDelimiters
+from shardsmith.chat.fast.holes import HOLE, WORD, Hole, Untraceable
 from shardsmith.chat.fast.tracing import Tracer
-from shardsmith.chat.limits import Runaway
-from shardsmith.chat.messages import Conversation, Refused, conversation_of
+from shardsmith.chat.messages import Conversation, Rejected, conversation_of
 from shardsmith.chat.outline import Detail, Field, Outline, Outliner, build
 from shardsmith.chat.reference import each_text
+from shardsmith.chat.sandbox import LimitExceeded
 from shardsmith.chat.sentinels import LEAD, Sentinels
-from shardsmith.chat.spans import LOCATED, Located, Place, Span, SpanFinder, check_answers, check_nothing_vanishes
-from shardsmith.chat.style import TurnDelimiters
+from shardsmith.chat.spans import (
+    LOCATED,
+    FieldPosition,
+    Located,
+    Span,
+    SpanFinder,
+    check_answers,
+    check_nothing_vanishes,
+)
 from shardsmith.chat.template import Template
 
 _CACHED = 2048
@@ -62,8 +70,8 @@ class Shape:
 
 
 class Shapes:
-    def __init__(self, template: Template, marks: Sentinels, style: TurnDelimiters) -> None:
-        self._tracer, self._marks, self._style = Tracer(template.source), marks, style
+    def __init__(self, template: Template, sentinels: Sentinels, delimiters: TurnDelimiters) -> None:
+        self._tracer, self._sentinels, self._delimiters = Tracer(template.source), sentinels, delimiters
         self._ran_away = False
         self.outliner = Outliner(template.text)
         self.of = functools.lru_cache(_CACHED)(self._traced)
@@ -72,7 +80,7 @@ class Shapes:
     @functools.cached_property
     def _detail(self) -> Detail:
         """The less detail an outline has, the more rows share it."""
-        row = conversation_of({"messages": probes.tool_loop()[:2], "tools": probes.TOOLS}, self._style.forms)
+        row = conversation_of({"messages": probes.tool_loop()[:2], "tools": probes.TOOLS}, self._delimiters.forms)
         for tools, arguments in itertools.product((False, True), ("nothing", "items", "names")):
             detail = Detail(arguments, tools)  # type: ignore[arg-type]
             if self.of(self.outliner.split(row, detail)[0]):
@@ -93,9 +101,9 @@ class Shapes:
         try:
             with self._tracer.tracing():
                 return self._shape(outline)
-        except (Opaque, Refused):
+        except (Untraceable, Rejected):
             return None
-        except Runaway:
+        except LimitExceeded:
             # Jinja decides on the rows themselves, and no other outline pays for the limit again.
             self._ran_away = True
             return None
@@ -104,8 +112,8 @@ class Shapes:
         """An outline's own data becomes part of the template's text, where it must not pass for a special token."""
 
         def checked(text: str) -> str:
-            if self._marks.spellings.search(text) or LEAD in text or WORD in text:
-                raise Opaque
+            if self._sentinels.token_pattern.search(text) or LEAD in text or WORD in text:
+                raise Untraceable
             return text
 
         return each_text(value, checked)
@@ -118,7 +126,7 @@ class Shapes:
         def prompt(history: Conversation) -> Located | None:
             try:
                 return self._located(tracer.render(history, True), fields)[0]
-            except Refused:
+            except Rejected:
                 return None
 
         full, holes = self._located(tracer.render(conversation, False), fields)
@@ -126,12 +134,12 @@ class Shapes:
         repairs = []
         if check_nothing_vanishes(conversation, fields, sorted(missing)):
             repairs.append("earlier_reasoning_dropped")
-        if conversation.tools and not self._style.shows_tools:
+        if conversation.tools and not self._delimiters.shows_tools:
             repairs.append("tools_dropped")
-        found = SpanFinder(self._style, conversation, fields, full, prompt).find()
+        found = SpanFinder(self._delimiters, conversation, fields, full, prompt).find()
         pieces, spans = _pieces(full.text + found.ending, holes, found.spans)
         absent = list(dict.fromkeys([*tracer.absent, *((Hole(field), rest) for field, rest in found.unmatched)]))
-        absent = [(hole, self._marks.show(sought)) for hole, sought in absent]
+        absent = [(hole, self._sentinels.show(sought)) for hole, sought in absent]
         needed = [*holes.values(), *(hole for hole, _ in absent), *tracer.trimmed()]
         return Shape(
             fields, pieces, spans, list(dict.fromkeys(needed)), absent, tracer.distinct, tuple(repairs), found.ending
@@ -139,15 +147,15 @@ class Shapes:
 
     def _located(self, traced: str, fields: list[Field]) -> tuple[Located, dict[int, Hole]]:
         """Put one character in place of each hole. Also return the holes by their positions."""
-        parts = HOLE.split(self._marks.hide(traced))
+        parts = HOLE.split(self._sentinels.hide(traced))
         if any(WORD in text for text in parts[::2]):
-            raise Opaque
+            raise Untraceable
         holes, position = {}, 0
         for before, number in zip(parts[::2], parts[1::2], strict=False):
             position += len(before) + 1
             holes[position - 1] = self._tracer.holes[int(number)]
         places = [
-            Place(at + 1, at, hole.field)
+            FieldPosition(at + 1, at, hole.field)
             for at, hole in holes.items()
             if hole.is_whole and fields[hole.field].kind in LOCATED
         ]

@@ -12,7 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsmith.chat.messages import OWN_KEYS, SHAREGPT_ROLES, Conversation, Forms, Refused, conversation_of, is_role
+from shardsmith.chat.messages import (
+    OWN_KEYS,
+    SHAREGPT_ROLES,
+    Conversation,
+    Forms,
+    Rejected,
+    conversation_of,
+    is_role,
+)
 from shardsmith.core.batch import Flags, Offsets, offsets_of
 
 _BASIC_KEYS = frozenset(["role", "content"])
@@ -31,7 +39,7 @@ class Table:
     untrained: Flags
     plain: Flags
     keys: "_Keys"
-    conversations: Callable[[list[int]], list[Conversation | Refused]]
+    conversations: Callable[[list[int]], list[Conversation | Rejected]]
     """Return any rows as they are, or why each is no conversation."""
 
 
@@ -49,7 +57,7 @@ def table_of(rows: pa.Array, forms: Forms, matters: Callable[[str], bool]) -> Ta
     return Table(*_from_objects(conversations, matters), lambda numbers: [conversations[row] for row in numbers])
 
 
-def _some(rows: pa.Array, forms: Forms, numbers: list[int]) -> list[Conversation | Refused]:
+def _some(rows: pa.Array, forms: Forms, numbers: list[int]) -> list[Conversation | Rejected]:
     # Arrow cannot take rows from every type of column, but it can slice them all.
     if len(numbers) * _FEW < len(rows):
         return [conversations_in(rows[row : row + 1], forms)[0] for row in numbers]
@@ -57,28 +65,28 @@ def _some(rows: pa.Array, forms: Forms, numbers: list[int]) -> list[Conversation
     return [conversations[row] for row in numbers]
 
 
-def conversations_in(rows: pa.Array, forms: Forms) -> list[Conversation | Refused]:
+def conversations_in(rows: pa.Array, forms: Forms) -> list[Conversation | Rejected]:
     try:
         values = _python_values(rows) if pa.types.is_struct(rows.type) else rows.to_pylist()
     except UnicodeDecodeError as error:
         if len(rows) == 1:
             return [_not_utf8(error)]
         return conversations_in(rows[: len(rows) // 2], forms) + conversations_in(rows[len(rows) // 2 :], forms)
-    conversations: list[Conversation | Refused] = []
+    conversations: list[Conversation | Rejected] = []
     for value in values:
         try:
             conversations.append(conversation_of(_decode(value) if isinstance(value, bytes) else value or {}, forms))
-        except Refused as error:
+        except Rejected as error:
             conversations.append(error.with_traceback(None))
         except UnicodeDecodeError as error:
             conversations.append(_not_utf8(error))
         except RecursionError:
-            conversations.append(Refused("invalid_messages", "nested too deeply"))
+            conversations.append(Rejected("invalid_messages", "nested too deeply"))
     return conversations
 
 
-def _not_utf8(error: UnicodeDecodeError) -> Refused:
-    return Refused("invalid_utf8", f"byte 0x{error.object[error.start]:02X}: {error.reason}")
+def _not_utf8(error: UnicodeDecodeError) -> Rejected:
+    return Rejected("invalid_utf8", f"byte 0x{error.object[error.start]:02X}: {error.reason}")
 
 
 def _python_values(values: pa.Array) -> list[Any]:
@@ -189,14 +197,14 @@ def _role(name: str, field: str) -> str:
     return "" if name.lower() == "function_call" else SHAREGPT_ROLES.get(name.lower(), "")
 
 
-def _from_objects(conversations: Sequence[Conversation | Refused], matters: Callable[[str], bool]) -> _Arrays:
+def _from_objects(conversations: Sequence[Conversation | Rejected], matters: Callable[[str], bool]) -> _Arrays:
     roles: list[str] = []
     contents: list[str] = []
     untrained: list[int] = []
     counts = np.zeros(len(conversations), np.int64)
     keys: _Keys = defaultdict(list)
     for row, conversation in enumerate(conversations):
-        if isinstance(conversation, Refused):
+        if isinstance(conversation, Rejected):
             continue
         messages, is_plain = conversation.messages, not (conversation.tools or conversation.variables)
         for message in messages:

@@ -17,11 +17,21 @@ from jinja2 import nodes
 from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
-from shardsmith.chat.fast.holes import HOLE, WORD, Hole, Length, Opaque, Value, has_hole, has_holed_keys, is_holed_text
-from shardsmith.chat.limits import perform
+from shardsmith.chat.fast.holes import (
+    HOLE,
+    WORD,
+    Hole,
+    Length,
+    Untraceable,
+    Value,
+    has_hole,
+    has_holed_keys,
+    is_holed_text,
+)
 from shardsmith.chat.messages import Conversation
 from shardsmith.chat.outline import Field
-from shardsmith.chat.template import Sandbox, Source, render
+from shardsmith.chat.sandbox import perform
+from shardsmith.chat.template import Sandbox, TemplateSource, render
 
 # What holes look like once `tojson` has escaped them.
 _IN_JSON = re.compile(rf'"\\u0002{WORD}([0-9]+)"|\\u0001{WORD}([0-9]+)\\u0001')
@@ -71,7 +81,7 @@ class _Rewrite(NodeTransformer):
 
 
 class Tracer(Sandbox):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TemplateSource) -> None:
         super().__init__(source.date)
         self._source, self._lock = source, threading.Lock()
         self.holes: list[Hole] = []
@@ -104,9 +114,9 @@ class Tracer(Sandbox):
         return spelled
 
     def render(self, conversation: Conversation, prompting: bool) -> str:
-        """Raises `Opaque` if the result depends on the fields, and `Refused` if the template fails."""
+        """Raises `Untraceable` if the result depends on the fields, and `Rejected` if the template fails."""
         if self._escapes:
-            raise Opaque
+            raise Untraceable
         return render(self._compiled, self._source, conversation, prompting)
 
     def trimmed(self) -> list[Hole]:
@@ -127,7 +137,7 @@ class Tracer(Sandbox):
             if isinstance(item, Value):
                 # The indentation of a nested value depends on its depth.
                 if given.get("indent") is not None and item is not value:
-                    raise Opaque
+                    raise Untraceable
                 self.holes.append(item.hole)
                 return f"\x02{WORD}{len(self.holes) - 1}"
             if isinstance(item, dict):
@@ -142,7 +152,7 @@ class Tracer(Sandbox):
     def _lacks(self, text: str, sought: Any) -> None:
         """Go on as if `sought` is in none of this text's holes, so that Python's own search gives the answer."""
         if not isinstance(sought, str) or WORD in sought or re.fullmatch(f"[\x01{WORD}0-9]*", sought):
-            raise Opaque
+            raise Untraceable
         parts = HOLE.split(text)
         for at in range(1, len(parts), 2):
             before, after = parts[at - 1], parts[at + 1]
@@ -150,15 +160,15 @@ class Tracer(Sandbox):
                 before.endswith(sought[:cut]) or after.startswith(sought[cut:]) for cut in range(1, len(sought))
             )
             if any(straddles) or (at > 1 and before in sought):
-                raise Opaque
+                raise Untraceable
             self.absent.append((self.holes[int(parts[at])], sought))
 
     def _strip(self, text: str, method: str, characters: Any = None) -> str:
         if characters is not None and (not characters or not isinstance(characters, str) or has_hole(characters)):
-            raise Opaque
+            raise Untraceable
         parts = HOLE.split(text)
         if len(parts) == 1 or type(text) is not str:
-            raise Opaque
+            raise Untraceable
         holes = [self.holes[int(number)] for number in parts[1::2]]
         for side in _STRIPS[method]:
             at = 0 if side == "ltrim" else -1
@@ -170,7 +180,7 @@ class Tracer(Sandbox):
 
     def _search(self, text: str, method: str, sought: Any = None, *rest: Any) -> Any:
         if type(text) is not str:
-            raise Opaque
+            raise Untraceable
         is_edge = method in ("startswith", "endswith") and isinstance(sought, str) and not (rest or has_hole(sought))
         if is_edge and (known := self._at_edge(text, sought, method == "startswith")) is not None:
             return known
@@ -179,14 +189,14 @@ class Tracer(Sandbox):
         result = perform(getattr(text, method), sought, *rest)
         # A position depends on the length of the content.
         if (rest and method not in ("split", "rsplit", "replace")) or (method.endswith("find") and result >= 0):
-            raise Opaque
+            raise Untraceable
         return result
 
     def _at_edge(self, text: str, sought: str, at_start: bool) -> bool | None:
         """Test the start or the end of a text, if the template's own text stands there. Otherwise return None."""
         parts = HOLE.split(text)
         if len(parts) == 1:
-            raise Opaque
+            raise Untraceable
         edge, number = (parts[0], parts[1]) if at_start else (parts[-1][::-1], parts[-2])
         sought = sought if at_start else sought[::-1]
         if len(edge) >= len(sought) or not sought.startswith(edge):
@@ -199,18 +209,18 @@ class Tracer(Sandbox):
     def _sliced(self, value: Any, start: Any, stop: Any, step: Any) -> Any:
         """A text with a hole may lose some of the template's own text at each end."""
         if isinstance(value, Value) or has_hole([start, stop, step]):
-            raise Opaque
+            raise Untraceable
         if is_holed_text(value):
             parts = HOLE.split(value)
             keeps_start = start is None or (isinstance(start, int) and 0 <= start <= len(parts[0]))
             keeps_end = stop is None or (isinstance(stop, int) and -len(parts[-1]) <= stop < 0)
             if not (keeps_start and keeps_end and step is None and len(parts) > 1):
-                raise Opaque
+                raise Untraceable
         return perform(operator.getitem, value, slice(start, stop, step))
 
     def _whole(self, value: Any) -> Any:
         if is_holed_text(value) or isinstance(value, Value):
-            raise Opaque
+            raise Untraceable
         return value
 
     def _compare(self, left: Any, name: str, right: Any) -> Any:
@@ -219,7 +229,7 @@ class Tracer(Sandbox):
             return compare(1, 0)
         if name in ("in", "notin"):
             if has_holed_keys(right):
-                raise Opaque
+                raise Untraceable
             if is_holed_text(right):
                 if not (isinstance(left, str) and any(left in text for text in HOLE.split(right)[::2])):
                     self._lacks(right, left)
@@ -250,13 +260,13 @@ class Tracer(Sandbox):
         holes = [HOLE.fullmatch(text) for each in (left, right) if isinstance(text := each.get("content"), str)]
         whole = [self.holes[int(found[1])] for found in holes if found]
         if len(whole) < 2 or whole[0].field == whole[1].field or whole[0].steps or whole[1].steps:
-            raise Opaque
+            raise Untraceable
         self.distinct.append((whole[0].field, whole[1].field))
         return False
 
     def _blind(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         if has_hole([*arguments, named]):
-            raise Opaque
+            raise Untraceable
         return perform(function, *arguments, **named)
 
     def _watched_filter(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -267,7 +277,7 @@ class Tracer(Sandbox):
         def watched(*arguments: Any, **named: Any) -> Any:
             value, *rest = arguments[skip:]
             if name in ("e", "escape", "forceescape"):
-                raise Opaque
+                raise Untraceable
             if name == "tojson" and has_hole(value) and not has_hole([rest, named]):
                 return self._tojson(function, value, *rest, **named)
             if name == "safe" and isinstance(value, str):
@@ -279,7 +289,7 @@ class Tracer(Sandbox):
             if name in ("default", "d"):
                 return function(*arguments, **named)
             if name in ("trim", "replace") and len(rest) > (1 if name == "trim" else 3):
-                raise Opaque
+                raise Untraceable
             if is_holed_text(value) and not named:
                 if name in ("trim", "replace"):
                     return self._strip(value, "strip", *rest) if name == "trim" else self._search(value, name, *rest)
@@ -305,15 +315,15 @@ class Tracer(Sandbox):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if isinstance(obj, Value) or (has_holed_keys(obj) and attribute not in ("items", "keys", "values")):
-            raise Opaque
+            raise Untraceable
         if is_holed_text(obj) and hasattr(obj, attribute) and attribute not in (*_STRIPS, *_SEARCHES):
-            raise Opaque
+            raise Untraceable
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         if has_holed_keys(obj):
             if not (is_holed_text(argument) and argument in obj):
-                raise Opaque
+                raise Untraceable
             return obj[argument]
         self._whole(argument)
         if type(obj) is str and type(argument) is int and argument == 0 and (found := HOLE.match(obj)):
@@ -337,7 +347,7 @@ class Tracer(Sandbox):
             method = __self._strip if __obj.__name__ in _STRIPS else __self._search
             return perform(method, owner, __obj.__name__, *arguments, **given)
         if __obj in (__self.globals["namespace"], dict) and any(map(has_holed_keys, arguments)):
-            raise Opaque
+            raise Untraceable
         if isinstance(owner, dict) and __obj.__name__ in ("get", "items", "keys", "values"):
             __self._whole(arguments[0] if arguments else None)
         elif not (isinstance(__obj, Macro) or __obj in (__self.globals["namespace"], dict)):

@@ -15,7 +15,7 @@ from shardsmith.sources.shards.edges import Grid
 from shardsmith.sources.shards.probing import Binary, index_of
 from shardsmith.steps.filler import BEFORE_FILLER
 from shardsmith.steps.token_columns import IGNORED_LABEL
-from shardsmith.steps.tokens import too_large
+from shardsmith.steps.tokens import describe_oversize
 
 BATCH_TOKENS = 1 << 20
 """With more, the allocator hands each batch fresh pages. With fewer, Python's share of the time grows."""
@@ -78,7 +78,7 @@ def _by_index(files: Files, shard: Binary, part: Part, wanted: ReadOptions, most
         while at < len(ends):
             to = max(int(ends.searchsorted(token + most, "right")), at + 1)
             rows, end = entries.slice(at, to - at), int(ends[to - 1])
-            if detail := too_large(end - token, wanted.max_bytes):
+            if detail := describe_oversize(end - token, wanted.max_bytes):
                 fault = {"reason": ["too_large"], "detail": [detail]}
                 yield Batch.of_rows(pa.RecordBatch.from_pydict(rows.to_pydict() | fault)), end
             else:

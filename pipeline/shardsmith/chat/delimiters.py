@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from shardsmith.chat import probes
-from shardsmith.chat.messages import Conversation, Forms, Message, Refused, conversation_of
-from shardsmith.chat.sentinels import LEAD, MARK, Sentinels
+from shardsmith.chat.messages import Conversation, Forms, Message, Rejected, conversation_of
+from shardsmith.chat.sentinels import LEAD, SENTINEL, Sentinels
 from shardsmith.chat.template import Template
 
 
@@ -63,8 +63,8 @@ def _after(text: str, probe: str) -> str:
 class _Trials:
     """It renders made-up conversations, and gives an empty text for those that the template refuses."""
 
-    def __init__(self, template: Template, marks: Sentinels) -> None:
-        self._template, self._marks = template, marks
+    def __init__(self, template: Template, sentinels: Sentinels) -> None:
+        self._template, self._sentinels = template, sentinels
         self.forms = self._learn_forms()
 
     def raw(self, messages: list[Message], prompting: bool = False, with_tools: bool = False) -> str:
@@ -73,8 +73,8 @@ class _Trials:
 
     def _rendered(self, conversation: Conversation, prompting: bool) -> str:
         try:
-            return self._marks.hide(self._template.render(conversation, prompting))
-        except Refused:
+            return self._sentinels.hide(self._template.render(conversation, prompting))
+        except Rejected:
             return ""
 
     def __call__(self, messages: list[Message], prompting: bool = False) -> str:
@@ -138,12 +138,12 @@ class _Trials:
         return replace(forms, arguments="either" if is_either else "object", no_content=no_content)
 
 
-def learn(template: Template, marks: Sentinels, known_stops: set[str]) -> TurnDelimiters:
-    """Raises `Refused` if the template is of no use."""
-    short = marks.hide(template.render(Conversation(probes.turns(2))))
+def learn(template: Template, sentinels: Sentinels, known_stops: set[str]) -> TurnDelimiters:
+    """Raises `Rejected` if the template is of no use."""
+    short = sentinels.hide(template.render(Conversation(probes.turns(2))))
     if "Probe1x" not in short:
-        raise Refused("unproven_turn", "it does not write the assistant's message as it is")
-    attempt = _Trials(template, marks)
+        raise Rejected("unproven_turn", "it does not write the assistant's message as it is")
+    attempt = _Trials(template, sentinels)
     long = attempt(probes.turns(6))
     gaps = [_after(short, "Probe0x"), *(_after(long, f"Probe{at}x") for at in (0, 2, 4) if f"Probe{at + 1}x" in long)]
     waiting, prompted = (_after(attempt(probes.turns(1), prompting), "Probe0x") for prompting in (False, True))
@@ -167,7 +167,7 @@ def learn(template: Template, marks: Sentinels, known_stops: set[str]) -> TurnDe
         header = ""
     core = header.strip()
     # A lone token that also opens each block within a turn is the model's to write.
-    opens_blocks = bool(MARK.fullmatch(core)) and any(core in _after(text, probes.THOUGHT) for text in thought)
+    opens_blocks = bool(SENTINEL.fullmatch(core)) and any(core in _after(text, probes.THOUGHT) for text in thought)
 
     closer, text_ending = _closing(tail, between, core, known_stops)
     stops = {closer, *known_stops}
@@ -186,7 +186,7 @@ def learn(template: Template, marks: Sentinels, known_stops: set[str]) -> TurnDe
         prompts_need_tools=attempt.prompts_need_tools(),
         shows_tools=probes.FUNCTION in attempt.raw(probes.turns(2), with_tools=True),
         opening=short[:2] if short.startswith(LEAD) else "",
-        trailer="".join(MARK.findall(tail.partition(closer)[2])[-1:]),
+        trailer="".join(SENTINEL.findall(tail.partition(closer)[2])[-1:]),
     )
 
 
@@ -200,24 +200,24 @@ def _ending(open_tail: str, closed_tail: str, stops: set[str]) -> str:
 
 def _closing(tail: str, between: str, header: str, known_stops: set[str]) -> tuple[str, str]:
     """Return the token that ends the last answer, and the text to append if the template leaves that answer open."""
-    closing = MARK.findall(tail)
-    if known := [mark for mark in closing if mark in known_stops]:
+    closing = SENTINEL.findall(tail)
+    if known := [sentinel for sentinel in closing if sentinel in known_stops]:
         # Some templates close the text with one token, and the turn with the next.
-        in_every_turn = [mark for mark in known if mark in between]
-        shared = MARK.findall(shared_start(tail, between))
+        in_every_turn = [sentinel for sentinel in known if sentinel in between]
+        shared = SENTINEL.findall(shared_start(tail, between))
         if in_every_turn or not shared:
             return (in_every_turn or known)[0], ""
     # GLM's turns end in the token that opens the next one, so its last turn has none.
     elif ending := _ending(tail, between, known_stops):
         return ending[-2:], ending
     if not closing:
-        raise Refused(
+        raise Rejected(
             "unclosed_turn",
             "it writes no special token after the assistant's last message, "
             "and none after earlier ones that generation_config.json lists under eos_token_id",
         )
     own = shared_start(tail.partition(header)[0] if header else tail, between)
-    return (MARK.findall(own)[-1:] or closing)[0], ""
+    return (SENTINEL.findall(own)[-1:] or closing)[0], ""
 
 
 def _call_closing(attempt: _Trials, stops: set[str]) -> tuple[str | None, str]:
@@ -232,6 +232,6 @@ def _call_closing(attempt: _Trials, stops: set[str]) -> tuple[str | None, str]:
             return None, ending
     # Gemma's model stops at the token that opens the tool's result, which follows the last call only.
     last = tail.rstrip()[-2:]
-    if MARK.fullmatch(last) and two_calls.rpartition("Probe0x")[2].count(last) == 1:
+    if SENTINEL.fullmatch(last) and two_calls.rpartition("Probe0x")[2].count(last) == 1:
         return last, ""
     return None, ""

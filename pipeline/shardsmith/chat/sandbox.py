@@ -31,7 +31,7 @@ _FORMATTING = {"format", "format_map", "%"}
 _GROWING = _PADDING | _REPEATING | _FORMATTING | {"replace", "join", "sum"}
 
 
-class Runaway(Exception):
+class LimitExceeded(Exception):
     """A template has reached a limit. The message names the limit."""
 
 
@@ -55,9 +55,9 @@ class _Budget:
             self.most_characters += size * (100 + 4 * count)
             self._values = None
         if self.steps > self.most_steps:
-            raise Runaway(f"it takes more than the limit of {self.most_steps:,} steps")
+            raise LimitExceeded(f"it takes more than the limit of {self.most_steps:,} steps")
         if self.characters > self.most_characters:
-            raise Runaway(f"it builds more than the limit of {self.most_characters:,} characters")
+            raise LimitExceeded(f"it builds more than the limit of {self.most_characters:,} characters")
 
 
 def _size(value: Any) -> int:
@@ -126,7 +126,7 @@ def _weigh(value: Any) -> int:
 
 def _check_bits(bits: int) -> None:
     if bits > MOST_BITS:
-        raise Runaway(f"it computes a number of more than the limit of {MOST_BITS:,} bits")
+        raise LimitExceeded(f"it computes a number of more than the limit of {MOST_BITS:,} bits")
 
 
 def _looped(items: Any) -> Any:
