@@ -8,7 +8,7 @@ from shardsmith.tokenizer import special, symptoms
 from shardsmith.tokenizer.backend import id_bits
 from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.files import model_config
-from shardsmith.tokenizer.loading import Opened, encoder_for, open_tokenizer
+from shardsmith.tokenizer.loading import OpenedTokenizer, encoder_for, open_tokenizer
 
 _ORDER = ("error", "warning", "note")
 
@@ -23,16 +23,16 @@ def doctor(settings: Settings) -> Diagnosis:
         ) from None
 
 
-def _diagnose(opened: Opened, settings: Settings) -> Diagnosis:
+def _diagnose(opened: OpenedTokenizer, settings: Settings) -> Diagnosis:
     backend, claims = opened.backend, opened.claims
     vocabulary = backend.build_vocabulary()
     declared = {role: special.stated(backend, claims, role) for role in ("bos", "eos", "pad")}
     tokens, found = _resolve(opened, settings)
-    found += symptoms.of_files(opened, declared)
+    found += symptoms.check_files(opened, declared)
     if tokens:
-        found += symptoms.of_roles(opened, tokens, declared)
+        found += symptoms.check_roles(opened, tokens, declared)
     dropped = symptoms.dropped_bytes(backend, vocabulary)
-    found += symptoms.of_vocabulary(opened, vocabulary, dropped)
+    found += symptoms.check_vocabulary(opened, vocabulary, dropped)
 
     examined = Examination()
     if tokens:
@@ -71,10 +71,10 @@ def _diagnose(opened: Opened, settings: Settings) -> Diagnosis:
     )
 
 
-def _resolve(opened: Opened, settings: Settings) -> tuple[SpecialTokens | None, list[Symptom]]:
+def _resolve(opened: OpenedTokenizer, settings: Settings) -> tuple[SpecialTokens | None, list[Symptom]]:
     """What stops `run` is a finding here, unless it is an option that is at fault."""
     try:
         return special.resolve(opened.backend, opened.claims, settings), []
-    except special.Unsettled as error:
+    except special.UndecidedToken as error:
         risk = "Data and model may end up with different tokens for it, and then generation never stops."
         return None, [Symptom(kind="token_unsettled", severity="error", fact=error.fact, risk=risk, fix=error.fix)]

@@ -11,7 +11,7 @@ from shardsmith.config.options import Settings
 from shardsmith.core.batch import Batch
 from shardsmith.core.results import Symptom
 from shardsmith.tokenizer.encoder import Encoder
-from shardsmith.tokenizer.special import Claims, from_ids
+from shardsmith.tokenizer.special import Declarations, from_ids
 
 Sample = list[tuple[str, bool]]
 """A conversation as the template renders it, in stretches that are trained or not."""
@@ -54,7 +54,7 @@ class Examination:
     rejected_samples: dict[str, str] = field(default_factory=dict)
 
 
-def examine(encoder: Encoder, claims: Claims, settings: Settings) -> Examination:
+def examine(encoder: Encoder, claims: Declarations, settings: Settings) -> Examination:
     """Send a plain row, a row with reasoning and a row with a tool call through the template."""
     try:
         if (chat := find_chat(encoder, settings)) is None:
@@ -89,7 +89,7 @@ def _unusable(fact: str, fix: str) -> Symptom:
     return Symptom(kind="template_unusable", severity="error", fact=fact, risk=risk, fix=fix)
 
 
-def _symptoms(chat: Chat, encoder: Encoder, claims: Claims, first: int) -> list[Symptom]:
+def _symptoms(chat: Chat, encoder: Encoder, claims: Declarations, first: int) -> list[Symptom]:
     closer, special = chat.sentinels.ids[chat.delimiters.closer], encoder.spec.special
     configs = {"generation_config.json": claims.generation, "config.json": claims.model}
     stated = (from_ids(encoder.backend, config.get("eos_token_id"), origin) for origin, config in configs.items())

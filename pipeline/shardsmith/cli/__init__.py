@@ -217,14 +217,6 @@ def _inputs(given: dict[str, Any], inputs: list[str]) -> list[str]:
     return inputs
 
 
-def _start_on_tokenizer(command: str, settings: Settings) -> None:
-    from shardsmith.tokenizer.head_start import begin
-
-    name = settings["tokenizer"] or (settings["inputs"][0] if command in ("verify", "pack") else None)
-    if isinstance(name, str) and not settings["allow_special"]:
-        begin(name)
-
-
 def _interrupt(number: int, _: object) -> NoReturn:
     # Schedulers send SIGTERM more than once, and that must not cut the clean-up short. A second Ctrl-C is meant to.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -314,7 +306,6 @@ def _perform(arguments: list[str], ending: _Ending) -> None:
     ending.command, ending.secrets = command, list(secrets_in(list(given.values())))
     settings = resolve(command, given, config)
     ending.json_log, ending.secrets = settings["log_format"] == "json", _secrets_of(settings)
-    _start_on_tokenizer(command, settings)
     result = ending.result = perform(command, settings, show_progress=True)
     if (isinstance(result, Diagnosis) and not result.ok) or (isinstance(result, Comparison) and not result.holds):
         ending.code = 1

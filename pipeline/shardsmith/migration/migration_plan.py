@@ -22,7 +22,7 @@ from shardsmith.migration.stored import stored_documents
 from shardsmith.migration.verdict import Setup, judge_change
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.files.fetching import TEMPLATE_FILES
-from shardsmith.tokenizer.special import NoSuchToken, Unsettled
+from shardsmith.tokenizer.special import NoSuchToken, UndecidedToken
 
 _KEPT = (
     "allow_special",
@@ -67,9 +67,9 @@ class MigrationPlan:
         self.settings = cast(Settings, earlier | given)
         try:
             fresh = flow_for(self.settings, of_tokens=False, may_widen=True)
-        except (NoSuchToken, Unsettled) as error:
-            if error.option and error.option.removeprefix("--") not in given:
-                raise ConfigError(f"The old run was given {error.option}, so give it anew. {error}") from None
+        except (NoSuchToken, UndecidedToken) as error:
+            if error.option and error.option not in given:
+                raise ConfigError(f"The old run was given --{error.option}, so give it anew. {error}") from None
             raise
         # 16 bits were a wish about the old vocabulary.
         if manifest.asked.dtype == "uint16" and fresh.recipe.dtype != "uint16":

@@ -23,17 +23,19 @@ def id_bits(size: int) -> int:
 
 
 class Backend(Protocol):
+    """A loaded tokenizer, as either `tokenizers` or tiktoken provides it."""
+
     kind: str
-    """The model, in words."""
+    """The kind of model, such as "byte-level BPE"."""
     special: dict[str, int]
     """The tokens that are marked as special."""
     added: dict[str, int]
-    """Those, and the others that are matched whole."""
+    """All tokens that are matched before the text is split. They include the special tokens."""
     unknown_id: int | None
     joins_pieces: bool
     """Whether the library's decoder only joins the vocabulary's pieces, so that it need not be called."""
     strips_space: bool
-    """Whether it then removes one leading space."""
+    """Whether the decoder removes one leading space after it has joined the pieces."""
     drops_whitespace: bool
     """Whether the split rule removes whitespace, by design."""
 
@@ -46,7 +48,7 @@ class Backend(Protocol):
         """The count of tokens, without the added ones."""
 
     def identity(self) -> dict[str, str]:
-        """The library with its major version, and a digest of each part that decides behaviour."""
+        """Return the library with its major version, and a digest of each part that decides behaviour."""
 
     def canonical_spec(self) -> CanonicalSpec: ...
 
@@ -57,21 +59,21 @@ class Backend(Protocol):
     def id_to_token(self, id: int) -> str | None: ...
 
     def encode(self, texts: list[str]) -> Sequence[NDArray[np.integer]]:
-        """The library's ids for each text, unframed. Only allowed special tokens are matched."""
+        """Return the library's ids for each text, without BOS and EOS. Only allowed special tokens are matched."""
 
     def encode_column(self, texts: pa.Array) -> tuple[Ids, Offsets]:
-        """The same ids by the fastest way, for large strings with no nulls."""
+        """Return the same ids as `encode`, but faster. The column holds large strings and no nulls."""
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
-        """The ids for a text if the vocabulary did not have these tokens."""
+        """Encode a text as if the vocabulary did not have the hidden tokens."""
 
     def splits_cleanly(self, tokens: Collection[str]) -> bool:
         """Whether the text on one side of these tokens is encoded the same whatever is on the other."""
 
     def renamed(self, names: dict[str, str]) -> Files:
-        """The files of a tokenizer in which these tokens have new names, and are special."""
+        """Return the files of a copy of this tokenizer, in which these tokens are special and have new names."""
 
     def decode(self, ids: Ids) -> str: ...
 
     def normalize(self, texts: list[str]) -> list[bytes]:
-        """Each text as the tokenizer's own normalization leaves it."""
+        """Apply the tokenizer's own normalization to each text."""

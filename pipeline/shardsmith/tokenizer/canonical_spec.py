@@ -1,4 +1,4 @@
-"""A tokenizer's parts in one spelling, whatever its file or backend, so that two can be compared."""
+"""Describe a tokenizer in a form that does not depend on its file or backend, so that two can be compared."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,7 @@ class _Pieces(msgspec.Struct):
 @dataclass(frozen=True)
 class CanonicalSpec:
     pipeline: dict[str, Any]
-    """Each step that any text goes through, by its name in words. If one differs, any document may."""
+    """The steps that every text goes through, by name. If a step differs, any document may get other ids."""
     decoder: Any
     settings: dict[str, Any]
     vocabulary: dict[str, int]
@@ -34,12 +34,12 @@ class CanonicalSpec:
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        """Of a Unigram model."""
+        """The score of each piece of a Unigram model."""
         return dict(msgspec.json.decode(msgspec.json.decode(self.model, type=_Pieces).vocab))
 
 
 def plain_split(rule: Any) -> Any:
-    """A split rule without its defaults."""
+    """Rewrite a split rule so that two files with the same rule give equal values."""
     if isinstance(rule, dict) and rule.get("type") == "Sequence":
         steps = [plain_split(step) for step in rule["pretokenizers"]]
         return steps[0] if len(steps) == 1 else steps

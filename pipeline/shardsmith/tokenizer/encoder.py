@@ -1,4 +1,4 @@
-"""A tokenizer with its special tokens decided: what workers are sent, and what they encode with."""
+"""Encode batches of text with a tokenizer whose BOS, EOS and pad have been chosen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ def open_backend(files: Files, allowed: Sequence[str]) -> Backend:
 
 @dataclass(frozen=True)
 class Spec:
-    """All of a tokenizer as plain data, so that a run does not depend on where it came from."""
+    """A whole tokenizer as plain data, so that a run does not depend on where it came from."""
 
     name: str
     files: Files
@@ -41,28 +41,30 @@ class Spec:
     allowed: list[str]
     notes: list[str]
     declared_bos: int | None
-    """Other tools may have put it before documents, even where the tokenizer itself adds none."""
+    """The BOS that the files declare. Other tools may have added it, even if the tokenizer itself does not."""
     stops: list[int]
     """The ids on which the generation config stops."""
 
 
 @dataclass(frozen=True)
 class Roles:
-    """What ids mean, for the rules on stored tokens."""
+    """The ids that have a meaning to the steps that check stored tokens."""
 
     bos: int | None
     eos: int
     pad: int
     opener: int | None
-    """The BOS that is added, else one that a document may keep."""
+    """The BOS that is added. If none is added, this is the declared BOS, which a document may start with."""
     unknown: int | None
     special: Ids
-    """Without those that the user allows inside documents."""
+    """The special ids, except the ones that the user allows inside documents."""
     spacing: list[int]
-    """A line break and a space, of which a chat template may write several after EOS."""
+    """The ids of a line break and a space. A chat template may write several of them after EOS."""
 
 
 class Encoder:
+    """Encodes text so that no text turns into a special token. It can be pickled and sent to workers."""
+
     def __init__(self, spec: Spec, backend: Backend | None = None) -> None:
         self.spec = spec
         self.backend = backend or open_backend(spec.files, spec.allowed)
@@ -78,7 +80,7 @@ class Encoder:
         bos, eos = spec.special.bos.id if spec.special.bos else None, spec.special.eos.id
         opener = spec.declared_bos if bos is None and spec.declared_bos != eos else bos
         special = np.array(sorted(self._reserved), np.int32)
-        blanks = (self._encode_apart(pa.array([text], pa.large_string()), 0, {})[0] for text in "\n ")
+        blanks = (self._encode_or_bisect(pa.array([text], pa.large_string()), 0, {})[0] for text in "\n ")
         spacing = [int(id) for ids in blanks for id in ids[-1:]]
         self.roles = Roles(bos, eos, spec.special.pad.id, opener, self.backend.unknown_id, special, spacing)
         self.reserved = reserved
@@ -86,7 +88,7 @@ class Encoder:
         self._search = MultiPatternSearch(list(reserved))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A compiled tokenizer does not travel. Each process compiles its own, once.
+        # A compiled tokenizer cannot be pickled, so each process compiles its own.
         return Encoder, (self.spec,), {"vocabulary": self.vocabulary}
 
     @cached_property
@@ -94,7 +96,7 @@ class Encoder:
         return self.backend.build_vocabulary()
 
     def renamed(self, names: dict[str, str]) -> "Encoder":
-        """The same tokenizer, in which these tokens are matched by new names, and never by their own."""
+        """Return a copy of this tokenizer that matches these tokens by their new names only."""
         spec = self.spec
         tokens = [
             t and msgspec.structs.replace(t, text=names.get(t.text, t.text))
@@ -114,7 +116,7 @@ class Encoder:
         return self._search.find_any(texts)
 
     def roundtrip(self, texts: list[str]) -> list[bytes]:
-        """What is left of each text in its ids."""
+        """Encode each text, and return the bytes that its ids spell."""
         encoded = self.encode_texts(texts)
         spelled = self.vocabulary.decode_bytes(encoded.ids, encoded.offsets).to_pylist()
         by_row = dict(zip(encoded.rows["row"].to_pylist(), spelled, strict=True))
@@ -127,22 +129,22 @@ class Encoder:
 
     @cached_property
     def is_lossless(self) -> bool:
-        """Whether ids keep all of a text, so that what they spell must encode to the same ids."""
+        """Whether encoding loses nothing. If so, decoding ids and encoding the result must give the same ids."""
         probe = "".join(map(chr, range(1, 0x100))) + "  A  e\u0301 \ufb01 \u4e2d \u200b \ufffd \U0001f600 "
         return self.roundtrip([probe])[0].removeprefix(b" ") == probe.encode()
 
     def encode_texts(self, texts: list[str]) -> Batch:
-        """Encode texts that are no input's rows. `row` numbers them; one that the library fails on is left out."""
+        """Encode a list of texts. The column `row` numbers them, and a text that the library fails on is left out."""
         columns = {"source": pa.repeat("", len(texts)), "row": np.arange(len(texts))}
         return self.encode(
             Batch.of_rows(pa.record_batch(columns | {"text": pa.array(texts, pa.large_string())})), Ledger()
         )
 
     def encode(self, batch: Batch, ledger: Ledger) -> Batch:
-        """Give each row the ids of its text, unframed. Text that spells a special token stays text."""
+        """Give each row the ids of its text, without BOS and EOS. Text that spells a special token stays text."""
         texts = batch.rows["text"]
         failures: dict[int, str] = {}
-        batch = Batch(batch.rows, *self._encode_apart(texts, 0, failures))
+        batch = Batch(batch.rows, *self._encode_or_bisect(texts, 0, failures))
         spelled = self.spells_special(texts)
         # Some models have special tokens among their ordinary pieces, and match them regardless.
         matched = {*batch.first_in_row(batch.positions(self.forbidden))}
@@ -159,8 +161,8 @@ class Encoder:
             batch = Batch(batch.rows, *flatten(sequences))
         return ledger.drop(batch.with_column("spells_special", spelled), "encode_failed", failures)
 
-    def _encode_apart(self, texts: pa.Array, first: int, failures: dict[int, str]) -> tuple[Ids, Offsets]:
-        """Halve a batch that fails, so that the failure costs only the row that causes it."""
+    def _encode_or_bisect(self, texts: pa.Array, first: int, failures: dict[int, str]) -> tuple[Ids, Offsets]:
+        """If the library fails on the texts, encode each half, so that only the row that causes it is lost."""
         try:
             return self.backend.encode_column(texts)
         except LibraryError as error:
@@ -168,6 +170,6 @@ class Encoder:
                 failures[first] = str(error)
                 return flatten([np.empty(0, np.int32)])
         half = len(texts) // 2
-        ids, offsets = self._encode_apart(texts[:half], first, failures)
-        more, later = self._encode_apart(texts[half:], first + half, failures)
+        ids, offsets = self._encode_or_bisect(texts[:half], first, failures)
+        more, later = self._encode_or_bisect(texts[half:], first + half, failures)
         return np.concatenate([ids, more]), np.concatenate([offsets, later[1:] + len(ids)])

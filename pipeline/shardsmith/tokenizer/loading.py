@@ -1,4 +1,4 @@
-"""From the settings to a ready encoder."""
+"""Load a tokenizer by its name, choose its special tokens, and return an `Encoder`."""
 
 import codecs
 import json
@@ -21,16 +21,16 @@ _CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedTokenizer:
     """A tokenizer whose special tokens are not yet decided."""
 
     name: str
     backend: Backend
-    claims: special.Claims
+    claims: special.Declarations
     found: Files
-    """As they were fetched."""
+    """The files as they were fetched."""
     files: Files
-    """As the backend uses them."""
+    """The files as the backend uses them."""
     notes: list[str]
 
 
@@ -41,8 +41,8 @@ def load(settings: Settings) -> Encoder:
 
 def open_tokenizer(
     given: str | TiktokenSettings, allowed: list[str], found: Files | None = None, *, for_bulk: bool = True
-) -> Opened:
-    """`found` stands in for the files of a tokenizer that the caller has read.
+) -> OpenedTokenizer:
+    """Fetch and parse a tokenizer. A caller that has already read its files passes them as `found`.
 
     Converting a tiktoken encoding takes a second or two, so it is done only `for_bulk`. The ids are the same.
     """
@@ -51,7 +51,7 @@ def open_tokenizer(
     name = redact_url(given if isinstance(given, str) else f"tiktoken:{given.get('base') or given.get('ranks')}")
     if found is None:
         found = fetching.fetch(given) if isinstance(given, str) else {}
-    claims = special.Claims(
+    claims = special.Declarations(
         by_name={file: fetching.parse_config(found.get(file), f"{file} of {name}") for file in _CONFIG_FILES},
         model=fetching.parse_config(found.get("config.json"), f"config.json of {name}"),
         generation=fetching.parse_config(found.get("generation_config.json"), f"generation_config.json of {name}"),
@@ -73,17 +73,17 @@ def open_tokenizer(
         ) from None
     if backend.size - 1 > MAX_ID:
         raise ConfigError(f"The tokenizer's highest id is {backend.size - 1:,}. Ids up to {MAX_ID:,} are supported.")
-    return Opened(name, backend, claims, found, files, notes)
+    return OpenedTokenizer(name, backend, claims, found, files, notes)
 
 
-def encoder_for(opened: Opened, tokens: SpecialTokens, allowed: list[str]) -> Encoder:
+def encoder_for(opened: OpenedTokenizer, tokens: SpecialTokens, allowed: list[str]) -> Encoder:
     backend, claims = opened.backend, opened.claims
     copied = (*fetching.TEMPLATE_FILES.values(), "generation_config.json")
     files = opened.files | {file: opened.found[file] for file in copied if file in opened.found}
     opening = [tokens.bos] if tokens.bos else []
     stated = [] if ranks.SETTINGS_FILE in files else claims.before
     if "tokenizer.json" in files and stated != [token.id for token in opening]:
-        # Or a model would meet a BOS in use that it never met in training, or miss one that it always did.
+        # The stored tokenizer must add the same BOS as the shards have, or prompts would differ from training text.
         closing = special.from_ids(backend, claims.after, "")
         files["tokenizer.json"] = with_template(files["tokenizer.json"], opening, closing)
     files["tokenizer_config.json"] = _frozen_config(claims, tokens)
@@ -93,7 +93,9 @@ def encoder_for(opened: Opened, tokens: SpecialTokens, allowed: list[str]) -> En
     return Encoder(spec, backend)
 
 
-def _tokenizers(data: bytes, allowed: list[str], claims: special.Claims, notes: list[str]) -> tuple[Backend, Files]:
+def _tokenizers(
+    data: bytes, allowed: list[str], claims: special.Declarations, notes: list[str]
+) -> tuple[Backend, Files]:
     data = make_repeatable(data.removeprefix(codecs.BOM_UTF8))
     backend = TokenizersBackend(data, allowed)
     claims.before, claims.after = backend.added_around()
@@ -105,7 +107,7 @@ def _tokenizers(data: bytes, allowed: list[str], claims: special.Claims, notes: 
 
 
 def renumberings(backend: Backend) -> list[str]:
-    """Sentences on the first added tokens that do not get the id that their file declares."""
+    """Return a note on each of the first three added tokens that do not get the id that their file declares."""
     ids = backend.renumbered() if isinstance(backend, TokenizersBackend) else {}
     return [
         f"tokenizer.json lists {token!r} as id {declared}, but the library gives it id {actual}, which is used."
@@ -114,7 +116,7 @@ def renumberings(backend: Backend) -> list[str]:
 
 
 def _tiktoken(
-    definition: ranks.Definition, allowed: list[str], claims: special.Claims, notes: list[str]
+    definition: ranks.Definition, allowed: list[str], claims: special.Declarations, notes: list[str]
 ) -> tuple[Backend, Files]:
     from shardsmith.tokenizer.tiktoken_backend import TiktokenBackend
 
@@ -146,8 +148,8 @@ def _slower(loss: str) -> str:
     )
 
 
-def _frozen_config(claims: special.Claims, tokens: SpecialTokens) -> bytes:
-    """A tokenizer_config.json with which a trainer sees the special tokens that the shards hold."""
+def _frozen_config(claims: special.Declarations, tokens: SpecialTokens) -> bytes:
+    """Write a tokenizer_config.json with which a trainer sees the special tokens that the shards hold."""
     config = claims.by_name["special_tokens_map.json"] | claims.by_name["tokenizer_config.json"]
     # tokenizer.json alone must decide: a model's own class, its code or a flag may rebuild the tokenizer.
     for key in "auto_map", "add_bos_token":

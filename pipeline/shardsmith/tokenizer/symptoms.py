@@ -1,4 +1,4 @@
-"""What in a tokenizer can go wrong in training. Each symptom has its fact, its risk and its fix."""
+"""Find the properties of a tokenizer that can harm training. `doctor` reports each with a risk and a fix."""
 
 import codecs
 from collections import Counter
@@ -12,17 +12,17 @@ from shardsmith.tokenizer import special
 from shardsmith.tokenizer.backend import Backend
 from shardsmith.tokenizer.files.tokenizer_json import parsed, sections_of
 from shardsmith.tokenizer.kernels import library
-from shardsmith.tokenizer.loading import Opened, renumberings
+from shardsmith.tokenizer.loading import OpenedTokenizer, renumberings
 from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
 
-# By their letters alone.
+# Names are compared by their letters alone.
 _DOCUMENT_ENDS = ("endoftext", "endofsentence", "eos", "endofdocument")
 _RISKS = {
     "bos": "Prompts may start with another token than the training documents did.",
     "eos": "Generation may wait for a token that ends no document, and never stop.",
     "pad": "Padding may be trained on, or a real token masked.",
 }
-# What a lossy tokenizer may lose -> a text that shows it.
+# Each thing that a lossy tokenizer may lose, with a text that shows the loss.
 _LOSSES = {
     "line breaks": "a\nb",
     "tabs": "a\tb",
@@ -39,7 +39,7 @@ def _symptom(kind: str, severity: Literal["error", "warning", "note"], fact: str
     return Symptom(kind=kind, severity=severity, fact=fact, risk=risk, fix=fix)
 
 
-def of_files(opened: Opened, declared: dict[str, list[Token]]) -> Iterator[Symptom]:
+def check_files(opened: OpenedTokenizer, declared: dict[str, list[Token]]) -> Iterator[Symptom]:
     backend, claims = opened.backend, opened.claims
     for role, tokens in declared.items():
         by_origin: dict[str, set[int]] = {}
@@ -78,7 +78,7 @@ def _name(role: str) -> str:
     return role if role == "pad" else role.upper()
 
 
-def _without_vocabulary(opened: Opened) -> dict[str, Any]:
+def _without_vocabulary(opened: OpenedTokenizer) -> dict[str, Any]:
     data = opened.found.get("tokenizer.json", b"{}").removeprefix(codecs.BOM_UTF8)
     sections = sections_of(data)
     dropout = parsed(sections_of(sections.pop("model", b"{}")), "dropout")
@@ -115,7 +115,7 @@ def _odd_special_tokens(added: list[dict[str, Any]], config: dict[str, Any]) -> 
             yield _symptom("empty_special_token", "warning", f"{origin} has an empty special token.", risk, fix)
 
 
-def of_roles(opened: Opened, tokens: SpecialTokens, declared: dict[str, list[Token]]) -> Iterator[Symptom]:
+def check_roles(opened: OpenedTokenizer, tokens: SpecialTokens, declared: dict[str, list[Token]]) -> Iterator[Symptom]:
     backend, eos = opened.backend, tokens.eos
     declares_eos_as_pad = any(token.id == eos.id for token in declared["pad"])
     if tokens.pad.id == eos.id or declares_eos_as_pad:
@@ -139,7 +139,7 @@ def of_roles(opened: Opened, tokens: SpecialTokens, declared: dict[str, list[Tok
     yield from _ends(opened, eos)
 
 
-def _ends(opened: Opened, eos: Token) -> Iterator[Symptom]:
+def _ends(opened: OpenedTokenizer, eos: Token) -> Iterator[Symptom]:
     def named(names: tuple[str, ...]) -> list[str]:
         return [text for text in opened.backend.special if special.letters(text) in names and text != eos.text]
 
@@ -160,7 +160,7 @@ def _respelled(backend: Backend, vocabulary: Vocabulary, texts: list[str]) -> li
 
 
 def dropped_bytes(backend: Backend, vocabulary: Vocabulary) -> list[int]:
-    """The bytes that reach the model and leave no trace, not even the unknown token."""
+    """Return the bytes that reach the model and leave no trace, not even the unknown token."""
     # Together, these characters hold every byte that UTF-8 has.
     points = [*range(0xC0), *range(0xC0, 0x800, 0x40), 0x800, *range(0x1000, 0x10000, 0x1000), 0x10000]
     texts = [f"a{chr(point)}b" for point in (*points, *range(0x40000, 0x110000, 0x40000))]
@@ -171,7 +171,7 @@ def dropped_bytes(backend: Backend, vocabulary: Vocabulary) -> list[int]:
     return sorted(dropped)
 
 
-def of_vocabulary(opened: Opened, vocabulary: Vocabulary, dropped: list[int]) -> Iterator[Symptom]:
+def check_vocabulary(opened: OpenedTokenizer, vocabulary: Vocabulary, dropped: list[int]) -> Iterator[Symptom]:
     backend, size, gaps = opened.backend, vocabulary.size, vocabulary.gaps
     if len(gaps):
         fact = f"There are gaps: {len(gaps):,} id(s) have no token, from {gaps[0]:,} to {gaps[-1]:,}."

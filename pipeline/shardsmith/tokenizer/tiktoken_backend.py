@@ -1,4 +1,4 @@
-"""The backend for tiktoken encodings. tiktoken is the authority; a proven conversion does the work."""
+"""The backend for tiktoken encodings."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -29,6 +29,8 @@ _OWN_PATTERN = "pattern that tiktoken applies by itself (see `convert`)"
 
 
 class TiktokenBackend:
+    """Runs a tiktoken encoding. A faster conversion to `tokenizers` is used where it gives tiktoken's own ids."""
+
     kind = "byte-level BPE (tiktoken)"
     unknown_id: int | None = None
     joins_pieces = True

@@ -17,7 +17,6 @@ from shardsmith.core.errors import ConfigError
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.canonical_spec import CanonicalSpec, plain_split
 from shardsmith.tokenizer.files.tokenizer_json import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
-from shardsmith.tokenizer.head_start import Compiling, begun
 from shardsmith.tokenizer.kernels import library, sentencepiece
 from shardsmith.tokenizer.kernels.engine import Engine, Shortcut, compiled_from
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
@@ -39,7 +38,7 @@ _BYTES_BEFORE_SHORTCUT = 2 << 20
 
 
 def _sentencepiece_decoder(decoder: dict[str, Any], model: ModelSettings) -> bool | None:
-    """Whether a SentencePiece decoder removes the leading space. None for any other decoder."""
+    """Return whether a SentencePiece decoder removes the leading space, or None for another kind of decoder."""
     if model.byte_level:
         return None
     if decoder.get("type") == "Metaspace" and decoder.get("replacement") == "▁" and not model.byte_fallback:
@@ -56,16 +55,16 @@ def _sentencepiece_decoder(decoder: dict[str, Any], model: ModelSettings) -> boo
 
 
 class TokenizersBackend:
+    """Runs a `tokenizer.json` with the `tokenizers` library. `Backend` describes its methods."""
+
     def __init__(self, json: bytes, allowed: Sequence[str]) -> None:
-        compiling = None if allowed else begun(json) or Compiling(partial(library.parse, json))
+        tokenizer = library.parse(json)
         # The library's own spelling of the file, which is the same however the file was laid out.
-        self._spec = sections_of((compiling.parsed.result() if compiling else library.parse(json)).to_str())
+        self._spec = sections_of(tokenizer.to_str())
         vocab = parsed(sections_of(self._spec["model"]), "vocab") or {}
         self._model = msgspec.json.decode(self._spec["model"], type=ModelSettings)
         strips = _sentencepiece_decoder(parsed(self._spec, "decoder") or {}, self._model)
         self._space = b" " if strips is None else "▁".encode()
-        # There is time to spare until the library is done.
-        self._pieces = self._pieces_of(vocab) if compiling and isinstance(vocab, dict) else None
         self.kind = ("byte-level " if self._model.byte_level else "") + self._model.type
         self._added: list[dict[str, Any]] = parsed(self._spec, "added_tokens") or []
         special = [token["content"] for token in self._added if token["special"]]
@@ -73,7 +72,7 @@ class TokenizersBackend:
         for token in self._added:
             token["special"] &= token["content"] not in allowed
         as_run = self._spec | {"added_tokens": self._added}
-        self._compiled = compiling.compiled.result() if compiling else compiled_from(as_run)
+        self._compiled = compiled_from(as_run) if allowed else library.compile_parsed(tokenizer)
         self._model_ids: dict[str, int] = vocab if isinstance(vocab, dict) else self._compiled.get_vocab(False)
         self._engine = Engine(as_run, self._compiled)
         prepare = partial(sentencepiece.shortcut, as_run, self._model, self._engine.encode)
@@ -118,7 +117,7 @@ class TokenizersBackend:
             "split rule": plain_split(steps["pre_tokenizer"]),
         }
         flags = ["lstrip", "rstrip", "single_word", "special"]
-        # It says whether a token is sought before or after normalizing, and so before or after other tokens.
+        # This flag says whether a token is sought before or after normalizing, and so before or after other tokens.
         if steps["normalizer"] or steps["piece_normalizer"] or not all(token["special"] for token in self._added):
             flags.append("normalized")
         added = {
@@ -135,7 +134,7 @@ class TokenizersBackend:
         )
 
     def added_around(self) -> tuple[list[int], list[int]]:
-        """The ids that the post-processor puts before a text, and those after it."""
+        """Return the ids that the post-processor puts before a text, and the ids that it puts after."""
         before: list[int] = []
         after: list[int] = []
         side = before
@@ -146,16 +145,16 @@ class TokenizersBackend:
         return before, after
 
     def roles(self) -> dict[str, str]:
-        """What the file itself declares, such as `{"eos_token": "</s>"}`."""
+        """Return the special tokens that the file itself declares, such as `{"eos_token": "</s>"}`."""
         return parsed(self._spec, "role_to_token") or {}
 
     def renumbered(self) -> dict[str, tuple[int, int | None]]:
-        """Added token -> the id that the file declares and the other one that the library gives it."""
+        """Find the added tokens to which the library gives another id than the file. Return both ids of each."""
         ids = {token["content"]: (token["id"], self.token_to_id(token["content"])) for token in self._added}
         return {token: pair for token, pair in ids.items() if pair[0] != pair[1]}
 
     def build_vocabulary(self) -> Vocabulary:
-        pieces, self._pieces = self._pieces or self._pieces_of(self._model_ids), None
+        pieces = {id: self._piece(token) for token, id in self._model_ids.items()}
         for id, token in self._compiled.added_tokens.items():
             # The byte-level decoder prefers the model's reading of an id that has both.
             if not (self._model.byte_level and id in pieces):
@@ -163,9 +162,6 @@ class TokenizersBackend:
         if self.unknown_id is not None:
             pieces[self.unknown_id] = UNKNOWN
         return Vocabulary(pieces)
-
-    def _pieces_of(self, ids: dict[str, int]) -> dict[int, bytes]:
-        return {id: self._piece(token) for token, id in ids.items()}
 
     def _piece(self, token: str) -> bytes:
         model = self._model
@@ -206,7 +202,7 @@ class TokenizersBackend:
         return library.encode(self._without[hidden], [text])[0]
 
     def _hide(self, hidden: frozenset[int]) -> library.Compiled:
-        """Rename tokens to what no text spells. Removing them would shift other ids."""
+        """Give these tokens names that no text contains. Removing the tokens would shift other ids."""
         return self._edited(
             **self._with_names({self.id_to_token(id) or "": f"<{digest(str(id).encode())}>" for id in hidden})
         )
@@ -226,7 +222,7 @@ class TokenizersBackend:
     def _with_names(self, names: dict[str, str]) -> dict[str, Any]:
         added = [token | {"content": names.get(token["content"], token["content"])} for token in self._added]
         sections = {"added_tokens": added, "role_to_token": None}
-        # By id, as the library respells a byte-level model's special tokens that are not ASCII.
+        # Compare ids, because the library respells a byte-level model's special tokens that are not ASCII.
         if set(map(self.token_to_id, names)).isdisjoint(self._model_ids.values()):
             return sections
         model = parsed(self._spec, "model")

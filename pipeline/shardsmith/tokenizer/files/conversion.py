@@ -17,7 +17,7 @@ from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET
 
 
 def convert(definition: Definition) -> bytes | None:
-    """The `tokenizer.json`, or None where it would be no faster or might give other ids."""
+    """Return the `tokenizer.json`, or None if it would be no faster or might give other ids."""
     pattern = patterns.FAST.get(definition.pattern)
     ranks = definition.ranks
     if not definition.convert or pattern is None or any(bytes([byte]) not in ranks for byte in range(256)):
@@ -57,7 +57,7 @@ def as_json(definition: Definition, pattern: str = patterns.GPT2) -> bytes:
 
 
 def _merges(tokens: pa.Array) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
-    """tiktoken joins any two neighbours that spell a token, lowest rank first. These are all such pairs, in order."""
+    """List every pair of tokens that spells another token. tiktoken merges any such pair, lowest rank first."""
     sizes = pc.binary_length(tokens).to_numpy()
     owners, lefts, rights = [], [], []
     longer = np.arange(len(tokens))
@@ -76,7 +76,7 @@ def _merges(tokens: pa.Array) -> tuple[NDArray[np.integer], NDArray[np.integer]]
 
 
 def probes(definition: Definition) -> list[str]:
-    """Texts on which a conversion must give tiktoken's ids: hard seams, its own tokens, its special ones."""
+    """Return texts that test a conversion: text that is hard to split, the encoding's tokens and its special tokens."""
     seeded = random.Random(0)
     tokens = [token.decode(errors="ignore") for token in seeded.choices(list(definition.ranks), k=6000)]
     pairs = [first + second for first in patterns.FRAGMENTS for second in patterns.FRAGMENTS]

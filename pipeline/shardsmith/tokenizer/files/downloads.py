@@ -22,7 +22,7 @@ def hub_snapshot(repo: str, revision: str | None, files: Sequence[str]) -> str:
     meter, mark = Meter(stall_seconds()), f"shardsmith/{uuid.uuid4().hex}"
 
     class Bar(tqdm):  # type: ignore[type-arg]
-        """Draws nothing. Large files come through native code, which tells only this bar of its progress."""
+        """A hidden progress bar. Native code downloads large files, and reports its progress only to a bar."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options["disable"] = True
@@ -48,7 +48,7 @@ def hub_snapshot(repo: str, revision: str | None, files: Sequence[str]) -> str:
 
 @contextmanager
 def _metering_the_hub(meter: Meter, mark: str) -> Iterator[None]:
-    """The Hub's client belongs to the whole process, so the hooks touch only requests with `mark` in the user agent."""
+    """Meter the requests that have `mark` in their user agent. The whole process shares the Hub's client."""
     import httpx2
     from huggingface_hub import get_session
 

@@ -53,7 +53,7 @@ def fetch(name: str) -> Files:
 
 
 def read_folder(folder: Location) -> Files:
-    """A tokenizer's files, or none if the one that defines it is missing."""
+    """Read a tokenizer's files. The result is empty if the folder has neither tokenizer.json nor tiktoken.json."""
     files = {file: data for file in FILE_NAMES if (data := (folder / file).read()) is not None}
     return files if "tokenizer.json" in files or SETTINGS_FILE in files else {}
 
@@ -80,7 +80,7 @@ def _download(name: str, repo: str, revision: str | None) -> str:
 
 
 def parse_config(data: bytes | None, name: str) -> dict[str, Any]:
-    """One of a model's JSON files; empty when there is none."""
+    """Parse one of a model's JSON files. A missing file gives an empty result."""
     try:
         # The standard parser, because transformers writes `Infinity` into some of these.
         config = {} if data is None else json.loads(data)

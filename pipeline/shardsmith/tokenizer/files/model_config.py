@@ -1,5 +1,6 @@
-"""What a model's config.json expects of the tokens that it is trained on."""
+"""Check a tokenizer or a dataset against the config.json of the model that will be trained."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ _ROW_MULTIPLE = 128
 class Model:
     name: str
     rows: int
-    """Of its embedding."""
+    """The number of rows in the model's embedding."""
     bos: list[int]
     eos: list[int]
     pad: list[int]
@@ -44,7 +45,7 @@ def model_of(config: dict[str, Any], name: str) -> Model | None:
 
 
 def suggested_rows(size: int) -> int:
-    return -(-size // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    return math.ceil(size / _ROW_MULTIPLE) * _ROW_MULTIPLE
 
 
 def too_few_rows(model: Model, highest: int, whose: str, size: int) -> list[Symptom]:
@@ -63,7 +64,7 @@ def too_few_rows(model: Model, highest: int, whose: str, size: int) -> list[Symp
 
 
 def other_tokens(model: Model, backend: Backend, bos: Token | None, eos: Token, pad: int | None) -> list[Symptom]:
-    """Where the model's special ids are not those of the data. `pad` is None if nothing is padded."""
+    """Report each special id of the model that differs from the data's. `pad` is None if nothing is padded."""
 
     def spelled(ids: list[int]) -> str:
         return " or ".join(f"{id} ({text!r})" if (text := backend.id_to_token(id)) else str(id) for id in ids)

@@ -28,16 +28,16 @@ FAST = {pattern: pattern for pattern in (GPT2, _LLAMA3, _QWEN2, _O200K, _TEKKEN)
     CL100K: _LLAMA3,
 }
 PORTABLE = frozenset(FAST.values())
-"""These mean the same in every regex dialect."""
+"""The patterns that mean the same in every regex dialect."""
 
 FRAGMENTS = (
     *" \t\n\r\x0b\x0c\x1c\x85\xa0\u2028\u3000\x00\x04\x7f\u200b\ufeff\u0301'’.,/_-=<|ſKİǅʰ²٣Ⅷ😀",
     *("  ", "    ", "\r\n", "\n\n", "'s", "'S", "'ll", "'RE", "'d", "1", "12", "1234567", "//", "...", "a", "A"),
     *("word", "Word", "WORD", "wordWord", "naïve", "Привет", "日本語", "한국어", "مرحبا", "नमस्ते", "ไทย", "👩‍💻"),
 )
-"""Bits of text at whose seams a split is likely to go wrong."""
+"""Short texts that are hard to split correctly when they are joined."""
 
 
 def split_by(pattern: str | dict[str, str]) -> dict[str, Any]:
-    """The step of a split rule that makes a word of each match. A file of version 2.0 also names the dialect."""
+    """Return the step of a split rule that makes a word of each match. Format 2.0 also names the dialect."""
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

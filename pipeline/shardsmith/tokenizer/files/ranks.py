@@ -1,4 +1,4 @@
-"""A tiktoken encoding as plain data: from a name or a ranks file, checked, and to and from files."""
+"""Load a tiktoken encoding from its name or a ranks file, check it, and store it as files."""
 
 import binascii
 from collections.abc import Iterable
@@ -25,6 +25,8 @@ class _Stored(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Definition:
+    """A tiktoken encoding as plain data."""
+
     ranks: dict[bytes, int]
     pattern: str
     special: dict[str, int]
@@ -85,7 +87,7 @@ def _with_special(ranks: dict[bytes, int], base: dict[str, int], extra: Iterable
 
 
 def _parse_ranks(data: bytes, name: str) -> dict[bytes, int]:
-    # Not tiktoken's loader: it caches by path, and so returns the old ranks of an edited file.
+    # tiktoken's own loader caches by path, so it would return the old ranks of an edited file.
     ranks: dict[bytes, int] = {}
     seen = set()
     for number, line in enumerate(data.decode("utf-8-sig", "replace").splitlines(), 1):

@@ -8,10 +8,10 @@ from shardsmith.core.results import Token
 from shardsmith.tokenizer.failures import library_errors
 
 Sections = dict[str, Any]
-"""An object's members. Those that were read are left unparsed: a vocabulary takes 0.2 s to parse in full."""
+"""The members of a JSON object. They stay unparsed until they are needed, as a vocabulary takes 0.2 s to parse."""
 
 BYTE_PIECES = {f"<0x{byte:02X}>": byte for byte in range(256)}
-"""What a model with `byte_fallback` spells unknown characters with."""
+"""The tokens with which a model with `byte_fallback` spells unknown characters."""
 
 
 class ModelSettings(msgspec.Struct):
@@ -33,7 +33,7 @@ def sections_of(json: bytes | str | msgspec.Raw) -> Sections:
 
 
 def parsed(sections: Sections, key: str) -> Any:
-    """None if it is missing."""
+    """Parse one member. Return None if the member is missing."""
     value = sections.get(key)
     if not isinstance(value, msgspec.Raw):
         return value
@@ -46,13 +46,13 @@ def is_version_2(sections: Sections) -> bool:
 
 
 def added_token(content: str, id: int | None, special: bool) -> dict[str, Any]:
-    """One that is matched just as it is written."""
+    """Return the entry of an added token that is matched exactly as it is written."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {"id": id, "content": content, "special": special, **flags}
 
 
 def make_repeatable(json: bytes) -> bytes:
-    """A `tokenizer.json` with saved truncation, padding and BPE dropout turned off."""
+    """Turn off the truncation, padding and BPE dropout that a `tokenizer.json` may have saved."""
     spec = sections_of(json)
     model = sections_of(spec.get("model", b"{}"))
     if "dropout" in model:
@@ -61,7 +61,7 @@ def make_repeatable(json: bytes) -> bytes:
 
 
 def with_template(json: bytes, before: list[Token], after: list[Token]) -> bytes:
-    """A `tokenizer.json` whose post-processor puts these tokens around a text."""
+    """Give a `tokenizer.json` a post-processor that puts these tokens around a text."""
     spec = sections_of(json)
     template: dict[str, Any] = {"type": "TemplateProcessing"}
     if is_version_2(spec):

@@ -16,7 +16,6 @@ from shardsmith.core.batch import Ids, Offsets, as_texts, offsets_of, raw_bytes
 from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.files.patterns import FRAGMENTS
 from shardsmith.tokenizer.files.tokenizer_json import Sections, added_token, parsed
-from shardsmith.tokenizer.head_start import compile_parsed
 from shardsmith.tokenizer.kernels import library
 
 Encode = Callable[[pa.Array], tuple[Ids, Offsets]]
@@ -32,7 +31,7 @@ _JOINED_ROWS = 512
 
 
 def compiled_from(spec: Sections) -> library.Compiled:
-    return compile_parsed(library.parse(msgspec.json.encode(spec)))
+    return library.compile_parsed(library.parse(msgspec.json.encode(spec)))
 
 
 def agree(first: Encode, second: Encode, texts: list[str]) -> bool:

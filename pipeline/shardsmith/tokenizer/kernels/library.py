@@ -1,4 +1,4 @@
-"""The `tokenizers` library. The rest of the package knows only what 1.x offers, and its spelling of a file.
+"""Call the `tokenizers` library. The rest of the package uses only the calls and the file format of version 1.x.
 
 transformers requires 0.x, so that may be what is installed. `older_library` then makes it look like 1.x.
 """
@@ -14,7 +14,6 @@ import tokenizers
 
 from shardsmith.core.batch import Ids, Offsets, flatten, offsets_of
 from shardsmith.tokenizer.failures import library_errors
-from shardsmith.tokenizer.head_start import parse_text
 from shardsmith.tokenizer.kernels import older_library
 
 VERSION = tokenizers.__version__
@@ -25,15 +24,19 @@ Compiled: TypeAlias = "tokenizers.CompiledTokenizer"
 
 
 def parse(json: bytes) -> tokenizers.Tokenizer:
-    with library_errors():
-        text = json.decode()
     if IS_OLD:
         return cast(tokenizers.Tokenizer, older_library.Tokenizer(json))
-    return parse_text(text)
+    with library_errors():
+        return tokenizers.Tokenizer.from_str(json.decode())
+
+
+def compile_parsed(parsed: tokenizers.Tokenizer) -> Compiled:
+    with library_errors():
+        return parsed.compile()
 
 
 def encode(compiled: Compiled, texts: list[str]) -> tuple[Ids, Offsets]:
-    """The texts' ids, with no frame and no special token matched. Other threads run meanwhile."""
+    """Encode texts without adding or matching special tokens. The library releases the GIL while it works."""
     if IS_OLD:
         return flatten(cast(older_library.Compiled, compiled).encode(texts))
     with library_errors():

@@ -1,4 +1,4 @@
-"""`tokenizers` 0.x behind the calls of 1.x. Only `library` imports this.
+"""Give `tokenizers` 0.x the interface of 1.x. Only `library` imports this module.
 
 1.x reads files of version 1.0 and 2.0, and describes both as 2.0, whereas 0.x knows only 1.0. They differ in that
 2.0 takes the rewriting of spaces and bytes out of the split rule, which is then nothing but splits.
@@ -49,7 +49,7 @@ class Tokenizer:
         return msgspec.json.encode(spec).decode()
 
     def _template(self) -> _Step:
-        """Whatever the kind of post-processor, its ids are those around a text that are not the text's."""
+        """Describe any kind of post-processor as a template, by seeing which ids it puts around a marker."""
         with library_errors():
             text = self._tokenizer.encode("", add_special_tokens=False)
         text.pad(1, pad_id=(mark := (1 << 32) - 1))
@@ -74,7 +74,7 @@ class Compiled:
 
 @contextmanager
 def parallelism(enabled: bool) -> Iterator[None]:
-    """The size of the pool is fixed once it exists, but every call looks up whether to use it."""
+    """Turn the library's thread pool on or off. The pool cannot be resized, but every call reads this switch."""
     before = os.environ.get(_SWITCH)
     os.environ[_SWITCH] = str(enabled).lower()
     try:
@@ -97,7 +97,7 @@ def _before_each(space: str) -> _Step:
 
 
 def _as_version_2(spec: Sections) -> Sections:
-    """What differs. It refuses the split rules that 1.x refuses, so that an output opens with either."""
+    """Return the sections that differ in 2.0. Refuse what 1.x refuses, so that an output opens with both libraries."""
     steps, model = _steps(parsed(spec, "pre_tokenizer")), sections_of(spec["model"])
     kinds = [step["type"] for step in steps]
     spaces: _Step | None = None
@@ -120,7 +120,7 @@ def _as_version_2(spec: Sections) -> Sections:
 
 
 def _as_version_1(spec: Sections) -> Sections:
-    """Without the post-processor, which encoding never uses."""
+    """Rewrite a file of version 2.0 as 1.0. The post-processor is left out, because encoding never uses it."""
     steps, model = list(map(_split_as_version_1, _steps(parsed(spec, "pre_tokenizer")))), sections_of(spec["model"])
     if spaces := parsed(spec, "piece_normalizer"):
         space = " " if spaces["type"] == "PrefixSpace" else spaces["replacement"]
