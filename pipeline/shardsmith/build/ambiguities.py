@@ -42,15 +42,9 @@ def ambiguities(
         flags = "--windows" if spike.rows == spike.sample_rows else f"--truncated-at {spike.length}"
         found.append(ShardFault("pile_up", cause, remedy, flags=flags))
     eos = encoder.spec.special.eos
-<<<<<<< HEAD
-    if conventions.other_eos is not None and eos.origin != "--eos":
+    if conventions.other_eos is not None and not is_chosen_by_user(eos):
         text = encoder.backend.id_to_token(conventions.other_eos)
         cause = f"its rows end in {named(conventions.other_eos)}, but the tokenizer's EOS is {named(eos.id)}"
-=======
-    if conventions.ending is not None and not is_chosen_by_user(eos):
-        text = encoder.backend.id_to_token(conventions.ending)
-        cause = f"its rows end in {named(conventions.ending)}, but the tokenizer's EOS is {named(eos.id)}"
->>>>>>> 5ee453a (Compile the tokenizer where it is loaded, and name its parts plainly)
         remedy = f"Add --eos {text!r} to keep that ending, or --eos {eos.text!r} to have EOS after it."
         found.append(ShardFault("other_eos", cause, remedy))
     return found
