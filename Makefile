@@ -17,13 +17,13 @@ lint: .venv/installed-for-tests
 	.venv/bin/mypy
 
 bench: $(PEERS)
-	.venv/bin/python benchmarks/run.py "$(CORPUS)" $(ARGS)
+	.venv/bin/python -m benchmarks "$(CORPUS)" $(ARGS)
 
 race: $(PEERS)
-	.venv/bin/python benchmarks/run.py "$(CORPUS)" --only race $(ARGS)
+	.venv/bin/python -m benchmarks "$(CORPUS)" --only race $(ARGS)
 
 wide: .venv/installed .cache/material/ready
-	.venv/bin/python benchmarks/wide.py "$(CORPUS)" $(ARGS)
+	.venv/bin/python -m benchmarks.suites.workloads "$(CORPUS)" $(ARGS)
 
 .cache/sample: examples/make_sample.py | .venv/installed
 	.venv/bin/python examples/make_sample.py $@

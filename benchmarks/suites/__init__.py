@@ -1,0 +1,1 @@
+"""The measurements. Each module is named for what it measures."""
