@@ -58,8 +58,8 @@ def plant(monkeypatch, target, kind):
         ("tokenizer.tokenizers_backend.TokenizersBackend.added_around", KeyError),
         ("tokenizer.tokenizers_backend._sentencepiece_decoder", ValueError),
         ("storage.listing.local_stat", TypeError),
-        ("storage.local.opened_at", ValueError),
-        ("storage.scratch.Scratch.finish", AssertionError),
+        ("storage.location._open_at", ValueError),
+        ("storage.scratch.ScratchFile.finish", AssertionError),
         ("storage.location._with_our_options", TypeError),
     ],
 )

@@ -191,7 +191,7 @@ def test_turns_exclude_each_other_and_a_dead_runs_turn_passes(s3, monkeypatch):
 
     def take_turns(_):
         for _ in range(3):
-            with lease.turn(output):
+            with lease.hold_lease(output):
                 inside.append(1)
                 time.sleep(0.02)
                 most.append(len(inside))

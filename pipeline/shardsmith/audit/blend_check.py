@@ -134,4 +134,4 @@ def _check_root(root: str, shards: list[Shard], folder: Location, storage_option
 def _holds(folder: Location, file: StoredFile) -> bool:
     place = folder / file.path
     stat = place.files().get(place.path)
-    return stat is not None and stat.size == file.bytes and checksum(place.pieces(file.bytes)) == file.checksum
+    return stat is not None and stat.size == file.bytes and checksum(place.chunks(file.bytes)) == file.checksum

@@ -1,7 +1,7 @@
-"""Take turns at the few steps in which two runs on one remote output could harm each other.
+"""A lease keeps other runs out of a remote output during the few steps in which they could harm each other.
 
-Object stores have no locks, only a write that fails if its key exists. So a turn is a numbered file that its holder
-keeps rewriting. One that has not changed for a while belongs to a dead run, and the next number replaces it.
+Object stores have no locks, only a write that fails if its key exists. So a lease is a numbered file that its holder
+keeps rewriting. A file that has not changed for a while belongs to a dead run, and the next number replaces it.
 No clock is compared with another machine's.
 """
 
@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 600.0
 
 @contextmanager
 def hold_lease(output: Location) -> Iterator[Callable[[], None]]:
-    """Gives a check to make before each change, which raises if the turn may have passed to another run."""
+    """Hold the lease. Yield a check to call before each change, which raises if the lease may have expired."""
     if output.is_local:
         # A local folder is locked for the whole run.
         yield lambda: None
@@ -51,13 +51,15 @@ def hold_lease(output: Location) -> Iterator[Callable[[], None]]:
     finally:
         ended.set()
         thread.join()
-        # Oldest first, so that a waiting run never finds only a dead one's file while this one still counts.
-        for file in [*dead, mine] if is_held() else []:
-            with suppress(ShardsmithError):
-                file.remove()
+        if is_held():
+            # Our own file goes last, so that a waiting run never finds only the files of dead runs.
+            for file in *dead, mine:
+                with suppress(ShardsmithError):
+                    file.remove()
 
 
 def _acquire(folder: Location) -> tuple[Location, list[Location]]:
+    """Wait for the lease. Return our own file, and the files that dead runs have left."""
     started = unchanged_since = time.monotonic()
     seen = None
     while (now := time.monotonic()) - started < _PATIENCE_SECONDS:

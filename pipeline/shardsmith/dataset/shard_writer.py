@@ -21,7 +21,7 @@ from shardsmith.formats import FORMATS, datatrove, parquet
 from shardsmith.formats.base import NewFile, ShardSpec
 from shardsmith.steps.padding import pad
 from shardsmith.steps.tokens import split
-from shardsmith.storage import Location, Scratch
+from shardsmith.storage import Location, ScratchFile
 
 # llm.c and Megatron count tokens in 31 bits, and one more document may be as long as 2^30.
 _MOST_IDS = 1 << 29
@@ -29,7 +29,7 @@ _MOST_IDS = 1 << 29
 
 @dataclass
 class OpenFile:
-    scratch: dict[str, Scratch]
+    scratch: dict[str, ScratchFile]
     """By suffix, with the main file first."""
     writer: Any
     first_row: int
@@ -57,10 +57,10 @@ class Publisher(ExitStack):
         return Shard(**fields, documents=shard.documents, sequences=shard.sequences, tokens=shard.tokens)
 
     def _open(self, first_row: int, writer_for: Callable[[NewFile], Any]) -> OpenFile:
-        scratch: dict[str, Scratch] = {}
+        scratch: dict[str, ScratchFile] = {}
         files = self.enter_context(ExitStack())
 
-        def new_file(suffix: str) -> Scratch:
+        def new_file(suffix: str) -> ScratchFile:
             return scratch.setdefault(suffix, files.enter_context(self._folder.spool()))
 
         writer = writer_for(new_file)

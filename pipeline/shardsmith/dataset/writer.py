@@ -37,7 +37,7 @@ from shardsmith.dataset.schema import (
 )
 from shardsmith.dataset.serialization import as_json, bundle_pieces, bundled, manifest_pieces
 from shardsmith.formats.megatron import BLEND, SPLIT_BLEND
-from shardsmith.storage import SCRATCH_PREFIX, Location, for_each, is_scratch, scratch_name, together
+from shardsmith.storage import SCRATCH_PREFIX, Location, for_each, is_scratch, scratch_name
 from shardsmith.tokenizer.files.fetching import FILE_NAMES, TEMPLATE_FILES
 
 _Kind = TypeVar("_Kind", bound=Versioned)
@@ -60,7 +60,7 @@ class DatasetWriter:
         self.folder = folder
         self.recipe = recipe
         self._files = self._list()
-        self._claim_json, manifest = together(folder, self._reader(RECIPE_FILE), self._reader(MANIFEST))
+        self._claim_json, manifest = self._read_if_listed(RECIPE_FILE), self._read_if_listed(MANIFEST)
         self._claim = self._decode(RECIPE_FILE, self._claim_json, RecipeFile)
         if not read_only:
             refuse_unknown_keys(self._claim_json or b"", RecipeFile, folder / RECIPE_FILE)
@@ -106,9 +106,8 @@ class DatasetWriter:
                 "shardsmith. Choose a new or empty folder."
             )
 
-    def _reader(self, path: str) -> Callable[[], bytes | None]:
-        """It makes no request for a file that the listing lacks."""
-        return (self.folder / path).read if self._has(path) else lambda: None
+    def _read_if_listed(self, path: str) -> bytes | None:
+        return (self.folder / path).read() if self._has(path) else None
 
     def _decode(self, path: str, data: bytes | None, kind: type[_Kind]) -> _Kind | None:
         try:
@@ -123,16 +122,12 @@ class DatasetWriter:
         except DataError:
             return None
 
-    def _sum(self, path: str) -> Callable[[], str | None]:
+    def _sum(self, path: str) -> str | None:
         size = self._files.size(path)
-
-        def read() -> str | None:
-            # Another run may have removed it since.
-            with suppress(DataError):
-                return None if size is None else checksum((self.folder / path).pieces(size))
-            return None
-
-        return read
+        # Another run may have removed the file since it was listed.
+        with suppress(DataError):
+            return None if size is None else checksum((self.folder / path).chunks(size))
+        return None
 
     def records(self) -> Iterator[Record]:
         """This recipe's records, whether or not their inputs and shards are still there."""
@@ -254,8 +249,8 @@ class DatasetWriter:
 
     def _outdated(self, guides: dict[str, bytes]) -> dict[str, bytes]:
         alike = [path for path, data in guides.items() if self._files.size(path) == len(data)]
-        stored = dict(zip(alike, together(self.folder, *map(self._sum, alike)), strict=True))
-        return {path: data for path, data in guides.items() if stored.get(path) != checksum([data])}
+        stored = dict(for_each(lambda path: (path, (self.folder / path).read()), alike, [self.folder]))
+        return {path: data for path, data in guides.items() if stored.get(path) != data}
 
     def is_committed(self, manifest: Manifest, records: Iterable[Record], tokenizer_files: dict[str, bytes]) -> bool:
         """Whether a commit would change nothing, so that the folder need not be listed again."""
@@ -272,8 +267,8 @@ class DatasetWriter:
         The records are gone through more than once.
         """
         with hold_lease(self.folder) as check:
-            self._files, claim_json = together(self.folder, self._list, (self.folder / RECIPE_FILE).read)
-            claim, last = self._decode(RECIPE_FILE, claim_json, RecipeFile), self._sum(MANIFEST)()
+            self._files, claim_json = self._list(), (self.folder / RECIPE_FILE).read()
+            claim, last = self._decode(RECIPE_FILE, claim_json, RecipeFile), self._sum(MANIFEST)
             ours = checksum(manifest_pieces(manifest))
             # Another run's manifest may list inputs that this one has never seen.
             if claim is None or claim.recipe != self.recipe or last not in (self._manifest_sum, ours):
@@ -302,7 +297,7 @@ class DatasetWriter:
                 guides = self._outdated(guides)
             for_each(lambda files: self._promote(files, check), pending, [self.folder])
             files: dict[str, bytes | Iterable[bytes]] = dict(guides)
-            if not self._has(RECORDS) or self._sum(RECORDS)() != checksum(bundle_pieces(records)):
+            if not self._has(RECORDS) or self._sum(RECORDS) != checksum(bundle_pieces(records)):
                 files[RECORDS] = bundle_pieces(records)
             write(files)
             if last != ours:

@@ -59,8 +59,8 @@ class InputFile:
 
     def held(self) -> "InputFile":
         """With its small files in memory, for a reader that would make several requests for each."""
-        sides = {role: File(side.location.held(side.size), side.stat) for role, side in self.sides.items()}
-        return replace(self, location=self.location.held(self.stat.size), sides=sides)
+        sides = {role: File(side.location.cache_if_small(side.size), side.stat) for role, side in self.sides.items()}
+        return replace(self, location=self.location.cache_if_small(self.stat.size), sides=sides)
 
     @property
     def fingerprint(self) -> str:

@@ -91,7 +91,7 @@ def check_sums(file: InputFile) -> None:
     """A flipped bit in a shard of ours must not pass, or be given a new checksum."""
     for each in file.files.values():
         expected = file.checksums.get(each.name)
-        if expected is not None and checksum(each.location.pieces(each.size)) != expected:
+        if expected is not None and checksum(each.location.chunks(each.size)) != expected:
             raise damaged(f"{each.name} does not have the checksum that the manifest lists")
 
 

@@ -1,16 +1,16 @@
-"""The one door to storage, local or remote. Failures leave it as errors that hold no credentials."""
+"""All access to storage, local or remote. A failure is raised as one of our errors, without credentials."""
 
+from shardsmith.storage.concurrency import for_each
 from shardsmith.storage.listing import Stat
 from shardsmith.storage.location import Location, is_remote
-from shardsmith.storage.requests import for_each, together
-from shardsmith.storage.scratch import SCRATCH_PREFIX, Scratch, is_scratch, scratch_name
+from shardsmith.storage.scratch import SCRATCH_PREFIX, ScratchFile, is_scratch, scratch_name
 from shardsmith.storage.stalls import Meter, Stalled, stall_seconds
 
 __all__ = [
     "SCRATCH_PREFIX",
     "Location",
     "Meter",
-    "Scratch",
+    "ScratchFile",
     "Stalled",
     "Stat",
     "for_each",
@@ -18,5 +18,4 @@ __all__ = [
     "is_scratch",
     "scratch_name",
     "stall_seconds",
-    "together",
 ]

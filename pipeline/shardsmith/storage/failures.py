@@ -1,4 +1,4 @@
-"""A file system's failure as an error of ours: of the right kind, with a remedy, and without credentials."""
+"""Translate a file system's failure into one of our errors, with a remedy and without credentials."""
 
 import errno
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 from shardsmith.core.errors import ConfigError, ShardsmithError, StorageError, passed_through
 from shardsmith.core.redaction import redact, secrets_in
 
-# botocore's errors, by name, so that a local run need not import it.
+# These errors of botocore are matched by name, so that a local run need not import it.
 _SETUP_ERRORS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
 _SETUP_ERRNOS = {errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.EXDEV}
 
@@ -35,24 +35,24 @@ def is_network_trouble(error: Exception) -> bool:
     return any(isinstance(cause, TimeoutError | ConnectionError | StorageError) for cause in _causes(error))
 
 
-def cause_of(error: Exception, path: str, options: object) -> str:
-    """Return a library's own words for a failure. It may quote a part of a URL, or a server may echo a secret."""
+def describe_cause(error: Exception, path: str, options: object) -> str:
+    """Return a library's own words for a failure, without any secret that it quotes or that a server echoes."""
     # A time-out is often wrapped in an exception that says less.
     timeouts = [str(cause) for cause in _causes(error) if isinstance(cause, TimeoutError) and str(cause)]
     cause = timeouts[-1] if timeouts else getattr(error, "strerror", None) or str(error) or type(error).__name__
     return " ".join(redact(cause, secrets_in([path, options])).split()).rstrip(".")
 
 
-def explained(error: Exception, attempt: str, fs: Any, path: str, refused: type[ShardsmithError]) -> ShardsmithError:
-    """`refused` is for a missing or forbidden file."""
+def translate(error: Exception, attempt: str, fs: Any, path: str, refused: type[ShardsmithError]) -> ShardsmithError:
+    """Return our error for a failure. `refused` is the class to use if the file is missing or forbidden."""
     # fsspec takes every failure of a web server for a missing file.
     if isinstance(error, FileNotFoundError) and "http" in fs.protocol and isinstance(error.__cause__, OSError):
         error = error.__cause__
     is_local = isinstance(fs, LocalFileSystem)
     kind: type[ShardsmithError] = refused
-    # The retry of an upload whose last answer was lost. s3fs takes it for a missing file.
+    # S3 answers NoSuchUpload when a client repeats the last request of an upload. s3fs takes that for a missing file.
     if isinstance(error, FileNotFoundError) and "NoSuchUpload" not in str(error.__cause__):
-        remedy = "Check the path, or create the bucket." if not is_local else "Check the path."
+        remedy = "Check the path." if is_local else "Check the path, or create the bucket."
     elif isinstance(error, PermissionError):
         remedy = "Check the permissions." if is_local else "Check the key, the secret and their rights."
     elif (
@@ -63,4 +63,4 @@ def explained(error: Exception, attempt: str, fs: Any, path: str, refused: type[
         kind, remedy = ConfigError, "Check the path, the credentials and the storage options."
     else:
         kind, remedy = StorageError, "Check the storage, then run again; finished work is kept."
-    return kind(f"{attempt}: {cause_of(error, path, fs.storage_options)}. {remedy}")
+    return kind(f"{attempt}: {describe_cause(error, path, fs.storage_options)}. {remedy}")

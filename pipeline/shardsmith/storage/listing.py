@@ -1,6 +1,7 @@
-"""The files below a path, or that a glob matches, each with its size and version."""
+"""List the files below a path, or those that a glob matches, each with its size and version."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,32 +15,22 @@ from shardsmith.core.errors import ConfigError
 from shardsmith.core.redaction import redact_url
 from shardsmith.storage.metering import request
 
-# What tells two versions of a file apart, by the names that file systems use. The first present wins.
-_VERSION_KEYS = (
-    "ETag",
-    "etag",
-    "md5Hash",
-    "blob_id",
-    "sha",
-    "CRC",
-    "mtime",
-    "last_modified",
-    "created",
-    "Last-Modified",
-)
+# File systems tell a file's version under one of these names. The first that is present wins, so tags come first.
+_TAG_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "sha", "CRC")
+_TIME_KEYS = ("mtime", "last_modified", "created", "Last-Modified")
 
 
 class Stat(NamedTuple):
     size: int
     fingerprint: str
-    """Changes when the file does."""
+    """This text changes whenever the file does."""
 
 
-Found = Iterator[tuple[str, Stat]]
+Entries = Iterator[tuple[str, Stat]]
 
 
 def stat_of(info: Mapping[str, Any]) -> Stat:
-    version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
+    version = next((str(info[key]).strip('"') for key in _TAG_KEYS + _TIME_KEYS if info.get(key)), "")
     return Stat(info["size"], f"{info['size']}:{version}")
 
 
@@ -47,13 +38,14 @@ def local_stat(status: os.stat_result) -> Stat:
     return Stat(status.st_size, f"{status.st_size}:{status.st_mtime or status.st_ctime}")
 
 
-def local_files(path: str, above: frozenset[str] = frozenset()) -> Found:
+def local_files(path: str, above: frozenset[str] = frozenset()) -> Entries:
     # fsspec's own walk passes over linked folders and folders that it may not read.
     try:
         status = os.stat(path)
-    except FileNotFoundError:
-        # Or a scratch file that has just been renamed.
-        yield from [(path, Stat(0, "a broken link"))] if os.path.lexists(path) else []
+    except (FileNotFoundError, NotADirectoryError):
+        # A broken link is listed. A scratch file that has just been renamed is not.
+        if os.path.lexists(path):
+            yield path, Stat(0, "a broken link")
         return
     if not S_ISDIR(status.st_mode):
         yield path, local_stat(status)
@@ -64,7 +56,7 @@ def local_files(path: str, above: frozenset[str] = frozenset()) -> Found:
                 yield from local_files(child.path, above)
 
 
-def local_matches(folder: str, pattern: str) -> Found:
+def local_matches(folder: str, pattern: str) -> Entries:
     # fsspec's own glob passes over linked folders.
     for path in glob.iglob(f"{glob.escape(folder)}/{pattern}", recursive=True):
         yield from local_files(path.rstrip("/"))
@@ -74,50 +66,53 @@ def is_s3(fs: Any) -> bool:
     return "s3" in fs.protocol and not getattr(fs, "version_aware", True)
 
 
-def _ask(fs: Any, path: str, method: str, *arguments: Any, **options: Any) -> Any:
+def _request(fs: Any, path: str, method: str, *arguments: Any, **options: Any) -> Any:
     return request(fs, f"Cannot list {redact_url(fs.unstrip_protocol(path))}", method, *arguments, **options)
 
 
-def remote_files(fs: Any, path: str) -> Found:
+def remote_files(fs: Any, path: str) -> Entries:
     if not is_s3(fs):
-        yield from _only_files(fs, _ask(fs, path, "find", path, detail=True))
+        yield from _only_files(fs, _request(fs, path, "find", path, detail=True))
         return
     files = _s3_files(fs, path)
-    yield from _s3_object(fs, path) if (first := next(files, None)) is None else [first]
-    yield from files
+    if first := next(files, None):
+        yield from itertools.chain([first], files)
+    else:
+        yield from _s3_object(fs, path)
 
 
-def remote_matches(fs: Any, folder: str, pattern: str) -> Found:
+def remote_matches(fs: Any, folder: str, pattern: str) -> Entries:
     if "**" in pattern:
         # fsspec would make the same listing, then miss the keys that have two slashes in a row.
         wanted = re.compile("|".join(glob_translate(pattern + below) for below in ("", "/**")))
         found = remote_files(fs, folder)
         yield from (file for file in found if wanted.match(re.sub("/+", "/", file[0][len(folder) :]).lstrip("/")))
         return
-    matched = _ask(fs, folder, "glob", f"{glob.escape(folder)}/{pattern}", detail=True)
+    matched = _request(fs, folder, "glob", f"{glob.escape(folder)}/{pattern}", detail=True)
     yield from _only_files(fs, matched)
     for path in (path for path, info in matched.items() if info.get("type") == "directory"):
         yield from remote_files(fs, path)
         # A folder hides an object of its own name. If that is empty, it only marks the folder.
-        yield from (file for file in (_s3_object(fs, path) if is_s3(fs) else ()) if file[1].size)
+        if is_s3(fs):
+            yield from ((name, stat) for name, stat in _s3_object(fs, path) if stat.size)
 
 
-def _only_files(fs: Any, listed: Mapping[str, Mapping[str, Any]]) -> Found:
+def _only_files(fs: Any, listed: Mapping[str, Mapping[str, Any]]) -> Entries:
     for path, given in listed.items():
         # Some servers list a folder as a file, and a web server's listing has only names.
         if given.get("type") != "directory" and not path.endswith("/"):
-            info = _ask(fs, path, "info", path) if given.get("size") is None else given
+            info = _request(fs, path, "info", path) if given.get("size") is None else given
             if info.get("size") is None:
                 raise ConfigError(f"The server does not say how large {redact_url(path)} is. Copy it to other storage.")
             yield path, stat_of(info)
 
 
-def _s3_files(fs: Any, path: str) -> Found:
+def _s3_files(fs: Any, path: str) -> Entries:
     # s3fs gathers the whole listing first, at a kilobyte for each key.
     bucket, key, _ = fs.split_path(path)
     query = {"Bucket": bucket, "Prefix": key and f"{key}/", **fs.req_kw}
     while True:
-        page = _ask(fs, path, "call_s3", "list_objects_v2", **query)
+        page = _request(fs, path, "call_s3", "list_objects_v2", **query)
         for item in page.get("Contents", []):
             if not item["Key"].endswith("/"):
                 yield f"{bucket}/{item['Key']}", stat_of({"size": item["Size"], "ETag": item.get("ETag")})
@@ -128,11 +123,11 @@ def _s3_files(fs: Any, path: str) -> Found:
         query["ContinuationToken"] = page["NextContinuationToken"]
 
 
-def _s3_object(fs: Any, path: str) -> Found:
+def _s3_object(fs: Any, path: str) -> Entries:
     bucket, key, _ = fs.split_path(path)
     with suppress(FileNotFoundError):
         if key:
-            head = _ask(fs, path, "call_s3", "head_object", Bucket=bucket, Key=key, **fs.req_kw)
+            head = _request(fs, path, "call_s3", "head_object", Bucket=bucket, Key=key, **fs.req_kw)
             # Some servers keep a folder once it is empty, and answer for it.
             if "ContentLength" not in head:
                 raise OSError("the server does not say how large the object is")

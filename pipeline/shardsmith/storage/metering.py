@@ -19,7 +19,7 @@ _current: ContextVar[Meter | None] = ContextVar("meter", default=None)
 
 
 class _Unwatched(Meter):
-    """The meter of a request that another file system makes inside a chained URL, so that no one waits on it."""
+    """Measures a request made inside a chained URL. No thread of ours waits on it, so the meter itself raises."""
 
     def add(self, size: int) -> None:
         super().add(size)
@@ -28,32 +28,32 @@ class _Unwatched(Meter):
 
 
 class _Socket(socket.socket):
-    """Connections are used again, so a socket reports to the meter of the request that it sent last."""
+    """Counts its bytes. Connections are reused, so it reports to the meter of the request that it sent last."""
 
     _meter: Meter | None = None
 
-    def _sent(self, size: int) -> int:
+    def _count_sent(self, size: int) -> int:
         self._meter = _current.get()
-        return self._moved(size)
+        return self._count(size)
 
-    def _moved(self, size: int) -> int:
+    def _count(self, size: int) -> int:
         if self._meter:
             self._meter.add(size)
         return size
 
     def send(self, *arguments: Any) -> int:
-        return self._sent(super().send(*arguments))
+        return self._count_sent(super().send(*arguments))
 
     def sendmsg(self, *arguments: Any) -> int:
-        return self._sent(super().sendmsg(*arguments))
+        return self._count_sent(super().sendmsg(*arguments))
 
     def recv(self, *arguments: Any) -> bytes:
         data = super().recv(*arguments)
-        self._moved(len(data))
+        self._count(len(data))
         return data
 
     def recv_into(self, *arguments: Any, **options: Any) -> int:
-        return self._moved(super().recv_into(*arguments, **options))
+        return self._count(super().recv_into(*arguments, **options))
 
 
 def _open_socket(address: tuple[Any, ...]) -> socket.socket:
@@ -92,7 +92,7 @@ async def _http_client(**options: Any) -> Any:
 
 
 def metered_options(protocol: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Return the storage options with ours added. Those of the user win."""
+    """Return the storage options with our counting sockets added. The user's own options win."""
     config = options.get("config_kwargs", {})
     # Another session class may not be built on aiohttp.
     if protocol in ("s3", "s3a") and isinstance(config, dict) and "http_session_cls" not in config:

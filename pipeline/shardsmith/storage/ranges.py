@@ -1,4 +1,4 @@
-"""A stream over a file that is read by ranges."""
+"""A seekable stream that reads its file with ranged requests."""
 
 import io
 import os
@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Ranges(io.RawIOBase):
-    """The failures of `read_into` pass through as they are, so a reader can tell them from bad content."""
+class RangeStream(io.RawIOBase):
+    """Serves each read from `read_into`. Its errors pass through, so a parser can tell them from bad content."""
 
     def __init__(self, read_into: Callable[[int, memoryview], int], size: int) -> None:
         self._read_into, self._size, self._position = read_into, size, 0

@@ -17,7 +17,7 @@ _VARIABLE = "SHARDSMITH_STALL_SECONDS"
 _DEFAULT_SECONDS = 20.0
 _LEAST_BYTES_PER_SECOND = 1000
 # TLS sends a few bytes as it closes a connection that has timed out, and those do not end a silence.
-_FAREWELL_BYTES = 100
+_TLS_CLOSE_BYTES = 100
 
 
 class Stalled(StorageError):
@@ -40,7 +40,7 @@ class Meter:
     """Measures one transfer. The transfer has stalled once it moves less than 1 kB/s for `seconds`."""
 
     def __init__(self, seconds: float, is_queued: bool = False) -> None:
-        """The clock of a transfer that `is_queued` starts with its first connection or byte."""
+        """If the transfer `is_queued`, its clock starts only with its first connection or byte."""
         self._is_queued = is_queued
         self.seconds = seconds
         self.given_up = False
@@ -51,7 +51,7 @@ class Meter:
         """Count bytes that were sent or received."""
         self._leave_queue()
         now = time.monotonic()
-        if size > _FAREWELL_BYTES:
+        if size > _TLS_CLOSE_BYTES:
             self._last_byte = now
         self._window_bytes += size
         if self._window_bytes >= _LEAST_BYTES_PER_SECOND * self.seconds:
@@ -63,7 +63,7 @@ class Meter:
         self._window_bytes = 0
 
     def note_connection(self) -> None:
-        """A client that connects after a long silence has timed out, and the bytes that it fetches are no headway."""
+        """Count a connection after a long silence as a time-out, so that endless retries do not pass for headway."""
         self._leave_queue()
         if time.monotonic() - self._last_byte > self.seconds / 2:
             self._timeouts += 1

@@ -1,9 +1,9 @@
-"""Many small requests at once."""
+"""Overlap many small requests to remote storage."""
 
 import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from shardsmith.storage.location import Location
 
@@ -14,18 +14,13 @@ _REMOTE_REQUESTS = 32
 
 
 def for_each(request: Callable[[_Item], _Answer], items: Iterable[_Item], places: Iterable[Location]) -> list[_Answer]:
-    """Make one small request for each item, in order: many at once if any of the places is remote."""
+    """Call `request` on each item and return the answers in order. Calls overlap if any of the places is remote."""
     if all(place.is_local for place in places):
         return list(map(request, items))
     answers: list[_Answer] = []
     waiting = iter(items)
     with ThreadPoolExecutor(_REMOTE_REQUESTS) as pool:
-        # A future takes more than a kilobyte.
+        # A future takes more than a kilobyte, so only a few thousand exist at a time.
         while some := list(itertools.islice(waiting, 256 * _REMOTE_REQUESTS)):
             answers += pool.map(request, some)
     return answers
-
-
-def together(place: Location, *requests: Callable[[], Any]) -> list[Any]:
-    """The answers to a few requests that need not wait for each other."""
-    return for_each(lambda request: request(), requests, [place])
