@@ -183,7 +183,7 @@ def test_a_run_that_another_overtakes_removes_nothing(s3, tmp_path, monkeypatch)
     assert shardsmith.verify(url, input_storage_options=options["output_storage_options"]).documents == 2
 
 
-def test_turns_exclude_each_other_and_a_dead_runs_turn_passes(s3, monkeypatch):
+def test_leases_exclude_each_other_and_that_of_a_dead_run_expires(s3, monkeypatch):
     monkeypatch.setattr(lease, "DEAD_SECONDS", 4.0)
     output = Location.of(f"s3://{s3.bucket()}/out", {"endpoint_url": s3.endpoint})
     (output / lease.FOLDER / "7").write(b"of a run that was killed")
