@@ -170,7 +170,7 @@ def test_a_rerun_with_nothing_new_makes_no_request_for_each_file(s3, tmp_path, m
 def test_a_run_that_another_overtakes_removes_nothing(s3, tmp_path, monkeypatch):
     url, options = f"s3://{s3.bucket()}/out", {"output_storage_options": {"endpoint_url": s3.endpoint}}
     first, second = (write(tmp_path / f"{name}.parquet", [name]) for name in "ab")
-    screen = pipeline.screen
+    screen = pipeline.validate_text
 
     def overtaken(*arguments):
         monkeypatch.setattr(pipeline, "validate_text", screen)
