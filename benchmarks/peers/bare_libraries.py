@@ -22,12 +22,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardsmith.core.process import forgo_pandas, tune_process
+from shardsmith.core.process import tune_process
 
 # The libraries get the settings that the command gives them, and those are read on import.
 # ruff: noqa: E402
 tune_process()
-forgo_pandas()
 
 import fsspec
 import msgspec

@@ -15,16 +15,16 @@ import psutil
 
 from shardsmith.build.inputs import list_sources
 from shardsmith.build.job import Run, flow_for
-from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.build.unit_task import Job
 from shardsmith.config.resolve import resolve
 from shardsmith.core.digests import digest
-from shardsmith.core.process import tune_process
+from shardsmith.core.process import libraries, tune_process
 from shardsmith.core.results import Counts
 from shardsmith.dataset.schema import FORMAT_VERSION, Record, Shard, StoredFile, file_name
 from shardsmith.dataset.serialization import as_json
 from shardsmith.executors.selection import Executors
-from shardsmith.executors.task import Advance, libraries
+from shardsmith.executors.task import Worker
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part
@@ -55,7 +55,7 @@ class Pretended(Job):
             file.truncate(size)
         return {"path": path, "bytes": size, "checksum": f"xxh3-128:{content}"}
 
-    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record:
+    def process(self, unit: Unit, worker: Worker) -> Record:
         # Half of the units have a reject.
         kept = _ROWS - unit.index % 2
         counts = Counts(rows=_ROWS, kept=kept, rejected=_ROWS - kept, tokens=_TOKENS, trained_tokens=_TOKENS)
@@ -85,7 +85,7 @@ class Pretended(Job):
             repairs=[],
         )
         Path(self.output.path, record.path).write_bytes(as_json(record))
-        advance(unit.part.size, _TOKENS)
+        worker.advance(unit.part.size, _TOKENS)
         return record
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 import shardsmith
+from shardsmith.executors.task import Task
 from tests.support import COMMAND, GPT2, edited, rejects, write
 from tests.support.injection import injected
 
@@ -175,10 +176,7 @@ def test_a_bug_on_a_ray_actor_or_in_the_ray_driver(target, source, tmp_path, out
     assert rejects(out) == []
 
 
-class BrokenStage:
-    def check_node(self):
-        pass
-
+class BrokenStage(Task):
     def on_block(self, block, process):
         raise IndexError("planted")
 

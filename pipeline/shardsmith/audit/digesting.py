@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.build.pipeline import Flow, FlowTask, Unit, report_progress
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
-from shardsmith.executors.task import Advance, Task, reporting
+from shardsmith.executors.task import Worker
 
 
 def outline(batch: Batch) -> int:
@@ -21,15 +21,15 @@ def outline(batch: Batch) -> int:
 
 
 @dataclass(frozen=True)
-class Digesting(Task[Unit, tuple[str, int | None]]):
+class Digesting(FlowTask[tuple[str, int | None]]):
     """Sums a hash of every id of each document. It gives a unit's source and sum, or None if it cannot be read."""
 
     flow: Flow
 
-    def process(self, unit: Unit, advance: Advance, each: Map = map) -> tuple[str, int | None]:
+    def process(self, unit: Unit, worker: Worker) -> tuple[str, int | None]:
         total = 0
         try:
-            for _, batch, _ in reporting(self.flow.documents(unit, Ledger(), each), unit, advance):
+            for _, batch, _ in report_progress(self.flow.documents(unit, Ledger(), worker), unit, worker):
                 data, bounds = batch.ids.astype(np.int32).data, batch.offsets.tolist()
                 total += sum(xxhash.xxh3_128_intdigest(data[start:end]) for start, end in itertools.pairwise(bounds))
         except DataError:

@@ -10,11 +10,11 @@ import xxhash
 
 from shardsmith.audit.digesting import outline
 from shardsmith.build.coalesce import coalesce_small_files
-from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.build.pipeline import Flow, FlowTask, Unit, report_progress
 from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Entries, Ledger
-from shardsmith.executors.task import Advance, Task, reporting
+from shardsmith.executors.task import Worker
 from shardsmith.steps import reencode, tokens
 from shardsmith.steps.token_columns import count_masked_padding, unpack
 
@@ -59,27 +59,27 @@ class ShardStats:
 
 
 @dataclass(frozen=True)
-class Inspection(Task[Unit, ShardStats]):
+class Inspection(FlowTask[ShardStats]):
     flow: Flow
     sample: int | None
     """The tokens to re-encode in each unit. None for all."""
     seed: int
     made_from_text: bool
 
-    def prepared(self, units: list[Unit], each: Map) -> list[Unit]:
-        return coalesce_small_files(self.flow, units, each, self._mark_agreeing)
+    def prepared(self, units: list[Unit], worker: Worker) -> list[Unit]:
+        return coalesce_small_files(self.flow, units, worker, self._mark_agreeing)
 
     def _mark_agreeing(self, batch: Batch) -> Batch:
         agrees = np.ones(len(batch), bool)
         agrees[[row for row, _, _ in reencode.find_differences(batch, self.flow.encoder)]] = False
         return batch.with_column(_AGREES, agrees)
 
-    def process(self, unit: Unit, advance: Advance, each: Map = map) -> ShardStats:
+    def process(self, unit: Unit, worker: Worker) -> ShardStats:
         seen, ledger, encoder = ShardStats(unit.file.source), Ledger(), self.flow.encoder
         random = np.random.default_rng([self.seed, xxhash.xxh32_intdigest(unit.file.source.encode()), unit.index])
         sampled = 0.0
         try:
-            for rows, batch, share in reporting(self.flow.documents(unit, ledger, each), unit, advance):
+            for rows, batch, share in report_progress(self.flow.documents(unit, ledger, worker), unit, worker):
                 self._count(seen, rows, batch, ledger)
                 if self.made_from_text and not (unit.file.is_chat or rows.has(CHAT)):
                     framing = encoder.roles.bos, encoder.roles.eos

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.build.pipeline import Map, Unit
+from shardsmith.build.pipeline import Unit
 from shardsmith.build.token_steps import TokenFlow
 from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Flags
 from shardsmith.core.ledger import Ledger
 from shardsmith.dataset.shard_reader import REPACK, ShardReader
+from shardsmith.executors.task import SERIAL, Worker
 from shardsmith.formats.base import ShardFault
 from shardsmith.shuffle.rng import is_held_out
 from shardsmith.sources.discovery import InputFile
@@ -29,7 +30,7 @@ class PackedFlow(TokenFlow):
         units = super().units(file)
         return [replace(units[0], part=Part(file.stat.size, rows=sum(unit.part.rows or 0 for unit in units)), of=1)]
 
-    def documents(self, unit: Unit, ledger: Ledger, each: Map = map) -> Iterator[tuple[Batch, Batch, float]]:
+    def documents(self, unit: Unit, ledger: Ledger, worker: Worker = SERIAL) -> Iterator[tuple[Batch, Batch, float]]:
         check_sums(unit.file)
         contents = ShardReader(unit.file, self.recipe)
         left = count = (

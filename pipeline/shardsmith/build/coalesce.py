@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.core.batch import CHAT, Batch, concatenate, offsets_of
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
+from shardsmith.executors.task import Worker
 from shardsmith.sources.reading import snapshot
 from shardsmith.storage import for_each
 
@@ -21,7 +22,7 @@ _READ_BYTES = 256 << 10
 
 
 def coalesce_small_files(
-    flow: Flow, units: list[Unit], each: Map, then: Callable[[Batch], Batch] = lambda batch: batch
+    flow: Flow, units: list[Unit], worker: Worker, then: Callable[[Batch], Batch] = lambda batch: batch
 ) -> list[Unit]:
     """The units, the tiny ones `sifted`. `then` may add columns to the documents while they are together."""
     tiny = {at: unit for at, unit in enumerate(units) if _is_tiny(unit) and flow.is_row_by_row(unit)}
@@ -30,12 +31,12 @@ def coalesce_small_files(
     alike: dict[Hashable, dict[int, Batch]] = defaultdict(dict)
     # Only the requests are made all at once. A compressed file may hold any amount, so each waits for a core.
     files = for_each(_fetched, tiny.values(), (unit.file.location for unit in tiny.values()))
-    read = each(lambda unit: _rows(flow, unit) if unit else None, iter(files))
+    read = worker.map(lambda unit: _rows(flow, unit) if unit else None, files)
     for (at, unit), rows in zip(tiny.items(), read, strict=True):
         if rows is not None:
             alike[tuple(rows.rows.schema.names), *rows.rows.schema.types, rows.ids.dtype, unit.conventions][at] = rows
     units = list(units)
-    for sifted in each(lambda group: _sift(flow, units[min(group)], group, then), iter(alike.values())):
+    for sifted in worker.map(lambda group: _sift(flow, units[min(group)], group, then), alike.values()):
         for at, result in sifted.items():
             units[at] = replace(units[at], sifted=result)
     return units

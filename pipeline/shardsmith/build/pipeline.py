@@ -1,15 +1,17 @@
 """From an input file to proven, framed documents: the order of the rules for text, and what all flows share."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from shardsmith.chat.encoder import ChatEncoder, Limits
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
+from shardsmith.executors.task import SERIAL, Outcome, Task, Worker
 from shardsmith.formats import FORMATS
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part, ReadOptions
@@ -20,9 +22,7 @@ from shardsmith.steps.roundtrip import check_roundtrip
 from shardsmith.steps.text import validate_text
 from shardsmith.steps.text_check import TextCheck, sample_texts
 from shardsmith.tokenizer.encoder import Encoder
-
-Map = Callable[[Callable[[Any], Any], Iterator[Any]], Iterator[Any]]
-"""Like `map`, but it may work on several items at once."""
+from shardsmith.tokenizer.kernels.library import one_thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +41,30 @@ class Unit:
     sifted: tuple[Batch, Batch, Ledger] | None = field(default=None, kw_only=True)
     """If the rules have seen it together with others: its rows, the documents that are kept, and why."""
 
+    @property
+    def size(self) -> int:
+        return self.part.size
+
+    @property
+    def name(self) -> str:
+        return self.file.source
+
+
+class FlowTask(Task[Unit, Outcome]):
+    """A task that sends the rows of each unit through a flow."""
+
+    rejects_poison_rows: ClassVar[bool] = False
+
+    def limit_threads(self) -> AbstractContextManager[None]:
+        return one_thread
+
+    def can_reject_rows(self, unit: Unit) -> bool:
+        # A migration's own kind of unit joins old shards with their source, and has no rows to leave out.
+        return self.rejects_poison_rows and type(unit) is Unit
+
+    def reject_row(self, unit: Unit, row: int, cause: str) -> Unit:
+        return replace(unit, poison_rows=(*unit.poison_rows, (row, cause)))
+
 
 class Read(NamedTuple):
     rows: Batch
@@ -51,6 +75,21 @@ class Read(NamedTuple):
     def span(self) -> range:
         first = self.rows.rows["row"][0].as_py() if len(self.rows) else 0
         return range(first, first + len(self.rows))
+
+    def select(self, span: range) -> "Read":
+        return Read(self.rows.slice(span.start - self.span.start, len(span)), self.share)
+
+
+def report_progress(
+    batches: Iterator[tuple[Batch, Batch, float]], unit: Unit, worker: Worker
+) -> Iterator[tuple[Batch, Batch, float]]:
+    reported = 0
+    for rows, batch, share in batches:
+        yield rows, batch, share
+        position = int(share * unit.size)
+        worker.advance(position - reported, len(batch.ids))
+        reported = position
+    worker.advance(unit.size - reported, 0)
 
 
 @dataclass(frozen=True)
@@ -99,7 +138,7 @@ class Flow:
         layout, parts = probe(file, self.wanted)
         return [Unit(file, layout, part, index, len(parts)) for index, part in enumerate(parts)]
 
-    def documents(self, unit: Unit, ledger: Ledger, each: Map = map) -> Iterator[tuple[Batch, Batch, float]]:
+    def documents(self, unit: Unit, ledger: Ledger, worker: Worker = SERIAL) -> Iterator[tuple[Batch, Batch, float]]:
         """For each batch: the rows as read, the documents that are kept, and the share of the unit done."""
 
         def apply_rules(item: Read) -> tuple[Batch, Batch, float, Ledger]:
@@ -112,7 +151,7 @@ class Flow:
             ledger.take_over(own)
             yield rows, batch, 1.0
             return
-        for rows, batch, share, own in each(apply_rules, self.reads(unit)):
+        for rows, batch, share, own in worker.map(apply_rules, self.reads(unit)):
             ledger.take_over(own)
             yield rows, batch, share
 

@@ -1,5 +1,6 @@
 """The work on one unit that ends in published files."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -8,14 +9,16 @@ import msgspec
 import numpy as np
 
 from shardsmith.build.coalesce import coalesce_small_files
-from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.build.pipeline import Flow, FlowTask, Unit, report_progress
 from shardsmith.core.batch import Batch, raw_bytes
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger, Loss
+from shardsmith.core.metrics import Metric, metrics_of
+from shardsmith.core.process import libraries
 from shardsmith.core.results import Counts
 from shardsmith.dataset.schema import FORMAT_VERSION, Record, length_histogram, recorded
 from shardsmith.dataset.shard_writer import UnitWriter, publish_record, require_visible
-from shardsmith.executors.task import Advance, Task, libraries, reporting
+from shardsmith.executors.task import Worker
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.steps.labels import leaves_untrained
@@ -30,7 +33,7 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
-class Job(Task[Unit, Record | Unreadable]):
+class Job(FlowTask[Record | Unreadable]):
     """What every worker is sent once."""
 
     flow: Flow
@@ -43,10 +46,13 @@ class Job(Task[Unit, Record | Unreadable]):
     def check_node(self) -> None:
         require_visible(self.output)
 
-    def prepared(self, units: list[Unit], each: Map) -> list[Unit]:
-        return coalesce_small_files(self.flow, units, each)
+    def metrics(self, outcome: Record | Unreadable) -> Counter[Metric]:
+        return metrics_of(outcome.counts) if isinstance(outcome, Record) else Counter()
 
-    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record | Unreadable:
+    def prepared(self, units: list[Unit], worker: Worker) -> list[Unit]:
+        return coalesce_small_files(self.flow, units, worker)
+
+    def process(self, unit: Unit, worker: Worker) -> Record | Unreadable:
         """Publish a unit's shards and rejects, then its record. Doing so twice gives the same files."""
         ledger = Ledger()
         histogram = length_histogram(np.empty(0, np.int64))
@@ -62,7 +68,7 @@ class Job(Task[Unit, Record | Unreadable]):
 
         try:
             with UnitWriter(self.output, unit.file.source, self.spec, ledger, self.stages) as writer:
-                counts = counted(self.flow, unit, ledger, advance, each, keep)
+                counts = counted(self.flow, unit, ledger, worker, keep)
                 writer.finish()
         except DataError as error:
             return Unreadable(unit.file.source, error)
@@ -101,12 +107,10 @@ class Job(Task[Unit, Record | Unreadable]):
         return record
 
 
-def counted(
-    flow: Flow, unit: Unit, ledger: Ledger, advance: Advance, each: Map, keep: Callable[[Batch], Batch]
-) -> Counts:
+def counted(flow: Flow, unit: Unit, ledger: Ledger, worker: Worker, keep: Callable[[Batch], Batch]) -> Counts:
     """Hand each batch of a unit's documents to `keep`, which settles the ledger and returns what it kept."""
     counts = Counts()
-    for rows, documents, _ in reporting(flow.documents(unit, ledger, each), unit, advance):
+    for rows, documents, _ in report_progress(flow.documents(unit, ledger, worker), unit, worker):
         batch = keep(documents)
         counts.rows += len(rows)
         counts.kept += len(batch)

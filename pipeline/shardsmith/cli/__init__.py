@@ -31,7 +31,7 @@ from shardsmith.core.errors import (
     printable,
 )
 from shardsmith.core.log import log_event
-from shardsmith.core.process import forgo_pandas, tune_process
+from shardsmith.core.process import tune_process
 from shardsmith.core.redaction import redact, secrets_in
 from shardsmith.core.results import Comparison, Diagnosis, Result, Verification
 from shardsmith.viewing.terminal import ignore_broken_pipe, present
@@ -329,7 +329,6 @@ def _collect_bugs_of_threads() -> list[BaseException]:
 def main() -> int:
     arguments = sys.argv[1:]
     tune_process()
-    forgo_pandas()
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, _interrupt)
     bugs_of_threads = _collect_bugs_of_threads()

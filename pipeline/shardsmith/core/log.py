@@ -1,8 +1,12 @@
 """JSON lines on stderr, for a log collector."""
 
 import json
+import logging
 import sys
 from datetime import UTC, datetime
+
+# Without a handler, Python would print warnings as plain text, even among JSON lines.
+logging.getLogger("shardsmith").addHandler(logging.NullHandler())
 
 
 def log_event(event: str, level: str = "info", /, **fields: object) -> None:

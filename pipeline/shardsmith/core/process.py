@@ -1,9 +1,11 @@
-"""Settings for a whole process, so only for the processes that are ours: never for a caller's."""
+"""What belongs to a whole process: its settings and its libraries."""
 
 import gc
 import os
-import sys
 import threading
+from functools import cache
+
+from shardsmith._version import __version__
 
 BORROWING = threading.RLock()
 """Hold this while a setting of the caller's process, such as the warning filters, is changed for a moment.
@@ -13,7 +15,7 @@ Two threads that each saved and restored such a setting could otherwise leave it
 
 
 def tune_process() -> None:
-    """The variables count only before NumPy and Arrow are imported. Child processes inherit them."""
+    """Tune a process of our own, never a caller's. Call this before NumPy and Arrow are imported."""
     # Arrow's allocator hands freed pages back at once, and the next batch pays to have them zeroed again.
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")
     # Nothing here multiplies matrices, and idle BLAS threads spin when they start.
@@ -22,12 +24,9 @@ def tune_process() -> None:
     gc.set_threshold(100_000)
 
 
-class _NoPandas:
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("the shardsmith command does without pandas", name=name)
+@cache
+def libraries() -> dict[str, str]:
+    """Return the version of each library that can change a shard."""
+    from importlib.metadata import version
 
-
-def forgo_pandas() -> None:
-    """Arrow imports pandas just to ask whether an array is one of its own, which takes a tenth of a second."""
-    sys.meta_path.insert(0, _NoPandas())
+    return {"shardsmith": __version__} | {name: version(name) for name in ("tokenizers", "tiktoken", "pyarrow")}

@@ -1,4 +1,8 @@
-"""A helper process, and the pickled messages that it exchanges with its parent. It never outlives its parent."""
+"""A child process that exchanges pickled messages with its parent, and never outlives that parent.
+
+`multiprocessing` does not fit. Forking is unsafe once Arrow has threads, and spawning runs the caller's main module
+again, which breaks a script with no `__main__` guard. Its children also survive a parent that is killed.
+"""
 
 import os
 import pickle
@@ -23,17 +27,17 @@ class Died(Exception):
 
 
 class Child:
-    """The parent's end. `module` is a program that makes a `Parent`."""
+    """The parent's end of the connection. It runs `module` as a program, which must create a `Parent`."""
 
     def __init__(self, module: str) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
         command, pipe = [sys.executable, "-P", "-m", module], subprocess.PIPE
-        # In a session of its own, Ctrl-C does not reach it. Closing its stdin ends it.
+        # The child has a session of its own, so Ctrl-C does not reach it. Closing its stdin ends it.
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, start_new_session=True)
 
     def send(self, message: object) -> None:
         assert self._process.stdin
-        # If it has died, reading its answer will say so.
+        # If the child has died, `receive` will report that.
         with suppress(BrokenPipeError):
             pickle.dump(message, self._process.stdin)
             self._process.stdin.flush()
@@ -66,7 +70,7 @@ class Child:
 
 
 class Parent:
-    """The child's end. When the parent hangs up or dies, `clean_up` is called and this process ends."""
+    """The child's end of the connection. When the parent hangs up or dies, it calls `clean_up` and exits."""
 
     def __init__(self, clean_up: Callable[[], None] = lambda: None) -> None:
         # Libraries print to stdout, even from C++.

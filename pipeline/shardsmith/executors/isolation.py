@@ -1,4 +1,4 @@
-"""Work on units in child processes, so that a crash can be traced to the one document that causes it.
+"""Work on units in child processes, so that a crash can be traced to the one row that causes it.
 
 A crash proves nothing by itself: machines are taken away, and processes are killed for their neighbours' memory.
 So a row is given up only when it alone has crashed two fresh processes, under a parent that lived to see it.
@@ -9,32 +9,37 @@ and people and schedulers send it for reasons of their own. Its sender cannot be
 the row must end five fresh processes in a row, while an idle process that started just before them stays alive.
 """
 
+import logging
+import math
 import os
 import pickle
 import queue
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 from shardsmith.core.errors import StorageError, classify
 from shardsmith.core.process import tune_process
 from shardsmith.executors.child import Child, Died, Parent
+from shardsmith.executors.task import SERIAL, AnyUnit, Outcome, Rows, Task, Worker, WorkUnit
 
+_log = logging.getLogger(__name__)
 _PROOFS = 2
 _PROOFS_OF_A_KILL = 5
 _UNEXPLAINED_CRASHES = 3
 # More than this in one unit is a fault of the machine or a library, and good documents must not pay for it.
 _MOST_POISON_ROWS = 16
 # Each fresh process narrows the suspects by this factor.
-_PIECES = 256
+_SLICES = 256
 # A process gets these signals for what it has done itself.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
 
 
-class Crashing(StorageError):
+class KeepsCrashing(StorageError):
     """A unit has used up its tries."""
 
 
@@ -42,44 +47,51 @@ class Crashing(StorageError):
 class _Crash(Exception):
     how: str
     rows: range | None
-    """The rows that may be to blame: those that the rules were working on, unless the signal came from outside."""
+    """The rows that may be to blame: those that the task was working on, unless the signal came from outside."""
     signal_number: int | None
 
 
-class Isolation:
+class Isolation(Generic[AnyUnit, Outcome]):
     """Each thread that calls `process` gets a child to itself, and children are used again until they die."""
 
-    def __init__(self, task: Any) -> None:
-        self._task = pickle.dumps(task)
+    def __init__(self, task: Task[AnyUnit, Outcome]) -> None:
+        self._task = task
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
 
-    def process(self, unit: Any, new_try: Callable[[], Callable[[int, int], None]], may_reject: bool) -> Any:
-        """`new_try` gives the function that is told of one try's progress."""
-        unexplained = 0
+    @cached_property
+    def _pickled_task(self) -> bytes:
+        return pickle.dumps(self._task)
+
+    def process(self, unit: AnyUnit, new_try: Callable[[], Worker]) -> Outcome:
+        """Process a unit without its poison rows. `new_try` returns the worker that takes one try's progress."""
+        unexplained = poison_rows = 0
         while True:
             try:
                 child = self._idle.get_nowait()
             except queue.Empty:
                 child = self._start()
             try:
-                outcome = _ask(child, unit, None, new_try())
+                outcome: Outcome = _ask(child, unit, None, new_try())
             except _Crash as crash:
                 crashes = [crash]
             else:
                 self._idle.put(child)
                 return outcome
-            if may_reject and (row := self._single_out(unit, crashes)) is not None:
-                if len(unit.poison_rows) == _MOST_POISON_ROWS:
+            _log.warning("The process that worked on %s has crashed (%s).", unit.name, crashes[0].how)
+            if self._task.can_reject_rows(unit) and (row := self._find_poison_row(unit, crashes)) is not None:
+                if poison_rows == _MOST_POISON_ROWS:
                     raise _keeps_crashing(unit, crashes[-1], f"more than {_MOST_POISON_ROWS} documents do so")
                 cause = f"it alone crashed a fresh process twice ({crashes[-1].how})"
-                unit = replace(unit, poison_rows=(*unit.poison_rows, (row, cause)))
+                _log.warning("Rejecting row %d of %s: %s.", row, unit.name, cause)
+                unit = self._task.reject_row(unit, row, cause)
+                poison_rows += 1
                 continue
             # The trials repeat one crash, but each signal from outside is an event of its own.
             unexplained += max(sum(map(_may_be_from_outside, crashes)), 1)
             if unexplained >= _UNEXPLAINED_CRASHES:
                 raise _keeps_crashing(unit, crashes[-1], "no single document does so")
 
-    def _single_out(self, unit: Any, crashes: list[_Crash]) -> int | None:
+    def _find_poison_row(self, unit: AnyUnit, crashes: list[_Crash]) -> int | None:
         """Return the row that is proven to cause the crash, if one is. The trials' crashes are added to the list."""
         alone, needed, witness = 0, _PROOFS, None
         with ExitStack() as held:
@@ -89,7 +101,7 @@ class Isolation:
                     witness = held.enter_context(closing(self._start()))
                 try:
                     with closing(self._start()) as child:
-                        _ask(child, unit, rows, lambda *_: None)
+                        _ask(child, unit, rows, SERIAL)
                     return None
                 except _Crash as again:
                     crashes.append(again)
@@ -101,7 +113,7 @@ class Isolation:
 
     def _start(self) -> Child:
         child = Child(__name__)
-        child.send(self._task)
+        child.send(self._pickled_task)
         return child
 
     def close(self) -> None:
@@ -109,8 +121,8 @@ class Isolation:
             self._idle.get().close()
 
 
-def _ask(child: Child, unit: Any, suspects: range | None, advance: Callable[[int, int], None]) -> Any:
-    """The child is closed if this raises."""
+def _ask(child: Child, unit: WorkUnit, suspects: range | None, worker: Worker) -> Any:
+    """Have a child process a unit, or only try the suspects among its rows. The child is closed if this raises."""
     rows = None
     try:
         # Pickled twice, so that the child's listening thread imports nothing.
@@ -120,7 +132,7 @@ def _ask(child: Child, unit: Any, suspects: range | None, advance: Callable[[int
                 case "rows", rows:
                     pass
                 case "advance", step:
-                    advance(*step)
+                    worker.advance(*step)
                 case "error", error:
                     raise error
                 case "done", outcome:
@@ -140,48 +152,48 @@ def _may_be_from_outside(crash: _Crash) -> bool:
     return crash.signal_number is not None and crash.signal_number not in _FAULTS
 
 
-def _keeps_crashing(unit: Any, last: _Crash, blame: str) -> Crashing:
-    name = unit.file.source if hasattr(unit, "file") else "one unit"
+def _keeps_crashing(unit: WorkUnit, last: _Crash, blame: str) -> KeepsCrashing:
     if _may_be_from_outside(last) and last.signal_number != signal.SIGKILL:
-        return Crashing(
-            f"A signal from outside ({last.how}) keeps stopping the process that works on {name}. "
+        return KeepsCrashing(
+            f"A signal from outside ({last.how}) keeps stopping the process that works on {unit.name}. "
             "No document is to blame. Find out what sends the signal, then run again; finished work is kept."
         )
-    return Crashing(
-        f"The work on {name} keeps crashing its process ({last.how}), and {blame}. "
+    return KeepsCrashing(
+        f"The work on {unit.name} keeps crashing its process ({last.how}), and {blame}. "
         "Check the memory, the installation and the file, then run again; finished work is kept."
     )
 
 
-class _Acquitted(Exception):
-    """The suspects did no harm. Nothing of a trial may be published, so it ends its unit."""
+class _TrialPassed(Exception):
+    """The suspects caused no crash. A trial must publish nothing, so this exception ends the work on its unit."""
 
 
-def _serve(parent: Parent, task: Any, unit: Any, suspects: range | None) -> Any:
-    from shardsmith.build.pipeline import Read
+@dataclass
+class _ChildWorker(Worker):
+    """Tells the parent which rows it is working on. In a trial, it works only on the suspects, a slice at a time."""
 
-    def announced(function: Callable[[Any], Any], item: Any) -> Any:
-        if not (isinstance(item, Read) and len(item.rows)):
-            return function(item)
-        parent.send(("rows", item.span))
-        done = function(item)
-        parent.send(("rows", None))
-        return done
+    parent: Parent
+    suspects: range | None
 
-    def each(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
-        if suspects is None:
-            return (announced(function, item) for item in items)
-        step = -(-len(suspects) // _PIECES)
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        if self.suspects is None:
+            return (self._compute(function, item) for item in items)
+        step = math.ceil(len(self.suspects) / _SLICES)
         for item in items:
-            if suspects.start in item.span:
-                for start in suspects[::step]:
-                    rows = item.rows.slice(start - item.span.start, min(step, suspects.stop - start))
-                    announced(function, Read(rows, item.share))
+            if self.suspects.start in item.span:
+                for start in range(0, len(self.suspects), step):
+                    self._compute(function, item.select(self.suspects[start : start + step]))
                 break
-        raise _Acquitted
+        raise _TrialPassed
 
-    with suppress(_Acquitted):
-        return task.process(unit, lambda *step: parent.send(("advance", step)), each)
+    def advance(self, input_bytes: int, items_made: int) -> None:
+        self.parent.send(("advance", (input_bytes, items_made)))
+
+    def _compute(self, function: Callable[[Any], Any], item: Any) -> Any:
+        self.parent.send(("rows", item.span if isinstance(item, Rows) else None))
+        result = function(item)
+        self.parent.send(("rows", None))
+        return result
 
 
 def main() -> None:
@@ -193,12 +205,14 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     parent = Parent()
     try:
-        from shardsmith.tokenizer.kernels.library import one_thread
-
-        with one_thread:
-            task = pickle.loads(parent.receive())
+        task = pickle.loads(parent.receive())
+        with task.limit_threads():
             while True:
-                parent.send(("done", _serve(parent, task, *pickle.loads(parent.receive()))))
+                unit, suspects = pickle.loads(parent.receive())
+                try:
+                    parent.send(("done", task.process(unit, _ChildWorker(parent, suspects))))
+                except _TrialPassed:
+                    parent.send(("done", None))
     except MemoryError:
         os.write(2, b"\nout of memory\n")
         os._exit(1)

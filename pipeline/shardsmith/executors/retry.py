@@ -1,91 +1,93 @@
-"""What is done about a unit that fails, on either executor."""
+"""Try a failed unit again, on either executor."""
 
+import logging
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Generic
+from typing import Any, Generic
 
-from shardsmith.build.pipeline import Map, Unit
-from shardsmith.core.errors import ShardsmithError, StorageError
-from shardsmith.executors.isolation import Crashing, Isolation
-from shardsmith.executors.task import Advance, AnyUnit, Outcome, Task
+from shardsmith.core.errors import ShardsmithError, StorageError, redact
+from shardsmith.executors.isolation import Isolation, KeepsCrashing
+from shardsmith.executors.task import AnyUnit, Outcome, Task, Worker
 from shardsmith.storage import Stalled
 
-# The storage client has its own quick retries. These outlast a restart or a spell of throttling.
-_PAUSES = (1.0, 4.0)
+_log = logging.getLogger(__name__)
+# The storage client has its own quick retries. These pauses, in seconds, outlast a restart or a spell of throttling.
+_PAUSES = (1, 4)
 _PREPARED_UNITS = 64
 
 
-class _Furthest:
-    """Reports a unit's progress only where it goes beyond that of the earlier tries."""
+class _RetriedWorker(Worker):
+    """Passes on a unit's progress only where it goes beyond that of the earlier tries."""
 
-    def __init__(self, advance: Advance) -> None:
-        self._advance, self._reported = advance, (0, 0)
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._bytes = self._items = self._reported_bytes = self._reported_items = 0
 
-    def from_the_start(self) -> Advance:
-        size = tokens = 0
+    def restart(self) -> Worker:
+        self._bytes = self._items = 0
+        return self
 
-        def advance(more_size: int, more_tokens: int) -> None:
-            nonlocal size, tokens
-            size, tokens, before = size + more_size, tokens + more_tokens, self._reported
-            self._reported = max(size, before[0]), max(tokens, before[1])
-            self._advance(self._reported[0] - before[0], self._reported[1] - before[1])
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        return self._worker.map(function, items)
 
-        return advance
+    def advance(self, input_bytes: int, items_made: int) -> None:
+        self._bytes += input_bytes
+        self._items += items_made
+        new_bytes, new_items = max(self._bytes - self._reported_bytes, 0), max(self._items - self._reported_items, 0)
+        self._reported_bytes += new_bytes
+        self._reported_items += new_items
+        self._worker.advance(new_bytes, new_items)
 
 
 class Attempts(Generic[AnyUnit, Outcome]):
-    """A task that is tried again after storage trouble, and in a process of its own where it may crash."""
+    """Runs a task on units. It retries after storage trouble, and uses a child process for work that may crash."""
 
-    def __init__(self, task: Task[AnyUnit, Outcome], isolate: bool) -> None:
+    def __init__(self, task: Task[AnyUnit, Outcome], isolate: bool, cores: int) -> None:
         self.task, self._isolate = task, isolate
-        self._lock = threading.Lock()
-        self._isolation: Isolation | None = None
+        self.cores = threading.Semaphore(cores)
+        """A thread holds this while it computes, or while a child process computes for it."""
+        self._isolation = Isolation(task)
 
-    def process_all(self, units: list[AnyUnit], advance: Advance, each: Map) -> list[Outcome]:
+    def process_all(self, units: list[AnyUnit], worker: Worker) -> list[Outcome]:
         outcomes = []
         for start in range(0, len(units), _PREPARED_UNITS):
             some = units[start : start + _PREPARED_UNITS]
             # Whatever goes wrong here will do so again for one unit, and is dealt with there.
             with suppress(ShardsmithError, MemoryError):
-                some = some if self._isolate else self.task.prepared(some, each)
-            outcomes += [self.process(unit, advance, each) for unit in some]
+                some = some if self._isolate else self.task.prepared(some, worker)
+            outcomes += [self.process(unit, worker) for unit in some]
         return outcomes
 
-    def process(self, unit: AnyUnit, advance: Advance, each: Map = map) -> Outcome:
-        furthest = _Furthest(advance)
+    def process(self, unit: AnyUnit, worker: Worker) -> Outcome:
+        retried = _RetriedWorker(worker)
         has_stalled = False
         for pause in _PAUSES:
             try:
-                return self._once(unit, furthest, each)
-            except Crashing:
+                return self._try(unit, retried)
+            except KeepsCrashing:
                 raise
             except StorageError as error:
                 # Each stall takes its whole time limit, so only the first earns another try.
                 if has_stalled and isinstance(error, Stalled):
                     raise
                 has_stalled |= isinstance(error, Stalled)
-                for _ in range(int(pause * 10)):
+                _log.warning("Trying %s again in %d s: %s", unit.name, pause, redact(str(error)))
+                for _ in range(pause * 10):
                     time.sleep(0.1)
-                    advance(0, 0)  # It raises when the run has been stopped.
-        return self._once(unit, furthest, each)
+                    worker.advance(0, 0)  # This raises if the run has been stopped.
+        return self._try(unit, retried)
 
-    def _once(self, unit: AnyUnit, furthest: _Furthest, each: Map) -> Outcome:
+    def _try(self, unit: AnyUnit, worker: _RetriedWorker) -> Outcome:
         if not self._isolate:
             try:
-                return self.task.process(unit, furthest.from_the_start(), each)
+                return self.task.process(unit, worker.restart())
             except MemoryError:
-                pass
-        with self._lock:
-            isolation = self._isolation = self._isolation or Isolation(self.task)
-        # A migration's own kind of unit joins old shards with their source, and has no rows to leave out.
-        may_reject = self.task.rejects_poison_rows and type(unit) is Unit
-        # Through `each`, which limits how many threads compute at once.
-        outcome: Outcome = next(
-            each(lambda _: isolation.process(unit, furthest.from_the_start, may_reject), iter([None]))
-        )
-        return outcome
+                _log.warning("Memory ran out on %s. Trying it again in a process of its own.", unit.name)
+        with self.cores:
+            worker.advance(0, 0)
+            return self._isolation.process(unit, worker.restart)
 
     def close(self) -> None:
-        if self._isolation:
-            self._isolation.close()
+        self._isolation.close()

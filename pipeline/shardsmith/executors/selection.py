@@ -8,8 +8,7 @@ from pathlib import Path
 from shardsmith.config.options import Settings
 from shardsmith.core.progress import Progress
 from shardsmith.executors.ray.executor import RayExecutor, is_attached
-from shardsmith.executors.retry import Attempts
-from shardsmith.executors.task import AnyUnit, Outcome, Portion, Task
+from shardsmith.executors.task import AnyUnit, Outcome, Task, WorkUnit
 from shardsmith.executors.threads import run_in_threads
 from shardsmith.storage import SCRATCH_PREFIX, Location, is_remote
 
@@ -25,20 +24,20 @@ def _cores() -> int:
 
 
 def shared_path_probes(settings: Settings) -> dict[str, str]:
-    """Paths that exist only on a disk that holds this run's local inputs and output."""
+    """Return paths that exist only on a disk that holds this run's local inputs and output."""
     found = {}
     for url in settings["inputs"]:
         if not is_remote(url) and Path(path := Location.of(url).path).exists():
             found[path] = f"the input {path}"
     if (url := settings["output"]) and not is_remote(url):
-        # Another node may have an output of its own at this path, but not with this run's sign of life.
+        # Another node may have an output of its own at this path, but not with this run's dirty marker.
         folder = Path(Location.of(url).path)
         found |= {str(path): f"the output {folder}" for path in folder.glob(f"{SCRATCH_PREFIX}*.tmp")}
     return found
 
 
 class Executors:
-    """`ray` is a context manager that ends whatever was started."""
+    """Runs each task of a command on the executor that suits its units. Closing `ray` ends whatever was started."""
 
     def __init__(self, settings: Settings, show_progress: bool) -> None:
         self._io_concurrency = (
@@ -49,14 +48,14 @@ class Executors:
         self._settings = settings
         self._log_format = settings["log_format"] if show_progress else None
 
-    def choose(self, units: Sequence[Portion]) -> str:
+    def choose(self, units: Sequence[WorkUnit]) -> str:
         if self._asked != "auto":
             return self._asked
         wide = min(self._workers, _cores(), len(units)) > _CORES_THAT_THREADS_FEED
-        large = sum(unit.part.size for unit in units) > _LARGE_JOB_BYTES
+        large = sum(unit.size for unit in units) > _LARGE_JOB_BYTES
         return "ray" if self.ray.address or is_attached() or (wide and large) else "local"
 
-    def check(self, units: Sequence[Portion]) -> None:
+    def check(self, units: Sequence[WorkUnit]) -> None:
         if units and self.choose(units) == "ray":
             self.ray.check_address()
 
@@ -72,23 +71,23 @@ class Executors:
         isolate: bool = False,
         last: bool = True,
     ) -> Generator[Outcome]:
-        """The outcomes, in any order. No worker is still running once this is exhausted or closed.
+        """Yield the outcomes in any order. No worker is still running once the generator is exhausted or closed.
 
-        A crash in a thread ends the whole process, so a run that is `isolate` of one works in child processes.
+        A crash in a thread ends the whole process, so with `isolate` the threads work through child processes.
         Unless this is the `last` task, a Ray session is kept for the next.
         """
         # Largest first, so that no worker is left alone with a large unit at the end.
-        units = sorted(units, key=lambda unit: -unit.part.size)
+        units = sorted(units, key=lambda unit: -unit.size)
         with ExitStack() as session, ExitStack() as held:
             session.enter_context(self.ray)
             if not units:
                 return
-            progress = held.enter_context(Progress(doing, sum(unit.part.size for unit in units), self._log_format))
+            progress = held.enter_context(Progress(doing, sum(unit.size for unit in units), self._log_format))
             if self.choose(units) == "ray":
-                outcomes = self.ray.run(task, units, shared_path_probes(self._settings), progress.advance, last)
+                outcomes = self.ray.run(task, units, shared_path_probes(self._settings), progress, last)
             else:
-                attempts = held.enter_context(closing(Attempts(task, isolate)))
-                outcomes = run_in_threads(self._workers, self._io_concurrency, attempts, units, progress.advance)
+                threads = self._workers * self._io_concurrency
+                outcomes = run_in_threads(task, units, progress, self._workers, threads, isolate)
             yield from held.enter_context(closing(outcomes))
             if not last:
                 session.pop_all()

@@ -1,60 +1,79 @@
-"""What an executor needs of the work that it runs."""
+"""The contract between an executor and the work that it runs."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
-from importlib.metadata import version
-from typing import ClassVar, Generic, Protocol, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Generic, Protocol, Self, TypeVar, runtime_checkable
 
-from shardsmith._version import __version__
-from shardsmith.build.pipeline import Map, Unit
-from shardsmith.core.batch import Batch
-from shardsmith.sources.layout import Part
+from shardsmith.core.metrics import Metric
 
 
-class Portion(Protocol):
-    """All that an executor knows of a unit."""
+class WorkUnit(Protocol):
+    """All that an executor knows of a unit: its stored bytes, and what a message should call it."""
 
     @property
-    def part(self) -> Part: ...
+    def size(self) -> int: ...
+
+    @property
+    def name(self) -> str: ...
 
 
-AnyUnit = TypeVar("AnyUnit", bound=Portion)
-Outcome = TypeVar("Outcome", covariant=True)
+@runtime_checkable
+class Rows(Protocol):
+    """An item for `Worker.map` that holds numbered rows. After a crash, they are bisected to find the cause."""
 
-Advance = Callable[[int, int], None]
-"""Told how many more stored bytes were read, and how many more tokens were made."""
+    @property
+    def span(self) -> range: ...
+
+    def select(self, span: range) -> Self: ...
+
+
+AnyUnit = TypeVar("AnyUnit", bound=WorkUnit)
+Outcome = TypeVar("Outcome")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class Worker:
+    """What a task uses to compute and to report progress. This one is serial and silent; executors subclass it."""
+
+    def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+        """Apply a function that needs a core to each item. Calls may overlap, but the results come in order."""
+        return map(function, items)
+
+    def advance(self, input_bytes: int, items_made: int) -> None:
+        """Add to the progress. This raises once the run has been stopped."""
+
+
+SERIAL = Worker()
 
 
 class Task(Generic[AnyUnit, Outcome]):
-    """It is pickled once for each Ray actor."""
+    """The work to do on each unit. A task is pickled once for each process, and only `process` is required."""
 
-    rejects_poison_rows: ClassVar[bool] = False
-    """Whether a row that crashes the process is to come back in `Unit.crashers`."""
+    def process(self, unit: AnyUnit, worker: Worker) -> Outcome:
+        """Do the work on one unit. This may be called twice for a unit, and from several threads at once."""
+        raise NotImplementedError
+
+    def prepared(self, units: list[AnyUnit], worker: Worker) -> list[AnyUnit]:
+        """Return the same units, with any work done that is cheaper for all at once. This may publish nothing."""
+        return units
 
     def check_node(self) -> None:
         """Raise if this machine cannot do the work."""
 
-    def prepared(self, units: list[AnyUnit], each: Map) -> list[AnyUnit]:
-        """The same units, with whatever is cheaper to do for all at once. It may publish nothing."""
-        return units
+    def limit_threads(self) -> AbstractContextManager[None]:
+        """Return a context in which the task's libraries start no threads, since the workers fill the cores."""
+        return nullcontext()
 
-    def process(self, unit: AnyUnit, advance: Advance, each: Map = map) -> Outcome:
-        """It may be called twice for one unit, and from several threads at once."""
+    def metrics(self, outcome: Outcome) -> Counter[Metric]:
+        """Return what a finished unit adds to a cluster's counters."""
+        return Counter()
+
+    def can_reject_rows(self, unit: AnyUnit) -> bool:
+        """Return whether `reject_row` works on this unit."""
+        return False
+
+    def reject_row(self, unit: AnyUnit, row: int, cause: str) -> AnyUnit:
+        """Return the unit with one row marked as poison: that row is proven to crash a process."""
         raise NotImplementedError
-
-
-@cache
-def libraries() -> dict[str, str]:
-    return {"shardsmith": __version__} | {name: version(name) for name in ("tokenizers", "tiktoken", "pyarrow")}
-
-
-def reporting(
-    batches: Iterator[tuple[Batch, Batch, float]], unit: Unit, advance: Advance
-) -> Iterator[tuple[Batch, Batch, float]]:
-    reported = 0
-    for rows, batch, share in batches:
-        yield rows, batch, share
-        position = int(share * unit.part.size)
-        advance(position - reported, len(batch.ids))
-        reported = position
-    advance(unit.part.size - reported, 0)

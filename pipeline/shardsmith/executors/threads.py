@@ -1,65 +1,78 @@
-"""The local executor: the same worker in threads. Encoding, Arrow and NumPy all release the GIL."""
+"""The local executor, which runs a task in threads. It suits work that releases the GIL."""
 
 import itertools
+import math
 import queue
-import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from threading import Semaphore
 from typing import Any
 
+from shardsmith.core.progress import Progress
 from shardsmith.executors.bundles import bundle
 from shardsmith.executors.retry import Attempts
-from shardsmith.executors.task import Advance, AnyUnit, Outcome
-from shardsmith.tokenizer.kernels.library import one_thread
+from shardsmith.executors.task import AnyUnit, Outcome, Task, Worker
 
 
-def run_in_threads(
-    workers: int, io_concurrency: int, task: Attempts[AnyUnit, Outcome], units: list[AnyUnit], advance: Advance
-) -> Generator[Outcome]:
-    """Each worker has `io_concurrency` units under way, and computes on one of them at a time."""
-    stopped = threading.Event()
-    bundles = bundle(units, workers * io_concurrency)
-    unfinished = len(bundles)
-    finished: queue.SimpleQueue[Future[list[Outcome]]] = queue.SimpleQueue()
-    cores = threading.Semaphore(workers)
+@dataclass
+class _SharedWorker(Worker):
+    """The worker of all threads. Once there are fewer bundles than cores, spare threads help with those bundles."""
 
-    def advance_or_stop(size: int, tokens: int) -> None:
-        if stopped.is_set():
-            raise CancelledError
-        advance(size, tokens)
+    workers: int
+    cores: Semaphore
+    spare_threads: ThreadPoolExecutor
+    progress: Progress
+    bundles_left: int
+    stopped: bool = False
 
-    def compute(function: Callable[[Any], Any], batch: Any) -> Any:
-        with cores:
-            advance_or_stop(0, 0)
-            return function(batch)
-
-    def each(function: Callable[[Any], Any], batches: Iterator[Any]) -> Iterator[Any]:
-        """Once there are fewer units than workers, the spare ones take batches of the units that are left."""
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         ahead: deque[Future[Any]] = deque()
-        for batch in batches:
-            if not ahead and unfinished >= workers:
-                yield compute(function, batch)
+        for item in items:
+            if not ahead and self.bundles_left >= self.workers:
+                yield self._compute(function, item)
                 continue
-            ahead.append(spare.submit(compute, function, batch))
-            while len(ahead) > -(-workers // max(unfinished, 1)):
+            ahead.append(self.spare_threads.submit(self._compute, function, item))
+            while len(ahead) > math.ceil(self.workers / max(self.bundles_left, 1)):
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
 
+    def advance(self, input_bytes: int, items_made: int) -> None:
+        if self.stopped:
+            raise CancelledError
+        self.progress.advance(input_bytes, items_made)
+
+    def _compute(self, function: Callable[[Any], Any], item: Any) -> Any:
+        with self.cores:
+            self.advance(0, 0)
+            return function(item)
+
+
+def run_in_threads(
+    task: Task[AnyUnit, Outcome], units: list[AnyUnit], progress: Progress, workers: int, threads: int, isolate: bool
+) -> Generator[Outcome]:
+    """Keep `threads` units under way, of which at most `workers` compute at a time. The others wait for storage."""
+    bundles = bundle(units, threads)
+    waiting = iter(bundles)
+    finished: queue.SimpleQueue[Future[list[Outcome]]] = queue.SimpleQueue()
+    attempts, pool = Attempts(task, isolate, workers), ThreadPoolExecutor(threads)
+
     def submit(count: int) -> None:
         for some in itertools.islice(waiting, count):
-            pool.submit(task.process_all, some, advance_or_stop, each).add_done_callback(finished.put)
+            pool.submit(attempts.process_all, some, worker).add_done_callback(finished.put)
 
-    waiting = iter(bundles)
-    with one_thread, ThreadPoolExecutor(workers) as spare, ThreadPoolExecutor(workers * io_concurrency) as pool:
+    with closing(attempts), task.limit_threads(), ThreadPoolExecutor(workers) as spare_threads:
+        worker = _SharedWorker(workers, attempts.cores, spare_threads, progress, len(bundles))
         try:
-            submit(8 * workers * io_concurrency)
-            while unfinished:
+            submit(8 * threads)
+            while worker.bundles_left:
                 outcomes = finished.get().result()
-                unfinished -= 1
+                worker.bundles_left -= 1
                 submit(1)
                 yield from outcomes
         finally:
-            stopped.set()
+            worker.stopped = True
             pool.shutdown(cancel_futures=True)

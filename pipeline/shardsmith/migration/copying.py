@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.build.unit_task import Job, Unreadable
 from shardsmith.core.digests import checksum
 from shardsmith.dataset.schema import Record, Shard, StoredFile
 from shardsmith.dataset.shard_writer import destination, publish_record
-from shardsmith.executors.task import Advance
+from shardsmith.executors.task import Worker
 from shardsmith.formats import datatrove
 from shardsmith.formats.base import ShardSpec
 from shardsmith.migration.rewriting import EarlierUnit, MigrationFlow
@@ -21,9 +21,9 @@ class MigrationJob(Job):
     parent: Location
     copies: bool
 
-    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record | Unreadable:
+    def process(self, unit: Unit, worker: Worker) -> Record | Unreadable:
         if not (self.copies and isinstance(unit, EarlierUnit)):
-            return super().process(unit, advance, each)
+            return super().process(unit, worker)
         old = unit.earlier.record
         record = msgspec.structs.replace(
             old,
@@ -33,7 +33,7 @@ class MigrationJob(Job):
             retokenized=0,
         )
         publish_record(self.output, record)
-        advance(unit.part.size, record.counts.tokens)
+        worker.advance(unit.part.size, record.counts.tokens)
         return record
 
     def _copy(self, file: StoredFile) -> StoredFile:

@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.build.pipeline import Flow, Map, Unit
+from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.core.batch import Batch, Flags, Ids, in_row_order, raw_bytes
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import REJECT_SCHEMA, Ledger
 from shardsmith.dataset.schema import Record
+from shardsmith.executors.task import SERIAL, Worker
 from shardsmith.migration.affected import AffectedRowFinder
 from shardsmith.migration.decoding import decode_documents, drop_unknown, strip_bos_eos
 from shardsmith.migration.source_rows import SourceRows
@@ -109,9 +110,9 @@ class MigrationFlow(Flow):
             made.append(EarlierUnit(file, layout, part, record.part, record.parts, each, has_source))
         return made
 
-    def documents(self, unit: Unit, ledger: Ledger, each: Map = map) -> Iterator[tuple[Batch, Batch, float]]:
+    def documents(self, unit: Unit, ledger: Ledger, worker: Worker = SERIAL) -> Iterator[tuple[Batch, Batch, float]]:
         if not isinstance(unit, EarlierUnit):
-            for rows, batch, share in super().documents(unit, ledger, each):
+            for rows, batch, share in super().documents(unit, ledger, worker):
                 ledger.carried["retokenized"] += len(batch)
                 yield rows, batch, share
             return
@@ -122,7 +123,7 @@ class MigrationFlow(Flow):
         for name, count in old.repairs.items():
             if name not in ("padded", "split") if is_chat else name == "special_kept_as_text":
                 ledger.repairs[name] += count
-        for rows, batch, share, own in each(lambda step: self._finish(step, unit), self._steps(unit, ledger)):
+        for rows, batch, share, own in worker.map(lambda step: self._finish(step, unit), self._steps(unit, ledger)):
             ledger.take_over(own)
             yield rows, batch, share
 

@@ -1,17 +1,19 @@
 """The work on one slot: arrange the documents of each of its windows, and publish the shard and its record."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow.compute as pc
 
-from shardsmith.build.pipeline import Map
 from shardsmith.core.batch import CHAT, Batch
+from shardsmith.core.metrics import Metric, metrics_of
+from shardsmith.core.process import libraries
 from shardsmith.core.recipe import ChatRecipe, PackRecipe
 from shardsmith.core.results import Counts, total
 from shardsmith.dataset.schema import FORMAT_VERSION, Record, length_histogram, recorded
 from shardsmith.dataset.shard_writer import Publisher, publish_record
-from shardsmith.executors.task import Advance, Task, libraries
+from shardsmith.executors.task import Task, Worker
 from shardsmith.formats.base import ShardSpec
 from shardsmith.packing.rows import arrange_rows
 from shardsmith.shuffle.partitioning import ReduceUnit
@@ -28,12 +30,15 @@ class ReduceTask(Task[ReduceUnit, Record]):
     def check_node(self) -> None:
         self.spills.check_node()
 
-    def process(self, slot: ReduceUnit, advance: Advance, each: Map = map) -> Record:
+    def metrics(self, outcome: Record) -> Counter[Metric]:
+        return metrics_of(outcome.counts)
+
+    def process(self, slot: ReduceUnit, worker: Worker) -> Record:
         """Doing so twice gives the same files."""
         output, spec = self.spills.folder, self.spec
         counts, histogram = [], length_histogram(np.empty(0, np.int64))
         conversations = cut_documents = cut_conversations = 0
-        bytes_per_token = slot.part.size / sum(int(window["tokens"].sum()) for window in slot.windows)
+        bytes_per_token = slot.size / sum(int(window["tokens"].sum()) for window in slot.windows)
         with Publisher(output, slot.split) as publisher, output.spooling():
             open_shard = publisher.open_shard(spec, slot.index)
             for number, window in enumerate(slot.windows):
@@ -50,7 +55,7 @@ class ReduceTask(Task[ReduceUnit, Record]):
                         second = rows.rows[CHAT].flatten().filter(pc.equal(rows.rows["piece"].flatten(), 1))
                         cut_documents += len(second)
                         cut_conversations += second.true_count
-                    advance(int(len(rows.ids) * bytes_per_token), len(rows.ids))
+                    worker.advance(int(len(rows.ids) * bytes_per_token), len(rows.ids))
                 del documents
             whole = total(counts)
             open_shard.documents, open_shard.tokens = whole.kept, whole.tokens

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.build.pipeline import Map
 from shardsmith.config.options import Split
 from shardsmith.core.batch import CHAT, Batch, Flags, Offsets, concatenate, offsets_of
 from shardsmith.core.errors import DataError
 from shardsmith.core.recipe import PackRecipe
 from shardsmith.dataset.shard_reader import ShardReader
-from shardsmith.executors.task import Advance, Task
+from shardsmith.executors.task import Task, Worker
 from shardsmith.formats import provenance
 from shardsmith.shuffle.partitioning import InputShard, MapUnit
 from shardsmith.shuffle.rng import is_held_out, permutation, random_bits
@@ -37,10 +36,10 @@ class MapTask(Task[MapUnit, MapOutput]):
     def check_node(self) -> None:
         self.spills.check_node()
 
-    def process(self, unit: MapUnit, advance: Advance, each: Map = map) -> MapOutput:
+    def process(self, unit: MapUnit, worker: Worker) -> MapOutput:
         segments = {split: [np.empty(0, SEGMENT)] for split in unit.piles}
         has_id, spill = False, unit.number * _SPILLS_OF_HAND
-        for documents, sides in self._loads(unit, advance):
+        for documents, sides in self._loads(unit, worker):
             has_id |= documents.rows["id"].null_count < len(documents)
             for split, chosen in sides.items():
                 if chosen.any():
@@ -67,12 +66,12 @@ class MapTask(Task[MapUnit, MapOutput]):
             if len(rows):
                 yield window, documents.take(rows)
 
-    def _loads(self, unit: MapUnit, advance: Advance) -> Iterator[tuple[Batch, dict[Split, Flags]]]:
+    def _loads(self, unit: MapUnit, worker: Worker) -> Iterator[tuple[Batch, dict[Split, Flags]]]:
         """As many documents at a time as are dealt together, and which of them belong to each split."""
         if unit.segments is not None:
             documents = self.spills.read(unit.segments)
             yield documents, dict.fromkeys(unit.piles, np.ones(len(documents), bool))
-            advance(unit.part.size, len(documents.ids))
+            worker.advance(unit.size, len(documents.ids))
             return
         held: list[Batch] = []
         held_out: list[Flags] = []
@@ -87,7 +86,7 @@ class MapTask(Task[MapUnit, MapOutput]):
             for documents in self._documents(source):
                 held.append(documents)
                 held_out.append(is_held_out(documents, self.recipe.val_fraction))
-                advance(source.file.stat.size * len(documents.ids) // source.tokens, len(documents.ids))
+                worker.advance(source.file.stat.size * len(documents.ids) // source.tokens, len(documents.ids))
                 if sum(len(batch.ids) for batch in held) >= self.spill_tokens:
                     yield load()
         if held:

@@ -16,7 +16,6 @@ from shardsmith.core.batch import offsets_of, portion_bounds
 from shardsmith.core.recipe import PackRecipe, Recipe
 from shardsmith.shuffle.spill import SEGMENT, Segments
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.layout import Part
 
 SHUFFLE_VERSION = 1
 """Raise it with any change that moves a document, or a resumed run would lose some and repeat others."""
@@ -42,11 +41,12 @@ class MapUnit:
     """Documents for one worker to deal: those of some input shards, or some segments of a pile."""
 
     number: int
-    part: Part
+    size: int
     piles: dict[Split, list[int]]
     """The first window of each pile that it is dealt into, and the end of the last."""
     sources: Sequence[InputShard] = ()
     segments: Segments | None = None
+    name: str = "one unit of the shuffle"
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,9 @@ class ReduceUnit:
     split: Split
     index: int
     of: int
-    part: Part
+    size: int
     windows: list[Segments]
+    name: str = "one packed shard"
 
 
 @dataclass
@@ -92,7 +93,7 @@ class ShufflePlan:
         piles = {split: _divided(side.windows) for split, side in self._sides.items()}
         groups = (self._sources[span] for span in _spans([source.tokens for source in self._sources]))
         return [
-            MapUnit(next(self._numbers), Part(sum(source.file.stat.size for source in group)), piles, sources=group)
+            MapUnit(next(self._numbers), sum(source.file.stat.size for source in group), piles, sources=group)
             for group in groups
         ]
 
@@ -116,7 +117,7 @@ class ShufflePlan:
             for wide in [pile for pile in side.piles if len(pile) > 1]:
                 held, piles = side.piles.pop(wide), {split: _divided(wide)}
                 following += [
-                    MapUnit(next(self._numbers), _part([held[span]]), piles, segments=held[span])
+                    MapUnit(next(self._numbers), _stored_bytes([held[span]]), piles, segments=held[span])
                     for span in _spans(held["tokens"].tolist())
                 ]
         return following
@@ -135,7 +136,7 @@ class ShufflePlan:
                 if len(side.piles[window]):
                     shards.setdefault(window.start // side.windows_per_shard, []).append(side.piles[window])
             for index, windows in enumerate(shards.values()):
-                yield ReduceUnit(split, index, len(shards), _part(windows), windows)
+                yield ReduceUnit(split, index, len(shards), _stored_bytes(windows), windows)
 
 
 def _divided(windows: range) -> list[int]:
@@ -149,5 +150,5 @@ def _spans(tokens: list[int]) -> Iterator[slice]:
     return itertools.starmap(slice, itertools.pairwise(portion_bounds(offsets_of(tokens), WINDOW_TOKENS).tolist()))
 
 
-def _part(piles: list[Segments]) -> Part:
-    return Part(sum(int(pile["bytes"].sum()) for pile in piles))
+def _stored_bytes(piles: list[Segments]) -> int:
+    return sum(int(pile["bytes"].sum()) for pile in piles)

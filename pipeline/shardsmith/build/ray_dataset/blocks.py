@@ -20,6 +20,7 @@ from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, DataError, InternalError, ShardsmithError, classify
 from shardsmith.executors.ray.actor import WorkerState, serialize_task
 from shardsmith.executors.ray.actor_pool import explain_ray_errors, on_actors
+from shardsmith.executors.task import SERIAL
 from shardsmith.sources.columns import ColumnError, choose_columns, choose_in_schema
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
@@ -107,14 +108,15 @@ class Stage(Protocol):
 
 
 class _Tokenize:
-    def __init__(self, hire: Callable[[], WorkerState]) -> None:
-        self._hired = hire()
+    def __init__(self, new_state: Callable[[], WorkerState]) -> None:
+        self._state = new_state()
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         if not len(block):
             return
         try:
-            done = self._hired.job().on_block(block, lambda unit: self._hired.process([unit], lambda *_: None)[0])
+            attempts: Any = self._state.attempts()
+            done = attempts.task.on_block(block, lambda unit: attempts.process(unit, SERIAL))
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:

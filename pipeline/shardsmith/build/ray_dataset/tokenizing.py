@@ -1,5 +1,6 @@
 """`tokenize`: a dataset of text or conversations to a dataset of token rows, and one of rejects."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -10,18 +11,19 @@ import ray.data
 
 from shardsmith.build.job import flow_for
 from shardsmith.build.manifest import refuse_nothing_kept
-from shardsmith.build.pipeline import Map, Unit
+from shardsmith.build.pipeline import FlowTask, Unit
 from shardsmith.build.ray_dataset.blocks import Flows, map_blocks, own_errors
 from shardsmith.build.unit_task import counted
 from shardsmith.config.options import Settings
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.ledger import REJECT_SCHEMA, Ledger, Loss
+from shardsmith.core.metrics import UNITS, metrics_of
 from shardsmith.core.results import Counts, Tokenized, total
 from shardsmith.dataset.budget import Account, Budget
 from shardsmith.dataset.shard_writer import as_stored
-from shardsmith.executors.ray.metrics import Metrics
-from shardsmith.executors.task import Advance, Task
+from shardsmith.executors.ray.actor_pool import add_metrics
+from shardsmith.executors.task import Worker
 from shardsmith.formats import parquet
 from shardsmith.formats.base import ShardSpec
 
@@ -49,11 +51,11 @@ class _Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Tokenizing(Task[Unit, _Outcome]):
+class _Tokenizing(FlowTask[_Outcome]):
     flows: Flows
     rejects_poison_rows: ClassVar[bool] = True
 
-    def process(self, unit: Unit, advance: Advance, each: Map = map) -> _Outcome:
+    def process(self, unit: Unit, worker: Worker) -> _Outcome:
         flow, ledger = self.flows.for_unit(unit), Ledger()
         spec = ShardSpec(flow.recipe, flow.encoder.spec.name, unit.layout.has_mask)
         schema = parquet.schema_of(spec)
@@ -67,7 +69,7 @@ class _Tokenizing(Task[Unit, _Outcome]):
                 rejects.append(dropped)
             return documents
 
-        counts = counted(flow, unit, ledger, advance, each, keep)
+        counts = counted(flow, unit, ledger, worker, keep)
         return _Outcome(pa.Table.from_batches(tokens, schema), pa.concat_tables(rejects), counts, ledger.loss)
 
     def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
@@ -114,7 +116,7 @@ def tokenize(dataset: ray.data.Dataset, settings: Settings) -> Tokenized:
         abouts = both.map_batches(lambda block: block.select([_ABOUT]).drop_null(), **_WHOLE).take_all()
     blocks = [msgspec.json.decode(row[_ABOUT], type=_About) for row in abouts]
     counts = total(block.counts for block in blocks)
-    Metrics().add(len(blocks), 0, counts)
+    add_metrics(Counter({UNITS: len(blocks)}) + metrics_of(counts))
 
     def side(rejected: bool) -> ray.data.Dataset:
         names = (name for block in blocks for name in (block.reject_columns if rejected else block.token_columns))

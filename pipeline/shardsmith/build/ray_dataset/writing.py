@@ -12,7 +12,7 @@ import ray.data
 
 from shardsmith.build.conversations import refuse_another_template
 from shardsmith.build.job import Run, flow_for
-from shardsmith.build.pipeline import Map, Unit
+from shardsmith.build.pipeline import FlowTask, Unit
 from shardsmith.build.plan import refuse_losses
 from shardsmith.build.ray_dataset.blocks import PREFIX, Flows, map_blocks, own_errors
 from shardsmith.build.ray_dataset.repeats import repeated
@@ -20,6 +20,7 @@ from shardsmith.build.unit_task import Job, Unreadable
 from shardsmith.chat.setup import Chat
 from shardsmith.config.options import Settings
 from shardsmith.core.errors import ConfigError, DataError
+from shardsmith.core.metrics import INPUT_BYTES, UNITS, metrics_of
 from shardsmith.core.results import Counts, Result
 from shardsmith.dataset.catalog import explain_scratch_errors
 from shardsmith.dataset.schema import Record
@@ -27,7 +28,7 @@ from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.executors.ray.actor import Done, deserialize, serialize
 from shardsmith.executors.ray.actor_pool import drain, require_shared
 from shardsmith.executors.selection import Executors, shared_path_probes
-from shardsmith.executors.task import Advance, Task
+from shardsmith.executors.task import Worker
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.sources.discovery import InputFile
@@ -35,7 +36,7 @@ from shardsmith.storage import Location, Stat
 
 
 @dataclass(frozen=True)
-class _Writing(Task[Unit, Record | Unreadable]):
+class _Writing(FlowTask[Record | Unreadable]):
     flows: Flows
     output: Location
     masked: bool
@@ -52,8 +53,8 @@ class _Writing(Task[Unit, Record | Unreadable]):
     def check_node(self) -> None:
         self._job(None).check_node()
 
-    def process(self, unit: Unit, advance: Advance, each: Map = map) -> Record | Unreadable:
-        return self._job(unit).process(unit, advance, each)
+    def process(self, unit: Unit, worker: Worker) -> Record | Unreadable:
+        return self._job(unit).process(unit, worker)
 
     def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
         unit = self.flows.unit(block)
@@ -61,7 +62,8 @@ class _Writing(Task[Unit, Record | Unreadable]):
         if isinstance(record, Unreadable):
             raise DataError(f"A block of the dataset cannot be read: {record.cause}")
         counts, stat = record.counts if record else Counts(), unit.file.stat
-        done = Done(bool(record), stat.size, counts.tokens, counts, serialize((unit.file.source, stat, record)))
+        metrics = Counter({UNITS: int(bool(record)), INPUT_BYTES: stat.size}) + metrics_of(counts)
+        done = Done(stat.size, counts.tokens, metrics, serialize((unit.file.source, stat, record)))
         return pa.table({"done": [pickle.dumps(done)]})
 
 

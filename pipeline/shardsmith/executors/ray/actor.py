@@ -1,25 +1,27 @@
 """What runs inside a Ray Data actor, and what is sent to it and back.
 
-Tasks and their outcomes are pickled here and stay opaque to Ray, which logs the arguments that it can read.
+Tasks, units and outcomes are pickled here and stay opaque to Ray, which logs the arguments that it can read.
 """
 
 import pickle
 import threading
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardsmith.core.errors import ConfigError, InternalError, ShardsmithError, classify
-from shardsmith.core.process import tune_process
-from shardsmith.core.results import Counts
-from shardsmith.executors.ray.metrics import counts_of
+from shardsmith.core.metrics import INPUT_BYTES, UNITS, Metric
+from shardsmith.core.process import libraries, tune_process
+from shardsmith.executors.retry import Attempts
+from shardsmith.executors.task import Worker
 
 
 def serialize(value: object) -> bytes:
-    # A driver holds every task at once, and units are much alike.
+    # A driver holds every bundle at once, and units are much alike.
     return zlib.compress(pickle.dumps(value), 1)
 
 
@@ -27,11 +29,16 @@ def deserialize(data: bytes) -> Any:
     return pickle.loads(zlib.decompress(data))
 
 
+def serialize_task(task: object) -> bytes:
+    return pickle.dumps((libraries(), pickle.dumps(task)))
+
+
 @dataclass(frozen=True)
 class Work:
-    job: bytes = field(repr=False)
-    tasks: list[bytes] = field(repr=False)
-    """Each is a list of units."""
+    """A task and its units, as they are handed to a Ray session."""
+
+    task: bytes = field(repr=False)
+    bundles: list[bytes] = field(repr=False)
     workers: int | None
     io_concurrency: int
     shared: dict[str, str]
@@ -39,90 +46,92 @@ class Work:
 
 
 class Done(NamedTuple):
-    units: int
-    size: int
-    tokens: int
-    counts: Counts
+    """An actor's answer for one bundle."""
+
+    input_bytes: int
+    items_made: int
+    metrics: Counter[Metric]
     outcomes: bytes
 
 
+@dataclass
+class _ActorWorker(Worker):
+    """Adds up one bundle's progress. An actor's threads take turns on its one core."""
+
+    core: threading.Semaphore
+    input_bytes: int = 0
+    items_made: int = 0
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            with self.core:
+                result = function(item)
+            yield result
+
+    def advance(self, input_bytes: int, items_made: int) -> None:
+        self.input_bytes += input_bytes
+        self.items_made += items_made
+
+
 class WorkerState:
-    """A job as an actor holds it. Threads may share it, and take turns at computing."""
+    """The task that an actor's threads share. Its first use loads it: Ray would bury an error in a constructor."""
 
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled
-        self._attempts: Any = None
+        self._attempts: Attempts[Any, Any] | None = None
         self._held = ExitStack()
-        self._core, self._preparing = threading.Lock(), threading.Lock()
+        self._loading = threading.Lock()
 
-    def job(self) -> Any:
-        with self._preparing:
-            # Here and not in a constructor, where Ray would bury an error under restarts.
-            self._attempts = self._attempts or self._prepare()
-        return self._attempts.task
+    def attempts(self) -> Attempts[Any, Any]:
+        with self._loading:
+            self._attempts = self._attempts or self._load()
+            return self._attempts
 
-    def process(self, units: list[Any], advance: Callable[[int, int], None]) -> Any:
-        self.job()
-        return self._attempts.process_all(units, advance, self._each)
-
-    def _each(self, function: Callable[[Any], Any], batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
-            with self._core:
-                done = function(batch)
-            yield done
-
-    def _prepare(self) -> Any:
+    def _load(self) -> Attempts[Any, Any]:
         import ray
 
-        from shardsmith.executors.retry import Attempts
-        from shardsmith.executors.task import libraries
-        from shardsmith.tokenizer.kernels.library import one_thread
-
-        versions, job = pickle.loads(self._pickled)
+        versions, pickled = pickle.loads(self._pickled)
         if libraries() != versions:
             raise ConfigError(
                 f"A Ray worker has {libraries()}, but the driver has {versions}, so their shards could differ. "
                 "Install the same versions on every node."
             )
-        # Ray does not limit Rust thread pools, and each actor has one core.
-        self._held.enter_context(one_thread)
-        # Ray gives a restarted actor the tasks that it died on, and one of them may be why.
-        with warnings.catch_warnings(action="ignore"):  # It uses a deprecated property of Ray's own.
+        # Ray gives a restarted actor the bundles that it died on, and one of them may be why.
+        with warnings.catch_warnings(action="ignore"):  # This uses a deprecated property of Ray's own.
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
         try:
-            task = pickle.loads(job)
+            task = pickle.loads(pickled)
         except ModuleNotFoundError as error:
             raise ConfigError(
                 f"A Ray worker lacks the module {error.name}. Install the same packages on every node."
             ) from None
-        attempts = Attempts(task, isolate=restarted)
-        attempts.task.check_node()
-        return attempts
-
-
-def serialize_task(job: object) -> bytes:
-    from shardsmith.executors.task import libraries
-
-    return pickle.dumps((libraries(), pickle.dumps(job)))
+        task.check_node()
+        self._held.enter_context(task.limit_threads())
+        return Attempts(task, isolate=restarted, cores=1)
 
 
 class Actor:
+    """The callable that Ray Data maps over a table of bundles."""
+
     def __init__(self, work: Work) -> None:
         tune_process()
-        self._job = WorkerState(work.job)
+        self._state = WorkerState(work.task)
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, table: Any) -> Any:
         import pyarrow as pa
 
-        return pa.table({"done": [pickle.dumps(self._run(task)) for task in batch["task"].to_pylist()]})
+        return pa.table({"done": [pickle.dumps(self._run(bundle)) for bundle in table["bundle"].to_pylist()]})
 
-    def _run(self, task: bytes) -> Done | ShardsmithError | InternalError:
+    def _run(self, bundle: bytes) -> Done | ShardsmithError | InternalError:
         """Return a failure as a value, so that Ray neither logs it nor takes it for trouble of its own."""
-        steps: list[tuple[int, int]] = []
         try:
-            outcomes = self._job.process(deserialize(task), lambda *step: steps.append(step))
-            size, tokens = sum(size for size, _ in steps), sum(tokens for _, tokens in steps)
-            return Done(len(outcomes), size, tokens, counts_of(outcomes), serialize(outcomes))
+            attempts = self._state.attempts()
+            worker = _ActorWorker(attempts.cores)
+            outcomes = attempts.process_all(deserialize(bundle), worker)
+            metrics = Counter({UNITS: len(outcomes), INPUT_BYTES: worker.input_bytes})
+            for outcome in outcomes:
+                metrics += attempts.task.metrics(outcome)
+            return Done(worker.input_bytes, worker.items_made, metrics, serialize(outcomes))
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # A Rust panic is not an Exception.

@@ -2,15 +2,17 @@
 
 import pickle
 import warnings
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
 from shardsmith.core.errors import ConfigError, InternalError, ShardsmithError, StorageError, format_bug
+from shardsmith.core.metrics import Metric
 from shardsmith.core.process import BORROWING
 from shardsmith.executors.ray.actor import Actor, Done, Work
-from shardsmith.executors.ray.metrics import Metrics
 
 # Without a limit, Ray would retry a unit that kills its actor for ever. But until it has given up on a lost node,
 # which can take a minute, it also spends a retry on each failure to reach the actor, at most 5 seconds apart.
@@ -19,7 +21,7 @@ _ANSWER_SECONDS = 60
 
 
 def require_shared(paths: dict[str, str]) -> None:
-    """Ask every node before any work. One that joins later is asked by its first actor."""
+    """Check that every node sees these paths. A node that joins later is checked by its first actor."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
@@ -43,22 +45,24 @@ def require_shared(paths: dict[str, str]) -> None:
 
 
 def map_on_actors(work: Work) -> Generator[Done]:
-    """Tasks finish in any order."""
+    """Yield the answer for each bundle, in any order."""
     with explain_ray_errors():
-        yield from drain(_mapped(work))
+        yield from drain(_build_dataset(work))
 
 
-def _mapped(work: Work) -> Any:
+def _build_dataset(work: Work) -> Any:
     import ray.data
 
     require_shared(work.shared)
-    tasks = ray.data.from_items([{"task": task} for task in work.tasks], override_num_blocks=len(work.tasks))
-    work.tasks.clear()
+    bundles = ray.data.from_items(
+        [{"bundle": bundle} for bundle in work.bundles], override_num_blocks=len(work.bundles)
+    )
+    work.bundles.clear()
     cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
     # A cluster that scales itself grows only for actors that wait for a core.
-    most = min(work.workers or cpus, tasks.count())
-    # The first actor to start must not take tasks that would leave a later one with none.
-    share = tasks.count() // most
+    most = min(work.workers or cpus, bundles.count())
+    # The first actor to start must not take bundles that would leave a later one with none.
+    share = bundles.count() // most
     io_concurrency = min(work.io_concurrency, share)
     pool = ray.data.ActorPoolStrategy(
         # A busy cluster may not have every core free at once, and the job should start regardless.
@@ -69,7 +73,7 @@ def _mapped(work: Work) -> Any:
         max_concurrent_calls_per_actor=io_concurrency,
         enable_true_multi_threading=io_concurrency > 1,
     )
-    dataset = on_actors(tasks, Actor, fn_constructor_args=[work], batch_size=1, compute=pool, num_cpus=1)
+    dataset = on_actors(bundles, Actor, fn_constructor_args=[work], batch_size=1, compute=pool, num_cpus=1)
     dataset.context.enable_progress_bars = False
     # A unit gives no output until it is done, and a huge gzip file can take hours.
     dataset.context.execution_no_progress_timeout_s = -1
@@ -78,13 +82,13 @@ def _mapped(work: Work) -> Any:
 
 
 def on_actors(dataset: Any, actor: type, **options: Any) -> Any:
-    """`map_batches` with a limit on retries, and with a context that can be changed without changing the caller's."""
+    """Call `map_batches` with a limit on retries. The result has its own copy of the caller's `DataContext`."""
     with BORROWING, warnings.catch_warnings():
         # Ray 2.61 warns of extra options, though it has no other way to set this one.
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         mapped = type(dataset).copy(dataset, _deep_copy=True)
         mapped = mapped.map_batches(actor, batch_format="pyarrow", max_task_retries=_RETRIES, **options)
-    # Whatever is passed over would be rows that no one has accounted for.
+    # A skipped block would be rows that no one has accounted for.
     mapped.context.max_errored_blocks = 0
     # Otherwise Ray wraps an actor's exception in one of its own, and a bug would look like trouble with the cluster.
     mapped.context.raise_original_map_exception = True
@@ -93,13 +97,28 @@ def on_actors(dataset: Any, actor: type, **options: Any) -> Any:
 
 def drain(dataset: Any) -> Generator[Done]:
     """Run a dataset whose one column holds a pickled `Done` or error in each row."""
-    metrics = Metrics()
     for batch in dataset.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
         for done in map(pickle.loads, cast(Any, batch)["done"].to_pylist()):
             if isinstance(done, ShardsmithError | InternalError):
                 raise done
-            metrics.add(done.units, done.size, done.counts)
+            add_metrics(done.metrics)
             yield done
+
+
+def add_metrics(amounts: Counter[Metric]) -> None:
+    """Add to Ray's counters. Only the driver does so, as outcomes arrive, so a unit that is retried counts once."""
+    for metric, amount in amounts.items():
+        # Ray refuses to add 0.
+        if amount:
+            labels = dict(metric.labels)
+            _counter(metric.name, metric.description, tuple(labels)).inc(amount, labels)
+
+
+@cache
+def _counter(name: str, description: str, labels: tuple[str, ...]) -> Any:
+    from ray.util import metrics
+
+    return metrics.Counter(f"shardsmith_{name}", description, labels)
 
 
 @contextmanager

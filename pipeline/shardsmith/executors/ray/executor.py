@@ -8,22 +8,23 @@ from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 from shardsmith.core.errors import ConfigError, InternalError, ShardsmithError, StorageError
+from shardsmith.core.progress import Progress
 from shardsmith.executors.bundles import bundle
 from shardsmith.executors.child import Child, Died
 from shardsmith.executors.ray.actor import Done, Work, deserialize, serialize, serialize_task
 from shardsmith.executors.ray.actor_pool import map_on_actors
-from shardsmith.executors.task import Advance, AnyUnit, Outcome, Task
+from shardsmith.executors.task import AnyUnit, Outcome, Task
 
 _CONNECT_SECONDS = 10
 
 
 def is_attached() -> bool:
-    """Whether the caller has a Ray session."""
+    """Return whether the caller has a Ray session."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 class RayExecutor(ExitStack):
-    """Leaving the `with` block ends whatever it started."""
+    """Runs tasks in the caller's Ray session, or else through a driver process that ends when this is closed."""
 
     def __init__(self, address: str | None, workers: int | None, cores: int, io_concurrency: int) -> None:
         super().__init__()
@@ -35,7 +36,7 @@ class RayExecutor(ExitStack):
         self._driver: Child | None = None
 
     def check_address(self) -> None:
-        """Ray itself would retry a wrong address for many minutes."""
+        """Refuse an address at which nothing answers. Ray itself would retry it for many minutes."""
         if not (address := self.address) or address == "auto":
             return
         try:
@@ -62,20 +63,20 @@ class RayExecutor(ExitStack):
         self._driver.send((self.address, self._cpus))
 
     def run(
-        self, job: Task[AnyUnit, Outcome], units: list[AnyUnit], shared: dict[str, str], advance: Advance, last: bool
+        self, task: Task[AnyUnit, Outcome], units: list[AnyUnit], shared: dict[str, str], progress: Progress, last: bool
     ) -> Generator[Outcome]:
         self.start()
-        tasks = list(map(serialize, bundle(units, self._cpus * self._io_concurrency)))
-        work = Work(serialize_task(job), tasks, self._workers, self._io_concurrency, shared)
-        with closing(_through(self._driver, work, last) if self._driver else map_on_actors(work)) as finished:
+        bundles = list(map(serialize, bundle(units, self._cpus * self._io_concurrency)))
+        work = Work(serialize_task(task), bundles, self._workers, self._io_concurrency, shared)
+        with closing(_map_in_driver(self._driver, work, last) if self._driver else map_on_actors(work)) as finished:
             for done in finished:
-                advance(done.size, done.tokens)
+                progress.advance(done.input_bytes, done.items_made)
                 yield from deserialize(done.outcomes)
 
 
-def _through(driver: Child, work: Work, last: bool) -> Generator[Done]:
+def _map_in_driver(driver: Child, work: Work, last: bool) -> Generator[Done]:
     driver.send((work, last))
-    work.tasks.clear()
+    work.bundles.clear()
     try:
         for done in iter(driver.receive, None):
             if isinstance(done, ShardsmithError | InternalError):

@@ -8,11 +8,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from shardsmith.core.errors import StorageError, redact
 
-# Only unit descriptions, records and one copy of the tokenizer pass through it.
+# Only unit descriptions, outcomes and one copy of the task pass through the object store.
 _OBJECT_STORE_BYTES = 512 << 20
 # `ray.init` reports trouble with many classes, a bare `Exception` among them. These mean that we called it wrongly.
 _WRONG_CALL = (TypeError, LookupError, AttributeError, NameError)
@@ -35,10 +34,16 @@ def loopback_only() -> Iterator[dict[str, Any]]:
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
-    # That process makes the calls, and starts even without a dashboard. Patching fails if Ray moves it.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    from ray._private.node import Node
+
+    # The API server makes those calls, and starts even without a dashboard. If Ray moves this method, reading it fails.
+    start_api_server = Node.start_api_server
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    try:
         # Naming the accelerators keeps Ray from asking the cloud what there is.
         yield {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
+    finally:
+        Node.start_api_server = start_api_server  # type: ignore[method-assign]
 
 
 def start(cpus: int, folder: str) -> None:
@@ -49,10 +54,6 @@ def start(cpus: int, folder: str) -> None:
         # Most of `init` is waiting for other processes.
         importing = threading.Thread(target=importlib.import_module, args=["ray.data"])
         importing.start()
-        # Each of these is a Python process that serves a dashboard, a console or an autoscaler.
-        # A private instance has none, and on two cores they take more than a second to start.
-        mock.patch("ray._private.node.Node.start_monitor").start()
-        mock.patch("ray._private.node.Node.start_log_monitor").start()
         try:
             ray.init(address="local", num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, _temp_dir=folder, **safe)
         except _WRONG_CALL:
@@ -62,12 +63,6 @@ def start(cpus: int, folder: str) -> None:
                 f"Ray could not start: {_briefly(error)} Check the memory and TMPDIR, or use --executor local."
             ) from None
         importing.join()
-    resources = ray.data.ExecutionResources.from_resource_dict(ray.cluster_resources())
-    fixed_size = mock.Mock(try_trigger_scaling=lambda: None, get_total_resources=lambda: resources)
-    mock.patch(
-        "ray.data._internal.execution.streaming_executor.create_cluster_autoscaler", return_value=fixed_size
-    ).start()
-    mock.patch("ray.data._internal.stats.get_or_create_stats_actor", mock.Mock).start()
 
 
 def join(address: str) -> None:
