@@ -1,74 +1,50 @@
-"""The Python API."""
+"""The commands. Each is a Python function, and all but `tokenize` are on the command line too."""
 
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, TypeGuard, Unpack, cast, overload
+from collections.abc import Callable
+from typing import Any, Protocol, cast, overload
 
-from shardsmith.commands import perform
-from shardsmith.config.options import (
-    DoctorOptions,
-    MigrateOptions,
-    PackOptions,
-    RepairOptions,
-    ReportOptions,
-    RunOptions,
-    ShowOptions,
-    TiktokenSettings,
-    TokenizeOptions,
-    VerifyOptions,
-)
-from shardsmith.config.resolve import resolve
+from shardsmith.commands import CommandLine, command, summary
+from shardsmith.config import commands as configs
+from shardsmith.config.options import PathLike
+from shardsmith.config.resolve import is_dataset
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.results import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
+from shardsmith.viewing.terminal import present
 from shardsmith.viewing.views import Report, Showing
 
-if TYPE_CHECKING:
-    from ray.data import Dataset
 
-_Path = str | os.PathLike[str]
-_Paths = _Path | Sequence[_Path] | Iterator[_Path]
-
-
-def run(
-    inputs: "_Paths | Dataset | None" = None,
-    output: _Path | None = None,
-    tokenizer: _Path | TiktokenSettings | None = None,
-    *,
-    config: _Path | None = None,
-    progress: bool = False,
-    **options: Unpack[RunOptions],
-) -> Result:
+@command(
+    configs.RunConfig,
+    CommandLine(
+        "INPUT... -o OUTPUT -t TOKENIZER",
+        "text rows -> token shards and a manifest of rejects",
+        "Tokenize text rows, check every document, and write token shards. A rerun resumes.",
+        summary.summarize_run,
+    ),
+)
+def run(config: configs.RunConfig) -> Result:
     """Tokenize text rows into checked token shards, or finish an earlier run.
 
         result = shardsmith.run("corpus/", "tokens/", "openai-community/gpt2", max_length=2048)
-        assert result.rows == result.kept + result.rejected
+        assert result.rows == result.kept + result.rejected + result.filtered
 
     `inputs` may also be a `ray.data.Dataset`, which is then computed once, as a stream.
-
-    The options are those of `shardsmith run`, with underscores. They win over the YAML file `config`,
-    except that None means "not given". Nothing is printed unless `progress` is true.
+    Nothing is printed unless `progress` is true.
 
     Raises `DataError`, `ConfigError` or `StorageError`. Finished work is kept for the next call.
     Any other exception is a bug in shardsmith. A bug in a worker process is raised as `InternalError`.
     """
-    given = {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}
-    if _is_dataset(inputs):
-        settings = resolve("run", given | {"inputs": "dataset"}, config)
-        from shardsmith.build.ray_dataset.writing import write
+    if config.dataset is not None:
+        from shardsmith.build.ray_dataset.writing import write_dataset
 
-        return write(inputs, settings | {"inputs": []})
-    settings = resolve("run", given, config)
-    return cast(Result, perform("run", settings, progress))
+        return write_dataset(config.dataset, config)
+    from shardsmith.build.job import write
+
+    return write(config)
 
 
-def tokenize(
-    dataset: "Dataset",
-    tokenizer: _Path | TiktokenSettings | None = None,
-    *,
-    config: _Path | None = None,
-    **options: Unpack[TokenizeOptions],
-) -> Tokenized:
+@command(configs.TokenizeConfig)
+def tokenize(config: configs.TokenizeConfig) -> Tokenized:
     """Tokenize a `ray.data.Dataset` by the rules of `run`, into token rows and rejects.
 
         tokenized = shardsmith.tokenize(dataset, tokenizer="openai-community/gpt2")
@@ -78,141 +54,167 @@ def tokenize(
     The dataset is computed once, now, and the outcome is held in Ray's object store. To stream one that is too
     large for that into shards, give it to `run`. Too many rejects raise a `DataError`, whose `result` has them.
     """
-    if not _is_dataset(dataset):
-        raise ConfigError(f"tokenize takes a ray.data.Dataset, not {type(dataset).__name__}. For files, use run.")
-    settings = resolve("tokenize", {"tokenizer": tokenizer, **options}, config)
-    from shardsmith.build.ray_dataset.tokenizing import tokenize as command
+    if not is_dataset(config.dataset):
+        kind = type(config.dataset).__name__
+        raise ConfigError(f"tokenize takes a ray.data.Dataset, not {kind}. For files, use run.")
+    from shardsmith.build.ray_dataset.tokenizing import tokenize
 
-    return command(dataset, settings)
-
-
-def _is_dataset(value: object) -> "TypeGuard[Dataset]":
-    return "ray.data" in sys.modules and isinstance(value, sys.modules["ray.data"].Dataset)
+    return tokenize(config)
 
 
-def repair(
-    inputs: _Paths | None = None,
-    output: _Path | None = None,
-    tokenizer: _Path | TiktokenSettings | None = None,
-    *,
-    config: _Path | None = None,
-    progress: bool = False,
-    **options: Unpack[RepairOptions],
-) -> Result:
+@command(
+    configs.RepairConfig,
+    CommandLine(
+        "INPUT... -o OUTPUT -t TOKENIZER",
+        "anyone's token shards -> clean shards",
+        "Mend the BOS, EOS, padding and masks of token shards, and write them anew in any format. A rerun resumes.",
+        summary.summarize_repair,
+    ),
+)
+def repair(config: configs.RepairConfig) -> Result:
     """Mend anyone's token shards into a new output, in any format. The inputs stay as they are.
 
         shardsmith.repair("old/", "clean/", "openai-community/gpt2", format="megatron").repairs
         # {'double_eos_collapsed': 12, 'eos_appended': 3}
 
-    Options and errors are as for `run`. Where a guess could damage data, a `ConfigError` names the option
-    that settles the doubt, before anything is written.
+    Errors are as for `run`. Where a guess could damage data, a `ConfigError` names the option that settles the doubt,
+    before anything is written.
     """
-    settings = resolve("repair", {"inputs": inputs, "output": output, "tokenizer": tokenizer, **options}, config)
-    return cast(Result, perform("repair", settings, progress))
+    from shardsmith.build.job import write
+
+    return write(config)
 
 
-def verify(
-    path: _Paths | None = None,
-    tokenizer: _Path | TiktokenSettings | None = None,
-    *,
-    config: _Path | None = None,
-    progress: bool = False,
-    **options: Unpack[VerifyOptions],
-) -> Verification:
+@command(
+    configs.VerifyConfig,
+    CommandLine(
+        "PATH [-t TOKENIZER] [--deep]",
+        "check anyone's token shards; writes nothing",
+        "Check an output of shardsmith, or other tools' shards (which need -t). Exits 1 if it finds a fault.",
+        summary.summarize_verification,
+    ),
+)
+def verify(config: configs.VerifyConfig) -> Verification:
     """Check an output of shardsmith, or anyone's token shards with their `tokenizer`. Nothing is written.
 
-    It returns only if the shards pass, so that a job cannot train on them by overlooking a flag.
+    It returns only if the shards pass, so that a job cannot train on them by overlooking a result.
     Otherwise it raises a `DataError` whose `result.findings` lists the faults.
     """
-    settings = resolve("verify", {"inputs": path, "tokenizer": tokenizer, **options}, config)
-    return cast(Verification, perform("verify", settings, progress))
+    from shardsmith.audit.verify import verify
+
+    return verify(config)
 
 
-def doctor(
-    tokenizer: _Path | TiktokenSettings | None = None,
-    *,
-    config: _Path | None = None,
-    **options: Unpack[DoctorOptions],
-) -> Diagnosis:
-    """Explain a tokenizer, and what in it can go wrong in training. It raises only if that cannot be used."""
-    settings = resolve("doctor", {"tokenizer": tokenizer, **options}, config)
-    return cast(Diagnosis, perform("doctor", settings))
+@command(
+    configs.DoctorConfig,
+    CommandLine(
+        "TOKENIZER",
+        "what is right and wrong with a tokenizer",
+        "Explain a tokenizer, and what in it can go wrong in training. Exits 1 if a finding is an error.",
+        summary.summarize_diagnosis,
+        summary.display_diagnosis,
+        passes=lambda diagnosis: diagnosis.ok,
+    ),
+)
+def doctor(config: configs.DoctorConfig) -> Diagnosis:
+    """Explain a tokenizer, and what in it can go wrong in training. Raises only if the tokenizer cannot be used."""
+    from shardsmith.audit.diagnosis import doctor
+
+    return doctor(config)
 
 
-@overload
-def migrate(
-    path: _Path | None = ...,
-    output: None = ...,
-    tokenizer: _Path | TiktokenSettings | None = ...,
-    *,
-    config: _Path | None = ...,
-    progress: bool = ...,
-    **options: Unpack[MigrateOptions],
-) -> Comparison: ...
-@overload
-def migrate(
-    path: _Path | None,
-    output: _Path,
-    tokenizer: _Path | TiktokenSettings | None = ...,
-    *,
-    config: _Path | None = ...,
-    progress: bool = ...,
-    **options: Unpack[MigrateOptions],
-) -> Migration: ...
-def migrate(
-    path: _Path | None = None,
-    output: _Path | None = None,
-    tokenizer: _Path | TiktokenSettings | None = None,
-    *,
-    config: _Path | None = None,
-    progress: bool = False,
-    **options: Unpack[MigrateOptions],
-) -> Comparison | Migration:
-    """Say what a new tokenizer means for the output at `path`; and, given `output`, write what a fresh run would.
+class _Migrate(Protocol):
+    """Tells a type checker that the result of `migrate` depends on `output`."""
+
+    @overload
+    def __call__(self, path: PathLike | None, output: PathLike, tokenizer: Any = ..., **options: Any) -> Migration: ...
+    @overload
+    def __call__(
+        self, path: PathLike | None = ..., output: None = ..., tokenizer: Any = ..., **options: Any
+    ) -> Comparison: ...
+
+
+def _overloaded(function: Callable[..., Comparison | Migration]) -> _Migrate:
+    return cast(_Migrate, function)
+
+
+@_overloaded
+@command(
+    configs.MigrateConfig,
+    CommandLine(
+        "OUTPUT -t NEW [-o NEW_OUTPUT]",
+        "after a tokenizer change: the verdict, or a new output",
+        "Say whether an output still holds under a new tokenizer (exit 0) or not (exit 1). "
+        "With -o, write what a fresh run would, and encode only what has changed.",
+        summary.summarize_migration,
+        passes=lambda result: not isinstance(result, Comparison) or result.holds,
+    ),
+)
+def migrate(config: configs.MigrateConfig) -> Comparison | Migration:
+    """Say what a new tokenizer means for the output at `path`. Given `output`, also write what a fresh run would.
 
         shardsmith.migrate("tokens/", tokenizer="new-tokenizer/").verdict  # 'partial'
         shardsmith.migrate("tokens/", "tokens-2/", "new-tokenizer/").retokenized  # 912
 
     A verdict never raises: look at its `holds`. The old output is left as it is.
     """
-    settings = resolve("migrate", {"inputs": path, "output": output, "tokenizer": tokenizer, **options}, config)
-    return cast(Comparison | Migration, perform("migrate", settings, progress))
+    from shardsmith.migration.migrate import migrate
+
+    return migrate(config)
 
 
-def pack(
-    inputs: _Paths | None = None,
-    output: _Path | None = None,
-    *,
-    config: _Path | None = None,
-    progress: bool = False,
-    **options: Unpack[PackOptions],
-) -> Packing:
+@command(
+    configs.PackConfig,
+    CommandLine(
+        "OUTPUT... -o PACKED [--seq-len N]",
+        "shuffle, split and pack for training",
+        "Shuffle the documents of outputs that share a tokenizer into shards of even size. "
+        "With --seq-len, pack them into rows of that length.",
+        summary.summarize_packing,
+    ),
+)
+def pack(config: configs.PackConfig) -> Packing:
     """Shuffle, split and pack outputs that share a tokenizer into a new one, for a trainer to read.
 
         shardsmith.pack(["web-tokens/", "code-tokens/"], "packed/", seq_len=2048, val_fraction=0.001, seed=1)
 
     The same inputs and seed give the same bytes at any worker count. The inputs are left as they are.
     """
-    settings = resolve("pack", {"inputs": inputs, "output": output, **options}, config)
-    return cast(Packing, perform("pack", settings, progress))
+    from shardsmith.packing.pack import pack
+
+    return pack(config)
 
 
-def show(path: _Path | None = None, *, config: _Path | None = None, **options: Unpack[ShowOptions]) -> Showing:
+@command(
+    configs.ShowConfig,
+    CommandLine(
+        "OUTPUT",
+        "look at documents and rejects",
+        "Print documents with their token boundaries, special tokens and loss mask, or list the rejects.",
+        display=present,
+    ),
+)
+def show(config: configs.ShowConfig) -> Showing:
     """Find documents or rejects of an output. Nothing is printed.
 
-    shardsmith.show("tokens/", shard="3", offset=1_000_000)  # which source row is behind this loss spike?
+    shardsmith.show("tokens/", shard=3, offset=1_000_000)  # which source row is behind this loss spike?
     """
-    settings = resolve("show", {"inputs": path, **options}, config)
-    return cast(Showing, perform("show", settings))
+    from shardsmith.viewing.show import show
+
+    return show(config)
 
 
-def report(
-    path: _Path | None = None,
-    output: _Path | None = None,
-    *,
-    config: _Path | None = None,
-    **options: Unpack[ReportOptions],
-) -> Report:
+@command(
+    configs.ReportConfig,
+    CommandLine(
+        "OUTPUT -o FILE.html",
+        "one HTML page about an output",
+        "Write a page that needs no network: the verdict, the recipe, sources, lengths, outliers, rejects and repairs.",
+        display=present,
+    ),
+)
+def report(config: configs.ReportConfig) -> Report:
     """Write one self-contained HTML page about an output, from its records. No shard is read."""
-    settings = resolve("report", {"inputs": path, "output": output, **options}, config)
-    return cast(Report, perform("report", settings))
+    from shardsmith.viewing.report import report
+
+    return report(config)

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import shardsmith
-from shardsmith.config.options import COMMANDS, describe_options
+from shardsmith.commands import COMMANDS
+from shardsmith.config.options import options_of
 from tests.support import COMMAND, GPT2, MATERIAL, ROOT, cli, cli_json, contents, documents, ids, write
 
 
@@ -47,8 +48,9 @@ def test_a_local_run_does_not_import_ray_and_the_api_prints_nothing(source, out)
 def test_the_summary_goes_to_stderr(source, out):
     done = cli("run", source, "-o", out, "-t", GPT2)
     assert (done.returncode, done.stdout) == (0, "")
-    for phrase in "50256, from config.json", "1 of 2 rows", "1 empty", "1 eos_appended", "tokens/s":
+    for phrase in "50256, from config.json", "1 of 2 rows", "1 empty", "tokens/s":
         assert phrase in done.stderr
+    assert "repair" not in done.stderr
     assert not set(done.stderr) & set("\r\x1b")
 
 
@@ -176,7 +178,8 @@ def test_a_bad_config_gets_one_message(source, out, tmp_path, text, message):
 
 def test_the_manual_lists_every_setting():
     manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
-    names = {name for command in COMMANDS for name in describe_options(command)}
+    names = {name for command in COMMANDS.values() for name in options_of(command.config)}
+    names -= {"inputs", "output", "tokenizer"}
     assert [name for name in names if not re.search(f"`(--)?{name.replace('_', '[-_]')}[` ]", manual)] == []
 
 

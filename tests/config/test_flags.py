@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from shardsmith import cli as command_line
+from shardsmith.cli.parser import parse
 from tests.support import GPT2, cli, cli_json, contents, ids, write
 
 
@@ -49,7 +49,7 @@ def test_the_last_way_to_execute_wins_and_a_repeated_value_is_harmless(source, o
 
 
 def parsed(flag, text):
-    return command_line._parse(["run", flag, f"name={text}"])[flag[2:].replace("-", "_")]["name"]
+    return parse(["run", flag, f"name={text}"])[flag[2:].replace("-", "_")]["name"]
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,7 @@ def test_json_and_logs_hold_the_traceback_without_credentials(source, tmp_path, 
     assert "HUSH" not in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("target", ["cli.summary:summarize", "core.progress:naturalsize"])
+@pytest.mark.parametrize("target", ["commands.summary:_join", "core.progress:naturalsize"])
 def test_a_bug_in_the_summary_or_in_a_background_thread(target, source, tmp_path, out):
     assert_bug(call(injected(tmp_path, target, BUG), "run", source, "-o", out, "-t", GPT2))
 

@@ -1,7 +1,7 @@
 """`doctor`: what a tokenizer is, and what in it can go wrong in training."""
 
 from shardsmith.chat.examination import Examination, examine
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.results import Diagnosis, SpecialTokens, Symptom
 from shardsmith.tokenizer import special, symptoms
@@ -13,21 +13,21 @@ from shardsmith.tokenizer.loading import OpenedTokenizer, encoder_for, open_toke
 _ORDER = ("error", "warning", "note")
 
 
-def doctor(settings: Settings) -> Diagnosis:
-    opened = open_tokenizer(settings["tokenizer"], [], for_bulk=False)
+def doctor(config: TokenizerConfig) -> Diagnosis:
+    opened = open_tokenizer(config.tokenizer, [], for_bulk=False)
     try:
-        return _diagnose(opened, settings)
+        return _diagnose(opened, config)
     except LibraryError as error:
         raise ConfigError(
             f"The tokenizer {opened.name} fails on a test text: {error}. Correct the file, or download it again."
         ) from None
 
 
-def _diagnose(opened: OpenedTokenizer, settings: Settings) -> Diagnosis:
+def _diagnose(opened: OpenedTokenizer, config: TokenizerConfig) -> Diagnosis:
     backend, claims = opened.backend, opened.claims
     vocabulary = backend.build_vocabulary()
     declared = {role: special.stated(backend, claims, role) for role in ("bos", "eos", "pad")}
-    tokens, found = _resolve(opened, settings)
+    tokens, found = _resolve(opened, config)
     found += symptoms.check_files(opened, declared)
     if tokens:
         found += symptoms.check_roles(opened, tokens, declared)
@@ -36,12 +36,12 @@ def _diagnose(opened: OpenedTokenizer, settings: Settings) -> Diagnosis:
 
     examined = Examination()
     if tokens:
-        examined = examine(encoder_for(opened, tokens, []), claims, settings)
+        examined = examine(encoder_for(opened, tokens, []), claims, config)
         # The template itself says more than the names of tokens do.
         found = [symptom for symptom in found if not (examined.chat and symptom.kind == "turn_end_differs")]
         found += examined.symptoms
 
-    path = settings["model_config"]
+    path = config.model_config
     expected = model_config.read_model(path) if path else model_config.model_of(claims.model, "config.json")
     if expected:
         found += model_config.too_few_rows(expected, backend.size - 1, "The tokenizer's", backend.size)
@@ -71,10 +71,10 @@ def _diagnose(opened: OpenedTokenizer, settings: Settings) -> Diagnosis:
     )
 
 
-def _resolve(opened: OpenedTokenizer, settings: Settings) -> tuple[SpecialTokens | None, list[Symptom]]:
+def _resolve(opened: OpenedTokenizer, config: TokenizerConfig) -> tuple[SpecialTokens | None, list[Symptom]]:
     """What stops `run` is a finding here, unless it is an option that is at fault."""
     try:
-        return special.resolve(opened.backend, opened.claims, settings), []
+        return special.resolve(opened.backend, opened.claims, config), []
     except special.UndecidedToken as error:
         risk = "Data and model may end up with different tokens for it, and then generation never stops."
         return None, [Symptom(kind="token_unsettled", severity="error", fact=error.fact, risk=risk, fix=error.fix)]

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
+import attrs
 import msgspec
 
 from shardsmith.audit.blend_check import check_blends
@@ -11,14 +13,14 @@ from shardsmith.audit.findings import Judge, finding_of
 from shardsmith.audit.inspection import Inspection, ShardStats
 from shardsmith.audit.origins import OriginCheck
 from shardsmith.audit.packed_source import PackedFlow
-from shardsmith.audit.remedies import FRAMING, flags, migrate_command, repair_command
 from shardsmith.audit.shard_copies import find_copies
 from shardsmith.build.conversations import notes_on_masks
 from shardsmith.build.inputs import list_sources, skip_non_token_files
 from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.build.token_steps import TokenFlow
 from shardsmith.chat.stored import usable_chat
-from shardsmith.config.options import Settings
+from shardsmith.config.command_line import command_line
+from shardsmith.config.commands import RepairConfig, VerifyConfig
 from shardsmith.core.errors import ConfigError, DataError, redact
 from shardsmith.core.recipe import Recipe, TokenRows
 from shardsmith.core.results import Finding, Verification
@@ -28,10 +30,12 @@ from shardsmith.dataset.schema import MANIFEST, TOKENIZER, ManifestHeader, Shard
 from shardsmith.dataset.shard_reader import REPACK
 from shardsmith.executors.selection import Executors
 from shardsmith.formats.base import ShardFault
-from shardsmith.migration.migration_plan import MigrationPlan, as_asked
+from shardsmith.migration.migration_plan import MigrationPlan, original_config
 from shardsmith.sources.columns import ColumnError
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.reading import check_sums
+from shardsmith.sources.shards.grouping import is_token_file
+from shardsmith.sources.shards.probing import format_of
 from shardsmith.storage import Location, for_each
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.files import model_config
@@ -40,17 +44,18 @@ from shardsmith.tokenizer.loading import load
 # Re-encoded by default: a twentieth of a second's work, but something of every unit.
 _SAMPLE_TOKENS = 1 << 19
 _SAMPLE_OF_UNIT = 1 << 12
+_FRAMING = ("bos", "eos", "pad", "chat_template")
 
 
-def verify(settings: Settings, show_progress: bool) -> Verification:
+def verify(config: VerifyConfig) -> Verification:
     started = time.monotonic()
-    report = Verification(ok=False, path=" ".join(map(redact, settings["inputs"])), findings=[])
-    root = Location.of(settings["inputs"][0], settings["input_storage_options"])
+    report = Verification(ok=False, path=" ".join(map(redact, config.inputs)), findings=[])
+    root = Location.of(config.inputs[0], config.input_storage_options)
     try:
-        if len(settings["inputs"]) == 1 and is_output(root):
-            _verify_ours(DatasetReader(root), settings, report, show_progress)
+        if len(config.inputs) == 1 and is_output(root):
+            _verify_ours(DatasetReader(root), config, report)
         else:
-            _verify_foreign(settings, report, show_progress)
+            _verify_foreign(config, report)
     except DataError as error:
         report.findings.append(finding_of(None, error))
     report.ok, report.seconds = not report.findings, round(time.monotonic() - started, 3)
@@ -65,79 +70,81 @@ def verify(settings: Settings, show_progress: bool) -> Verification:
     return report
 
 
-def _verify_foreign(settings: Settings, report: Verification, show_progress: bool) -> None:
-    files, ignored = list_sources(settings, None, of_tokens=True)
-    if not settings["tokenizer"]:
+def _verify_foreign(config: VerifyConfig, report: Verification) -> None:
+    files, ignored = list_sources(config, None, of_tokens=True)
+    if not config.tokenizer:
         raise ConfigError(
             f"{report.path} is not an output of shardsmith, so nothing says what its ids mean. "
             "Name the tokenizer that the model uses with -t."
         )
-    encoder = load(settings)
-    recipe = Recipe.of(settings, {}, encoder.spec.special, "int32", of_tokens=True)
-    flow = TokenFlow.of(encoder, recipe, settings, settings["text_column"])
+    encoder = load(config)
+    recipe = Recipe.of(config, {}, encoder.spec.special, "int32")
+    flow = TokenFlow.of(encoder, recipe, config, config.text_column)
     files, bystanders = skip_non_token_files(files, flow.wanted)
     report.ignored_files = ignored + bystanders
-    _inspect(files, flow, settings, report, None, show_progress)
+    _inspect(files, flow, config, report, None)
     if not (report.tokens or report.findings):
         report.findings.append(Finding(kind="no_tokens", cause="there is no document", remedy="Check the path."))
 
 
-def _verify_ours(output: DatasetReader, settings: Settings, report: Verification, show_progress: bool) -> None:
+def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verification) -> None:
     manifest = output.manifest
     report.findings += [finding_of(path, fault) for path, fault in output.faults()]
     encoder = output.frozen_tokenizer()
-    if settings["tokenizer"] or flags(settings, FRAMING):
-        _compare(output, encoder, settings, report)
+    if config.tokenizer or any(getattr(config, name) is not None for name in _FRAMING):
+        _compare(output, encoder, config, report)
     stated = manifest.recipe.token_rows or TokenRows()
     recipe = msgspec.structs.replace(
         manifest.recipe,
         text_column=None,
-        token_rows=TokenRows(noncanonical=settings["noncanonical"] or stated.noncanonical),
+        token_rows=TokenRows(noncanonical=config.noncanonical or stated.noncanonical),
         # A document at the limit has grown by its BOS and EOS, and a padded row by more.
         max_document_bytes=1 << 31,
     )
     shards = output.whole_shards()
-    flow = TokenFlow.of(encoder, recipe, as_asked(manifest, settings))
+    flow = TokenFlow.of(encoder, recipe, original_config(manifest, config))
     if recipe.packing:
         held_out = frozenset(shard.path for shard in manifest.shards if shard.split == "val")
         from_text = manifest.recipe.token_rows is None
         flow = PackedFlow(encoder, recipe, turn_rules=flow.turn_rules, held_out=held_out, made_from_text=from_text)
-    seen = _inspect([file for _, file in shards], flow, settings, report, output, show_progress)
+    seen = _inspect([file for _, file in shards], flow, config, report, output)
     faulty = {finding.shard for finding in report.findings}
     for shard, _ in shards:
         if shard.path not in faulty:
             report.findings += [finding_of(MANIFEST, fault) for fault in _miscounts(shard, *seen[shard.path], recipe)]
-    _check_tokenizer_files(output, encoder, settings, report)
+    _check_tokenizer_files(output, encoder, config, report)
     # These checks go by the manifest, so a fault of the manifest would be blamed on other files too.
     if not any(finding.shard == MANIFEST or finding.kind == "wrong_split" for finding in report.findings):
-        _check_card_and_blends(output, [unit for unit, _ in seen.values()], settings, report)
-        origins = OriginCheck(settings["input_storage_options"])
+        _check_card_and_blends(output, [unit for unit, _ in seen.values()], config, report)
+        origins = OriginCheck(config.input_storage_options)
         origins.check(output)
         report.findings += origins.findings
         report.notes += origins.notes
-    report.notes += notes_on_masks(output, encoder, as_asked(manifest, settings))
+    report.notes += notes_on_masks(output, encoder, original_config(manifest, config))
 
 
-def _check_card_and_blends(output: DatasetReader, units: list[Unit], settings: Settings, report: Verification) -> None:
+def _check_card_and_blends(
+    output: DatasetReader, units: list[Unit], config: VerifyConfig, report: Verification
+) -> None:
     faults = card_faults(output.manifest, output.folder, {unit.layout.columns.id is not None for unit in units})
-    blend_faults, notes = check_blends(output.manifest, output.folder, settings["input_storage_options"])
+    blend_faults, notes = check_blends(output.manifest, output.folder, config.input_storage_options)
     report.findings += [finding_of(path, fault) for path, fault in faults + blend_faults]
     report.notes += notes
 
 
-def _check_tokenizer_files(output: DatasetReader, encoder: Encoder, settings: Settings, report: Verification) -> None:
+def _check_tokenizer_files(output: DatasetReader, encoder: Encoder, config: VerifyConfig, report: Verification) -> None:
     faults = tokenizer_faults(output.folder, encoder.spec.files)
-    if not faults and _has_other_template(output.head, encoder, settings):
+    if not faults and _has_other_template(output.head, encoder, config):
         cause = "its chat template is missing, or is not the one that the conversations were rendered with"
         faults.append((TOKENIZER, tokenizer_fault(cause)))
     report.findings += [finding_of(path, fault) for path, fault in faults]
 
 
-def _has_other_template(manifest: ManifestHeader, encoder: Encoder, settings: Settings) -> bool:
+def _has_other_template(manifest: ManifestHeader, encoder: Encoder, config: VerifyConfig) -> bool:
     """Compare the frozen chat template with the digest that the manifest has for the conversations."""
     if manifest.chat is None:
         return False
-    chat = usable_chat(encoder, as_asked(manifest, settings))
+    chat = usable_chat(encoder, original_config(manifest, config))
     if chat is None:
         return True
     if chat.recipe.template == manifest.chat.template:
@@ -150,14 +157,14 @@ def _has_other_template(manifest: ManifestHeader, encoder: Encoder, settings: Se
     return not (pad_was_set or bos_is_unknown)
 
 
-def _compare(output: DatasetReader, encoder: Encoder, settings: Settings, report: Verification) -> None:
+def _compare(output: DatasetReader, encoder: Encoder, config: VerifyConfig, report: Verification) -> None:
     """The shards are checked with the tokenizer that made them. Whether they suit another is `migrate`'s question."""
-    name = settings["tokenizer"] or str(output.folder / TOKENIZER)
-    comparison = MigrationPlan(output, encoder, settings | {"tokenizer": name}).comparison()
+    config = attrs.evolve(config, tokenizer=config.tokenizer or str(output.folder / TOKENIZER))
+    comparison = MigrationPlan(output, encoder, config).comparison()
     report.verdict, changes = comparison.verdict, "; ".join(comparison.changes)
     if not comparison.holds:
         cause = f"the shards do not hold for {comparison.tokenizer} (verdict: {comparison.verdict}): {changes}"
-        remedy = migrate_command(settings, name)
+        remedy = command_line("migrate", config, _FRAMING)
         if output.head.recipe.packing:
             remedy = "Migrate the outputs that it was packed from, then pack those."
         report.findings.append(Finding(kind="tokenizer_changed", cause=cause, remedy=remedy))
@@ -181,35 +188,34 @@ def _miscounts(shard: Shard, unit: Unit, seen: ShardStats, recipe: Recipe) -> It
 def _inspect(
     files: list[InputFile],
     flow: TokenFlow,
-    settings: Settings,
+    config: VerifyConfig,
     report: Verification,
     ours: DatasetReader | None,
-    show_progress: bool,
 ) -> dict[str, tuple[Unit, ShardStats]]:
     encoder = flow.encoder
-    expected = model_config.read_model(settings["model_config"]) if settings["model_config"] else None
+    expected = model_config.read_model(config.model_config) if config.model_config else None
     report.tokenizer, report.special_tokens, report.shards = encoder.spec.name, encoder.spec.special, len(files)
     probed = for_each(lambda file: _units(flow, file), files, (file.location for file in files))
     units = [unit for outcome in probed if isinstance(outcome, list) for unit in outcome]
     if probed and not ours and all(isinstance(outcome, ColumnError) for outcome in probed):
         raise ConfigError(f"Cannot use {files[0].location}: {probed[0]}")
 
-    sample = None if settings["deep"] else max(_SAMPLE_TOKENS // max(len(units), 1), _SAMPLE_OF_UNIT)
-    task = Inspection(flow, sample, settings["seed"], ours is not None and ours.manifest.recipe.token_rows is None)
-    executors = Executors(settings, show_progress)
+    sample = None if config.deep else max(_SAMPLE_TOKENS // max(len(units), 1), _SAMPLE_OF_UNIT)
+    task = Inspection(flow, sample, config.seed, ours is not None and ours.manifest.recipe.token_rows is None)
+    executors = Executors(config, config.inputs)
     executors.check(units)
     shards = {unit.file.source: (unit, ShardStats(unit.file.source)) for unit in units if not unit.index}
     for seen in executors.run("Verifying", task, units):
         shards[seen.source][1].add(seen)
 
     report.formats = sorted({unit.layout.kind for unit, _ in shards.values()})
-    repair = REPACK if flow.recipe.packing else repair_command(settings, [f for f in files if f.stat.size], ours)
+    repair = REPACK if flow.recipe.packing else _repair_command(config, [f for f in files if f.stat.size], ours)
     for file, outcome in zip(files, probed, strict=True):
         if isinstance(outcome, DataError):
             report.findings.append(finding_of(file.source, outcome, repair))
     findings, notes = Judge(list(shards.values()), encoder, flow.stated, repair, ours is not None).verdict()
     report.findings += findings
-    if not (ours or settings["allow_duplicates"]):
+    if not (ours or config.allow_duplicates):
         report.findings += find_copies(shards, units, flow, executors)
     report.notes += encoder.spec.notes + notes
 
@@ -223,6 +229,15 @@ def _inspect(
     if expected:
         _check_model(expected, encoder, whole, report)
     return shards
+
+
+def _repair_command(config: VerifyConfig, files: list[InputFile], ours: DatasetReader | None) -> str:
+    changes: dict[str, Any] = {"tokenizer": config.tokenizer or (str(ours.folder / TOKENIZER) if ours else "")}
+    formats = (format_of(file.files) for file in files if is_token_file(file.location.path))
+    if (kind := next(formats, None)) and kind.writer:
+        changes["format"] = kind.name
+    names = "format", *_FRAMING, "allow_special", "text_column", *TokenRows.__struct_fields__
+    return command_line("repair", RepairConfig.take_from(config, **changes), names)
 
 
 def _units(flow: Flow, file: InputFile) -> list[Unit] | DataError:

@@ -1,20 +1,21 @@
 """Ready a run for conversations, or refuse it before any work."""
 
-import json
 import shlex
 from dataclasses import replace
 
+import attrs
 import msgspec
 
-from shardsmith.audit.remedies import flags
 from shardsmith.build.pipeline import Flow
 from shardsmith.build.plan import Plan
 from shardsmith.build.unit_task import formats_with_masks
 from shardsmith.chat.encoder import ChatEncoder
 from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.chat.stored import usable_chat
-from shardsmith.config.options import Settings, describe_options
-from shardsmith.core.errors import ConfigError, redact
+from shardsmith.config.command_line import command_line
+from shardsmith.config.commands import WriteConfig
+from shardsmith.config.groups import TokenizerConfig
+from shardsmith.core.errors import ConfigError
 from shardsmith.core.recipe import ChatRecipe
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import TOKENIZER
@@ -30,29 +31,18 @@ _SETTINGS = {
     "adds_bos": "--bos",
     "drop_reasoning": "--drop-reasoning",
 }
-# The command names these in its own way. Storage options may hold secrets.
-_NOT_REPEATED = (
-    "inputs",
-    "output",
-    "tokenizer",
-    "chat_template_kwargs",
-    "storage_options",
-    "input_storage_options",
-    "output_storage_options",
-    "dry_run",
-)
 
 
-def with_chat(flow: Flow, plan: Plan, settings: Settings, output: Location) -> tuple[Flow, Chat | None]:
+def with_chat(flow: Flow, plan: Plan, config: WriteConfig, output: Location) -> tuple[Flow, Chat | None]:
     """Also gives the template that the output is to keep, if that is not simply the tokenizer's."""
     earlier = plan.finished.chats
     first = next((unit for unit in plan.units if unit.layout.columns.needs_template), None)
     if not (first or earlier):
-        return flow, find_chat(flow.encoder, settings) if settings["chat_template"] else None
-    chat = find_chat(flow.encoder, settings)
+        return flow, find_chat(flow.encoder, config) if config.chat_template else None
+    chat = find_chat(flow.encoder, config)
     flow = for_conversations(flow, chat, str(first.file.location if first else output))
     assert chat
-    refuse_another_template(earlier, chat, output, _run_command(settings))
+    refuse_another_template(earlier, chat, output, command_line("run", attrs.evolve(config, dry_run=False)))
     return flow, chat
 
 
@@ -72,25 +62,14 @@ def refuse_another_template(earlier: set[ChatRecipe], chat: Chat, output: Locati
         )
 
 
-def _run_command(settings: Settings) -> str:
-    tokenizer = settings["tokenizer"]
-    words = ["shardsmith", "run", *map(redact, settings["inputs"]), "-o", "NEW_OUTPUT"]
-    words += ["-t", redact(tokenizer)] if isinstance(tokenizer, str) else ["--config", "CONFIG"]
-    stated = [name for name in settings["stated"] if name in describe_options("run") and name not in _NOT_REPEATED]
-    words += flags(settings, tuple(stated))
-    for name, value in settings["chat_template_kwargs"].items():
-        words += ["--chat-template-kwargs", f"{name}={json.dumps(value)}"]
-    return shlex.join(words)
-
-
 def _migrate_command(output: Location) -> str:
     return shlex.join(["shardsmith", "migrate", str(output), "-o", "NEW_OUTPUT", "-t", str(output / TOKENIZER)])
 
 
-def notes_on_masks(output: DatasetReader, encoder: Encoder, settings: Settings) -> list[str]:
-    """Say so if today's rules would mask an output's conversations otherwise. `settings` are those that made it."""
+def notes_on_masks(output: DatasetReader, encoder: Encoder, config: TokenizerConfig) -> list[str]:
+    """Say so if today's rules would mask an output's conversations otherwise. `config` is what made it."""
     stored = output.head.chat
-    chat = usable_chat(encoder, settings) if stored else None
+    chat = usable_chat(encoder, config) if stored else None
     if not (stored and chat) or stored.masking >= chat.recipe.masking:
         return []
     remedy = f"To mask them again: {_migrate_command(output.folder)}"

@@ -4,7 +4,8 @@ import os
 import posixpath
 import re
 
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import WriteConfig
+from shardsmith.config.groups import InputConfig
 from shardsmith.core.errors import DataError
 from shardsmith.dataset.reader import shards_of
 from shardsmith.dataset.schema import RECIPE_FILE
@@ -20,17 +21,17 @@ _MAPPED_ROWS = re.compile(r".*/cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 
 
 def list_sources(
-    settings: Settings, output: Location | None, of_tokens: bool, tables: TableFinder | None = None
+    config: InputConfig, output: Location | None, of_tokens: bool, tables: TableFinder | None = None
 ) -> tuple[list[InputFile], list[str]]:
     """List every data file of the inputs, and name the other files."""
-    roots = [Location.of(url, settings["input_storage_options"]) for url in settings["inputs"]]
+    roots = [Location.of(url, config.input_storage_options) for url in config.inputs]
     return list_inputs(roots, output, RECIPE_FILE, shards_of if of_tokens else None, tables)
 
 
-def choose_sources(settings: Settings, output: Location, of_tokens: bool) -> tuple[list[InputFile], list[str]]:
+def choose_sources(config: WriteConfig, output: Location, of_tokens: bool) -> tuple[list[InputFile], list[str]]:
     """List the files that the user meant to train on, and name the others. Raise where that is in doubt."""
-    files, ignored = list_sources(settings, output, of_tokens, None if settings["ignore_table_log"] else TableFinder())
-    files, other_splits = choose_split(files, settings["split"])
+    files, ignored = list_sources(config, output, of_tokens, None if config.ignore_table_log else TableFinder())
+    files, other_splits = choose_split(files, config.split)
     # A shell's glob names each file outright, backups too.
     paths = {file.location.path for file in files}
     repeats = {file.source for file in files if original_of(file.location.path) in paths}
@@ -41,7 +42,7 @@ def choose_sources(settings: Settings, output: Location, of_tokens: bool) -> tup
     for file in files:
         if _MAPPED_ROWS.fullmatch(file.location.path) and posixpath.dirname(file.location.path) in with_rows:
             repeats.add(file.source)
-    if not settings["allow_duplicates"]:
+    if not config.allow_duplicates:
         repeats |= _hard_links([file for file in files if file.source not in repeats])
     return [file for file in files if file.source not in repeats], ignored + other_splits + sorted(repeats)
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import attrs
 import msgspec
 
 from shardsmith.build.ambiguities import ambiguities
@@ -19,7 +20,8 @@ from shardsmith.build.pipeline import Flow
 from shardsmith.build.plan import Plan, make_plan, missing_inputs
 from shardsmith.build.preview import preview_texts
 from shardsmith.build.unit_task import Job, Unreadable, no_room_for_masks
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import RepairConfig, RunConfig, WriteConfig
+from shardsmith.config.groups import DocumentConfig
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.recipe import Recipe, TokenRows
 from shardsmith.core.results import Result, total
@@ -41,31 +43,28 @@ from shardsmith.tokenizer.files.model_config import read_model, too_few_rows
 from shardsmith.tokenizer.loading import load
 
 
-def write(settings: Settings, of_tokens: bool, show_progress: bool, parent: Parent | None = None) -> Result:
+def write(config: WriteConfig, parent: Parent | None = None) -> Result:
+    of_tokens = isinstance(config, RepairConfig)
     started = time.monotonic()
     with ExitStack() as held:
-        output = Location.of(settings["output"], settings["output_storage_options"])
-        files, ignored = choose_sources(settings, output, of_tokens)
-        executors = Executors(settings, show_progress)
+        output = Location.of(config.output, config.output_storage_options)
+        files, ignored = choose_sources(config, output, of_tokens)
+        executors = Executors(config, config.inputs, config.output)
         ray = held.enter_context(executors.ray)
         # A first run surely has work, so Ray can start while the tokenizer loads.
-        if (
-            settings["executor"] == "ray"
-            and not (ray.address or settings["dry_run"])
-            and (output / RECIPE_FILE).read() is None
-        ):
+        if config.executor == "ray" and not (ray.address or config.dry_run) and (output / RECIPE_FILE).read() is None:
             ray.start()
-        flow = flow_for(settings, of_tokens)
+        flow = flow_for(config)
         files, bystanders = skip_non_token_files(files, flow.reader.wanted)
         if isinstance(flow, RepairFlow):
             flow = flow.sized_for(files)
-        run = Run(settings, output, executors, started, "Repairing" if of_tokens else "Tokenizing", parent)
+        run = Run(config, output, executors, started, "Repairing" if of_tokens else "Tokenizing", parent)
         return run.carry_out(flow, files, ignored + bystanders)
 
 
 @dataclass
 class Run:
-    settings: Settings
+    config: WriteConfig
     output: Location
     executors: Executors
     started: float
@@ -80,28 +79,28 @@ class Run:
 
     @explain_scratch_errors()
     def carry_out(self, flow: Flow, files: list[InputFile], ignored: list[str]) -> Result:
-        settings, output, executors = self.settings, self.output, self.executors
+        config, output, executors = self.config, self.output, self.executors
         store = DatasetWriter(output, flow.recipe)
-        missing = missing_inputs(files, store) if settings["keep_missing"] else []
+        missing = missing_inputs(files, store) if config.keep_missing else []
         files = files + missing
-        plan = make_plan(files, store, flow, settings["prune"])
+        plan = make_plan(files, store, flow, config.prune)
         plan.kept = [file.source for file in missing]
         _refuse_doubts(plan, flow)
-        if not settings["allow_duplicates"]:
+        if not config.allow_duplicates:
             refuse_copies(files, plan, flow.reader.wanted)
         preview_texts(plan.units, flow)
-        flow, chat = with_chat(flow, plan, settings, output)
+        flow, chat = with_chat(flow, plan, config, output)
         spec = ShardSpec(flow.recipe, flow.encoder.spec.name, _is_masked(plan, flow.recipe, output))
         job = replace(self.job(flow, output, spec), stages=store.has_manifest)
 
         self.records = records = plan.finished
         frozen = flow.encoder.spec.files | (chat.files if chat else {})
         parent = self.parent or (store.manifest.parent if store.manifest else None)
-        manifest = partial(build_manifest, files, records, flow.recipe, flow.encoder, _asked(settings), parent)
+        manifest = partial(build_manifest, files, records, flow.recipe, flow.encoder, _asked(config), parent)
         result = _planned(job, plan, executors.choose(plan.units), len(files), ignored)
-        if settings["split"] is None and 0 < len(held_out := held_out_sources(files)) < len(files):
+        if config.split is None and 0 < len(held_out := held_out_sources(files)) < len(files):
             result.notes.append(f"These look held out, and --split train would leave them out: {some_of(held_out, 3)}")
-        has_work, is_dry = bool(plan.units), settings["dry_run"]
+        has_work, is_dry = bool(plan.units), config.dry_run
         is_current = (
             bool(records) and not (has_work or plan.unreadable) and store.is_committed(manifest(), records, frozen)
         )
@@ -116,7 +115,7 @@ class Run:
             try:
                 refuse_unreadable(plan.unreadable)
                 if not (is_dry and has_work):
-                    refuse_rejects(records, store, {**self.accepted, **plan.accepted}, settings)
+                    refuse_rejects(records, store, {**self.accepted, **plan.accepted}, config)
                 if not (is_dry or is_current):
                     store.commit(manifest(), records)
                 result.complete = not is_dry
@@ -139,29 +138,29 @@ class Run:
         plan.units.clear()
 
 
-def _asked(settings: Settings) -> UserOverrides:
-    inputs = [str(Location.of(url, settings["input_storage_options"])) for url in settings["inputs"]]
+def _asked(config: WriteConfig) -> UserOverrides:
+    inputs = [str(Location.of(url, config.input_storage_options)) for url in config.inputs]
     inputs = [path.encode(errors="surrogateescape").decode(errors="replace") for path in inputs]
     return msgspec.convert(
-        settings | {"inputs": inputs, "own_template": bool(settings["chat_template"])}, UserOverrides
+        attrs.asdict(config) | {"inputs": inputs, "own_template": bool(config.chat_template)}, UserOverrides
     )
 
 
-def flow_for(settings: Settings, of_tokens: bool, may_widen: bool = False) -> Flow:
-    encoder = load(settings)
+def flow_for(config: DocumentConfig, may_widen: bool = False) -> Flow:
+    encoder, shards = load(config), RunConfig.take_from(config)
     size = encoder.backend.size
-    if path := settings["model_config"]:
+    if path := config.model_config:
         for symptom in too_few_rows(read_model(path), size - 1, "The tokenizer's", size):
             raise ConfigError(f"{symptom.fact} {symptom.fix}")
     # A migration keeps the old width only where the new ids allow it.
-    asked = None if may_widen and settings["dtype"] == "uint16" and id_bits(size) > 16 else settings["dtype"]
-    dtype = FORMATS[settings["format"]].dtype_for(size, asked)
-    recipe = Recipe.of(settings, encoder.backend.identity(), encoder.spec.special, dtype, of_tokens)
-    if not of_tokens:
-        text_check = TextCheck.of(encoder, settings["text_column"], settings["keep_special_text"])
-        return Flow(encoder, recipe, settings["text_column"], text_check=text_check)
-    flow = RepairFlow.of(encoder, recipe, settings, settings["text_column"])
-    return converting(flow, settings) if settings["from_tokenizer"] else flow
+    asked = None if may_widen and shards.dtype == "uint16" and id_bits(size) > 16 else shards.dtype
+    dtype = FORMATS[shards.format].dtype_for(size, asked)
+    recipe = Recipe.of(config, encoder.backend.identity(), encoder.spec.special, dtype)
+    if not isinstance(config, RepairConfig):
+        text_check = TextCheck.of(encoder, config.text_column, shards.keep_special_text)
+        return Flow(encoder, recipe, config.text_column, text_check=text_check)
+    flow = RepairFlow.of(encoder, recipe, config, config.text_column)
+    return converting(flow, config) if config.from_tokenizer else flow
 
 
 def _refuse_doubts(plan: Plan, flow: Flow) -> None:

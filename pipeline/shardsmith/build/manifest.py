@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import BudgetConfig
 from shardsmith.core.errors import DataError, tally
 from shardsmith.core.recipe import Recipe
 from shardsmith.core.results import Counts, total
@@ -25,7 +25,9 @@ def refuse_unreadable(unreadable: dict[str, str]) -> None:
         raise DataError("\n".join([heading, *lines[:20], *more]))
 
 
-def refuse_rejects(records: Records, store: DatasetWriter, accepted: Mapping[str, Account], settings: Settings) -> None:
+def refuse_rejects(
+    records: Records, store: DatasetWriter, accepted: Mapping[str, Account], config: BudgetConfig
+) -> None:
     """Refuse to complete an output whose rejects point at a fault in the data or the tokenizer.
 
     `accepted` has the earlier versions of files that have changed, as the last manifest took them in.
@@ -39,7 +41,7 @@ def refuse_rejects(records: Records, store: DatasetWriter, accepted: Mapping[str
     committed = store.manifest.inputs if store.manifest else []
     same = {old.source for old in committed if records.versions.get(old.source) == (old.fingerprint, old.tail)}
     new = {source: records.account(source) for source in sorted(records.by_source.keys() - same)}
-    Budget(settings["max_reject_rows"], settings["max_reject_share"], look).enforce(new, accepted, "this run")
+    Budget(config.max_reject_rows, config.max_reject_share, look).enforce(new, accepted, "this run")
 
 
 def refuse_nothing_kept(counts: Counts, look: str) -> None:

@@ -11,7 +11,7 @@ from shardsmith.build.ambiguities import ambiguities
 from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.chat.literal_stops import replace_literal_stops
 from shardsmith.chat.stored import check_messages, turn_rules, usable_chat
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.batch import CHAT, STARTS, Batch, Offsets
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe, TokenRows
@@ -39,9 +39,9 @@ class TokenFlow(Flow):
     """Whether the documents in an output of shardsmith are taken to be free of filler, as their writer left them."""
 
     @classmethod
-    def of(cls, encoder: Encoder, recipe: Recipe, settings: Settings, text_column: str | None = None) -> Self:
+    def of(cls, encoder: Encoder, recipe: Recipe, config: TokenizerConfig, text_column: str | None = None) -> Self:
         """The settings say which chat template the conversations follow."""
-        return cls(encoder, recipe, text_column, turn_rules=turn_rules(encoder, usable_chat(encoder, settings)))
+        return cls(encoder, recipe, text_column, turn_rules=turn_rules(encoder, usable_chat(encoder, config)))
 
     @property
     def stated(self) -> TokenRows:

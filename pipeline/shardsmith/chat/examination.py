@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsmith.chat.encoder import ChatEncoder
 from shardsmith.chat.setup import Chat, UnusableTemplate, find_chat
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.batch import Batch
 from shardsmith.core.results import Symptom
 from shardsmith.tokenizer.encoder import Encoder
@@ -54,10 +54,10 @@ class Examination:
     rejected_samples: dict[str, str] = field(default_factory=dict)
 
 
-def examine(encoder: Encoder, claims: Declarations, settings: Settings) -> Examination:
+def examine(encoder: Encoder, claims: Declarations, config: TokenizerConfig) -> Examination:
     """Send a plain row, a row with reasoning and a row with a tool call through the template."""
     try:
-        if (chat := find_chat(encoder, settings)) is None:
+        if (chat := find_chat(encoder, config)) is None:
             return Examination()
     except UnusableTemplate as error:
         return Examination(symptoms=[_unusable(error.fact, error.fix)])

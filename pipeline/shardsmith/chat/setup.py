@@ -18,7 +18,7 @@ from shardsmith.chat.sandbox import LimitExceeded
 from shardsmith.chat.sentinels import MOST, Sentinels
 from shardsmith.chat.template import Template, TemplateSource
 from shardsmith.chat.versions import MASKING_VERSION, masks_as_version_1
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import ChatConfig, TokenizerConfig
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, redact
 from shardsmith.core.recipe import ChatRecipe
@@ -83,25 +83,26 @@ class UnusableTemplate(ConfigError):
         self.fact = fact
 
 
-def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
+def find_chat(encoder: Encoder, config: TokenizerConfig) -> Chat | None:
     """None if there is no template. Raises `UnusableTemplate` for one that is of no use."""
-    config = json.loads(encoder.spec.files["tokenizer_config.json"])
-    templates, origin = _templates(encoder.spec.files, config, settings["chat_template"])
+    rules = ChatConfig.take_from(config)
+    stored = json.loads(encoder.spec.files["tokenizer_config.json"])
+    templates, origin = _templates(encoder.spec.files, stored, config.chat_template)
     if "default" not in templates:
         return None
-    named = {f"{role}_token": config.get(f"{role}_token") for role in _ROLES}
+    named = {f"{role}_token": stored.get(f"{role}_token") for role in _ROLES}
     variables = {
         name: value.get("content") if isinstance(value, dict) else value for name, value in named.items() if value
     }
-    if settings["bos"] is False:
+    if config.bos is False:
         variables["bos_token"] = ""
     elif encoder.spec.declared_bos is not None:
         variables.setdefault("bos_token", encoder.backend.id_to_token(encoder.spec.declared_bos))
-    variables |= settings["chat_template_kwargs"]
+    variables |= config.chat_template_kwargs
     # So that a new pad token, say, is no change to a template that never names it.
     variables = {name: value for name, value in variables.items() if any(name in text for text in templates.values())}
     try:
-        day = date.fromisoformat(settings["chat_date"]).isoformat()
+        day = date.fromisoformat(rules.chat_date).isoformat()
         content = json.dumps([templates, variables], sort_keys=True)
     except (ValueError, TypeError):
         raise ConfigError(
@@ -110,13 +111,13 @@ def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
 
     stops = turn_ends(encoder.backend, encoder.spec.stops) | {encoder.spec.special.eos.text: encoder.roles.eos}
     tokens = encoder.reserved | {text: id for text, id in stops.items() if text not in encoder.spec.allowed}
-    adds_bos = encoder.roles.bos is not None and (templates["default"] == _PLAIN or bool(settings["bos"]))
+    adds_bos = encoder.roles.bos is not None and (templates["default"] == _PLAIN or bool(config.bos))
     recipe = ChatRecipe(
         template=digest(content.encode()),
         date=day,
-        train_on=settings["train_on"],
+        train_on=rules.train_on,
         adds_bos=adds_bos,
-        drop_reasoning=settings["drop_reasoning"],
+        drop_reasoning=rules.drop_reasoning,
     )
     chat = Chat(
         TemplateSource(templates, variables, day), origin, tokens, frozenset(stops.keys() & tokens.keys()), recipe
@@ -129,7 +130,7 @@ def find_chat(encoder: Encoder, settings: Settings) -> Chat | None:
         if structural:
             chat = _changed(chat, tokens=chat.tokens | structural)
         # With --train-on all, every version trains the same tokens.
-        if settings["train_on"] == "all" or masks_as_version_1(
+        if rules.train_on == "all" or masks_as_version_1(
             chat.template, chat.sentinels, chat.delimiters, chat.known_stops
         ):
             return chat

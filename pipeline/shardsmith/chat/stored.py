@@ -10,7 +10,7 @@ from shardsmith.chat.messages import Forms, Message, Rejected, text_of
 from shardsmith.chat.sentinels import SENTINEL
 from shardsmith.chat.setup import Chat, find_chat
 from shardsmith.chat.span_starts import learn_openings, words_of
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.batch import CHAT, ENDS, Batch, offsets_of
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
@@ -19,12 +19,12 @@ from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.special import turn_ends
 
 
-def usable_chat(encoder: Encoder, settings: Settings) -> Chat | None:
+def usable_chat(encoder: Encoder, config: TokenizerConfig) -> Chat | None:
     """Shards of plain text must not fail on a template that nobody asked for."""
     try:
-        return find_chat(encoder, settings)
+        return find_chat(encoder, config)
     except ConfigError:
-        if settings["chat_template"]:
+        if config.chat_template:
             raise
         return None
 

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar in a terminal, and plain or JSON lines in a log."""
 
+import logging
 import sys
 import threading
 import time
@@ -8,7 +9,7 @@ from typing import Self
 
 from humanize import naturalsize
 
-from shardsmith.core.log import log_event
+from shardsmith.core.log import JSON_LOG, LOG, log_event
 
 _BAR_SECONDS = 0.2
 _LOG_SECONDS = 10.0
@@ -16,15 +17,16 @@ _LOG_SECONDS = 10.0
 
 class Progress:
     def __init__(self, doing: str, total_bytes: int, log_format: str | None) -> None:
-        """Without a format, nothing is shown."""
+        """Without a format, nothing is printed, and the events go to the logger `shardsmith`."""
         self._doing = doing
         self._total = max(total_bytes, 1)
         self._bytes = self._tokens = 0
-        self._show = log_format is not None
+        self._logger = JSON_LOG if log_format == "json" else LOG
+        self._show = log_format is not None or LOG.isEnabledFor(logging.INFO)
         self._lock = threading.Lock()
         self._ended = threading.Event()
         # Drawn by the clock and not by the work, so that a slow start still shows signs of life.
-        self._thread = threading.Thread(target=self._log if log_format == "json" else self._draw, daemon=True)
+        self._thread = threading.Thread(target=self._draw if log_format == "text" else self._log, daemon=True)
 
     def advance(self, size: int, tokens: int) -> None:
         with self._lock:
@@ -43,10 +45,10 @@ class Progress:
 
     def _log(self) -> None:
         started, stage = time.monotonic(), self._doing.lower()
-        log_event("start", stage=stage, total_bytes=self._total)
+        log_event(self._logger, "start", {"stage": stage, "total_bytes": self._total})
         while not self._ended.wait(_LOG_SECONDS):
-            done = {"bytes": self._bytes, "total_bytes": self._total, "tokens": self._tokens}
-            log_event("progress", stage=stage, **done, seconds=round(time.monotonic() - started, 1))
+            done = {"stage": stage, "bytes": self._bytes, "total_bytes": self._total, "tokens": self._tokens}
+            log_event(self._logger, "progress", done | {"seconds": round(time.monotonic() - started, 1)})
 
     def _draw(self) -> None:
         if sys.stderr.isatty():

@@ -7,9 +7,12 @@ a field that has its default does not enter the digest, so stored outputs keep t
 from functools import cache
 from typing import Any, Literal
 
+import attrs
 import msgspec
 
-from shardsmith.config.options import Count, Dtype, FormatName, Settings, Strategy
+from shardsmith.config.commands import RunConfig
+from shardsmith.config.groups import FILTERS, DocumentConfig, TokenRowConfig
+from shardsmith.config.options import Count, Dtype, FormatName, Strategy
 from shardsmith.core.digests import digest
 from shardsmith.core.results import SpecialTokens
 
@@ -29,7 +32,7 @@ _ALWAYS_DIGESTED = {
 
 
 class TokenRows(msgspec.Struct, frozen=True, kw_only=True):
-    """What the user says about token shards: the settings of `TokenRowOptions`."""
+    """What the user says about token shards: the options of `TokenRowConfig`."""
 
     ids_column: str | None = None
     ignore_text: bool = False
@@ -43,7 +46,7 @@ class TokenRows(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ChatRecipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """It binds only the shards of conversations, so a new template does not outdate those of text."""
+    """This part binds only the shards of conversations, so a new template does not outdate those of text."""
 
     template: str
     """A digest of the template and its variables."""
@@ -91,6 +94,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     prompt_column: list[str] = []
     completion_column: str | None = None
     system_column: str | None = None
+    filters: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
+    """The setting of each filter that is on, by the name of its option."""
 
     @property
     def seq_len(self) -> int | None:
@@ -108,30 +113,27 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         return bool(self.packing and self.packing.val_fraction)
 
     @classmethod
-    def of(
-        cls, settings: Settings, identity: dict[str, str], special: SpecialTokens, dtype: Dtype, of_tokens: bool
-    ) -> "Recipe":
-        return cls(
-            tokenizer=identity,
-            bos_id=special.bos.id if special.bos else None,
-            eos_id=special.eos.id,
-            pad_id=special.pad.id,
-            allow_special=sorted(set(settings["allow_special"])),
+    def of(cls, config: DocumentConfig, identity: dict[str, str], special: SpecialTokens, dtype: Dtype) -> "Recipe":
+        """Each field takes the value of the option of its name, or `run`'s default if the command has none."""
+        options = attrs.asdict(RunConfig.take_from(config), recurse=False)
+        filters = {name: options[name] for name in FILTERS if options[name] is not None}
+        values: dict[str, Any] = {name: options[name] for name in cls.__struct_fields__ if name in options}
+        values |= {
+            "tokenizer": identity,
+            "bos_id": special.bos.id if special.bos else None,
+            "eos_id": special.eos.id,
+            "pad_id": special.pad.id,
+            "dtype": dtype,
+            "allow_special": sorted(set(config.allow_special)),
             # A column named `text` is chosen whether or not it is asked for.
-            text_column=None if settings["text_column"] == "text" else settings["text_column"],
-            chat_column=settings["chat_column"],
-            prompt_column=settings["prompt_column"],
-            completion_column=settings["completion_column"],
-            system_column=settings["system_column"],
-            max_length=settings["max_length"] or settings["pad_to"],
-            pad_to=settings["pad_to"],
-            format=settings["format"],
-            dtype=dtype,
-            shard_bytes=settings["shard_bytes"],
-            max_document_bytes=settings["max_document_bytes"],
-            max_unknown_share=settings["max_unknown_share"],
-            token_rows=msgspec.convert(settings, TokenRows) if of_tokens else None,
-        )
+            "text_column": None if config.text_column == "text" else config.text_column,
+            "max_length": options["max_length"] or options["pad_to"],
+        }
+        if isinstance(config, TokenRowConfig):
+            values["token_rows"] = msgspec.convert(config, TokenRows, from_attributes=True)
+        if filters:
+            values["filters"] = filters
+        return cls(**values)
 
     def digest(self) -> str:
         return digest(msgspec.json.encode(_digested(self), order="sorted"))
@@ -148,7 +150,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         return found + [f"{name} was {was[name]!r} and is now {now[name]!r}" for name in changed]
 
     def _flat(self) -> dict[str, Any]:
-        values: dict[str, Any] = msgspec.structs.asdict(self)
+        values: dict[str, Any] = msgspec.structs.asdict(self) | {"filters": self.filters or {}}
         rows, values["the digest of --from-tokenizer"] = values.pop("token_rows"), values.pop("converted_from")
         if packing := values.pop("packing"):
             values |= msgspec.structs.asdict(packing)

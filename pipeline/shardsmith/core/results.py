@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -23,27 +23,34 @@ class SpecialTokens(Struct, frozen=True):
     pad: Token
 
 
-class Counts(Struct, kw_only=True):
-    """Always `rows == kept + rejected`."""
-
-    rows: int = 0
-    kept: int = 0
-    rejected: int = 0
-    tokens: int = 0
-    """With BOS and EOS, without padding."""
-    text_bytes: int = 0
-    normalized: int = 0
-    """Kept documents that came back only up to the tokenizer's normalization."""
-    unknown_tokens: int = 0
-    trained_tokens: int = 0
-    """Those with a label, which is all of them unless there is a loss mask."""
-    eos_inside: int = 0
-    """Kept token rows that hold an EOS before their end."""
-    rejects: dict[str, int] = {}
-    repairs: dict[str, int] = {}
+def _zero() -> Any:
+    """Return a default that `omit_defaults` still writes."""
+    return field(default_factory=int)
 
 
-_NUMBERS = [field.name for field in structs.fields(Counts) if field.type is int]
+class Counts(Struct, kw_only=True, omit_defaults=True):
+    """What became of the rows. Always `rows == kept + rejected + filtered`."""
+
+    rows: int = _zero()
+    kept: int = _zero()
+    rejected: int = _zero()
+    filtered: int = 0
+    """The rows that a filter left out on purpose. A zero is not stored, so that older files keep their bytes."""
+    tokens: int = _zero()
+    """The tokens of the kept documents, with BOS and EOS and without padding."""
+    text_bytes: int = _zero()
+    normalized: int = _zero()
+    """The kept documents that came back only up to the tokenizer's normalization."""
+    unknown_tokens: int = _zero()
+    trained_tokens: int = _zero()
+    """The tokens that have a label, which is all of them unless there is a loss mask."""
+    eos_inside: int = _zero()
+    """The kept token rows that hold an EOS before their end."""
+    rejects: dict[str, int] = field(default_factory=dict)
+    repairs: dict[str, int] = field(default_factory=dict)
+
+
+_NUMBERS = [each.name for each in structs.fields(Counts) if each.type is int]
 
 
 def add_to(counts: Counts, more: Counts) -> None:
@@ -73,7 +80,7 @@ class Estimate(Struct):
     rejects: dict[str, int]
 
 
-class Result(Counts, kw_only=True):
+class Result(Counts, kw_only=True, omit_defaults=False):
     """The counts cover the whole output, including the work of earlier runs."""
 
     output: str
@@ -87,16 +94,16 @@ class Result(Counts, kw_only=True):
     input_formats: list[str]
     text_columns: list[str]
     chat_template: str | None
-    """Where it came from, if an input holds conversations."""
+    """Where the chat template came from, if an input holds conversations."""
     ignored_files: list[str]
     """Markers and hidden files among the inputs."""
     unreadable_files: dict[str, str]
-    """Source -> cause."""
+    """The cause for each source that could not be read."""
     shards_written: int
     shards_skipped: int
     tokens_written: int
     retokenized: int = 0
-    """By a migration, or a repair from another tokenizer: kept documents that were encoded again."""
+    """The kept documents that a migration, or a repair from another tokenizer, encoded again."""
     seconds: float
     notes: list[str]
     estimate: Estimate | None = None
@@ -125,7 +132,7 @@ class Comparison(Struct, kw_only=True):
     changes: list[str]
     documents: int
     changed_documents: int | None = None
-    """For `partial`: an estimate, from `sampled` documents."""
+    """An estimate from `sampled` documents, if the verdict is `partial`."""
     sampled: int = 0
     examples: list[Example] = []
     seconds: float = 0.0
@@ -145,7 +152,7 @@ class SplitCounts(Struct):
     shards: int
     documents: int
     sequences: int
-    """Stored rows."""
+    """The number of stored rows."""
     tokens: int
 
 
@@ -160,9 +167,9 @@ class Packing(Result, kw_only=True):
     """`train`, and `val` if one was asked for."""
     padding_tokens: int
     padding_share: float
-    """Of the stored ids."""
+    """The share of the stored ids that is padding."""
     cut_documents: int
-    """Those that lie in more than one row."""
+    """The documents that lie in more than one row."""
 
 
 class Finding(Struct, kw_only=True):
@@ -186,17 +193,17 @@ class Verification(Struct, kw_only=True):
     shards: int = 0
     documents: int = 0
     conversations: int = 0
-    """Those of the documents to which the rules for chat were applied."""
+    """The documents that were checked as conversations."""
     tokens: int = 0
-    """As stored, without padding."""
+    """The stored tokens, without padding."""
     reencoded_tokens: int = 0
     highest_id: int | None = None
     verdict: Verdict | None = None
-    """For an output of ours and a tokenizer that was named."""
+    """What the named tokenizer means for the output, if it is one of shardsmith."""
     ignored_files: list[str] = []
     findings: list[Finding]
     notes: list[str] = []
-    """Worth a look, but no reason to fail."""
+    """What is worth a look, but is no reason to fail."""
     seconds: float = 0.0
 
 
@@ -220,7 +227,7 @@ class Diagnosis(Struct, kw_only=True):
     """None when the files do not settle it."""
     pad: Token | None
     declared: dict[str, list[Token]]
-    """Role -> what each file says."""
+    """What each file says, for each role."""
     base_vocabulary: int
     with_added_tokens: int
     vocabulary_size: int

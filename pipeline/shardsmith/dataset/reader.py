@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.digests import checksum
 from shardsmith.core.errors import UNDECODABLE, ConfigError, some_of
 from shardsmith.dataset.schema import (
@@ -112,8 +112,8 @@ class DatasetReader:
                 f"{some_of(self.head.asked.inputs, 5)}. To `verify` it, name it alone."
             )
 
-    def frozen_tokenizer(self, padding: Settings | None = None) -> Encoder:
-        """With the `pad` of these settings in place of its own, if they are given."""
+    def frozen_tokenizer(self, pad: str | None = None) -> Encoder:
+        """Load the tokenizer that is stored in the output. `pad` overrides its pad token."""
         manifest, allowed = self.head, self.head.recipe.allow_special
         with self._loading_tokenizer():
             opened = open_tokenizer(manifest.tokenizer, allowed, read_folder(self.folder / TOKENIZER))
@@ -122,9 +122,9 @@ class DatasetReader:
         if any(token and opened.backend.token_to_id(token.text) != token.id for token in tokens):
             raise damaged(f"the special tokens of {MANIFEST} are not the tokenizer's", "bad_manifest")
         chosen = manifest.special_tokens
-        if padding:
-            pad = special.resolve(opened.backend, opened.claims, padding | {"bos": False, "eos": chosen.eos.text}).pad
-            chosen = msgspec.structs.replace(chosen, pad=pad)
+        if pad is not None:
+            config = TokenizerConfig(bos=False, eos=chosen.eos.text, pad=pad)
+            chosen = msgspec.structs.replace(chosen, pad=special.resolve(opened.backend, opened.claims, config).pad)
         return encoder_for(opened, chosen, allowed)
 
     def frozen_decoder(self) -> Backend:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import ExecutorConfig
 from shardsmith.core.progress import Progress
 from shardsmith.executors.ray.executor import RayExecutor, is_attached
 from shardsmith.executors.task import AnyUnit, Outcome, Task, WorkUnit
@@ -23,15 +23,15 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def shared_path_probes(settings: Settings) -> dict[str, str]:
+def shared_path_probes(inputs: Sequence[str], output: str) -> dict[str, str]:
     """Return paths that exist only on a disk that holds this run's local inputs and output."""
     found = {}
-    for url in settings["inputs"]:
+    for url in inputs:
         if not is_remote(url) and Path(path := Location.of(url).path).exists():
             found[path] = f"the input {path}"
-    if (url := settings["output"]) and not is_remote(url):
+    if output and not is_remote(output):
         # Another node may have an output of its own at this path, but not with this run's dirty marker.
-        folder = Path(Location.of(url).path)
+        folder = Path(Location.of(output).path)
         found |= {str(path): f"the output {folder}" for path in folder.glob(f"{SCRATCH_PREFIX}*.tmp")}
     return found
 
@@ -39,14 +39,12 @@ def shared_path_probes(settings: Settings) -> dict[str, str]:
 class Executors:
     """Runs each task of a command on the executor that suits its units. Closing `ray` ends whatever was started."""
 
-    def __init__(self, settings: Settings, show_progress: bool) -> None:
-        self._io_concurrency = (
-            _REMOTE_IO_CONCURRENCY if any(map(is_remote, [*settings["inputs"], settings["output"]])) else 1
-        )
-        self.ray = RayExecutor(settings["ray_address"], settings["workers"], _cores(), self._io_concurrency)
-        self._asked, self._workers = settings["executor"], settings["workers"] or _cores()
-        self._settings = settings
-        self._log_format = settings["log_format"] if show_progress else None
+    def __init__(self, config: ExecutorConfig, inputs: Sequence[str], output: str = "") -> None:
+        self._io_concurrency = _REMOTE_IO_CONCURRENCY if any(map(is_remote, [*inputs, output])) else 1
+        self.ray = RayExecutor(config.ray_address, config.workers, _cores(), self._io_concurrency)
+        self._asked, self._workers = config.executor, config.workers or _cores()
+        self._urls = inputs, output
+        self._log_format = config.log_format if config.progress else None
 
     def choose(self, units: Sequence[WorkUnit]) -> str:
         if self._asked != "auto":
@@ -84,7 +82,7 @@ class Executors:
                 return
             progress = held.enter_context(Progress(doing, sum(unit.size for unit in units), self._log_format))
             if self.choose(units) == "ray":
-                outcomes = self.ray.run(task, units, shared_path_probes(self._settings), progress, last)
+                outcomes = self.ray.run(task, units, shared_path_probes(*self._urls), progress, last)
             else:
                 threads = self._workers * self._io_concurrency
                 outcomes = run_in_threads(task, units, progress, self._workers, threads, isolate)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import attrs
 import msgspec
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from shardsmith.build.canonical import check_canonical
 from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.build.token_steps import TokenFlow
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import RepairConfig
 from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order, offsets_of
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError
@@ -27,9 +28,9 @@ from shardsmith.steps.text import decode_utf8
 from shardsmith.tokenizer.loading import load
 
 
-def converting(flow: Flow, settings: Settings) -> Flow:
-    own = settings | {"bos": None, "eos": None, "pad": None, "chat_template": None}
-    old = load(own | {"tokenizer": settings["from_tokenizer"] or ""})
+def converting(flow: Flow, config: RepairConfig) -> Flow:
+    own = attrs.evolve(config, tokenizer=config.from_tokenizer, bos=None, eos=None, pad=None, chat_template=None)
+    old = load(own)
     roles = old.roles
     recipe = msgspec.structs.replace(flow.recipe, bos_id=roles.bos, eos_id=roles.eos, pad_id=roles.pad, pad_to=None)
     origin = digest(msgspec.json.encode([old.backend.identity(), roles.bos, roles.eos], order="sorted"))
@@ -38,7 +39,7 @@ def converting(flow: Flow, settings: Settings) -> Flow:
         msgspec.structs.replace(flow.recipe, converted_from=origin),
         old=TokenFlow.of(old, recipe, own, flow.text_column),
         change=compare(old, flow.encoder),
-        accept_decoded=settings["accept_decoded"],
+        accept_decoded=config.accept_decoded,
     )
 
 

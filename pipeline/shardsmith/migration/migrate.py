@@ -4,14 +4,14 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
+import attrs
 import msgspec
 
 from shardsmith.build.inputs import list_sources
 from shardsmith.build.job import Run, write
 from shardsmith.build.plan import absent, displaced_sources
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import MigrateConfig, RepairConfig, RunConfig
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.results import Comparison, Migration, Result
 from shardsmith.dataset.budget import Account
@@ -30,24 +30,24 @@ from shardsmith.storage import Location
 _WITHOUT_SOURCE = " migrated without it"
 
 
-def migrate(settings: Settings, show_progress: bool) -> Comparison | Migration:
+def migrate(config: MigrateConfig) -> Comparison | Migration:
     started = time.monotonic()
-    folder = Location.of(settings["inputs"][0], settings["output_storage_options"])
-    if len(settings["inputs"]) > 1 or not is_output(folder):
+    folder = Location.of(config.inputs[0], config.output_storage_options)
+    if len(config.inputs) > 1 or not is_output(folder):
         raise ConfigError(
             f"{folder} is not one output of shardsmith. For other tools' shards, use "
             "`shardsmith repair INPUT -o OUTPUT -t NEW --from-tokenizer OLD`."
         )
     old = DatasetReader(folder)
-    if settings["output"]:
+    if config.output:
         old.refuse_packed("migrate -o")
-    plan = MigrationPlan(old, old.frozen_tokenizer(), settings)
-    comparison = plan.comparison(with_estimate=not (settings["output"] or old.head.recipe.packing))
-    if not settings["output"]:
+    plan = MigrationPlan(old, old.frozen_tokenizer(), config)
+    comparison = plan.comparison(with_estimate=not (config.output or old.head.recipe.packing))
+    if not config.output:
         comparison.seconds = round(time.monotonic() - started, 3)
         return comparison
 
-    output = Location.of(settings["output"], settings["output_storage_options"])
+    output = Location.of(config.output, config.output_storage_options)
     if overlap(folder, output):
         raise ConfigError(f"The new output must lie outside {folder}, which stays as it is. Choose another folder.")
     if is_output(output) and (output / MANIFEST).files():
@@ -58,21 +58,30 @@ def migrate(settings: Settings, show_progress: bool) -> Comparison | Migration:
         path=str(folder), manifest=old.checksum, tokenizer=old.manifest.tokenizer, verdict=comparison.verdict
     )
     # The old run settled every doubt about its inputs.
-    settled = plan.settings | {"allow_duplicates": True, "split": "all"}
+    settled = attrs.evolve(plan.config, allow_duplicates=True, split="all")
     if old.manifest.recipe.token_rows:
         # It was made from ids, so those are all that there is.
-        as_input = {
-            "from_tokenizer": settings["inputs"][0],
-            "input_storage_options": settings["output_storage_options"],
-        }
-        result = write(cast(Settings, settled | as_input), True, show_progress, parent)
+        repair = RepairConfig.take_from(
+            settled,
+            from_tokenizer=config.inputs[0],
+            input_storage_options=config.output_storage_options,
+            accept_decoded=config.accept_decoded,
+        )
+        result = write(repair, parent)
         return _report(result, comparison, 0, [], [])
 
-    sources = settled | {"inputs": settings["source"] or old.manifest.asked.inputs}
-    files, earlier, changed, missing = _inputs(old, sources, bool(settings["source"]), output, comparison.holds)
+    sources = attrs.evolve(settled, inputs=config.source or old.manifest.asked.inputs)
+    files, earlier, changed, missing = _inputs(old, sources, bool(config.source), output, comparison.holds)
     job = partial(migration_job, folder)
     run = Run(
-        sources, output, Executors(settings, show_progress), started, "Migrating", parent, job, _accepted(earlier)
+        sources,
+        output,
+        Executors(config, config.inputs, config.output),
+        started,
+        "Migrating",
+        parent,
+        job,
+        _accepted(earlier),
     )
     try:
         result = run.carry_out(replace(plan.flow, earlier=earlier), files, [])
@@ -100,10 +109,10 @@ def _accepted(earlier: dict[str, tuple[list[Earlier], bool]]) -> dict[str, Accou
 
 
 def _inputs(
-    old: DatasetReader, settings: Settings, was_named: bool, output: Location, holds: bool
+    old: DatasetReader, config: RunConfig, was_named: bool, output: Location, holds: bool
 ) -> tuple[list[InputFile], dict[str, tuple[list[Earlier], bool]], list[str], list[str]]:
     """The old run's inputs; their old units; and the sources that have changed, and are missing."""
-    present = _present(old.manifest, settings, was_named, output)
+    present = _present(old.manifest, config, was_named, output)
     if displaced := displaced_sources(list(present.values()), old.manifest.inputs):
         raise ConfigError(
             f"These are not the files that {old.folder} was made from, though they have their names: "
@@ -136,9 +145,9 @@ def _inputs(
     return files, earlier, changed, missing
 
 
-def _present(old: Manifest, settings: Settings, was_named: bool, output: Location) -> dict[str, InputFile]:
+def _present(old: Manifest, config: RunConfig, was_named: bool, output: Location) -> dict[str, InputFile]:
     """Each input is listed alone, since a file's name among all inputs depends on which others are there."""
-    places, earlier = settings["inputs"], old.asked.inputs
+    places, earlier = config.inputs, old.asked.inputs
     if len(places) != len(earlier) and (len(places) > 1 or any(listed.prefix for listed in old.inputs)):
         raise ConfigError(
             f"The old run had {len(earlier):,} input(s): {some_of(earlier, 5)}. "
@@ -148,7 +157,7 @@ def _present(old: Manifest, settings: Settings, was_named: bool, output: Locatio
     for url in places:
         try:
             listings.append(
-                {file.source: file for file in list_sources(settings | {"inputs": [url]}, output, False)[0]}
+                {file.source: file for file in list_sources(attrs.evolve(config, inputs=url), output, False)[0]}
             )
         except ConfigError:
             if was_named and url not in earlier:

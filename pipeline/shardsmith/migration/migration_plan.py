@@ -1,15 +1,17 @@
 """An output beside a new tokenizer: the settings of a fresh run, and the verdict."""
 
 import os
-from typing import Any, cast
+from typing import Any
 
+import attrs
 import msgspec
 import numpy as np
 
 from shardsmith.build.job import flow_for
 from shardsmith.build.pipeline import Flow
 from shardsmith.chat.setup import find_chat
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import MigrateConfig, RunConfig, VerifyConfig
+from shardsmith.config.groups import Config
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
@@ -24,74 +26,58 @@ from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.files.fetching import TEMPLATE_FILES
 from shardsmith.tokenizer.special import NoSuchToken, UndecidedToken
 
-_KEPT = (
-    "allow_special",
-    "chat_column",
-    "prompt_column",
-    "completion_column",
-    "system_column",
-    "max_length",
-    "pad_to",
-    "format",
-    "shard_bytes",
-    "max_document_bytes",
-    "max_unknown_share",
-)
 _SAMPLED_SHARDS = 12
 _EXAMPLES = 3
 _SHOWN = 5
 
 
-def as_asked(manifest: ManifestHeader, settings: Settings) -> Settings:
-    """The settings with which the output was made, apart from its tokenizer and template."""
-    asked = msgspec.structs.asdict(manifest.asked)
-    del asked["inputs"], asked["own_template"]
-    chat: dict[str, Any] = {}
-    if old := manifest.chat:
-        chat = {"train_on": old.train_on, "chat_date": old.date, "drop_reasoning": old.drop_reasoning}
-    recipe = {name: getattr(manifest.recipe, name) for name in _KEPT}
-    return cast(Settings, settings | recipe | asked | chat | {"chat_template": None})
+def original_config(manifest: ManifestHeader, config: Config) -> RunConfig:
+    """Rebuild the config of the run that made an output. `config` gives the tokenizer, the places and the executor."""
+    recipe = manifest.recipe
+    stored = msgspec.structs.asdict(recipe) | (recipe.filters or {}) | msgspec.structs.asdict(manifest.asked)
+    del stored["inputs"], stored["tokenizer"]
+    if chat := manifest.chat:
+        stored |= {"train_on": chat.train_on, "chat_date": chat.date, "drop_reasoning": chat.drop_reasoning}
+    return RunConfig.take_from(config, **stored, chat_template=None)
 
 
 class MigrationPlan:
     """Options that were given to the old run still count, unless they are given anew."""
 
-    def __init__(self, output: DatasetReader, old: Encoder, settings: Settings) -> None:
+    def __init__(self, output: DatasetReader, old: Encoder, config: MigrateConfig | VerifyConfig) -> None:
         self.output, manifest = output, output.head
-        earlier = as_asked(manifest, settings)
-        tokens = {"bos": settings["bos"], "eos": settings["eos"], "pad": settings["pad"]}
+        earlier = original_config(manifest, config)
+        tokens = {"bos": config.bos, "eos": config.eos, "pad": config.pad}
         given: dict[str, Any] = {name: value for name, value in tokens.items() if value is not None}
-        given["chat_template_kwargs"] = earlier["chat_template_kwargs"] | settings["chat_template_kwargs"]
+        given["chat_template_kwargs"] = earlier.chat_template_kwargs | config.chat_template_kwargs
         frozen = old.spec.files.get(TEMPLATE_FILES["default"], b"").decode() if manifest.asked.own_template else None
-        given["chat_template"] = settings["chat_template"] or frozen or None
-        self.settings = cast(Settings, earlier | given)
+        given["chat_template"] = config.chat_template or frozen or None
+        self.config = attrs.evolve(earlier, **given)
         try:
-            fresh = flow_for(self.settings, of_tokens=False, may_widen=True)
+            fresh = flow_for(self.config, may_widen=True)
         except (NoSuchToken, UndecidedToken) as error:
             if error.option and error.option not in given:
                 raise ConfigError(f"The old run was given --{error.option}, so give it anew. {error}") from None
             raise
         # 16 bits were a wish about the old vocabulary.
         if manifest.asked.dtype == "uint16" and fresh.recipe.dtype != "uint16":
-            self.settings["dtype"] = None
+            self.config = attrs.evolve(self.config, dtype=None)
 
-        chats = [
-            find_chat(*side) if manifest.chat else None for side in ((old, earlier), (fresh.encoder, self.settings))
-        ]
+        chats = [find_chat(*side) if manifest.chat else None for side in ((old, earlier), (fresh.encoder, self.config))]
         if manifest.chat and not chats[1]:
             raise ConfigError(
                 f"{output.folder} holds conversations, but {fresh.encoder.spec.name} has no chat template. "
                 "Give one with --chat-template."
             )
         sides = Setup(old, manifest.recipe, chats[0]), Setup(fresh.encoder, fresh.recipe, chats[1])
-        judgement = judge_change(manifest, *sides, will_write=bool(settings["output"]))
+        judgement = judge_change(manifest, *sides, will_write=bool(self.config.output))
         self.flow = MigrationFlow(
             fresh.encoder,
             fresh.recipe,
             fresh.text_column,
             old=Flow(old, manifest.recipe),
             judgement=judgement,
-            accept_decoded=settings["accept_decoded"],
+            accept_decoded=isinstance(config, MigrateConfig) and config.accept_decoded,
         )
 
     def comparison(self, with_estimate: bool = False) -> Comparison:

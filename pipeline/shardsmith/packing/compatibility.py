@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import msgspec
 
 from shardsmith.build.unit_task import no_room_for_masks
-from shardsmith.config.options import FormatName, Settings
+from shardsmith.config.commands import PackConfig
+from shardsmith.config.options import FormatName
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.recipe import PackRecipe, TokenRows
 from shardsmith.dataset.lineage import inputs_digest
@@ -31,32 +32,32 @@ class Packable:
     spec: ShardSpec
 
 
-def examine(settings: Settings, target: Location) -> Packable:
+def examine(config: PackConfig, target: Location) -> Packable:
     """Open the inputs, and refuse any that do not go together. Nothing is written."""
-    outputs = [_open(Location.of(url, settings["input_storage_options"]), target) for url in settings["inputs"]]
+    outputs = [_open(Location.of(url, config.input_storage_options), target) for url in config.inputs]
     lead = next((output for output in outputs if output.head.chat), outputs[0])
-    _refuse_mixing(outputs, lead, settings)
-    name = _format(outputs, settings)
-    if not settings["allow_duplicates"]:
+    _refuse_mixing(outputs, lead, config)
+    name = _format(outputs, config)
+    if not config.allow_duplicates:
         refuse_duplicates(outputs)
     kind, heads = FORMATS[name], [output.head for output in outputs]
-    tokenizer = lead.frozen_tokenizer(settings if settings["pad"] is not None else None).spec
+    tokenizer = lead.frozen_tokenizer(config.pad).spec
     sources = [
         InputShard(output.input(shard), output.head.recipe, origin, shard.documents, shard.tokens)
         for origin, output in enumerate(outputs)
         for shard in output.manifest.shards
     ]
     packing = PackRecipe(
-        seq_len=settings["seq_len"],
-        strategy=(settings["strategy"] or "best-fit") if settings["seq_len"] else None,
-        seed=settings["seed"],
-        val_fraction=settings["val_fraction"],
-        shard_tokens=settings["shard_tokens"],
+        seq_len=config.seq_len,
+        strategy=(config.strategy or "best-fit") if config.seq_len else None,
+        seed=config.seed,
+        val_fraction=config.val_fraction,
+        shard_tokens=config.shard_tokens,
         inputs=inputs_digest([output.manifest for output in outputs]),
         shuffle_version=SHUFFLE_VERSION,
     )
     same_format = all(head.recipe.format == name and head.recipe.dtype == lead.head.recipe.dtype for head in heads)
-    dtype = settings["dtype"] or (lead.head.recipe.dtype if same_format else None)
+    dtype = config.dtype or (lead.head.recipe.dtype if same_format else None)
     recipe = msgspec.structs.replace(
         lead.head.recipe,
         pad_id=tokenizer.special.pad.id,
@@ -88,7 +89,7 @@ def _open(folder: Location, target: Location) -> DatasetReader:
     return output
 
 
-def _refuse_mixing(outputs: list[DatasetReader], lead: DatasetReader, settings: Settings) -> None:
+def _refuse_mixing(outputs: list[DatasetReader], lead: DatasetReader, config: PackConfig) -> None:
     for output in outputs:
         own, other, both = output.head, lead.head, f"{lead.folder} and {output.folder}"
         identity = other.recipe.tokenizer
@@ -106,7 +107,7 @@ def _refuse_mixing(outputs: list[DatasetReader], lead: DatasetReader, settings: 
                 "Make them with the same --allow-special, or pack them apart."
             )
         roles = ["bos", "eos"]
-        if settings["seq_len"] and settings["pad"] is None:
+        if config.seq_len and config.pad is None:
             roles.append("pad")
         for role in roles:
             ids = [getattr(head.recipe, f"{role}_id") for head in (other, own)]
@@ -142,12 +143,11 @@ def _refuse_mixed_masks(outputs: list[DatasetReader]) -> None:
         )
 
 
-def _format(outputs: list[DatasetReader], settings: Settings) -> FormatName:
-    name, own = settings["format"], {output.head.recipe.format for output in outputs}
-    if "format" not in settings["stated"] and len(own) == 1:
-        [name] = own
+def _format(outputs: list[DatasetReader], config: PackConfig) -> FormatName:
+    own = {output.head.recipe.format for output in outputs}
+    name = config.format or (own.pop() if len(own) == 1 else "parquet")
     kind = FORMATS[name]
-    if settings["seq_len"] and not kind.holds_rows:
+    if config.seq_len and not kind.holds_rows:
         able = " or ".join(each.name for each in FORMATS.values() if each.holds_rows)
         raise ConfigError(
             f"The trainer of the {name} format cuts its own windows and reads no mask, so it would learn the padding. "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import PackConfig
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, ShardsmithError, StorageError
 from shardsmith.core.results import Packing, SplitCounts, total
 from shardsmith.dataset import card
@@ -37,14 +37,14 @@ from shardsmith.storage import Location
 
 
 @explain_scratch_errors()
-def pack(settings: Settings, show_progress: bool) -> Packing:
+def pack(config: PackConfig) -> Packing:
     started = time.monotonic()
-    output = Location.of(settings["output"], settings["output_storage_options"])
-    packable = examine(settings, output)
+    output = Location.of(config.output, config.output_storage_options)
+    packable = examine(config, output)
     _refuse_other_shuffle(output, packable.packing.shuffle_version)
     store, frozen = DatasetWriter(output, packable.spec.recipe), packable.tokenizer.files
     finished = _in_order([record for record in store.records() if store.is_whole(record)])
-    shuffle = _Shuffle(packable, output, settings, show_progress)
+    shuffle = _Shuffle(packable, output, config)
     is_done = _is_all(finished, packable)
     written = []
     if not (is_done and store.is_committed(_manifest(packable, finished), finished, frozen)):
@@ -80,8 +80,8 @@ def _refuse_other_shuffle(output: Location, version: int) -> None:
 
 
 class _Shuffle:
-    def __init__(self, packable: Packable, output: Location, settings: Settings, show_progress: bool) -> None:
-        self._packable, self._executors = packable, Executors(settings, show_progress)
+    def __init__(self, packable: Packable, output: Location, config: PackConfig) -> None:
+        self._packable, self._executors = packable, Executors(config, config.inputs, config.output)
         self._plan = partitioning.ShufflePlan(packable.sources, packable.packing)
         heads = [each.head for each in packable.outputs]
         masked = packable.spec.masked and any(head.masked for head in heads)

@@ -4,7 +4,8 @@ import codecs
 import json
 from dataclasses import dataclass, replace
 
-from shardsmith.config.options import Settings, TiktokenSettings
+from shardsmith.config.groups import DocumentConfig
+from shardsmith.config.options import TiktokenSettings
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.redaction import redact_url
 from shardsmith.core.results import SpecialTokens
@@ -34,9 +35,11 @@ class OpenedTokenizer:
     notes: list[str]
 
 
-def load(settings: Settings) -> Encoder:
-    opened = open_tokenizer(settings["tokenizer"], settings["allow_special"])
-    return encoder_for(opened, special.resolve(opened.backend, opened.claims, settings), settings["allow_special"])
+def load(config: DocumentConfig) -> Encoder:
+    opened = open_tokenizer(config.tokenizer, config.allow_special)
+    return encoder_for(
+        opened, special.resolve(opened.backend, opened.claims, config, config.allow_special), config.allow_special
+    )
 
 
 def open_tokenizer(

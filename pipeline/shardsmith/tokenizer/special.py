@@ -1,10 +1,11 @@
 """Choose BOS, EOS and pad from the options and the tokenizer's files. A token that neither names is never guessed."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.errors import ConfigError, did_you_mean, some_of
 from shardsmith.core.results import SpecialTokens, Token
 from shardsmith.tokenizer.backend import Backend
@@ -60,9 +61,11 @@ def turn_ends(backend: Backend, stops: list[int]) -> dict[str, int]:
     return {text: id for text, id in backend.added.items() if text in named or id in stops}
 
 
-def resolve(backend: Backend, claims: Declarations, options: Settings) -> SpecialTokens:
-    eos = _chosen(backend, "eos", options["eos"]) if options["eos"] is not None else _eos(backend, claims)
-    bos = _bos(backend, claims, options["bos"])
+def resolve(
+    backend: Backend, claims: Declarations, config: TokenizerConfig, allowed: Sequence[str] = ()
+) -> SpecialTokens:
+    eos = _chosen(backend, "eos", config.eos) if config.eos is not None else _eos(backend, claims)
+    bos = _bos(backend, claims, config.bos)
     for role, token in ("bos", bos), ("eos", eos):
         if token and _is_ordinary(backend, token) and token.text not in _unmarked(backend, claims, role):
             raise UndecidedToken(
@@ -70,14 +73,14 @@ def resolve(backend: Backend, claims: Declarations, options: Settings) -> Specia
                 f"Give --{role} the spelling of a special token: {_choices(backend, claims, role)}.",
                 role if is_chosen_by_user(token) else None,
             )
-    for spelling in options["allow_special"]:
+    for spelling in allowed:
         if spelling not in backend.special:
             raise ConfigError(
                 f"--allow-special names {spelling!r}, which is not a special token."
                 f"{did_you_mean(spelling, backend.special)} The special tokens are {_candidates(backend)}."
             )
-    if options["pad"] is not None:
-        return SpecialTokens(bos, eos, _chosen(backend, "pad", options["pad"]))
+    if config.pad is not None:
+        return SpecialTokens(bos, eos, _chosen(backend, "pad", config.pad))
     return SpecialTokens(bos, eos, _pad(backend, claims, bos, eos))
 
 

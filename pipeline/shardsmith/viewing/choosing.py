@@ -9,7 +9,7 @@ from functools import cache
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import ShowConfig
 from shardsmith.core.errors import ConfigError, did_you_mean, redact, some_of
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import Manifest, first_row_of
@@ -49,28 +49,28 @@ def sources_named(names: list[str], known: Collection[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def wanted_by(settings: Settings, sources: list[str]) -> ReadOptions:
-    if re.search("[\ud800-\udfff]", settings["id"] or ""):
-        raise ConfigError(f"--id {settings['id']!r} is not UTF-8, and every stored id is. Check the spelling.")
-    values: ReadOptions = {"source": sources, "row": [settings["row"]], "id": [settings["id"]]}
+def wanted_by(config: ShowConfig, sources: list[str]) -> ReadOptions:
+    if re.search("[\ud800-\udfff]", config.id or ""):
+        raise ConfigError(f"--id {config.id!r} is not UTF-8, and every stored id is. Check the spelling.")
+    values: ReadOptions = {"source": sources, "row": [config.row], "id": [config.id]}
     return {name: value for name, value in values.items() if value and value != [None]}
 
 
-def choose(output: DatasetReader, settings: Settings, sources: list[str]) -> list[Chosen]:
-    manifest, count = output.manifest, settings["count"]
-    places = _shards_named(manifest, settings["shard"])
-    if settings["offset"] is not None:
-        return [_at_offset(output, places, settings["offset"], settings["shard"])]
-    wanted = wanted_by(settings, sources)
-    is_random = settings["random"] or not (wanted or settings["shard"] is not None)
+def choose(output: DatasetReader, config: ShowConfig, sources: list[str]) -> list[Chosen]:
+    manifest, count = output.manifest, config.count
+    places = _shards_named(manifest, config.shard)
+    if config.offset is not None:
+        return [_at_offset(output, places, config.offset, config.shard)]
+    wanted = wanted_by(config, sources)
+    is_random = config.random or not (wanted or config.shard is not None)
     is_packed = manifest.recipe.packing is not None
     if sources and not is_packed:
-        places = sorted(_shards_of(manifest, set(sources), settings["row"]).intersection(places))
+        places = sorted(_shards_of(manifest, set(sources), config.row).intersection(places))
     if named := set(sources):
         # The search can end when all are found, and an input has each row once.
         kept = [each.kept for each in manifest.inputs if each.source in named]
-        count = min(count, sum(kept) if settings["row"] is None else len(kept))
-    seeded = random.Random(settings["seed"]) if is_random else None
+        count = min(count, sum(kept) if config.row is None else len(kept))
+    seeded = random.Random(config.seed) if is_random else None
     if seeded and not (sources and is_packed):
         return _at_random(output, places, count, seeded)
     if seeded:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from contextlib import suppress
 
-from shardsmith.config.options import Settings
+from shardsmith.config.groups import InputConfig
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError
 from shardsmith.dataset.reader import DatasetReader, is_output
 from shardsmith.dataset.schema import MANIFEST, RECIPE_FILE, RECORDS, Manifest, RecipeFile, Record, RecordsFile, decode
@@ -12,10 +12,10 @@ from shardsmith.formats.base import ShardFault
 from shardsmith.storage import Location
 
 
-def output_folder(settings: Settings) -> Location:
-    if len(settings["inputs"]) > 1:
-        raise ConfigError(f"{len(settings['inputs']):,} outputs are named, and one is looked at at a time. Give one.")
-    folder = Location.of(settings["inputs"][0], settings["input_storage_options"])
+def output_folder(config: InputConfig) -> Location:
+    if len(config.inputs) > 1:
+        raise ConfigError(f"{len(config.inputs):,} outputs are named, and one is looked at at a time. Give one.")
+    folder = Location.of(config.inputs[0], config.input_storage_options)
     if not is_output(folder):
         raise ConfigError(
             f"{folder} is not an output of shardsmith, as it has no {RECIPE_FILE}. Give the folder that -o named; "

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import ReportConfig
 from shardsmith.core.errors import ConfigError
 from shardsmith.dataset.schema import TOKENIZER
 from shardsmith.storage import Location
@@ -15,9 +15,9 @@ _EXAMPLES = 3
 _OWN_FOLDERS = ("shards", "rejects", "repairs", "records", TOKENIZER)
 
 
-def report(settings: Settings) -> Report:
-    folder = output_folder(settings)
-    target = Location.of(settings["output"], settings["output_storage_options"])
+def report(config: ReportConfig) -> Report:
+    folder = output_folder(config)
+    target = Location.of(config.output, config.output_storage_options)
     _refuse_target(target, folder)
     output = complete_output(folder)
     manifest, records = output.manifest, committed_records(output)

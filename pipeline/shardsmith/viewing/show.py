@@ -1,9 +1,10 @@
 """`show`: documents with their tokens, or rejects by reason."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from shardsmith.config.options import Settings
+import attrs
+
+from shardsmith.config.commands import ShowConfig
 from shardsmith.core.errors import ConfigError, did_you_mean, some_of
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import Manifest, Record
@@ -27,61 +28,63 @@ _CONFLICTS = {
 }
 
 
-def show(settings: Settings) -> Showing:
-    _refuse_conflicts(settings)
-    folder = output_folder(settings)
-    result = Showing(path=str(folder), color=settings["color"])
-    if settings["rejects"] or settings["reason"] is not None:
-        _add_rejects(result, folder, settings)
+def show(config: ShowConfig) -> Showing:
+    _refuse_conflicts(config)
+    folder = output_folder(config)
+    result = Showing(path=str(folder), color=config.color)
+    if config.rejects or config.reason is not None:
+        _add_rejects(result, folder, config)
     else:
-        _add_documents(result, complete_output(folder), settings)
+        _add_documents(result, complete_output(folder), config)
     return result
 
 
-def _refuse_conflicts(settings: Mapping[str, Any]) -> None:
+def _refuse_conflicts(config: ShowConfig) -> None:
     # Row 0 is given, though it equals False.
-    given = {name for name, value in settings.items() if value is not None and value is not False and value != []}
+    given = {
+        name for name, value in attrs.asdict(config).items() if value is not None and value is not False and value != []
+    }
     for name, others in _CONFLICTS.items():
         for other in others:
             if {name, other} <= given:
                 raise ConfigError(f"--{name} and --{other} choose different things to show. Drop one.")
 
 
-def _add_documents(result: Showing, output: DatasetReader, settings: Settings) -> None:
+def _add_documents(result: Showing, output: DatasetReader, config: ShowConfig) -> None:
     manifest = output.manifest
     known = dict.fromkeys(each.source for each in manifest.inputs)
-    sources = sources_named(settings["source"], known)
-    if settings["row"] is not None and not sources and settings["shard"] is None:
+    sources = sources_named(config.source, known)
+    if config.row is not None and not sources and config.shard is None:
         if len(known) > 1:
             raise ConfigError(
                 f"The output has {len(known):,} sources, so --row needs a --source: {some_of(map(repr, known), 5)}."
             )
         sources = list(known)
-    if chosen := choose(output, settings, sources):
+    if chosen := choose(output, config, sources):
         speller = Speller(output)
         for each in chosen:
             with each.shard.suspected():
-                result.documents.append(excerpt(each, manifest, speller, settings["max_tokens"]))
+                result.documents.append(excerpt(each, manifest, speller, config.max_tokens))
         result.masked, result.pad = manifest.masked, manifest.special_tokens.pad.text
         return
-    if manifest.rejects and settings["shard"] is None:
-        result.rejects = _rejects(output.folder, committed_records(output), settings, sources)
+    if manifest.rejects and config.shard is None:
+        result.rejects = _rejects(output.folder, committed_records(output), config, sources)
     if not result.rejects:
-        _refuse_unmatched(manifest, settings, sources)
+        _refuse_unmatched(manifest, config, sources)
     result.notes = ["No document was kept from what was asked for, as it was rejected."]
 
 
-def _refuse_unmatched(manifest: Manifest, settings: Settings, sources: list[str]) -> NoReturn:
-    row, whose = settings["row"], some_of(map(repr, sources), 3)
+def _refuse_unmatched(manifest: Manifest, config: ShowConfig, sources: list[str]) -> NoReturn:
+    row, whose = config.row, some_of(map(repr, sources), 3)
     rows = max((each.rows for each in manifest.inputs if each.source in sources), default=None)
     # A packed output does not know how many rows its sources had.
     if rows is not None and rows <= (row or 0) and not manifest.origins:
         remedy = f"Give a --row from 0 to {rows - 1}." if rows else "Choose another --source."
         raise ConfigError(f"There is no row {row or 0} in {whose}, which has {counted(rows, 'row')}. {remedy}")
     asked = {f"is from {whose}": sources, f"is from row {row}": row is not None}
-    asked |= {f"has the id {settings['id']!r}": settings["id"] is not None}
+    asked |= {f"has the id {config.id!r}": config.id is not None}
     where, remedy = "the output", "Check the spelling."
-    if settings["shard"] is not None:
+    if config.shard is not None:
         where, remedy = "that shard", "Drop --shard to search them all."
     elif manifest.origins:
         remedy = _packed_rejects(manifest)
@@ -92,7 +95,7 @@ def _packed_rejects(manifest: Manifest) -> str:
     return f"Rejects stay in the outputs that were packed: {some_of((each.path for each in manifest.origins), 3)}."
 
 
-def _add_rejects(result: Showing, folder: Location, settings: Settings) -> None:
+def _add_rejects(result: Showing, folder: Location, config: ShowConfig) -> None:
     output = finished(folder)
     if output and output.head.origins:
         result.notes = [_packed_rejects(output.manifest)]
@@ -101,20 +104,20 @@ def _add_rejects(result: Showing, folder: Location, settings: Settings) -> None:
     if not is_complete:
         result.notes.append("The last run did not complete the output. Its rejects are included, as far as it got.")
     reasons = sorted({name for record in records for name in record.counts.rejects})
-    if (reason := settings["reason"]) is not None and reason not in reasons:
+    if (reason := config.reason) is not None and reason not in reasons:
         hint = did_you_mean(reason, reasons) or f" The output's reasons are: {some_of(reasons, 20)}."
         raise ConfigError(f"No row was rejected as {reason!r}.{hint}")
-    sources = sources_named(settings["source"], dict.fromkeys(record.source for record in records))
-    result.rejects = _rejects(folder, records, settings, sources)
-    if not result.rejects and (settings["row"] is not None or settings["id"] is not None):
-        name = "id" if settings["row"] is None else "row"
+    sources = sources_named(config.source, dict.fromkeys(record.source for record in records))
+    result.rejects = _rejects(folder, records, config, sources)
+    if not result.rejects and (config.row is not None or config.id is not None):
+        name = "id" if config.row is None else "row"
         raise ConfigError(f"No reject has that --{name}. Drop --rejects and --reason to look among the documents.")
     if not result.rejects:
         result.notes.append("No such row was rejected." if reasons else "No row was rejected.")
 
 
-def _rejects(folder: Location, records: list[Record], settings: Settings, sources: list[str]) -> list[Reason]:
-    row, reason = settings["row"], settings["reason"]
+def _rejects(folder: Location, records: list[Record], config: ShowConfig, sources: list[str]) -> list[Reason]:
+    row, reason = config.row, config.reason
     records = [
         record
         for record in records
@@ -122,6 +125,6 @@ def _rejects(folder: Location, records: list[Record], settings: Settings, source
         and (reason is None or reason in record.counts.rejects)
         and (row is None or 0 <= row - record.first_row < record.counts.rows)
     ]
-    if wanted := wanted_by(settings, []):
-        return searched(folder, records, {**wanted, "reason": [reason]} if reason else wanted, settings["count"])
-    return by_reason(folder, records, settings["count"], reason)
+    if wanted := wanted_by(config, []):
+        return searched(folder, records, {**wanted, "reason": [reason]} if reason else wanted, config.count)
+    return by_reason(folder, records, config.count, reason)

@@ -15,7 +15,7 @@ from ray.exceptions import RayTaskError
 from shardsmith.build.conversations import for_conversations
 from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.chat.setup import Chat, find_chat
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import EncodeConfig
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, DataError, InternalError, ShardsmithError, classify
 from shardsmith.executors.ray.actor import WorkerState, serialize_task
@@ -58,11 +58,11 @@ class Flows:
     chat: Chat | ConfigError | None
 
     @classmethod
-    def of(cls, flow: Flow, settings: Settings) -> "Flows":
+    def of(cls, flow: Flow, config: EncodeConfig) -> "Flows":
         try:
-            return cls(flow, find_chat(flow.encoder, settings))
+            return cls(flow, find_chat(flow.encoder, config))
         except ConfigError as error:
-            if settings["chat_template"]:
+            if config.chat_template:
                 raise
             return cls(flow, error)
 

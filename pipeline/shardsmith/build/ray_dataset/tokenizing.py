@@ -14,7 +14,7 @@ from shardsmith.build.manifest import refuse_nothing_kept
 from shardsmith.build.pipeline import FlowTask, Unit
 from shardsmith.build.ray_dataset.blocks import Flows, map_blocks, own_errors
 from shardsmith.build.unit_task import counted
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import TokenizeConfig
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.ledger import REJECT_SCHEMA, Ledger, Loss
@@ -108,11 +108,11 @@ def _side(block: pa.Table, rejected: bool, names: list[str]) -> pa.Table:
     return side.filter(block[_REASON].is_valid() if rejected else block[_REASON].is_null())
 
 
-def tokenize(dataset: ray.data.Dataset, settings: Settings) -> Tokenized:
-    flow = flow_for(settings, of_tokens=False)
+def tokenize(config: TokenizeConfig) -> Tokenized:
+    flow = flow_for(config)
     with own_errors():
         # Two datasets that branch from a lazy one would each compute it.
-        both = map_blocks(dataset, _Tokenizing(Flows.of(flow, settings)), settings["workers"]).materialize()
+        both = map_blocks(config.dataset, _Tokenizing(Flows.of(flow, config)), config.workers).materialize()
         abouts = both.map_batches(lambda block: block.select([_ABOUT]).drop_null(), **_WHOLE).take_all()
     blocks = [msgspec.json.decode(row[_ABOUT], type=_About) for row in abouts]
     counts = total(block.counts for block in blocks)
@@ -128,7 +128,7 @@ def tokenize(dataset: ray.data.Dataset, settings: Settings) -> Tokenized:
     try:
         refuse_nothing_kept(counts, look)
         accounts = {f"block {number}": Account(block.counts, block.loss) for number, block in enumerate(blocks)}
-        Budget(settings["max_reject_rows"], settings["max_reject_share"], look).enforce(accounts, {}, "the dataset")
+        Budget(config.max_reject_rows, config.max_reject_share, look).enforce(accounts, {}, "the dataset")
     except DataError as error:
         error.result = result
         raise

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import attrs
 import pyarrow as pa
 import ray.data
 
@@ -18,7 +19,7 @@ from shardsmith.build.ray_dataset.blocks import PREFIX, Flows, map_blocks, own_e
 from shardsmith.build.ray_dataset.repeats import repeated
 from shardsmith.build.unit_task import Job, Unreadable
 from shardsmith.chat.setup import Chat
-from shardsmith.config.options import Settings
+from shardsmith.config.commands import RunConfig
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.metrics import INPUT_BYTES, UNITS, metrics_of
 from shardsmith.core.results import Counts, Result
@@ -68,16 +69,16 @@ class _Writing(FlowTask[Record | Unreadable]):
 
 
 @explain_scratch_errors()
-def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
+def write_dataset(dataset: ray.data.Dataset, config: RunConfig) -> Result:
     started = time.monotonic()
-    if settings["dry_run"] or settings["ray_address"] or settings["executor"] == "local":
+    if config.dry_run or config.ray_address or config.executor == "local":
         raise ConfigError(
             "A dataset is computed once, in the Ray session that it belongs to. Drop dry_run, ray_address and executor."
         )
-    output = Location.of(settings["output"], settings["output_storage_options"])
-    flow = flow_for(settings, of_tokens=False)
-    flows, store = Flows.of(flow, settings), DatasetWriter(output, flow.recipe)
-    finished, with_shards, masked = _earlier_work(store, flows, settings)
+    output = Location.of(config.output, config.output_storage_options)
+    flow = flow_for(config)
+    flows, store = Flows.of(flow, config), DatasetWriter(output, flow.recipe)
+    finished, with_shards, masked = _earlier_work(store, flows, config)
     files: list[InputFile] = []
     repeats: list[tuple[str, str]] = []
     seen: Counter[str] = Counter()
@@ -87,8 +88,8 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
     stage = _Writing(flows, output, any(masked), frozenset(finished), stages)
     own = flows.chat.files if isinstance(flows.chat, Chat) else {}
     with store.claimed(flow.encoder.spec.files | own), own_errors():
-        require_shared(shared_path_probes(settings))
-        for done in drain(map_blocks(dataset, stage, settings["workers"])):
+        require_shared(shared_path_probes([], config.output))
+        for done in drain(map_blocks(dataset, stage, config.workers)):
             source, stat, record = deserialize(done.outcomes)
             masked |= {record.masked} if record else set()
             if len(masked) > 1:
@@ -105,11 +106,11 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
         for record in repeated(repeats, output, flow.recipe, flow.encoder.spec.name, stages):
             written[record.source] = len(record.shards), record.counts.tokens
 
-    if not (settings["prune"] or settings["keep_missing"]):
+    if not (config.prune or config.keep_missing):
         _refuse_lost_blocks(files, with_shards, output)
     # A dataset may repeat a block on purpose, as a union with itself does.
     run = Run(
-        settings | {"allow_duplicates": True}, output, Executors(settings, show_progress=False), started, "Tokenizing"
+        attrs.evolve(config, allow_duplicates=True), output, Executors(config, [], config.output), started, "Tokenizing"
     )
     result = run.carry_out(flow, files, [])
     result.shards_written = sum(shards for shards, _ in written.values())
@@ -118,7 +119,7 @@ def write(dataset: ray.data.Dataset, settings: Settings) -> Result:
     return result
 
 
-def _earlier_work(store: DatasetWriter, flows: Flows, settings: Settings) -> tuple[set[str], set[str], set[bool]]:
+def _earlier_work(store: DatasetWriter, flows: Flows, config: RunConfig) -> tuple[set[str], set[str], set[bool]]:
     """The sources that are finished, those with shards, and whether they are masked. It refuses what it can early."""
     finished, with_shards, masked, chats = set(), set(), set(), set()
     for record in store.records():
@@ -126,11 +127,11 @@ def _earlier_work(store: DatasetWriter, flows: Flows, settings: Settings) -> tup
             finished.add(record.source)
         if record.shards:
             with_shards.add(record.source)
-        if not settings["prune"]:
+        if not config.prune:
             masked.add(record.masked)
         if record.chat:
             chats.add(record.chat)
-    if not (settings["prune"] or settings["keep_missing"]):
+    if not (config.prune or config.keep_missing):
         refuse_losses(set(), sorted(name for name in with_shards if not name.startswith(PREFIX)), store)
     if isinstance(flows.chat, Chat):
         refuse_another_template(chats, flows.chat, store.folder)

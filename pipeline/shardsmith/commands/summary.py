@@ -5,7 +5,7 @@ from collections import Counter
 
 from humanize import naturalsize
 
-from shardsmith.core.errors import some_of, tally
+from shardsmith.core.errors import printable, some_of, tally
 from shardsmith.core.results import (
     Comparison,
     Diagnosis,
@@ -20,6 +20,8 @@ from shardsmith.core.results import (
 _MOST_FINDINGS = 20
 _WIDTH = 118
 _PROMPT_CHARACTERS = 40
+# The manifest counts these among the repairs, but they happen to healthy text.
+_PART_OF_TOKENIZING = ("bos_added", "eos_appended", "split", "padded")
 _VERDICTS = {
     "identical": "The tokenizers behave alike.",
     "metadata": "The stored ids still hold.",
@@ -31,17 +33,26 @@ _VERDICTS = {
 _Lines = list[tuple[str, str]]
 
 
-def summarize(result: Result | Verification | Diagnosis | Comparison) -> str:
-    if isinstance(result, Packing):
-        heading, lines = _packed(result)
-    elif isinstance(result, Result):
-        heading, lines = _written(result)
-    elif isinstance(result, Comparison):
-        heading, lines = _compared(result)
-    else:
-        heading, lines = _verified(result) if isinstance(result, Verification) else _diagnosed(result)
-    # A line break in a file name must not pass for a line of the report.
+def _join(heading: str, lines: _Lines) -> str:
+    # A line break in a file name must not pass for a line of the summary.
     return "\n".join([heading, *(f"  {name:<10} {text}".replace("\n", "\\n") for name, text in lines)])
+
+
+def summarize_run(result: Result) -> str:
+    repairs = {name: count for name, count in result.repairs.items() if name not in _PART_OF_TOKENIZING}
+    return _summarize_output(result, repairs)
+
+
+def summarize_repair(result: Result) -> str:
+    return _summarize_output(result, result.repairs)
+
+
+def summarize_migration(result: Comparison | Migration) -> str:
+    return summarize_run(result) if isinstance(result, Migration) else _summarize_comparison(result)
+
+
+def display_diagnosis(result: Diagnosis) -> None:
+    print(printable(summarize_diagnosis(result)))
 
 
 def _tokenizer(name: str, special: SpecialTokens) -> _Lines:
@@ -53,7 +64,7 @@ def _tokenizer(name: str, special: SpecialTokens) -> _Lines:
     ]
 
 
-def _written(result: Result) -> tuple[str, _Lines]:
+def _summarize_output(result: Result, repairs: dict[str, int]) -> str:
     text = f"; text column {some_of(map(repr, result.text_columns))}" if result.text_columns else ""
     lines = _tokenizer(result.tokenizer, result.special_tokens)
     lines.append(("input", f"{result.files:,} file(s), {some_of(result.input_formats)}{text}"))
@@ -82,11 +93,11 @@ def _written(result: Result) -> tuple[str, _Lines]:
         ]
     else:
         heading = f"{'Complete' if result.complete else 'Not complete'}: {result.output}"
-        lines += _work(result)
-    return heading, lines + [("note", note) for note in result.notes]
+        lines += _work(result, repairs)
+    return _join(heading, lines + [("note", note) for note in result.notes])
 
 
-def _work(result: Result) -> _Lines:
+def _work(result: Result, repairs: dict[str, int]) -> _Lines:
     kept = f"{result.kept:,} of {result.rows:,} rows"
     if result.normalized:
         kept += f"; {result.normalized:,} came back only as the tokenizer normalizes them"
@@ -94,7 +105,15 @@ def _work(result: Result) -> _Lines:
         kept += f"; {result.retokenized:,} were encoded again"
     if result.eos_inside:
         kept += f"; {result.eos_inside:,} hold an EOS before their end"
-    return [("kept", kept), ("rejected", tally(result.rejects)), ("repairs", tally(result.repairs)), *_shards(result)]
+    lines = [("kept", kept), ("rejected", tally(result.rejects))]
+    if result.filtered:
+        lines.append(("filtered", f"{result.filtered:,} rows"))
+    for name in "split", "padded":
+        if name in result.repairs and name not in repairs:
+            lines.append((name, f"{result.repairs[name]:,} documents"))
+    if repairs:
+        lines.append(("repairs", tally(repairs)))
+    return lines + _shards(result)
 
 
 def _shards(result: Result) -> _Lines:
@@ -114,7 +133,7 @@ def _shards(result: Result) -> _Lines:
     ]
 
 
-def _packed(result: Packing) -> tuple[str, _Lines]:
+def summarize_packing(result: Packing) -> str:
     lines = _tokenizer(result.tokenizer, result.special_tokens)
     lines.append(("input", f"{result.files:,} shard(s), {some_of(result.input_formats)}; {some_of(result.origins, 3)}"))
     lines.append(("shuffled", f"{result.kept:,} documents, with seed {result.seed}"))
@@ -124,10 +143,10 @@ def _packed(result: Packing) -> tuple[str, _Lines]:
     for name, split in result.splits.items():
         rows = f"{split.sequences:,} rows, " if result.seq_len else ""
         lines.append((name, f"{split.documents:,} documents, {split.tokens:,} tokens, {rows}{split.shards:,} shard(s)"))
-    return f"Complete: {result.output}", [*lines, *_shards(result), *(("note", note) for note in result.notes)]
+    return _join(f"Complete: {result.output}", [*lines, *_shards(result), *(("note", note) for note in result.notes)])
 
 
-def _verified(report: Verification) -> tuple[str, _Lines]:
+def summarize_verification(report: Verification) -> str:
     lines: _Lines = []
     if report.tokenizer and report.special_tokens:
         lines += _tokenizer(report.tokenizer, report.special_tokens)[:3]
@@ -149,10 +168,10 @@ def _verified(report: Verification) -> tuple[str, _Lines]:
             lines.append(("  mend", finding.remedy))
     if more := report.findings[_MOST_FINDINGS:]:
         lines.append(("", f"and {len(more):,} more, which --json lists: {tally(Counter(each.kind for each in more))}"))
-    return f"{'Passed' if report.ok else 'Failed'}: {report.path}", lines
+    return _join(f"{'Passed' if report.ok else 'Failed'}: {report.path}", lines)
 
 
-def _compared(result: Comparison) -> tuple[str, _Lines]:
+def _summarize_comparison(result: Comparison) -> str:
     lines = [("old", result.old_tokenizer), ("new", result.tokenizer), *(("change", each) for each in result.changes)]
     if result.changed_documents is not None:
         how = "" if result.sampled == result.documents else f", going by a sample of {result.sampled:,}"
@@ -162,10 +181,10 @@ def _compared(result: Comparison) -> tuple[str, _Lines]:
         lines.append(("example", f"{example.source}, row {example.row:,}: {before} -> {after}"))
     if not result.holds:
         lines.append(("next", "Add -o NEW_OUTPUT to write the shards for the new tokenizer."))
-    return f"Verdict for {result.path}: {result.verdict}. {_VERDICTS[result.verdict]}", lines
+    return _join(f"Verdict for {result.path}: {result.verdict}. {_VERDICTS[result.verdict]}", lines)
 
 
-def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
+def summarize_diagnosis(result: Diagnosis) -> str:
     lines = []
     for name, token in ("BOS", result.bos), ("EOS", result.eos), ("pad", result.pad):
         declared = result.declared[name.lower()]
@@ -203,7 +222,7 @@ def _diagnosed(result: Diagnosis) -> tuple[str, _Lines]:
         for name, text in lines
         for number, line in enumerate(textwrap.wrap(text, _WIDTH - 13, break_on_hyphens=False))
     ]
-    return f"{result.tokenizer}: {result.model}", wrapped
+    return _join(f"{result.tokenizer}: {result.model}", wrapped)
 
 
 def _without_opening(sample: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
