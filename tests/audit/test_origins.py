@@ -197,7 +197,7 @@ def test_an_origin_on_s3_is_opened_with_the_storage_options(s3, golden, tmp_path
 
 
 def refused(inputs, out):
-    with pytest.raises(shardsmith.ConfigError, match="--allow-duplicates") as caught:
+    with pytest.raises(shardsmith.ConfigError, match="allow_duplicates=True") as caught:
         shardsmith.pack(inputs, out)
     assert not out.exists()
     return str(caught.value)

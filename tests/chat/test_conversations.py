@@ -338,7 +338,7 @@ def test_tiktoken(chat, out):
 
 def test_prompt_and_completion_without_a_template(tmp_path, out):
     source = write_chat(tmp_path / "in.jsonl", [" world"], "completion", prompt=["Hello"])
-    with pytest.raises(shardsmith.ConfigError, match=r"has no chat template.*--chat-template"):
+    with pytest.raises(shardsmith.ConfigError, match=r"has no chat template.*chat_template"):
         shardsmith.run(source, out, GPT2)
     shardsmith.run(source, out, GPT2, chat_template="none")
     assert (ids(out), rows(out)[0]["labels"]) == ([[15496, 995, GPT2_EOS]], [-100, 995, GPT2_EOS])
@@ -352,8 +352,8 @@ def test_the_date_is_fixed_and_variables_reach_the_template(chat, out, trainers)
     chat([talk("a", "b")], chat_template=template, chat_template_kwargs={"mood": "calm"})
     assert trainers.decode(tokenizer=SMOL, sequences=ids(out))[0].startswith("26 Jul 2024 calm<|im_start|>")
     for changed, words in (
-        ({"chat_date": "2030-01-01"}, "--chat-date"),
-        ({"train_on": "last"}, "--train-on"),
+        ({"chat_date": "2030-01-01"}, "chat_date"),
+        ({"train_on": "last"}, "train_on"),
         ({}, "variables"),
     ):
         with pytest.raises(shardsmith.ConfigError, match=f"another recipe: .*{words}"):
@@ -464,7 +464,7 @@ def test_text_and_conversations_share_an_output(tmp_path, out):
     assert (rows(out)[0]["labels"], rows(out)[1]["labels"][-4:]) == ([19556, 2], [-100, 82, 2, -100])
     assert shardsmith.verify(out).conversations == 1
     source = write_chat(tmp_path / "both.parquet", [talk("a", "b")], text=["Hello"])
-    with pytest.raises(shardsmith.ConfigError, match="--text-column text or --chat-column messages"):
+    with pytest.raises(shardsmith.ConfigError, match="text_column='text' or chat_column='messages'"):
         shardsmith.run(source, tmp_path / "o", SMOL)
     assert shardsmith.run(source, tmp_path / "text", SMOL, text_column="text").tokens == 2
     assert shardsmith.run(source, tmp_path / "chat", SMOL, chat_column="messages").trained_tokens == 2
@@ -483,7 +483,7 @@ def test_masks_reach_the_formats_that_hold_them(chat, tmp_path, out, trainers, s
     assert read == {"windows": [stream], "label_masks": [joined([*row["mask"], 0] for row in expected)]}
 
     for name in "megatron", "llmc":
-        with pytest.raises(shardsmith.ConfigError, match=r"holds no loss mask.*--train-on all"):
+        with pytest.raises(shardsmith.ConfigError, match=r"holds no loss mask.*train_on='all'"):
             shardsmith.run(tmp_path / "in.parquet", tmp_path / name, llama, format=name)
         shardsmith.run(tmp_path / "in.parquet", tmp_path / name, llama, format=name, train_on="all")
     assert np.fromfile(shard_paths(tmp_path / "megatron")[0], "<i4").tolist() == joined(row["ids"] for row in expected)

@@ -192,11 +192,11 @@ def test_an_unfinished_run_is_finished(golden):
 def test_new_recipe_fields_with_defaults_change_nothing(golden, tmp_path):
     """A copy of the package gets a new field in the recipe and in each of its parts."""
     package = shutil.copytree(ROOT / "pipeline/shardsmith", tmp_path / "later/shardsmith")
-    source = (package / "recipe.py").read_text()
+    source = (package / "core/recipe.py").read_text()
     header = r"\(msgspec.Struct, frozen=True, kw_only=True.*\):\n"
     source, count = re.subn(header, r"\g<0>    added_later: int = 7\n", source)
     assert count >= 4
-    (package / "recipe.py").write_text(source)
+    (package / "core/recipe.py").write_text(source)
     script = """if True:
         import shardsmith, shardsmith.core.recipe
         assert "added_later" in shardsmith.core.recipe.Recipe.__struct_fields__

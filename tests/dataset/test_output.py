@@ -104,7 +104,7 @@ def test_a_vanished_input_stops_the_run_until_it_is_pruned(corpus, out):
     shardsmith.run(corpus, out, GPT2)
     before = contents(out)
     (corpus / "part-0.parquet").rename(corpus / "renamed.parquet")
-    with pytest.raises(shardsmith.ConfigError, match=r"no longer among the inputs: part-0\.parquet.*--prune"):
+    with pytest.raises(shardsmith.ConfigError, match=r"no longer among the inputs: part-0\.parquet.*prune=True"):
         shardsmith.run(corpus, out, GPT2)
     assert contents(out) == before
     assert shardsmith.run(corpus, out, GPT2, prune=True, dry_run=True).notes[0].endswith("removed: part-0.parquet")
@@ -271,7 +271,7 @@ def test_the_shards_of_a_missing_input_can_be_kept(tmp_path, out):
     shardsmith.run(tmp_path / "in", out, GPT2)
     first.unlink()
     write(tmp_path / "in/c.parquet", ["c"])
-    with pytest.raises(shardsmith.ConfigError, match=r"--prune.*--keep-missing"):
+    with pytest.raises(shardsmith.ConfigError, match=r"prune=True.*keep_missing=True"):
         shardsmith.run(tmp_path / "in", out, GPT2)
     for written in 1, 0:
         result = shardsmith.run(tmp_path / "in", out, GPT2, keep_missing=True)

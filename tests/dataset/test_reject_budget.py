@@ -34,7 +34,7 @@ def test_a_file_whose_text_is_all_null_fails(corpus, out):
     write(corpus / "other.parquet", [None] * 1000, words=["the text"] * 1000)
     message = failure(corpus, out)
     assert "in other.parquet: 1,000 of 1,000 rows (1,000 empty)" in message
-    assert "--text-column" in message
+    assert "text_column" in message
     assert shardsmith.run(corpus, out, GPT2, max_reject_share=1).kept == 50_000
     assert shardsmith.migrate(out, out.parent / "neox", MATERIAL / "neox").kept == 50_000
 

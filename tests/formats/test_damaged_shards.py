@@ -58,7 +58,7 @@ def test_sixteen_bit_ids_declared_as_thirty_two(tmp_path, out, clean, declared):
         path, options = write_flat(tmp_path / "in/a.npy", joined(clean)), {"input_dtype": "uint32"}
     (finding,) = faults(path, GPT2, **options)
     assert (finding.kind, "likely 16-bit" in finding.cause) == ("wrong_width", True)
-    with pytest.raises(shardsmith.DataError, match="--input-dtype uint16"):
+    with pytest.raises(shardsmith.DataError, match="input_dtype='uint16'"):
         shardsmith.repair(path, out, GPT2, **options)
     shardsmith.repair(path, out, GPT2, input_dtype="uint16")
     assert ids(out) == clean

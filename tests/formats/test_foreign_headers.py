@@ -189,7 +189,7 @@ def test_unknown_headers_are_refused_until_their_size_is_given(tmp_path, out, or
     found = faults(tmp_path / "in", MATERIAL / name)
     assert {each.shard: each.kind for each in found} == {f"{kind}.bin": "unknown_header" for kind in headers}
     path = tmp_path / "in/offsets.bin"
-    with pytest.raises(shardsmith.DataError, match="--header-bytes N"):
+    with pytest.raises(shardsmith.DataError, match="header_bytes=N"):
         shardsmith.repair(path, out, MATERIAL / name)
     assert repaired(path, out, MATERIAL / name, header_bytes=len(headers["offsets"])) == lists
 
@@ -293,7 +293,7 @@ def test_one_noncanonical_row_stops_a_repair_until_it_is_dropped_or_kept(tmp_pat
     # "the" over and over, a letter at a time.
     given = [*clean[:20], [83, 71, 68, 220] * 40 + [E], *clean[20:]]
     path = write_megatron(tmp_path / "a", given)
-    with pytest.raises(shardsmith.DataError, match=r"In document 20, .* --noncanonical drop"):
+    with pytest.raises(shardsmith.DataError, match=r"In document 20, .* noncanonical='drop'"):
         shardsmith.repair(path, out, GPT2)
     shardsmith.repair(path, out, GPT2, noncanonical="drop")
     assert (ids(out), [(row["row"], row["reason"]) for row in rejects(out)]) == (clean, [(20, "wrong_tokenizer")])

@@ -22,8 +22,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 import shardsmith
-from shardsmith import cli
-from shardsmith.config import resolve
+from shardsmith.cli.parser import parse
+from shardsmith.commands import COMMANDS
 from tests.support import GPT2, GPT2_EOS, MATERIAL, ROOT, contents, documents, ids, write
 from tests.support.jobs import UNSHARE, Head, wait_for
 
@@ -274,13 +274,13 @@ def test_the_manifests_commands_and_settings_are_valid(tmp_path):
     commands += map(shlex.split, re.findall(r"jobs/submit.py (.*)", SERVICES["demo"]["command"][-1]))
     assert len(commands) == 4
     for words in commands:
-        given = cli._parse(words)
+        given = parse(words)
         del given["json"]
         file = given.pop("config")
         assert file in (None, "/etc/shardsmith/job.yaml")
-        settings = resolve.resolve(given.pop("command"), given, file and tmp_path / "job.yaml")
+        settings = COMMANDS[given.pop("command")].resolve(given | {"config": file and tmp_path / "job.yaml"})
         for [group] in (cluster["workerGroupSpecs"] for cluster in CLUSTERS if file):
-            assert settings["workers"] == group["maxReplicas"] * int(group["rayStartParams"]["num-cpus"])
+            assert settings.workers == group["maxReplicas"] * int(group["rayStartParams"]["num-cpus"])
 
 
 def test_ray_accepts_every_nodes_flags_and_none_asks_the_cloud():

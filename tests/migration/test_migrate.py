@@ -412,7 +412,7 @@ def test_repair_keeps_masks_and_inner_eos_in_place_and_rejects_a_token_that_is_g
 
 def test_repair_does_not_take_normalized_text_for_the_original(tmp_path, out, oracle):
     given = oracle("neox", ["cafe\u0301"])["ids"]
-    with pytest.raises(shardsmith.ConfigError, match="--accept-decoded"):
+    with pytest.raises(shardsmith.ConfigError, match="accept_decoded=True"):
         shardsmith.repair(write_rows(tmp_path / "a", given), out, GPT2, from_tokenizer=MATERIAL / "neox")
     shardsmith.repair(
         write_rows(tmp_path / "a", given, text=["cafe\u0301"]), out, GPT2, from_tokenizer=MATERIAL / "neox"

@@ -99,7 +99,7 @@ def test_training_and_held_out_splits_are_not_mixed(tmp_path, out, train, held_o
     for inputs in tmp_path / "in", f"{tmp_path}/in/**/*.parquet", paths:
         message = refusal(inputs, out)
         assert "train (" in message
-        assert "--split train" in message
+        assert "split='train'" in message
     assert shardsmith.run(tmp_path / "in", out, GPT2, split="train").ignored_files == [held_out]
     shardsmith.run(tmp_path / "in", tmp_path / "held", GPT2, split=name)
     shardsmith.run(tmp_path / "in", tmp_path / "all", GPT2, split="all")
@@ -168,7 +168,7 @@ def test_what_datasets_leaves_behind_is_not_read(tmp_path, out):
 def test_repair_keeps_a_validation_file_out_of_training(tmp_path, out):
     write_flat(tmp_path / "in/train.bin", A + C)
     write_flat(tmp_path / "in/val.bin", B)
-    assert "--split train" in refusal(tmp_path / "in", out, command=shardsmith.repair)
+    assert "split='train'" in refusal(tmp_path / "in", out, command=shardsmith.repair)
     shardsmith.repair(tmp_path / "in", out, GPT2, split="train")
     assert ids(out) == [A, C]
 
@@ -198,7 +198,7 @@ def test_a_copy_is_refused_with_both_names(tmp_path, out, name):
     put(tmp_path / "in/x.jsonl", lines(TEXTS))
     COPIES[name](tmp_path / "in" / name)
     message = refusal(tmp_path / "in", out)
-    assert all(words in message for words in ("in/x.jsonl ", f"in/{name} ", "--allow-duplicates"))
+    assert all(words in message for words in ("in/x.jsonl ", f"in/{name} ", "allow_duplicates=True"))
     assert shardsmith.run(tmp_path / "in", out, GPT2, allow_duplicates=True).kept >= 395
 
 
@@ -281,7 +281,7 @@ def test_texts_that_end_in_the_spelling_of_eos_are_refused(tmp_path, out):
     write(tmp_path / "in/marked.parquet", ["a<|endoftext|>"] * 19 + ["a<|endoftext|>\n", "b"])
     message = refusal(tmp_path / "in", out)
     assert all(
-        words in message for words in ("marked.parquet", "--allow-special '<|endoftext|>'", "--keep-special-text")
+        words in message for words in ("marked.parquet", "allow_special='<|endoftext|>'", "keep_special_text=True")
     )
     shardsmith.run(tmp_path / "in", out, GPT2, allow_special="<|endoftext|>")
     assert ids(out)[200] == A

@@ -125,7 +125,7 @@ def test_joined_rows_that_are_padded_with_spaces(tmp_path, out, clean):
     length = max(map(len, clean)) + 20
     padded = [row + [220] * (length - len(row)) for row in clean]
     path = write_rows(tmp_path / "a.parquet", [joined(padded[row : row + 2]) for row in range(0, 30, 2)])
-    with pytest.raises(shardsmith.ConfigError, match="--input-pad-id 220"):
+    with pytest.raises(shardsmith.ConfigError, match="input_pad_id=220"):
         shardsmith.repair(path, out, GPT2)
     assert joined(repaired(path, out, input_pad_id=220)) == joined(clean)
 

@@ -120,7 +120,7 @@ def test_padding_after_each_eos_of_a_flat_file_is_stripped_once_it_is_named(tmp_
     counts = [{"fixed": length - len(row), "one": 1, "three": 3}[widths] for row in clean]
     counts[-1] = max(counts[-1], 2)
     path = write_flat(tmp_path / "a.bin", joined(row + [pad] * count for row, count in zip(clean, counts, strict=True)))
-    with pytest.raises(shardsmith.ConfigError, match=f"--input-pad-id {pad}"):
+    with pytest.raises(shardsmith.ConfigError, match=f"input_pad_id={pad}"):
         shardsmith.repair(path, out, GPT2, format="megatron")
     assert not out.exists()
     assert kinds(path, GPT2)[0] == "padding_suspected"
@@ -131,7 +131,7 @@ def test_padding_after_each_eos_of_a_flat_file_is_stripped_once_it_is_named(tmp_
 def test_a_row_that_was_cut_in_a_flat_file_is_not_joined_with_the_next(tmp_path, out, clean):
     cut = [row[:48] for row in clean]
     path = write_flat(tmp_path / "a.bin", joined(row + [E] * (48 - len(row)) for row in cut))
-    with pytest.raises(shardsmith.DataError, match=r"padded rows of 48 ids.* --truncated-at 48"):
+    with pytest.raises(shardsmith.DataError, match=r"padded rows of 48 ids.* truncated_at=48"):
         shardsmith.repair(path, out, GPT2)
     shardsmith.repair(path, out, GPT2, truncated_at=48)
     assert ids(out) == cut

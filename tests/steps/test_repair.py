@@ -217,7 +217,7 @@ def test_trl_masks_become_labels_and_other_lists_are_named(repair, out):
 def test_a_pile_up_at_one_length_needs_an_option(repair, tmp_path, out):
     given = [*distinct_rows(6, 128), *(row[: 20 + number] for number, row in enumerate(distinct_rows(30, 60)))]
     source = write_rows(tmp_path / "in.parquet", given)
-    with pytest.raises(shardsmith.ConfigError, match=r"6 of 36 rows.*--windows.*--truncated-at 128"):
+    with pytest.raises(shardsmith.ConfigError, match=r"6 of 36 rows.*windows=True.*truncated_at=128"):
         shardsmith.repair(source, out, GPT2)
     assert not out.exists()
     assert shardsmith.repair(source, tmp_path / "whole", GPT2, windows=False).repairs == {"eos_appended": 36}
@@ -230,7 +230,7 @@ def test_a_pile_up_at_one_length_needs_an_option(repair, tmp_path, out):
 def test_a_pile_up_shows_through_padding_with_eos(repair, out, length):
     short = [row[: 5 + number % 20] for number, row in enumerate(distinct_rows(100, 30))]
     given = distinct_rows(20, length) + [row + [E] * (length - len(row)) for row in short]
-    with pytest.raises(shardsmith.ConfigError, match=f"--truncated-at {length}"):
+    with pytest.raises(shardsmith.ConfigError, match=f"truncated_at={length}"):
         repair(given)
     repair(given, truncated_at=length)
     assert ids(out) == given[:20] + [[*row, E] for row in short]
@@ -253,9 +253,9 @@ def test_lengths_that_meet_by_chance_are_no_pile_up(tmp_path, out):
 def test_padding_that_is_rare_or_starts_late_is_not_taken_for_text(tmp_path, out):
     whole = [[*row, E] for row in distinct_rows(200, 127)]
     padded = [row[: 9 + number] + [0] * (119 - number) for number, row in enumerate(whole[:8])]
-    with pytest.raises(shardsmith.ConfigError, match="--input-pad-id 0"):
+    with pytest.raises(shardsmith.ConfigError, match="input_pad_id=0"):
         shardsmith.repair(write_megatron(tmp_path / "a", whole + padded), out, GPT2)
-    with pytest.raises(shardsmith.DataError, match="--input-pad-id 0"):
+    with pytest.raises(shardsmith.DataError, match="input_pad_id=0"):
         shardsmith.repair(write_megatron(tmp_path / "a", whole * 20 + padded), out, GPT2)
 
 
@@ -288,7 +288,7 @@ def test_windows_get_no_bos_and_no_eos(repair, out):
 
 def test_rows_that_end_in_another_special_token_need_eos_to_be_named(repair, out):
     given = [[50 + row, 60, 0] for row in range(10)]
-    with pytest.raises(shardsmith.ConfigError, match=r"Add --eos '<\|endoftext\|>' to keep that ending"):
+    with pytest.raises(shardsmith.ConfigError, match=r"Add eos='<\|endoftext\|>' to keep that ending"):
         repair(given, "smollm-instruct")
     assert repair(given, "smollm-instruct", eos="<|endoftext|>").repairs == {}
 
@@ -323,7 +323,7 @@ def test_labels_that_first_appear_late_are_never_lost(tmp_path, out):
         ({"text": ["a"]}, "`run` takes text"),
         ({"input_ids": [[1.0]]}, "not lists of integers"),
         ({"input_ids": [[[5, 6]]]}, "without return_tensors"),
-        ({"input_ids": [[5]], "text": [1]}, "--ignore-text"),
+        ({"input_ids": [[5]], "text": [1]}, "ignore_text=True"),
     ],
 )
 def test_columns_that_hold_no_ids(tmp_path, out, columns, message):

@@ -53,7 +53,7 @@ def respell_flags(message: str, options: Mapping[str, Option]) -> str:
             return f"{name.removeprefix('no_')}=False{rest}"
         if options[name].is_switch:
             return f"{name}=True{rest}"
-        if re.fullmatch(r"'.*'|-?\d+|[A-Z_]{2,}", word):
+        if re.fullmatch(r"'.*'|-?\d+|[A-Z_]+", word):
             return f"{name}={word}"
         # Any other word after a flag is its value only if it cannot be part of the sentence.
         is_value = word in (*options[name].choices, "none", "all", "train") or repr(word) in message
