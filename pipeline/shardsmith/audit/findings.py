@@ -12,6 +12,7 @@ from shardsmith.build.pipeline import Unit
 from shardsmith.core.errors import DataError
 from shardsmith.core.recipe import TokenRows
 from shardsmith.core.results import Finding
+from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardFault
 from shardsmith.steps.reencode import shows_other_tokenizer
 from shardsmith.tokenizer.encoder import Encoder
@@ -43,8 +44,6 @@ _NOTES = {
     "eos_appended": "lack EOS because their file puts its delimiter first; `repair` would add it",
     "different_ids": "re-encode differently, in too few ids to blame the tokenizer, or as --noncanonical allows",
 }
-# The formats whose trainers read ids from the first byte on.
-_HEADERLESS = {"olmo": "OLMo", "nanogpt": "nanoGPT"}
 
 
 def finding_of(shard: str | None, error: DataError, repair: str | None = None) -> Finding:
@@ -109,8 +108,8 @@ class Judge:
                 yield finding_of(seen.source, fault, self.repair)
         if (shard := unit.layout.binary) is None:
             return
-        if shard.format in _HEADERLESS and shard.stream.start and self.stated.header_bytes is None:
-            trainer = _HEADERLESS[shard.format]
+        if shard.stream.has_numpy_header and self.stated.header_bytes is None:
+            trainer = FORMATS[shard.format].trainer
             cause = f"it starts with a NumPy header of {shard.stream.start} bytes, which {trainer} would read as ids"
             yield Finding(kind="numpy_header", shard=seen.source, cause=cause, remedy=self.repair)
         if not shard.tokens:
@@ -130,7 +129,8 @@ class Judge:
             return True
         shard = unit.layout.binary
         starts_with_eos = "leading_eos_removed" in seen.marks and not seen.marks["leading_eos_removed"].first
-        if shard and not shard.indexed and (shard.format == "llmc" or shard.edges.opens_with_bos or starts_with_eos):
+        is_opened = shard and (FORMATS[shard.format].eos_first or shard.edges.opens_with_bos or starts_with_eos)
+        if shard and is_opened and not shard.indexed:
             # There the next delimiter, or the end of the data, closes a document.
             return name not in ("eos_appended", "leading_eos_removed", "empty", "padding_stripped")
         return name not in ("empty", "padding_stripped") and not (

@@ -11,6 +11,7 @@ from shardsmith.audit.inspection import ShardStats
 from shardsmith.build.pipeline import Unit
 from shardsmith.core.errors import some_of
 from shardsmith.core.results import Finding
+from shardsmith.formats import FORMATS
 from shardsmith.tokenizer.encoder import Encoder
 
 Shards = list[tuple[Unit, ShardStats]]
@@ -46,11 +47,11 @@ def odd_openings(shards: Shards, encoder: Encoder, repair: str) -> Iterator[Find
 
 
 def odd_layouts(shards: Shards, repair: str) -> Iterator[Finding]:
-    """A trainer is told one format and one width for a whole folder. Only Megatron reads each file's own."""
+    """A trainer is told one format and one width for a whole folder. Few read each file's own width."""
     folders: dict[tuple[str, str], dict[str, str]] = {}
     for unit, seen in shards:
         if (shard := unit.layout.binary) and shard.tokens:
-            width = "" if shard.format == "megatron" else f" with {8 * np.dtype(shard.dtype).itemsize}-bit ids"
+            width = "" if FORMATS[shard.format].mixes_widths else f" with {8 * np.dtype(shard.dtype).itemsize}-bit ids"
             mask = " and a loss mask" if unit.layout.has_mask else ""
             place = seen.source.rpartition("/")[0], seen.source.rpartition(".")[2]
             folders.setdefault(place, {})[seen.source] = shard.format + width + mask
@@ -66,7 +67,7 @@ def notes(shards: Shards) -> Iterator[str]:
     flat = [
         seen.source
         for unit, seen in shards
-        if unit.layout.kind != "llmc" and (b := unit.layout.binary) and not b.indexed
+        if (shard := unit.layout.binary) and not (shard.indexed or FORMATS[shard.format].eos_first)
     ]
     if flat:
         yield f"Documents were found by their delimiter in these, which have no index: {some_of(flat, 5)}."

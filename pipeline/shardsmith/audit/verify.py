@@ -7,8 +7,6 @@ from typing import Any
 import attrs
 import msgspec
 
-from shardsmith.audit.blend_check import check_blends
-from shardsmith.audit.card_check import card_faults
 from shardsmith.audit.findings import Judge, finding_of
 from shardsmith.audit.inspection import Inspection, ShardStats
 from shardsmith.audit.origins import OriginCheck
@@ -24,18 +22,19 @@ from shardsmith.config.commands import RepairConfig, VerifyConfig
 from shardsmith.core.errors import ConfigError, DataError, redact
 from shardsmith.core.recipe import Recipe, TokenRows
 from shardsmith.core.results import Finding, Verification
+from shardsmith.dataset.card import as_output
 from shardsmith.dataset.frozen_tokenizer import tokenizer_fault, tokenizer_faults
 from shardsmith.dataset.reader import DatasetReader, is_output, miscounted
 from shardsmith.dataset.schema import MANIFEST, TOKENIZER, ManifestHeader, Shard
 from shardsmith.dataset.shard_reader import REPACK
 from shardsmith.executors.selection import Executors
+from shardsmith.formats import FORMATS, format_of
 from shardsmith.formats.base import ShardFault
 from shardsmith.migration.migration_plan import MigrationPlan, original_config
 from shardsmith.sources.columns import ColumnError
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.reading import check_sums
 from shardsmith.sources.shards.grouping import is_token_file
-from shardsmith.sources.shards.probing import format_of
 from shardsmith.storage import Location, for_each
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.files import model_config
@@ -115,7 +114,7 @@ def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verificati
     _check_tokenizer_files(output, encoder, config, report)
     # These checks go by the manifest, so a fault of the manifest would be blamed on other files too.
     if not any(finding.shard == MANIFEST or finding.kind == "wrong_split" for finding in report.findings):
-        _check_card_and_blends(output, [unit for unit, _ in seen.values()], config, report)
+        _check_guide(output, [unit for unit, _ in seen.values()], config, report)
         origins = OriginCheck(config.input_storage_options)
         origins.check(output)
         report.findings += origins.findings
@@ -123,13 +122,13 @@ def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verificati
     report.notes += notes_on_masks(output, encoder, original_config(manifest, config))
 
 
-def _check_card_and_blends(
-    output: DatasetReader, units: list[Unit], config: VerifyConfig, report: Verification
-) -> None:
-    faults = card_faults(output.manifest, output.folder, {unit.layout.columns.id is not None for unit in units})
-    blend_faults, notes = check_blends(output.manifest, output.folder, config.input_storage_options)
-    report.findings += [finding_of(path, fault) for path, fault in faults + blend_faults]
-    report.notes += notes
+def _check_guide(output: DatasetReader, units: list[Unit], config: VerifyConfig, report: Verification) -> None:
+    if check := FORMATS[output.head.recipe.format].check_guide:
+        shards_with_id = {unit.layout.columns.id is not None for unit in units}
+        listed = as_output(output.manifest, output.folder, True in shards_with_id)
+        faults, notes = check(listed, config.input_storage_options, shards_with_id)
+        report.findings += [finding_of(path, fault) for path, fault in faults]
+        report.notes += notes
 
 
 def _check_tokenizer_files(output: DatasetReader, encoder: Encoder, config: VerifyConfig, report: Verification) -> None:

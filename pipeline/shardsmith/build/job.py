@@ -32,7 +32,7 @@ from shardsmith.dataset.schema import RECIPE_FILE, Parent, Record, UserOverrides
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.executors.selection import Executors
 from shardsmith.formats import FORMATS
-from shardsmith.formats.base import ShardSpec
+from shardsmith.formats.base import Output, ShardSpec
 from shardsmith.migration.converting import converting
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.splits import held_out_sources
@@ -192,7 +192,7 @@ def _planned(job: Job, plan: Plan, executor: str, files: int, ignored: list[str]
     notes = [f"{heading}: {some_of(names, 3)}" for heading, names in lists.items() if names]
     if unused := sorted({name for unit in plan.units for name in unit.layout.columns.unused}):
         notes.append(f"Columns that the output does not have: {some_of(unused, 20)}")
-    notes += card.notes(recipe.format, job.output)
+    notes += card.notes(Output(job.output, job.spec, []))
     return Result(
         tokens=plan.finished.tokens,
         output=str(job.output),

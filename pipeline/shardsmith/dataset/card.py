@@ -1,13 +1,8 @@
-"""The files that point a trainer at the manifest's shards and nothing else: the dataset card, and Megatron's blend."""
+"""The files that point a trainer at the manifest's shards: the dataset card, and those that the format adds."""
 
-import json
-
-import pyarrow as pa
-
-from shardsmith.config.options import Split
-from shardsmith.dataset.schema import CARD, Manifest, Shard
-from shardsmith.formats import FORMATS, megatron, parquet
-from shardsmith.formats.base import ShardSpec
+from shardsmith.dataset.schema import CARD, Manifest
+from shardsmith.formats import FORMATS
+from shardsmith.formats.base import Output, ShardSpec
 from shardsmith.storage import Location
 
 UNFINISHED = b"""---
@@ -22,101 +17,31 @@ No run has completed this output. Run the same `shardsmith` command again to fin
 """
 
 
+def as_output(manifest: Manifest, folder: Location, has_id: bool) -> Output:
+    return Output(folder, ShardSpec(manifest.recipe, manifest.tokenizer, manifest.masked, has_id), manifest.shards)
+
+
+def notes(output: Output) -> list[str]:
+    """Return what the summary of a command should say about using this output."""
+    return list(FORMATS[output.spec.recipe.format].guide(output).notes)
+
+
 def guides(manifest: Manifest, folder: Location, has_id: bool) -> dict[str, bytes]:
-    files = {CARD: _card(manifest, has_id)}
-    if manifest.recipe.format == "megatron":
-        train, val = (
-            {_blend_root(folder) + shard.path.removesuffix(".bin"): shard.tokens for shard in _of(manifest, split)}
-            for split in ("train", "val")
-        )
-        files[megatron.BLEND] = megatron.blend(train)
-        if manifest.recipe.is_split:
-            files[megatron.SPLIT_BLEND] = megatron.split_blend(train, val)
-    return files
-
-
-def _of(manifest: Manifest, split: Split) -> list[Shard]:
-    return [shard for shard in manifest.shards if shard.split == split]
-
-
-def notes(format: str, folder: Location) -> list[str]:
-    if format == "megatron" and not _blend_root(folder):
-        return ["Megatron splits its blend file on spaces, so that lists paths from the output folder."]
-    return []
-
-
-def _blend_root(folder: Location) -> str:
-    """What goes before a shard's path in the blend. A path with a space cannot stand there."""
-    return f"{folder}/" if len(str(folder).split()) == 1 else ""
-
-
-def _card(manifest: Manifest, has_id: bool) -> bytes:
-    counts, recipe = manifest.counts, manifest.recipe
-    usage = FORMATS[recipe.format].usage.format(shards="shards/train" if manifest.recipe.is_split else "shards")
-    if recipe.format == "megatron" and manifest.recipe.is_split:
-        usage = f"Give Megatron-LM `--per-split-data-args-path {megatron.SPLIT_BLEND}`."
-    binary = [f"They are in the {recipe.format} format, as {recipe.dtype}. {usage}"]
-    rejects = f"Of {counts.rows:,} input rows, {counts.rejected:,} were rejected; `rejects/` says why."
-    lines = [
-        *(_front_matter(manifest, has_id) if recipe.format == "parquet" else []),
-        "# Token shards",
-        "",
-        f"{counts.kept:,} documents in {counts.tokens:,} tokens, written and checked by shardsmith.",
-        *(binary if recipe.format != "parquet" else []),
-        *(_packing(manifest) if recipe.packing else [rejects]),
-        "`manifest.json` holds the recipe and the checksums, and `tokenizer/` the tokenizer.",
-        "Each run writes this file anew.",
-        "",
-    ]
-    return "\n".join(lines).encode()
-
-
-def _packing(manifest: Manifest) -> list[str]:
-    lines = ["The documents are shuffled."]
-    if held_out := sum(shard.documents for shard in _of(manifest, "val")):
+    """Return the content of the card and of the trainer's files, by their paths."""
+    counts, recipe, output = manifest.counts, manifest.recipe, as_output(manifest, folder, has_id)
+    guide = FORMATS[recipe.format].guide(output)
+    lines = ["# Token shards", ""]
+    lines.append(f"{counts.kept:,} documents in {counts.tokens:,} tokens, written and checked by shardsmith.")
+    if guide.usage:
+        lines.append(f"They are in the {recipe.format} format, as {recipe.dtype}. {guide.usage}")
+    if recipe.packing:
+        lines.append("The documents are shuffled.")
+    else:
+        lines.append(f"Of {counts.rows:,} input rows, {counts.rejected:,} were rejected; `rejects/` says why.")
+    if held_out := sum(shard.documents for shard in manifest.shards if shard.split == "val"):
         lines.append(f"{held_out:,} of them are held out for validation, in `shards/val`.")
-    if length := manifest.recipe.seq_len:
-        lines.append(
-            f"They are packed into rows of {length:,} tokens. "
-            + (
-                "For TRL's `SFTTrainer`, set `max_length=None` and leave `packing` off."
-                if manifest.recipe.format == "parquet"
-                else "Use that as the sequence length. Only the label masks hide the padding."
-            )
-        )
-    return lines
-
-
-def splits(manifest: Manifest) -> dict[str, list[Shard]]:
-    """Return the shards of each split that has any, under the name that `datasets` gives the split."""
-    named = {"train": _of(manifest, "train"), "validation": _of(manifest, "val")}
-    return {name: shards for name, shards in named.items() if shards}
-
-
-def features(manifest: Manifest, has_id: bool) -> list[dict[str, str]]:
-    """Return the columns of the Parquet shards, as a dataset card states them."""
-    return [
-        {"name": field.name, "list": str(field.type.value_type)}
-        if pa.types.is_list(field.type)
-        else {"name": field.name, "dtype": str(field.type)}
-        for field in parquet.schema_of(ShardSpec(manifest.recipe, manifest.tokenizer, manifest.masked, has_id))
-    ]
-
-
-def _front_matter(manifest: Manifest, has_id: bool) -> list[str]:
-    # Shards are named one by one: a glob would also match those of an unfinished run, in another order.
-    # The features are stated, so that shards with and without `id` load together.
-    files = []
-    for name, shards in splits(manifest).items():
-        files += [f"  - split: {name}", "    path:", *(f"    - {shard.path}" for shard in shards)]
-    return [
-        "---",
-        "configs:",
-        "- config_name: default",
-        "  data_files:",
-        *files,
-        "dataset_info:",
-        f"  features: {json.dumps(features(manifest, has_id))}",
-        "---",
-        "",
-    ]
+    if recipe.seq_len:
+        lines.append(f"They are packed into rows of {recipe.seq_len:,} tokens. {guide.packed_usage}")
+    lines.append("`manifest.json` holds the recipe and the checksums, and `tokenizer/` the tokenizer.")
+    lines.append("Each run writes this file anew.\n")
+    return {CARD: (guide.front_matter + "\n".join(lines)).encode(), **guide.files}

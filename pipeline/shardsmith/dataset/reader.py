@@ -28,7 +28,7 @@ from shardsmith.formats import FORMATS, provenance
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.reading import check_sums, damaged
-from shardsmith.sources.shards.grouping import is_trainer_cache, side_names
+from shardsmith.sources.shards.grouping import side_names
 from shardsmith.storage import Location, Stat, for_each
 from shardsmith.tokenizer import special
 from shardsmith.tokenizer.backend import Backend
@@ -41,7 +41,7 @@ from shardsmith.tokenizer.loading import encoder_for, open_tokenizer
 _Kind = TypeVar("_Kind", bound=ManifestHeader)
 _HEAD_BYTES = 1 << 20
 _SHARD_FOLDERS = ("shards", "shards/train", "shards/val")
-_SHARD_SUFFIXES = (*(each.suffix for each in FORMATS.values()), ".idx", ".ds.index", ".ds.loss", ".mask", ".csv.gz")
+_SHARD_SUFFIXES = tuple(suffix for each in FORMATS.values() for suffix in (each.suffix, *each.side_suffixes))
 _RERUN = "Run the command that made it again."
 
 
@@ -191,17 +191,10 @@ class DatasetReader:
         return sorted(path for path in unlisted if path.startswith("shards/") and self._may_be_read(path))
 
     def _may_be_read(self, path: str) -> bool:
-        kind = FORMATS[self.head.recipe.format]
-        if "/." in path:
-            # Of the trainers, only datatrove has a glob that matches hidden names.
-            return kind.name == "datatrove" and path.endswith(kind.suffix)
-        # Megatron keeps its index cache in `.npy` files beside and below the shards.
-        if kind.name == "megatron" and (path.endswith(".npy") or is_trainer_cache(path)):
-            return False
-        if posixpath.dirname(path) in _SHARD_FOLDERS or path.endswith(_SHARD_SUFFIXES):
-            return True
-        # pyarrow and Spark read a folder's Parquet files whatever their names are.
-        return kind.name == "parquet" and File(self.folder / path, self._found[path]).head(4) == b"PAR1"
+        is_likely = posixpath.dirname(path) in _SHARD_FOLDERS or path.endswith(_SHARD_SUFFIXES)
+        return FORMATS[self.head.recipe.format].reads_stray(
+            path, File(self.folder / path, self._found[path]), is_likely
+        )
 
     def faults(self) -> list[tuple[str, ShardFault]]:
         """What is wrong with the folder, short of reading the shards. Each fault comes with its file."""
@@ -215,8 +208,8 @@ class DatasetReader:
         for path in self.strays():
             cause = "the manifest does not list it, but a trainer that globs would read it"
             found.append((path, ShardFault("stray_shard", cause, "Move it away, or finish the run that wrote it.")))
-        # The card and the blend name a shard wherever it is. The other trainers read the folder `shards/`.
-        if self.head.recipe.format not in ("parquet", "megatron"):
+        # A guide that lists the shards names each wherever it is. The other trainers read the folder `shards/`.
+        if not FORMATS[self.head.recipe.format].check_guide:
             for shard in self._pending():
                 cause = "a run was interrupted before it moved this shard into shards/, where the trainer looks"
                 found.append((shard.path, ShardFault("incomplete", cause, _RERUN)))

@@ -156,7 +156,7 @@ class ShardReader:
     @lazy
     def _blocks(self) -> tuple[Offsets, Offsets]:
         """The row and the token at which each block starts, and the ends. A block is read at once."""
-        if self._recipe.format != "parquet":
+        if FORMATS[self._recipe.format].is_flat:
             offsets = offsets_of(self._provenance["tokens"].to_numpy())
             return (rows := portion_bounds(offsets, BATCH_TOKENS)), offsets[rows]
         with self._parquet() as parquet:
@@ -178,7 +178,7 @@ class ShardReader:
     def _stored(self, block: int) -> Batch:
         (first, stop), (start, end) = (bounds[block : block + 2].tolist() for bounds in self._blocks)
         rows = self._provenance.slice(first, stop - first)
-        if self._recipe.format == "parquet":
+        if not FORMATS[self._recipe.format].is_flat:
             with self._parquet() as parquet:
                 names = [name for name in self._columns if name in _TOKEN_COLUMNS]
                 lists = pa.concat_batches(parquet.read_row_group(block, names, use_threads=False).to_batches())

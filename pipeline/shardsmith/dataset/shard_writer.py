@@ -17,18 +17,21 @@ from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.schema import PENDING, RECIPE_FILE, Record, Shard, StoredFile, file_name
 from shardsmith.dataset.serialization import as_json
-from shardsmith.formats import FORMATS, datatrove, parquet
-from shardsmith.formats.base import NewFile, ShardSpec
+from shardsmith.formats import FORMATS
+from shardsmith.formats.base import GROUP_TOKENS, NewFile, ShardSpec
 from shardsmith.steps.padding import pad
 from shardsmith.steps.tokens import split
 from shardsmith.storage import Location, ScratchFile
 
-# llm.c and Megatron count tokens in 31 bits, and one more document may be as long as 2^30.
+# Some formats count tokens in 31 bits, and one more document may be as long as 2^30.
 _MOST_IDS = 1 << 29
+_TOKENIZER_FILES = {suffix for each in FORMATS.values() for suffix in each.tokenizer_files}
 
 
 @dataclass
 class OpenFile:
+    """A shard or a log that is being written, with its counts so far."""
+
     scratch: dict[str, ScratchFile]
     """By suffix, with the main file first."""
     writer: Any
@@ -40,7 +43,7 @@ class OpenFile:
 
 
 class Publisher(ExitStack):
-    """Leaving the `with` block discards whatever has not been published."""
+    """Opens files in scratch space and publishes them. Leaving the `with` block discards the rest."""
 
     def __init__(self, folder: Location, source: str, stages: bool = False) -> None:
         super().__init__()
@@ -70,8 +73,10 @@ class Publisher(ExitStack):
     def _publish(self, file: OpenFile, folder: str) -> list[StoredFile]:
         file.writer.close()
         measured = {suffix: scratch.measure() for suffix, scratch in file.scratch.items()}
-        # A tokenizer's name, which only datatrove's metadata holds, is no part of a shard's content.
-        content = [summed.partition(":")[2] for suffix, (_, summed) in measured.items() if suffix != datatrove.METADATA]
+        # A tokenizer's name, which some side files hold, is no part of a shard's content.
+        content = [
+            summed.partition(":")[2] for suffix, (_, summed) in measured.items() if suffix not in _TOKENIZER_FILES
+        ]
         name = content[0] if len(content) == 1 else digest("".join(content).encode())
         stem = file_name(folder, self._source, file.first_row, name, "")
         # The token file last, so that whoever globs for it finds its side files.
@@ -83,7 +88,7 @@ class Publisher(ExitStack):
 
 
 class UnitWriter(Publisher):
-    """Call `finish` to publish what is still open."""
+    """Writes the shards and the logs of one unit. Call `finish` to publish what is still open."""
 
     def __init__(self, folder: Location, source: str, spec: ShardSpec, ledger: Ledger, stages: bool = False) -> None:
         super().__init__(folder, source, stages)
@@ -153,7 +158,7 @@ def destination(output: Location, path: str, stages: bool) -> Location:
 
 
 def publish_record(output: Location, record: Record) -> None:
-    """After every file that it lists. If a power cut takes it, its unit is simply done again."""
+    """Publish a record, after every file that it lists. If a power cut loses the record, its unit is done again."""
     (output / record.path).write(as_json(record), durable=False)
 
 
@@ -163,13 +168,13 @@ def require_visible(output: Location) -> None:
 
 
 def as_stored(documents: Batch, recipe: Recipe, ledger: Ledger) -> Iterator[Batch]:
-    """Documents as the rows that hold them: split and padded, if the recipe says so."""
+    """Turn documents into stored rows, which are split and padded if the recipe says so."""
     rows = split(documents, recipe.max_length, ledger) if recipe.max_length else documents
     if not recipe.pad_to:
         yield rows
         return
     # Padding can make short rows thousands of times larger, so few are padded at a time.
-    step = max(parquet.GROUP_TOKENS // recipe.pad_to, 1)
+    step = max(GROUP_TOKENS // recipe.pad_to, 1)
     for start in range(0, len(rows), step):
         yield pad(rows.slice(start, step), recipe.pad_to, recipe.pad_id, ledger)
 

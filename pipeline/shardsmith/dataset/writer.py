@@ -36,13 +36,14 @@ from shardsmith.dataset.schema import (
     refuse_unknown_keys,
 )
 from shardsmith.dataset.serialization import as_json, bundle_pieces, bundled, manifest_pieces
-from shardsmith.formats.megatron import BLEND, SPLIT_BLEND
+from shardsmith.formats import FORMATS
 from shardsmith.storage import SCRATCH_PREFIX, Location, for_each, is_scratch, scratch_name
 from shardsmith.tokenizer.files.fetching import FILE_NAMES, TEMPLATE_FILES
 
 _Kind = TypeVar("_Kind", bound=Versioned)
 _OWN_FOLDERS = {TOKENIZER, PENDING, "shards", "rejects", "repairs", "records"}
-_OWN_NAMES = {RECIPE_FILE, CARD, MANIFEST, RECORDS, BLEND, SPLIT_BLEND, *_OWN_FOLDERS}
+_TRAINER_FILES = [name for each in FORMATS.values() for name in each.trainer_files]
+_OWN_NAMES = {RECIPE_FILE, CARD, MANIFEST, RECORDS, *_TRAINER_FILES, *_OWN_FOLDERS}
 _REQUESTS_AT_A_TIME = 4096
 _BUNDLE_BUFFER = 16 << 20
 

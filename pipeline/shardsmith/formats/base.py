@@ -1,22 +1,23 @@
-"""What a format consists of, and the files that its reader is given."""
+"""What a shard format consists of, and the values that its functions take and return."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, BinaryIO, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from shardsmith.config.options import Dtype
+from shardsmith.config.options import Dtype, Split
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.recipe import Recipe
 from shardsmith.storage import Location, Stat
-from shardsmith.tokenizer.backend import id_bits
 
+GROUP_TOKENS = 1 << 20
+"""A writer is given about this many tokens at a time. That bounds its memory, and that of whoever reads the shard."""
 INDEX_ROWS = 1 << 16
-"""Index entries read at a time, whatever a header claims."""
+"""An index is read this many entries at a time, whatever its header claims."""
 BY_EOS = "If every document ends in EOS, `repair --ignore-index` finds them without the index."
 
 
@@ -57,7 +58,7 @@ class File:
         return self.location.read_range(0, min(count, self.size)) if self.size else b""
 
     def array(self, dtype: DTypeLike, start: int, count: int) -> NDArray[Any]:
-        """`count` items from byte `start` on."""
+        """Read `count` items from byte `start` on."""
         end = start + count * np.dtype(dtype).itemsize
         data = self.location.read_range(start, end) if count and end <= self.size else b""
         if len(data) != end - start:
@@ -75,7 +76,7 @@ If there is a `label_index`, the `mask` is a GPT-NeoX label shard, and not a byt
 
 @dataclass(frozen=True)
 class Stream:
-    """What a shard's files say about its run of ids."""
+    """What the headers and side files of a flat shard say about its ids."""
 
     dtype: str | None = None
     declared_in: str = ""
@@ -84,6 +85,9 @@ class Stream:
     tokens: int | None = None
     row_length: int | None = None
     tokenizer: str | None = None
+    has_numpy_header: bool = False
+    has_index: bool = False
+    """Whether the token file holds an index of its own."""
 
 
 Index = Iterator[pa.RecordBatch]
@@ -92,11 +96,26 @@ Index = Iterator[pa.RecordBatch]
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """What a writer needs to know about the shard that it writes."""
+
     recipe: Recipe
     tokenizer: str
     masked: bool
     """Whether shards hold a loss mask."""
     has_id: bool = False
+
+
+class ListedShard(Protocol):
+    """A shard as the manifest lists it."""
+
+    path: str
+    split: Split
+    sequences: int
+    tokens: int
+
+    @property
+    def files(self) -> Sequence[Any]:
+        """The token file and its side files, each with its `path`, its `bytes` and its `checksum`."""
 
 
 class Writer(Protocol):
@@ -109,31 +128,106 @@ NewFile = Callable[[str], BinaryIO]
 """Gives a writer the file in which to finish what will be published with this suffix. The writer leaves it open."""
 
 
+class Output(NamedTuple):
+    """A finished output, as a format sees it when it tells a trainer where the shards are."""
+
+    folder: Location
+    spec: ShardSpec
+    shards: Sequence[ListedShard]
+
+    def shards_of(self, split: str) -> list[ListedShard]:
+        return [shard for shard in self.shards if shard.split == split]
+
+    @property
+    def train_folder(self) -> str:
+        return "shards/train" if self.spec.recipe.is_split else "shards"
+
+
+class Guide(NamedTuple):
+    """How a trainer is pointed at an output."""
+
+    usage: str
+    """The instructions in the output's card."""
+    packed_usage: str = ""
+    """What the card adds after it has given the length of packed rows."""
+    front_matter: str = ""
+    files: Mapping[str, bytes] = {}
+    """The content of each of the format's `trainer_files` that this output has."""
+    notes: Sequence[str] = ()
+    """What the summary of the command says."""
+
+
+Faults = list[tuple[str, ShardFault]]
+"""Faults, each with the path of its file."""
+
+
 @dataclass(frozen=True)
 class Format:
+    """Everything that shardsmith knows about one shard format. The defaults suit ids with no header and no index."""
+
     name: str
     suffix: str
     wide: Dtype
     """The type of its 32-bit ids."""
-    holds_mask: bool = False
-    holds_rows: bool = False
-    """Whether its trainer can take packed rows as they are, and leave out their padding."""
-    scans_for_eos: bool = False
-    """Whether its trainer finds documents by their EOS."""
-    writer: Callable[[NewFile, ShardSpec], Writer] | None = None
-    sides: Callable[[str], dict[str, str]] = lambda name: {}
-    """For a token file's name: each name that a side file of it may have -> its role."""
+    trainer: str
+    is_flat: bool = True
+    """Whether ids lie back to back, with their provenance in a side file. Otherwise both are columns of a table."""
+
+    # Recognizing and reading a shard.
+    detect: Callable[[Files], bool] = lambda files: True
+    """Tells the format from others with the same suffix."""
+    side_files: Callable[[str], dict[str, str]] = lambda name: {}
+    """Given the name of a token file, maps each name that a side file may have to its role."""
+    side_suffixes: tuple[str, ...] = ()
+    """The suffixes of the side files that mean nothing without their token file."""
+    named_by_prefix: bool = False
+    """Whether users name a shard by its path without a suffix."""
+    check_files: Callable[[Files, bool], str | None] = lambda files, ignore_index: None
+    """Raises if the files do not make a shard. If the loss mask is a file of labels, returns their type."""
     describe: Callable[[Files], Stream] = lambda files: Stream()
     index: Callable[[Files, Stream, int, int], Index] | None = None
     """Reads the index from a document on, which starts at the given token."""
-    usage: str = ""
-    """How a trainer is pointed at the shards, for the output's card. `{shards}` stands for their folder."""
+    index_is_seekable: bool = True
+
+    # The conventions of the format's own writers.
+    fills_files: bool = False
+    """Whether each file is filled to a fixed size, so that a document may run on into the next file."""
+    eos_first: bool = False
+    """Whether EOS stands before each document."""
+    shuffles_chunks: bool = False
+    """Whether documents may be cut into chunks of one size, which are then shuffled."""
+
+    # Writing a shard.
+    writer: Callable[[NewFile, ShardSpec], Writer] | None = None
+    holds_mask: bool = False
+    holds_rows: bool = False
+    """Whether its trainer can take packed rows as they are, and leave out their padding."""
+    tokenizer_files: Mapping[str, Callable[[ShardSpec, int], bytes]] = field(default_factory=dict)
+    """For the suffix of each side file that names the tokenizer, makes the file for a shard of so many tokens."""
+
+    # What the trainer reads.
+    guide: Callable[[Output], Guide] = lambda output: Guide("")
+    trainer_files: tuple[str, ...] = ()
+    """The names of the files that `guide` may put beside the card."""
+    check_guide: Callable[[Output, dict[str, object], set[bool]], tuple[Faults, list[str]]] | None = None
+    """If the guide lists the shards, checks that it still does, and returns faults and notes.
+
+    It is given the storage options, and whether the shards have an `id`. Other trainers read the folder `shards/`.
+    """
+    reads_stray: Callable[[str, File, bool], bool] = lambda path, file, is_likely: is_likely and "/." not in path
+    """Whether the trainer may read an unlisted file below `shards/`. The flag says that it looks like a shard."""
+    cache_pattern: str | None = None
+    """A regular expression for the files that the trainer leaves beside the shards."""
+    scans_for_eos: bool = False
+    """Whether the trainer finds documents by their EOS."""
+    mixes_widths: bool = False
+    """Whether the trainer takes the width of the ids from each shard."""
 
     def dtype_for(self, vocabulary_size: int, asked: Dtype | None) -> Dtype:
-        fits = id_bits(vocabulary_size) == 16
+        fits = vocabulary_size <= 1 << 16
         if asked == "uint16" and not fits:
             raise ConfigError(
                 f"The tokenizer's highest id, {vocabulary_size - 1:,}, does not fit in uint16. Use --dtype {self.wide}."
             )
-        # Parquet compresses the unused bytes away, and few of its readers expect unsigned ids.
-        return "uint16" if fits and (asked == "uint16" or (asked is None and self.name != "parquet")) else self.wide
+        # A table compresses the unused bytes away, and few of its readers expect unsigned ids.
+        return "uint16" if fits and (asked == "uint16" or (asked is None and self.is_flat)) else self.wide

@@ -11,6 +11,7 @@ from shardsmith.formats.base import (
     INDEX_ROWS,
     Files,
     Format,
+    Guide,
     Index,
     NewFile,
     ShardFault,
@@ -20,7 +21,7 @@ from shardsmith.formats.base import (
 )
 from shardsmith.formats.flat import FlatWriter
 
-METADATA = ".ds.metadata"
+_METADATA = ".ds.metadata"
 _METADATA_BYTES = 1 << 13
 _DTYPES = {"2": "uint16", "4": "uint32"}
 
@@ -31,10 +32,10 @@ class _Writer(FlatWriter):
 
     def finish(self, rows: pa.Table, lengths: Offsets) -> None:
         self.new_file(".ds.index").write(np.cumsum(lengths, dtype="<u8").data)
-        self.new_file(METADATA).write(metadata(self.spec, int(lengths.sum())))
+        self.new_file(_METADATA).write(_metadata(self.spec, int(lengths.sum())))
 
 
-def metadata(spec: ShardSpec, tokens: int) -> bytes:
+def _metadata(spec: ShardSpec, tokens: int) -> bytes:
     # nanotron hands this name to AutoTokenizer, and allows one `|` in the line.
     name = re.sub(r"^([\w./-]+)@[^/]*$", r"\1", spec.tokenizer.removesuffix("/tokenizer.json"))
     name = re.sub(r"[|\r\n]", "_", name)
@@ -68,10 +69,18 @@ FORMAT = Format(
     "datatrove",
     ".ds",
     "uint32",
-    holds_mask=True,
-    writer=_Writer,
-    sides=lambda name: {f"{name}.index": "index", f"{name}.loss": "mask", f"{name}.metadata": "metadata"},
+    "nanotron",
+    side_files=lambda name: {f"{name}.index": "index", f"{name}.loss": "mask", f"{name}.metadata": "metadata"},
+    side_suffixes=(".ds.index", ".ds.loss"),
     describe=_describe,
     index=_index,
-    usage="Give nanotron, or datatrove's `DatatroveFolderDataset`, the folder `{shards}`.",
+    shuffles_chunks=True,
+    writer=_Writer,
+    holds_mask=True,
+    tokenizer_files={_METADATA: _metadata},
+    guide=lambda output: Guide(
+        f"Give nanotron, or datatrove's `DatatroveFolderDataset`, the folder `{output.train_folder}`."
+    ),
+    # datatrove's glob matches hidden names too.
+    reads_stray=lambda path, file, is_likely: path.endswith(".ds") if "/." in path else is_likely,
 )

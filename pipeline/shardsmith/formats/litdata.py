@@ -17,9 +17,10 @@ _NAME = re.compile(r"chunk-\d+-\d+\.bin")
 _MOST_FIELDS = 1 << 16
 
 
-def is_chunk(data: File, head: bytes) -> bool:
+def _detect(files: Files) -> bool:
     """Whether the file starts with a table whose first entry points just past the table."""
-    count, first = np.frombuffer(head[:8].ljust(8, b"\0"), "<u4").tolist()
+    data = files["data"]
+    count, first = np.frombuffer(data.head(8).ljust(8, b"\0"), "<u4").tolist()
     if first != 4 * (count + 2) or first > data.size:
         return False
     # Two ids can look like that by chance, so the name or the table's last entry must agree.
@@ -40,7 +41,7 @@ def _describe(files: Files) -> Stream:
             "it is a LitData chunk whose items are serialized objects, not the plain ids of `TokensLoader`",
             "Read it with `litdata`, and save the ids as a Parquet column named input_ids.",
         )
-    return Stream(None, "its LitData table", start)
+    return Stream(None, "its LitData table", start, has_index=True)
 
 
 def _has_fields(data: File, start: int, end: int) -> bool:
@@ -63,4 +64,4 @@ def _index(files: Files, stream: Stream, document: int, token: int) -> Index:
         yield pa.record_batch({"end": tokens})
 
 
-FORMAT = Format("litdata", ".bin", "int32", describe=_describe, index=_index)
+FORMAT = Format("litdata", ".bin", "int32", "LitData", detect=_detect, describe=_describe, index=_index)

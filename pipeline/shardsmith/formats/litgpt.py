@@ -4,9 +4,12 @@ import struct
 
 from shardsmith.formats.base import Files, Format, ShardFault, Stream
 
-MAGIC = b"LITPKDS"
 _HEADER = struct.Struct("<7sQBQ")
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+
+
+def _detect(files: Files) -> bool:
+    return files["data"].head(8).startswith(b"LITPKDS")
 
 
 def _describe(files: Files) -> Stream:
@@ -20,4 +23,4 @@ def _describe(files: Files) -> Stream:
     return Stream(_DTYPES[code], "its LitGPT header", _HEADER.size, tokens)
 
 
-FORMAT = Format("litgpt", ".bin", "int32", describe=_describe)
+FORMAT = Format("litgpt", ".bin", "int32", "LitGPT", detect=_detect, describe=_describe, fills_files=True)

@@ -5,7 +5,7 @@ import struct
 import pyarrow as pa
 
 from shardsmith.core.batch import Offsets
-from shardsmith.formats.base import Files, Format, NewFile, ShardFault, ShardSpec, Stream
+from shardsmith.formats.base import Files, Format, Guide, NewFile, ShardFault, ShardSpec, Stream
 from shardsmith.formats.flat import FlatWriter
 
 _HEADER = struct.Struct("<3i1012x")
@@ -24,8 +24,8 @@ class _Writer(FlatWriter):
         self.data.write(_HEADER.pack(*_KINDS[self.spec.recipe.dtype], lengths.sum()))
 
 
-def is_llmc(head: bytes) -> bool:
-    magic, version = struct.unpack("<2i", head[:8].ljust(8, b"\xff"))
+def _detect(files: Files) -> bool:
+    magic, version = struct.unpack("<2i", files["data"].head(8).ljust(8, b"\xff"))
     # Two 16-bit ids can spell a date too, but hardly with a small number after it.
     return any(magic == known for known, _ in _KINDS.values()) or (magic in _MAGICS and 0 < version < 16)
 
@@ -46,7 +46,11 @@ FORMAT = Format(
     "llmc",
     ".bin",
     "uint32",
-    writer=_Writer,
+    "llm.c",
+    detect=_detect,
     describe=_describe,
-    usage="Give llm.c the pattern `{shards}/*.bin`.",
+    fills_files=True,
+    eos_first=True,
+    writer=_Writer,
+    guide=lambda output: Guide(f"Give llm.c the pattern `{output.train_folder}/*.bin`."),
 )

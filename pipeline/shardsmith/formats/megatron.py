@@ -1,6 +1,6 @@
 """Megatron-LM: ids in `.bin`, and in `.idx` a header, then lengths, byte pointers and document bounds."""
 
-import json
+import re
 import struct
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.core.batch import Offsets, offsets_of
+from shardsmith.formats import megatron_blend
 from shardsmith.formats.base import (
     INDEX_ROWS,
     File,
@@ -23,14 +24,14 @@ from shardsmith.formats.base import (
 )
 from shardsmith.formats.flat import FlatWriter
 
-BLEND = "blend.txt"
-SPLIT_BLEND = "blend-per-split.json"
-LABELS = "_label_document.bin"
+_LABELS = "_label_document.bin"
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _SEQUENCES_AT_ONCE = 1 << 22
+# Megatron keeps its sample indices beside and below the shards, as `.npy` files.
+_CACHE = r"_indexmap_[^/]*\.npy$|Dataset_indices/|Dataset-(\w+-)?\w+_index\.npy$"
 
 
 class _Writer(FlatWriter):
@@ -44,19 +45,6 @@ class _Writer(FlatWriter):
         index.write(lengths.astype("<i4", casting="same_value").data)
         index.write((offsets_of(lengths)[:-1] * dtype.itemsize).data)
         index.write(np.arange(len(lengths) + 1, dtype="<i8").data)
-
-
-def blend(prefixes: dict[str, int]) -> bytes:
-    """A file for `--data-args-path`. Weights are tokens, so that every token is as likely to be seen."""
-    return "".join(f"{tokens} {prefix}\n" for prefix, tokens in prefixes.items()).encode(errors="surrogateescape")
-
-
-def split_blend(train: dict[str, int], val: dict[str, int]) -> bytes:
-    """A file for `--per-split-data-args-path`."""
-    train_words, val_words = (
-        [str(word) for prefix, tokens in side.items() for word in (tokens, prefix)] for side in (train, val)
-    )
-    return json.dumps({"train": train_words, "valid": val_words or None, "test": None}, indent=1).encode()
 
 
 class _Header(NamedTuple):
@@ -82,18 +70,31 @@ def _header(index: File) -> _Header:
     return _Header(_DTYPES[code], sequences, bounds - 1)
 
 
-def _sides(name: str) -> dict[str, str]:
+def _side_files(name: str) -> dict[str, str]:
     stem = name.removesuffix(".bin")
     names = {f"{stem}.idx": "index"}
-    if stem.endswith("_document") and not name.endswith(LABELS):
+    if stem.endswith("_document") and not name.endswith(_LABELS):
         # GPT-NeoX names the labels of X_text_document X_label_document, or X_text_label_document.
         for prefix in stem.removesuffix("_document"), stem.removesuffix("_text_document"):
             if prefix != stem:
-                names |= {prefix + LABELS: "mask", prefix + LABELS.replace(".bin", ".idx"): "label_index"}
+                names |= {prefix + _LABELS: "mask", prefix + _LABELS.replace(".bin", ".idx"): "label_index"}
     return names
 
 
-def check_labels(files: Files) -> str:
+def check_files(files: Files, ignore_index: bool) -> str | None:
+    """Check a `.bin` that has an index, or is named as if it had. Return the type of its labels, if it has any."""
+    name = files["data"].name
+    if name.endswith(_LABELS):
+        cause = "it is named like a GPT-NeoX label shard, and the shard of its tokens is not among the inputs"
+        raise ShardFault("label_shard", cause, "List that shard too. If this one holds text, rename it.")
+    if "label_index" in files or "mask" in files:
+        return _check_labels(files)
+    if "index" not in files and not ignore_index and name.endswith(("_document.bin", "_sentence.bin")):
+        raise bad_index("it is named like a Megatron shard, but has no .idx")
+    return None
+
+
+def _check_labels(files: Files) -> str:
     """Check that a GPT-NeoX label shard has the documents of its token shard. Return the type of its labels."""
     labels, index = files.get("mask"), files.get("label_index")
     remedy = "Restore the label shard. If it holds no labels of this shard, move it to another folder."
@@ -155,13 +156,27 @@ def _explain(
     return bad_index(cause, document)
 
 
+def _reads_stray(path: str, file: File, is_likely: bool) -> bool:
+    return is_likely and not ("/." in path or path.endswith(".npy") or re.search(_CACHE, path))
+
+
 FORMAT = Format(
     "megatron",
     ".bin",
     "int32",
-    writer=_Writer,
-    sides=_sides,
+    "Megatron",
+    detect=lambda files: "index" in files and files["index"].name.endswith(".idx"),
+    side_files=_side_files,
+    side_suffixes=(".idx",),
+    named_by_prefix=True,
+    check_files=check_files,
     describe=_describe,
     index=_index,
-    usage=f"Give Megatron-LM `--data-args-path {BLEND}` and a `--split`.",
+    writer=_Writer,
+    guide=megatron_blend.make_guide,
+    trainer_files=(megatron_blend.BLEND, megatron_blend.SPLIT_BLEND),
+    check_guide=megatron_blend.check_blends,
+    reads_stray=_reads_stray,
+    cache_pattern=_CACHE,
+    mixes_widths=True,
 )

@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from shardsmith.core.batch import Offsets, offsets_of
-from shardsmith.formats.base import Files, Format, Index, NewFile, ShardSpec, Stream, bad_index
-from shardsmith.formats.flat import FlatWriter, describe_saved_array
+from shardsmith.formats.base import Files, Format, Guide, Index, NewFile, Output, ShardSpec, Stream, bad_index
+from shardsmith.formats.flat import FlatWriter
+from shardsmith.formats.nanogpt import describe_saved_array
 
 # Not `.npy`, or a trainer's glob would take the mask for tokens.
 _MASK = ".mask"
@@ -39,7 +40,7 @@ def _inert(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(texts, r"^([=+@-])", r"'\1")
 
 
-def _sides(name: str) -> dict[str, str]:
+def _side_files(name: str) -> dict[str, str]:
     stem = name.removesuffix(".npy")
     names = {f"{stem}.csv.gz": "index", stem + _MASK: "mask"}
     for part in "token_ids_part", "token_ids":
@@ -77,16 +78,26 @@ def _index(files: Files, stream: Stream, document: int, token: int) -> Index:
                 raise bad_index(f"{index.name} is not a whole gzipped CSV of start,end,... ({cause})") from None
 
 
+def _guide(output: Output) -> Guide:
+    paths = f"{output.train_folder}/*.npy"
+    usage = f"Give OLMo-core the paths `{paths}` with this dtype; a `{_MASK}` beside one is its label mask."
+    return Guide(usage, packed_usage="Use that as the sequence length. Only the label masks hide the padding.")
+
+
 FORMAT = Format(
     "olmo",
     ".npy",
     "uint32",
-    holds_mask=True,
-    holds_rows=True,
-    scans_for_eos=True,
-    writer=_Writer,
-    sides=_sides,
+    "OLMo",
+    side_files=_side_files,
+    side_suffixes=(".csv.gz",),
     describe=describe_saved_array,
     index=_index,
-    usage=f"Give OLMo-core the paths `{{shards}}/*.npy` with this dtype; a `{_MASK}` beside one is its label mask.",
+    index_is_seekable=False,
+    writer=_Writer,
+    holds_mask=True,
+    holds_rows=True,
+    guide=_guide,
+    reads_stray=lambda path, file, is_likely: "/." not in path and (is_likely or path.endswith(_MASK)),
+    scans_for_eos=True,
 )

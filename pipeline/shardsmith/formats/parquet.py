@@ -5,21 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.core.batch import Batch
-from shardsmith.formats import provenance
-from shardsmith.formats.base import Format, NewFile, ShardSpec
+from shardsmith.formats import parquet_card, provenance
+from shardsmith.formats.base import GROUP_TOKENS, File, Format, NewFile, ShardSpec
 from shardsmith.steps.token_columns import IGNORED_LABEL
-
-GROUP_TOKENS = 1 << 20
-"""About one row group. It bounds the memory of the writer, and of whoever reads the shard."""
-
-
-def schema_of(spec: ShardSpec) -> pa.Schema:
-    columns = {"input_ids": pa.list_(pa.type_for_alias(spec.recipe.dtype))}
-    if spec.recipe.pad_to or spec.recipe.seq_len:
-        columns["attention_mask"] = pa.list_(pa.int8())
-    if spec.masked:
-        columns["labels"] = pa.list_(pa.int32())
-    return pa.schema(columns | provenance.fields(spec))
 
 
 def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
@@ -37,7 +25,7 @@ def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
 
 class _Writer:
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
-        self._schema = schema_of(spec)
+        self._schema = provenance.table_schema(spec)
         self._held: list[pa.RecordBatch] = []
         self._held_tokens = 0
         # Ids written as four planes of bytes compress well and fast, as the high planes barely vary.
@@ -71,4 +59,21 @@ class _Writer:
             self._writer.close()
 
 
-FORMAT = Format("parquet", ".parquet", "int32", holds_mask=True, holds_rows=True, writer=_Writer)
+def _reads_stray(path: str, file: File, is_likely: bool) -> bool:
+    # pyarrow and Spark read a folder's Parquet files whatever their names are.
+    return "/." not in path and (is_likely or file.head(4) == b"PAR1")
+
+
+FORMAT = Format(
+    "parquet",
+    ".parquet",
+    "int32",
+    "datasets",
+    is_flat=False,
+    writer=_Writer,
+    holds_mask=True,
+    holds_rows=True,
+    guide=parquet_card.make_guide,
+    check_guide=parquet_card.check_card,
+    reads_stray=_reads_stray,
+)

@@ -15,6 +15,16 @@ PADDING = "padding"
 _CARRIED = {"id": pa.string(), "piece": pa.int32(), STARTS: pa.bool_(), ENDS: pa.bool_(), "tokens": pa.int64()}
 
 
+def table_schema(spec: ShardSpec) -> pa.Schema:
+    """Return the columns of a shard that holds its ids and its provenance in one table."""
+    columns = {"input_ids": pa.list_(pa.type_for_alias(spec.recipe.dtype))}
+    if spec.recipe.pad_to or spec.recipe.seq_len:
+        columns["attention_mask"] = pa.list_(pa.int8())
+    if spec.masked:
+        columns["labels"] = pa.list_(pa.int32())
+    return pa.schema(columns | fields(spec))
+
+
 def fields(spec: ShardSpec) -> dict[str, pa.DataType]:
     if not spec.recipe.seq_len:
         return of_piece(spec)

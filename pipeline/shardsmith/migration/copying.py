@@ -10,7 +10,7 @@ from shardsmith.core.digests import checksum
 from shardsmith.dataset.schema import Record, Shard, StoredFile
 from shardsmith.dataset.shard_writer import destination, publish_record
 from shardsmith.executors.task import Worker
-from shardsmith.formats import datatrove
+from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.migration.rewriting import EarlierUnit, MigrationFlow
 from shardsmith.storage import Location
@@ -41,11 +41,10 @@ class MigrationJob(Job):
         return file
 
     def _copy_shard(self, shard: Shard) -> Shard:
-        sides = []
+        sides, makers = [], FORMATS[self.spec.recipe.format].tokenizer_files
         for side in shard.side_files:
-            if side.path.endswith(datatrove.METADATA):
-                # It names the tokenizer.
-                data = datatrove.metadata(self.spec, shard.tokens)
+            if suffix := next(filter(side.path.endswith, makers), None):
+                data = makers[suffix](self.spec, shard.tokens)
                 destination(self.output, side.path, self.stages).write(data)
                 sides.append(StoredFile(path=side.path, bytes=len(data), checksum=checksum([data])))
             else:

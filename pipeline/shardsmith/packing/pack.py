@@ -210,7 +210,7 @@ def _result(
         )
     if packing.val_fraction and not splits["val"].documents:
         notes.append("No document was held out, so there is no validation shard. Raise --val-fraction.")
-    notes += card.notes(manifest.recipe.format, output)
+    notes += card.notes(card.as_output(manifest, output, has_id=False))
     return Packing(
         **msgspec.structs.asdict(manifest.counts),
         output=str(output),

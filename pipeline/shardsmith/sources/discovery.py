@@ -167,9 +167,8 @@ def _as_shards(
 
 def _expand(root: Location, of_tokens: bool) -> tuple[str, dict[str, Stat]]:
     """The folder that names are relative to, and the files."""
-    # Megatron names a shard by its path without a suffix, and keeps its cache in a folder of that name.
-    if of_tokens and all(root.at(root.path + suffix).files() for suffix in (".idx", ".bin")):
-        root = root.at(f"{root.path}.bin")
+    if of_tokens:
+        root = grouping.resolve_prefix(root)
     folder, found = _matching(root)
     return folder, grouping.with_companions(root, found) if of_tokens and folder != root.path else found
 

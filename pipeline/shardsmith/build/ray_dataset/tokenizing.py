@@ -24,7 +24,7 @@ from shardsmith.dataset.budget import Account, Budget
 from shardsmith.dataset.shard_writer import as_stored
 from shardsmith.executors.ray.actor_pool import add_metrics
 from shardsmith.executors.task import Worker
-from shardsmith.formats import parquet
+from shardsmith.formats import parquet, provenance
 from shardsmith.formats.base import ShardSpec
 
 _REASON, _DETAIL = "reject_reason", "reject_detail"
@@ -58,7 +58,7 @@ class _Tokenizing(FlowTask[_Outcome]):
     def process(self, unit: Unit, worker: Worker) -> _Outcome:
         flow, ledger = self.flows.for_unit(unit), Ledger()
         spec = ShardSpec(flow.recipe, flow.encoder.spec.name, unit.layout.has_mask)
-        schema = parquet.schema_of(spec)
+        schema = provenance.table_schema(spec)
         tokens: list[pa.RecordBatch] = []
         rejects = [REJECT_SCHEMA.empty_table()]
 

@@ -7,11 +7,9 @@ import numpy as np
 
 from shardsmith.core.batch import Ids
 from shardsmith.formats import foreign
-from shardsmith.formats.base import Files, ShardFault
+from shardsmith.formats.base import Files, Format, ShardFault
 from shardsmith.sources.layout import ReadOptions
 
-# These formats fill each file to the brim, so a document may run on into the next file.
-_BRIMFUL = ("llmc", "litgpt")
 _TAIL_IDS = 1 << 13
 _LONGEST_READ = 1 << 22
 _SHORTEST_FILLER_AT_A_CUT = 8
@@ -51,7 +49,7 @@ class Flat:
     """A run of ids in a file, with its first ids at hand."""
 
     files: Files
-    format: str
+    format: Format
     start: int
     tokens: int
     sample: Ids
@@ -75,7 +73,7 @@ def find_edges(flat: Flat, wanted: ReadOptions) -> Edges:
         grid=_find_grid(flat, wanted),
         is_guess=not flat.start and wanted.tokens.header_bytes is None,
     )
-    if flat.format in _BRIMFUL or edges.opens_with_bos or _is_piece_of_a_stream(flat, wanted):
+    if flat.format.fills_files or edges.opens_with_bos or _is_piece_of_a_stream(flat, wanted):
         edges = _with_seams(flat, edges, int(tail[-1]), wanted)
     if filler := _count_filler(flat, edges, tail, wanted):
         edges = replace(edges, cut_end=False, filler=filler, filler_id=int(tail[-1]))
@@ -142,12 +140,12 @@ def _with_seams(flat: Flat, edges: Edges, last: int, wanted: ReadOptions) -> Edg
     """Find whether the first document starts in the previous file, and whether the last ends in the next."""
     first, closed = int(flat.sample[0]), last == wanted.eos
     before, after = _neighbouring_ids(flat, "previous"), _neighbouring_ids(flat, "next")
-    # llm.c puts EOS before each document. Elsewhere, an EOS at the start of a file closes the previous file's last one.
-    openers = (wanted.bos, wanted.eos) if flat.format == "llmc" or edges.opens_with_bos else (wanted.bos,)
+    # Unless the format puts EOS first, an EOS at the start of a file closes the previous file's last one.
+    openers = (wanted.bos, wanted.eos) if flat.format.eos_first or edges.opens_with_bos else (wanted.bos,)
     if before:
         follows_text = before[-1] != wanted.eos and any(before)
     else:
-        follows_text = not closed and (flat.format == "llmc" or (flat.format == "litgpt" and edges.opens_with_bos))
+        follows_text = not closed and (flat.format.eos_first or (flat.format.fills_files and edges.opens_with_bos))
     return replace(
         edges,
         opens_with_bos=edges.opens_with_bos and (wanted.bos in flat.sample or not closed),
@@ -186,7 +184,7 @@ def _count_filler(flat: Flat, edges: Edges, tail: Ids, wanted: ReadOptions) -> i
     # What follows the last EOS is a document if the delimiter comes first, or if the next file goes on with it.
     if flat.sample[0] == wanted.eos or (edges.cut_end and count < _SHORTEST_FILLER_AT_A_SEAM):
         return 0
-    return count if count >= (_SHORTEST_FILLER_AT_A_CUT if flat.format in _BRIMFUL else 2) else 0
+    return count if count >= (_SHORTEST_FILLER_AT_A_CUT if flat.format.fills_files else 2) else 0
 
 
 def _refuse_other_numbers(flat: Flat, wanted: ReadOptions) -> None:

@@ -8,12 +8,10 @@ from shardsmith.formats import FORMATS, foreign, provenance
 from shardsmith.formats.base import File, Files
 from shardsmith.storage import Location, Stat, for_each
 
-_BINARY = [each for each in FORMATS.values() if each.name != "parquet"]
-_SUFFIXES = tuple({each.suffix for each in _BINARY})
-# Side file -> its token file, for the side files that mean nothing without one.
-_OWNERS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds", ".csv.gz": ".npy"}
-# Megatron keeps its sample indices beside the data, as `.npy` files.
-_TRAINER_CACHE = re.compile(r"_indexmap_[^/]*\.npy$|Dataset_indices/|Dataset-(\w+-)?\w+_index\.npy$")
+_FLAT = [each for each in FORMATS.values() if each.is_flat]
+_SUFFIXES = tuple({each.suffix for each in _FLAT})
+_OWNERS = {side: each.suffix for each in _FLAT for side in each.side_suffixes}
+_TRAINER_CACHE = re.compile("|".join(each.cache_pattern for each in _FLAT if each.cache_pattern))
 _LABELS = re.compile(r"(?<![a-z])(labels?|targets?)(?![a-z])", re.IGNORECASE)
 _ROLE_WORDS = re.compile(r"labels?|targets?|tokens?|inputs?|ids|data|text|[_.-]", re.IGNORECASE)
 _NUMPY_HEADER_BYTES = 128
@@ -33,16 +31,25 @@ def token_file_of(path: str) -> str | None:
 
 
 def side_names(path: str) -> dict[str, str]:
-    """Each path that a side file of this token file may have -> its role."""
+    """Map each path that a side file of this token file may have to its role."""
     folder, name = posixpath.split(path)
     names = {name.rpartition(".")[0] + provenance.SUFFIX: "provenance"}
-    for each in _BINARY:
-        names |= each.sides(name) if name.endswith(each.suffix) else {}
+    for each in _FLAT:
+        names |= each.side_files(name) if name.endswith(each.suffix) else {}
     return {posixpath.join(folder, side): role for side, role in names.items()}
 
 
+def resolve_prefix(root: Location) -> Location:
+    """If this is the path of a shard without its suffix, return the token file."""
+    for each in _FLAT:
+        suffixes = *each.side_suffixes, each.suffix
+        if each.named_by_prefix and all(root.at(root.path + suffix).files() for suffix in suffixes):
+            return root.at(root.path + each.suffix)
+    return root
+
+
 def with_companions(root: Location, found: dict[str, Stat]) -> dict[str, Stat]:
-    """Files that were named one by one, or by a glob, with the other files of their shards."""
+    """Add the other files of their shards to files that were named one by one, or by a glob."""
     owners = {owner for path in found if (owner := token_file_of(path))}
     mains = owners | set(filter(is_token_file, found))
     missing = sorted((owners | {side for path in mains for side in side_names(path)}) - found.keys())
@@ -51,7 +58,7 @@ def with_companions(root: Location, found: dict[str, Stat]) -> dict[str, Stat]:
 
 
 def group(root: Location, paths: list[str], found: dict[str, Stat]) -> tuple[dict[str, Files], set[str]]:
-    """Token file -> its side files by role; and the paths that are side files."""
+    """Map each token file to its side files by role. Also return the paths of all the side files."""
 
     # Beside binary shards, a file of another format is only passed over.
     if not any(map(is_token_file, paths)):
@@ -68,7 +75,7 @@ def group(root: Location, paths: list[str], found: dict[str, Stat]) -> tuple[dic
     shards = {
         path: {role: file(side) for side, role in names.items()} for path, names in sides.items() if path not in taken
     }
-    # llm.c and LitGPT let a document run on from one numbered file into the next.
+    # Some writers let a document run on from one numbered file into the next.
     numbered = {
         (match[1], int(match[2])): path for path in shards if not shards[path] and (match := _NUMBERED.fullmatch(path))
     }

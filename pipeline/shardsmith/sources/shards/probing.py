@@ -1,13 +1,12 @@
 """Open a binary token shard: settle the width of its ids, check its index against its data, and divide it."""
 
-import re
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
 from shardsmith.core.batch import Ids
-from shardsmith.formats import FORMATS, foreign, litdata, litgpt, llmc, megatron, provenance
+from shardsmith.formats import FORMATS, foreign, format_of, provenance
 from shardsmith.formats.base import BY_EOS, INDEX_ROWS, Files, Format, Index, ShardFault, Stream, bad_index, wrong_width
 from shardsmith.sources.layout import Part, ReadOptions
 from shardsmith.sources.shards.edges import Edges, Flat, find_edges
@@ -40,25 +39,11 @@ class Binary:
 
     @property
     def may_be_chunked(self) -> bool:
-        return self.indexed and self.format == "datatrove"
-
-
-def format_of(files: Files) -> Format:
-    name = files["data"].name
-    if not name.endswith(".bin"):
-        return FORMATS["datatrove" if name.endswith(".ds") else "olmo"]
-    if "index" in files:
-        return FORMATS["megatron"]
-    head = files["data"].head(8)
-    if llmc.is_llmc(head):
-        return FORMATS["llmc"]
-    if head.startswith(litgpt.MAGIC):
-        return FORMATS["litgpt"]
-    return FORMATS["litdata" if litdata.is_chunk(files["data"], head) else "nanogpt"]
+        return self.indexed and FORMATS[self.format].shuffles_chunks
 
 
 def index_of(files: Files, shard: Binary, document: int, token: int) -> Index:
-    if shard.format == "litdata" and (read := FORMATS[shard.format].index):
+    if shard.stream.has_index and (read := FORMATS[shard.format].index):
         yield from read(files, replace(shard.stream, dtype=shard.dtype), document, token)
     elif "index" in files and (read := FORMATS[shard.format].index):
         yield from read(files, shard.stream, document, token)
@@ -73,16 +58,9 @@ def index_of(files: Files, shard: Binary, document: int, token: int) -> Index:
 def probe(files: Files, wanted: ReadOptions) -> tuple[Binary, list[Part]]:
     assert wanted.tokens
     data, kind, given = files["data"], format_of(files), wanted.tokens.input_dtype
-    if data.name.endswith(megatron.LABELS):
-        cause = "it is named like a GPT-NeoX label shard, and the shard of its tokens is not among the inputs"
-        raise ShardFault("label_shard", cause, "List that shard too. If this one holds text, rename it.")
-    label_dtype = None
-    if "label_index" in files or (data.name.endswith(".bin") and "mask" in files):
-        label_dtype = megatron.check_labels(files)
+    label_dtype = kind.check_files(files, wanted.tokens.ignore_index)
     if wanted.tokens.ignore_index:
         files = {role: file for role, file in files.items() if role not in ("index", "metadata", "provenance")}
-    elif kind.name == "nanogpt" and re.search(r"_(document|sentence)\.bin$", data.name):
-        raise bad_index("it is named like a Megatron shard, but has no .idx")
     stream = kind.describe(files)
     has_index = "index" in files or "provenance" in files
     if not (has_index or stream.start) and (header := wanted.tokens.header_bytes):
@@ -97,7 +75,7 @@ def probe(files: Files, wanted: ReadOptions) -> tuple[Binary, list[Part]]:
         foreign.refuse_other_format(sample.tobytes())
     likely = _likely_dtype(sample, payload, kind, wanted.size)
     dtype = stream.dtype or likely
-    indexed = has_index or bool(stream.row_length) or (kind.name == "litdata" and not wanted.tokens.ignore_index)
+    indexed = has_index or bool(stream.row_length) or (stream.has_index and not wanted.tokens.ignore_index)
     shard = Binary(kind.name, stream, dtype, payload // np.dtype(dtype).itemsize, indexed, label_dtype=label_dtype)
 
     parts = _divide(files, shard, wanted) if indexed else [Part(payload, tokens=shard.tokens)]
@@ -120,7 +98,7 @@ def probe(files: Files, wanted: ReadOptions) -> tuple[Binary, list[Part]]:
         cause = f"its name and its size suggest that it holds the labels of {files['labelled'].name}"
         raise ShardFault("label_shard", cause, "Leave it out. If it holds text, rename it.")
     if not indexed:
-        flat = Flat(files, kind.name, stream.start, shard.tokens, _as(sample, dtype))
+        flat = Flat(files, kind, stream.start, shard.tokens, _as(sample, dtype))
         shard = replace(shard, edges=find_edges(flat, wanted))
         if (grid := shard.edges.grid) and (wanted.tokens.windows or wanted.tokens.truncated_at == grid.length):
             shard = replace(shard, stream=replace(stream, row_length=grid.length), indexed=True, edges=Edges())
@@ -177,8 +155,8 @@ def _check_width(sample: Ids, shard: Binary, likely: str, wanted: ReadOptions) -
 
 def _divide(files: Files, shard: Binary, wanted: ReadOptions) -> list[Part]:
     """Go through the whole index, a piece at a time, and cut it into parts with about as many tokens."""
-    # A token stands for about four bytes of text. A gzipped index cannot be entered in the middle.
-    count = 1 if shard.format == "olmo" else max(round(4 * shard.tokens / wanted.part_bytes), 1)
+    # A token stands for about four bytes of text.
+    count = max(round(4 * shard.tokens / wanted.part_bytes), 1) if FORMATS[shard.format].index_is_seekable else 1
     step = shard.tokens // count + 1
     cuts = {0: 0}
     rows = token = 0

@@ -1,24 +1,27 @@
-"""Check that `datasets.load_dataset(OUTPUT)` loads exactly the shards of the manifest.
+"""Write and check the front matter of the card, by which `load_dataset(OUTPUT)` loads exactly the manifest's shards.
 
 The check reads the dataset card as `datasets` does, so it compares meaning and not wording. Prose, metadata such as
 a licence, further configs, and a glob that matches the right shards are no faults.
 """
 
+import json
 import posixpath
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 import yaml
 from fsspec.utils import glob_translate
 
 from shardsmith.core.errors import some_of
-from shardsmith.dataset import card
-from shardsmith.dataset.schema import CARD, Manifest
-from shardsmith.formats.base import ShardFault
+from shardsmith.formats import provenance
+from shardsmith.formats.base import Faults, Guide, ListedShard, Output, ShardFault, ShardSpec
 from shardsmith.storage import Location
 
+_CARD = "README.md"
 # `datasets` lets the keys of this file replace those of the card.
 _OVERRIDES = ".huggingface.yaml"
 # `load_dataset` refuses a folder that holds this file, which marks the output of `save_to_disk`.
@@ -62,29 +65,51 @@ class _WrongCard(Exception):
     """The message completes the sentence "`load_dataset` would not load this output, because ..."."""
 
 
-def card_faults(manifest: Manifest, folder: Location, shards_with_id: set[bool]) -> list[tuple[str, ShardFault]]:
-    """Return each fault with its file. `shards_with_id` says, for the shards that were read, whether they have `id`."""
-    if manifest.recipe.format != "parquet":
-        return []
-    faults = []
+def make_guide(output: Output) -> Guide:
+    # Shards are named one by one: a glob would also match those of an unfinished run, in another order.
+    # The features are stated, so that shards with and without `id` load together.
+    lines = ["---", "configs:", "- config_name: default", "  data_files:"]
+    for name, shards in _splits(output).items():
+        lines += [f"  - split: {name}", "    path:", *(f"    - {shard.path}" for shard in shards)]
+    lines += ["dataset_info:", f"  features: {json.dumps(_features(output.spec))}", "---", "\n"]
+    return Guide("", "For TRL's `SFTTrainer`, set `max_length=None` and leave `packing` off.", "\n".join(lines))
+
+
+def _splits(output: Output) -> dict[str, list[ListedShard]]:
+    """Return the shards of each split that has any, under the name that `datasets` gives the split."""
+    named = {"train": output.shards_of("train"), "validation": output.shards_of("val")}
+    return {name: shards for name, shards in named.items() if shards}
+
+
+def _features(spec: ShardSpec) -> list[dict[str, Any]]:
+    return [
+        {"name": field.name, "list": str(field.type.value_type)}
+        if pa.types.is_list(field.type)
+        else {"name": field.name, "dtype": str(field.type)}
+        for field in provenance.table_schema(spec)
+    ]
+
+
+def check_card(output: Output, _: dict[str, object], shards_with_id: set[bool]) -> tuple[Faults, list[str]]:
+    folder, faults = output.folder, []
     try:
         config, info = _default_config(_read_metadata(folder))
-        _check_splits(_files_by_split(config, folder), info, manifest)
-        _check_columns(config, info, manifest, shards_with_id)
+        _check_splits(_files_by_split(config, folder), info, output)
+        _check_columns(config, info, output, shards_with_id)
     except _WrongCard as error:
         cause = f"`load_dataset` would not load the shards of the manifest, because {error}"
         remedy = "Repeat the command that made this output, which writes the card anew."
         if (folder / _OVERRIDES).read():
             remedy += f" Also check {_OVERRIDES}, whose keys replace those of the card."
-        faults.append((CARD, ShardFault("bad_card", cause, remedy)))
+        faults.append((_CARD, ShardFault("bad_card", cause, remedy)))
     if (folder / _SAVED_STATE).read() is not None:
         cause = "`load_dataset` refuses a folder that holds this file, and takes it for the output of `save_to_disk`"
         faults.append((_SAVED_STATE, ShardFault("bad_card", cause, "Move it away.")))
-    return faults
+    return faults, []
 
 
 def _read_metadata(folder: Location) -> _Metadata:
-    text, overrides = (folder / CARD).read(), (folder / _OVERRIDES).read()
+    text, overrides = (folder / _CARD).read(), (folder / _OVERRIDES).read()
     if text is None and overrides is None:
         raise _WrongCard("the card is missing")
     try:
@@ -148,8 +173,8 @@ def _is_loaded(path: str, pattern: str) -> bool:
     return "parquet" in posixpath.basename(path).split(".")[1:] and not is_hidden
 
 
-def _check_splits(found: dict[str, list[str]], info: _Info, manifest: Manifest) -> None:
-    expected = card.splits(manifest)
+def _check_splits(found: dict[str, list[str]], info: _Info, output: Output) -> None:
+    expected = _splits(output)
     if found.keys() != expected.keys():
         raise _WrongCard(f"the card has the splits {some_of(found)}, and the manifest has {some_of(expected)}")
     for name, shards in expected.items():
@@ -168,7 +193,7 @@ def _check_splits(found: dict[str, list[str]], info: _Info, manifest: Manifest) 
         raise _WrongCard("the card's `dataset_info` states other splits or numbers of rows")
 
 
-def _check_columns(config: _Config, info: _Info, manifest: Manifest, shards_with_id: set[bool]) -> None:
+def _check_columns(config: _Config, info: _Info, output: Output, shards_with_id: set[bool]) -> None:
     if config.columns is not None or config.filters is not None:
         raise _WrongCard("the card's `columns` or `filters` leave data out")
     features = info.features if config.features is None else config.features
@@ -177,7 +202,7 @@ def _check_columns(config: _Config, info: _Info, manifest: Manifest, shards_with
             raise _WrongCard("the card states no features, and only some of the shards have the column `id`")
         return
     found = _types_by_name(features)
-    expected = _types_by_name(card.features(manifest, has_id=True in shards_with_id or "id" in found))
+    expected = _types_by_name(_features(replace(output.spec, has_id=True in shards_with_id or "id" in found)))
     if wrong := [name for name in expected | found if found.get(name) != expected.get(name)]:
         raise _WrongCard(f"the card's features differ from the shards' columns in {some_of(wrong)}")
 

@@ -1,23 +1,26 @@
-"""Check that Megatron's blend files name each shard of the manifest once, with its tokens as its weight.
+"""Write and check Megatron's blend files, which name each shard of the manifest once, with its tokens as its weight.
 
 A blend holds absolute paths, so the blend of an output that was moved or copied names another folder. That is a
 fault only if Megatron would find other files there.
 """
 
+import json
 import math
 import os
 from collections import Counter
+from itertools import chain
+from typing import Any
 
 import msgspec
 
 from shardsmith.core.digests import checksum
 from shardsmith.core.errors import ShardsmithError, redact, some_of
-from shardsmith.dataset.schema import Manifest, Shard, StoredFile
 from shardsmith.formats import provenance
-from shardsmith.formats.base import ShardFault
-from shardsmith.formats.megatron import BLEND, SPLIT_BLEND
+from shardsmith.formats.base import Faults, Guide, ListedShard, Output, ShardFault
 from shardsmith.storage import Location, for_each
 
+BLEND = "blend.txt"
+SPLIT_BLEND = "blend-per-split.json"
 _REWRITE = "Repeat the command that made this output, which writes the blend anew."
 
 
@@ -27,20 +30,31 @@ class _SplitBlends(msgspec.Struct):
     test: list[str | float] | None
 
 
-def check_blends(
-    manifest: Manifest, folder: Location, storage_options: dict[str, object]
-) -> tuple[list[tuple[str, ShardFault]], list[str]]:
-    """Return each fault with its file, and the notes."""
-    faults: list[tuple[str, ShardFault]] = []
-    notes: list[str] = []
-    if manifest.recipe.format != "megatron":
-        return faults, notes
+def make_guide(output: Output) -> Guide:
+    # A path with a space cannot stand in a blend.
+    root = f"{output.folder}/" if len(str(output.folder).split()) == 1 else ""
+    notes = [] if root else ["Megatron splits its blend file on spaces, so that lists paths from the output folder."]
+    # The weights are tokens, so that every token is as likely to be seen.
+    train, val = (
+        [(str(shard.tokens), root + shard.path.removesuffix(".bin")) for shard in output.shards_of(split)]
+        for split in ("train", "val")
+    )
+    files = {BLEND: "".join(f"{weight} {prefix}\n" for weight, prefix in train).encode(errors="surrogateescape")}
+    if not output.spec.recipe.is_split:
+        return Guide(f"Give Megatron-LM `--data-args-path {BLEND}` and a `--split`.", files=files, notes=notes)
+    splits = {"train": list(chain(*train)), "valid": list(chain(*val)) or None, "test": None}
+    files[SPLIT_BLEND] = json.dumps(splits, indent=1).encode()
+    return Guide(f"Give Megatron-LM `--per-split-data-args-path {SPLIT_BLEND}`.", files=files, notes=notes)
+
+
+def check_blends(output: Output, storage_options: dict[str, object], _: set[bool]) -> tuple[Faults, list[str]]:
+    folder, faults, notes = output.folder, [], []
     for name in BLEND, SPLIT_BLEND:
         data = (folder / name).read()
-        if data is None and name == SPLIT_BLEND and not manifest.recipe.is_split:
+        if data is None and name == SPLIT_BLEND and not output.spec.recipe.is_split:
             continue
         try:
-            for root, shards in _shards_by_root(name, data, manifest).items():
+            for root, shards in _shards_by_root(name, data, output).items():
                 if note := _check_root(root, shards, folder, storage_options):
                     notes.append(f"{name} {note}. A rerun writes it anew.")
         except ShardFault as fault:
@@ -52,7 +66,7 @@ def _wrong(cause: str) -> ShardFault:
     return ShardFault("bad_blend", cause, _REWRITE)
 
 
-def _shards_by_root(name: str, data: bytes | None, manifest: Manifest) -> dict[str, list[Shard]]:
+def _shards_by_root(name: str, data: bytes | None, output: Output) -> dict[str, list[ListedShard]]:
     """Check the shards and weights of a blend file, and group the shards by the folder that it puts them in."""
     if data is None:
         raise _wrong("the blend is missing")
@@ -64,14 +78,14 @@ def _shards_by_root(name: str, data: bytes | None, manifest: Manifest) -> dict[s
             raise _wrong(f"the blend is damaged ({error})") from None
         lists = {"train": stated.train, "val": stated.valid, "test": stated.test}
         blends = {split: list(map(str, words or [])) for split, words in lists.items()}
-    by_root: dict[str, list[Shard]] = {}
+    by_root: dict[str, list[ListedShard]] = {}
     for split, words in blends.items():
-        for root, shard in _match(words, [shard for shard in manifest.shards if shard.split == split], split):
+        for root, shard in _match(words, output.shards_of(split), split):
             by_root.setdefault(root, []).append(shard)
     return by_root
 
 
-def _match(words: list[str], shards: list[Shard], split: str) -> list[tuple[str, Shard]]:
+def _match(words: list[str], shards: list[ListedShard], split: str) -> list[tuple[str, ListedShard]]:
     """Return the shard that each prefix of a blend names, with the text that stands before the shard's own path."""
     weights, prefixes = _parse(words)
     by_name = {shard.path.removesuffix(".bin").rpartition("/")[2]: shard for shard in shards}
@@ -108,7 +122,9 @@ def _parse(words: list[str]) -> tuple[list[float], list[str]]:
         return [], words
 
 
-def _check_root(root: str, shards: list[Shard], folder: Location, storage_options: dict[str, object]) -> str | None:
+def _check_root(
+    root: str, shards: list[ListedShard], folder: Location, storage_options: dict[str, object]
+) -> str | None:
     """Raise a fault if Megatron would read other files under this root. Otherwise return a note, if one is due."""
     # A relative path starts at the output folder. A path with a space cannot stand in a blend.
     if root in ("", "./"):
@@ -131,7 +147,7 @@ def _check_root(root: str, shards: list[Shard], folder: Location, storage_option
     return f"names the copies of these shards in {shown}"
 
 
-def _holds(folder: Location, file: StoredFile) -> bool:
+def _holds(folder: Location, file: Any) -> bool:
     place = folder / file.path
     stat = place.files().get(place.path)
     return stat is not None and stat.size == file.bytes and checksum(place.chunks(file.bytes)) == file.checksum
