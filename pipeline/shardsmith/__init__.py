@@ -4,6 +4,7 @@ from shardsmith._version import __version__
 from shardsmith.api import doctor, migrate, pack, repair, report, run, show, tokenize, verify
 from shardsmith.core.errors import ConfigError, DataError, InternalError, ShardsmithError, StorageError
 from shardsmith.core.results import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
+from shardsmith.dataset import open_dataset
 from shardsmith.viewing.views import Report, Showing
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "__version__",
     "doctor",
     "migrate",
+    "open_dataset",
     "pack",
     "repair",
     "report",

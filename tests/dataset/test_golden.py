@@ -269,7 +269,7 @@ def test_the_shuffle_does_not_change_without_a_new_version(golden, tmp_path, mon
     assert sizes == (
         partitioning.WINDOW_TOKENS,
         partitioning._MOST_PILES,
-        shard_reader.BATCH_TOKENS,
+        shard_reader.BLOCK_TOKENS,
         parquet.GROUP_TOKENS,
     )
     for file, count in ("a", 400), ("b", 30), ("c", 30):

@@ -54,7 +54,7 @@ def one_tokenizer(monkeypatch):
 
     for module in job, verify:
         monkeypatch.setattr(module, "load", load_once)
-    monkeypatch.setattr(verify.DatasetReader, "frozen_tokenizer", lambda output: loaded[0])
+    monkeypatch.setattr(verify, "load_frozen", lambda output: loaded[0])
 
 
 @pytest.mark.usefixtures("one_tokenizer")

@@ -4,8 +4,8 @@ from shardsmith.chat.examination import Examination, examine
 from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.results import Diagnosis, SpecialTokens, Symptom
+from shardsmith.formats.base import id_bits
 from shardsmith.tokenizer import special, symptoms
-from shardsmith.tokenizer.backend import id_bits
 from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.files import model_config
 from shardsmith.tokenizer.loading import OpenedTokenizer, encoder_for, open_tokenizer

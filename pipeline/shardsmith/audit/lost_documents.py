@@ -17,8 +17,8 @@ from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import ManifestHeader, Shard
 from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.migration.decoding import decode_ids, strip_bos_eos
-from shardsmith.sources.reading import check_sums
 from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.frozen import load_frozen
 
 # The hash of a document whose content cannot be compared.
 _UNKNOWN = 0
@@ -95,8 +95,7 @@ def find_losses(
 
 def _read(output: DatasetReader, shard: Shard, as_rows: bool) -> Iterator[Batch]:
     output.require(shard.files)
-    check_sums(file := output.input(shard).held())
-    contents = ShardReader(file, output.head.recipe)
+    contents = ShardReader.checked(output.input(shard), output.head.recipe)
     for batch in contents.pieces() if as_rows else contents.documents():
         yield batch if batch.has(CHAT) else batch.with_column(CHAT, np.full(len(batch), shard.chat))
 
@@ -116,7 +115,7 @@ class _Hasher:
 
     @lazy
     def _encoder(self) -> Encoder:
-        return self._output.frozen_tokenizer()
+        return load_frozen(self._output)
 
     def hash(self, batches: Iterator[Batch]) -> Hashes:
         return _joined([self._hash(documents) for documents in batches])

@@ -16,7 +16,6 @@ from shardsmith.formats.base import ShardFault
 from shardsmith.shuffle.rng import is_held_out
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part
-from shardsmith.sources.reading import check_sums
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +30,11 @@ class PackedFlow(TokenFlow):
         return [replace(units[0], part=Part(file.stat.size, rows=sum(unit.part.rows or 0 for unit in units)), of=1)]
 
     def documents(self, unit: Unit, ledger: Ledger, worker: Worker = SERIAL) -> Iterator[tuple[Batch, Batch, float]]:
-        check_sums(unit.file)
-        contents = ShardReader(unit.file, self.recipe)
+        contents = ShardReader.checked(unit.file, self.recipe)
         left = count = (
-            np.count_nonzero(contents.origins["piece"].to_numpy() == 0)
+            np.count_nonzero(contents.provenance["piece"].to_numpy() == 0)
             if self.recipe.seq_len
-            else len(contents.origins)
+            else len(contents.provenance)
         )
         for documents in contents.documents():
             self._check(documents, unit.file.source in self.held_out)

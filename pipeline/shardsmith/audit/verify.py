@@ -23,7 +23,8 @@ from shardsmith.core.errors import ConfigError, DataError, redact
 from shardsmith.core.recipe import Recipe, TokenRows
 from shardsmith.core.results import Finding, Verification
 from shardsmith.dataset.card import as_output
-from shardsmith.dataset.frozen_tokenizer import tokenizer_fault, tokenizer_faults
+from shardsmith.dataset.damage import check_sums
+from shardsmith.dataset.folder_check import folder_faults
 from shardsmith.dataset.reader import DatasetReader, is_output, miscounted
 from shardsmith.dataset.schema import MANIFEST, TOKENIZER, ManifestHeader, Shard
 from shardsmith.dataset.shard_reader import REPACK
@@ -33,11 +34,11 @@ from shardsmith.formats.base import ShardFault
 from shardsmith.migration.migration_plan import MigrationPlan, original_config
 from shardsmith.sources.columns import ColumnError
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.reading import check_sums
 from shardsmith.sources.shards.grouping import is_token_file
 from shardsmith.storage import Location, for_each
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.files import model_config
+from shardsmith.tokenizer.frozen import load_frozen, tokenizer_fault, tokenizer_faults
 from shardsmith.tokenizer.loading import load
 
 # Re-encoded by default: a twentieth of a second's work, but something of every unit.
@@ -88,8 +89,8 @@ def _verify_foreign(config: VerifyConfig, report: Verification) -> None:
 
 def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verification) -> None:
     manifest = output.manifest
-    report.findings += [finding_of(path, fault) for path, fault in output.faults()]
-    encoder = output.frozen_tokenizer()
+    report.findings += [finding_of(path, fault) for path, fault in folder_faults(output)]
+    encoder = load_frozen(output)
     if config.tokenizer or any(getattr(config, name) is not None for name in _FRAMING):
         _compare(output, encoder, config, report)
     stated = manifest.recipe.token_rows or TokenRows()
@@ -100,15 +101,15 @@ def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verificati
         # A document at the limit has grown by its BOS and EOS, and a padded row by more.
         max_document_bytes=1 << 31,
     )
-    shards = output.whole_shards()
+    shards = [shard for shard in manifest.shards if all(map(output.has, shard.files))]
     flow = TokenFlow.of(encoder, recipe, original_config(manifest, config))
     if recipe.packing:
         held_out = frozenset(shard.path for shard in manifest.shards if shard.split == "val")
         from_text = manifest.recipe.token_rows is None
         flow = PackedFlow(encoder, recipe, turn_rules=flow.turn_rules, held_out=held_out, made_from_text=from_text)
-    seen = _inspect([file for _, file in shards], flow, config, report, output)
+    seen = _inspect(list(map(output.input, shards)), flow, config, report, output)
     faulty = {finding.shard for finding in report.findings}
-    for shard, _ in shards:
+    for shard in shards:
         if shard.path not in faulty:
             report.findings += [finding_of(MANIFEST, fault) for fault in _miscounts(shard, *seen[shard.path], recipe)]
     _check_tokenizer_files(output, encoder, config, report)

@@ -32,13 +32,12 @@ from shardsmith.dataset.schema import RECIPE_FILE, Parent, Record, UserOverrides
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.executors.selection import Executors
 from shardsmith.formats import FORMATS
-from shardsmith.formats.base import Output, ShardSpec
+from shardsmith.formats.base import Output, ShardSpec, id_bits
 from shardsmith.migration.converting import converting
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.splits import held_out_sources
 from shardsmith.steps.text_check import TextCheck
 from shardsmith.storage import Location
-from shardsmith.tokenizer.backend import id_bits
 from shardsmith.tokenizer.files.model_config import read_model, too_few_rows
 from shardsmith.tokenizer.loading import load
 

@@ -10,8 +10,8 @@ from shardsmith.dataset.budget import Account, Budget
 from shardsmith.dataset.catalog import Records
 from shardsmith.dataset.schema import FORMAT_VERSION, Input, Manifest, Parent, Shard, StoredFile, UserOverrides
 from shardsmith.dataset.writer import DatasetWriter
+from shardsmith.formats.base import id_bits
 from shardsmith.sources.discovery import InputFile
-from shardsmith.tokenizer.backend import id_bits
 from shardsmith.tokenizer.encoder import Encoder
 
 

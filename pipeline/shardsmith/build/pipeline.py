@@ -11,11 +11,12 @@ from shardsmith.core.batch import Batch
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
+from shardsmith.dataset.damage import check_sums
 from shardsmith.executors.task import SERIAL, Outcome, Task, Worker
 from shardsmith.formats import FORMATS
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part, ReadOptions
-from shardsmith.sources.reading import Layout, check_sums, probe, read
+from shardsmith.sources.reading import Layout, probe, read
 from shardsmith.steps import tokens
 from shardsmith.steps.conventions import Conventions
 from shardsmith.steps.roundtrip import check_roundtrip

@@ -1,8 +1,7 @@
-"""What one of our own shards holds, in any format, packed or not: pieces of documents, and where each came from."""
+"""Read one shard of an output, in any format: as stored rows, as pieces or as whole documents."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,214 +13,257 @@ from shardsmith.core.batch import ENDS, STARTS, Batch, Flags, Offsets, concatena
 from shardsmith.core.lazy import lazy
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
+from shardsmith.dataset.damage import check_sums, damaged, open_parquet
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardFault
 from shardsmith.formats.provenance import SEQ_LENGTHS
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.reading import damaged
-from shardsmith.sources.shards.documents import BATCH_TOKENS
 from shardsmith.steps.token_columns import PER_TOKEN, unpack
 
+Query = Mapping[str, Sequence[str | int | None]]
+"""For each column, the values of which a matching row has one."""
+
 REPACK = "Remove the shard, then repeat the `shardsmith pack` that made this output."
-DOCUMENT_KEY = ("origin", "source", "row")
-"""The pieces of a document agree in those of these columns that the shard has."""
+BLOCK_TOKENS = 1 << 20
+# The pieces of one document agree in those of these columns that the shard has.
+_DOCUMENT_KEY = ("origin", "source", "row")
 _TOKEN_COLUMNS = ("input_ids", *PER_TOKEN)
-_BUFFER_BYTES = 1 << 16
 
 
 class ShardReader:
-    """A stored row is a `sequence`. It holds one piece of a document, or several if it is packed.
+    """Reads only the parts of a shard that are asked for, and so checks no checksum. Threads may share it.
 
-        contents = ShardContents(output.input(shard), output.head.recipe)
-        piece = contents.piece(contents.piece_at(1_000_000))
+    A stored row is a *sequence*. It holds one *piece* of a document, or several if it is packed. Both are numbered in
+    stored order. A *block* is the rows that are read at once: a Parquet row group, or about `block_tokens` ids.
 
-    Pieces come as a `Batch` without padding, whose rows are those of `origins` and an `offset` in the shard.
-    A piece's `place` is its row in `origins`. Offsets count padding, as a trainer does.
-    Only what is asked for is read, so no checksum is checked.
+    Pieces come as a `Batch` without padding. Its columns are those of `provenance`, and the `offset` of the piece's
+    first token in the shard. Offsets count padding, as a trainer does.
     """
 
-    def __init__(self, file: InputFile, recipe: Recipe) -> None:
-        self._files, self._recipe = file.files, recipe
-        self._opened: pq.ParquetFile | None = None
-        self._last: tuple[int, Batch] | None = None
+    def __init__(self, file: InputFile, recipe: Recipe, block_tokens: int = BLOCK_TOKENS) -> None:
+        self.file, self._recipe, self._block_tokens = file, recipe, block_tokens
+        # A flat shard has a Parquet file beside it, with the columns that a Parquet shard holds itself.
+        self._is_flat = FORMATS[recipe.format].is_flat
+        self._table = file.files["provenance" if self._is_flat else "data"]
+        self._last_block: tuple[int, Batch] | None = None
+
+    @classmethod
+    def checked(cls, file: InputFile, recipe: Recipe) -> "ShardReader":
+        """Check the checksums of a shard that will be read whole, and open it."""
+        file = file.held()
+        check_sums(file)
+        return cls(file, recipe)
+
+    @property
+    def sequences(self) -> int:
+        return int(self._footer.num_rows)
+
+    @property
+    def blocks(self) -> int:
+        return len(self._block_starts[0]) - 1
+
+    @property
+    def nbytes(self) -> int:
+        """About the memory that the reader needs for `read_block`."""
+        return int(self._stored_columns.nbytes if self._is_flat else 0) + 10 * int(self._footer.serialized_size)
+
+    def find_row(self, sequence: int) -> tuple[int, int]:
+        """Return the block that holds a stored row, and the row's index in that block."""
+        first_rows = self._block_starts[0]
+        block = int(first_rows.searchsorted(sequence, "right")) - 1
+        return block, sequence - int(first_rows[block])
+
+    def read_block(self, block: int) -> Batch:
+        """Return stored rows with their padding and their columns, which are the same in every format."""
+        stored = self._read_stored(block, self._column_names)
+        if not (self._is_flat and self._recipe.seq_len):
+            return stored
+        lengths, pieces = stored.rows[SEQ_LENGTHS], stored.rows["row"]
+        last_lengths = lengths.flatten().to_numpy()[pc.list_value_length(lengths).to_numpy().cumsum() - 1]
+        is_padded = pc.list_value_length(lengths).to_numpy() > pc.list_value_length(pieces).to_numpy()
+        return replace(stored, attention=stored.between(np.zeros(len(stored), np.int64), last_lengths * is_padded))
 
     @lazy
-    def origins(self) -> pa.RecordBatch:
-        """For each piece, in stored order: its provenance columns and its `sequence`. No id is read."""
-        rows = self._provenance.drop_columns([n for n in ("tokens", SEQ_LENGTHS) if n in self._provenance.schema.names])
+    def provenance(self) -> pa.RecordBatch:
+        """For each piece, the columns that say where it came from, and its `sequence`. No id is read."""
+        rows = self._stored_columns
+        if self._is_flat:
+            rows = rows.drop_columns(["tokens"])
         if not self._recipe.seq_len:
             return rows.append_column("sequence", pa.array(np.arange(len(rows))))
-        columns = {name: rows[name].flatten() for name in rows.schema.names}
+        columns = {name: rows[name].flatten() for name in rows.schema.names if name != SEQ_LENGTHS}
         if any(not rows[name].offsets.equals(rows["row"].offsets) for name in columns):
             raise ShardFault("bad_pieces", "its provenance columns do not have one item for each piece", REPACK)
         return pa.record_batch(columns | {"sequence": pc.list_parent_indices(rows["row"])})
 
-    def some_origins(self, names: Collection[str]) -> pa.Table:
-        """Those of these provenance columns that it has, for each piece. No other is read."""
-        with self._parquet() as parquet:
-            rows = parquet.read([name for name in names if name in self._columns], use_threads=False)
-            if self._recipe.seq_len:
-                return pa.table({name: rows[name].combine_chunks().flatten() for name in rows.schema.names})
-            return rows
+    def find_documents(self, query: Query) -> Offsets:
+        """Return the first piece of each matching document. Only the columns of the query are read."""
+        if "piece" in self._column_names:
+            query = {**query, "piece": [0]}
+        with open_parquet(self._table, self._footer) as parquet:
+            rows = parquet.read([name for name in query if name in self._column_names], use_threads=False)
+        if self._recipe.seq_len:
+            rows = pa.table({name: rows[name].combine_chunks().flatten() for name in rows.schema.names})
+        return matching_rows(rows, query)
 
-    def piece(self, place: int) -> Batch:
-        block, at = self._block_of(place)
+    def document_pieces(self, piece: int) -> Offsets:
+        """Return all pieces of the document that this piece belongs to, in the document's order."""
+        rows = self.provenance
+        if "piece" not in rows.schema.names:
+            return np.array([piece])
+        pieces = matching_rows(
+            rows, {name: [rows[name][piece].as_py()] for name in _DOCUMENT_KEY if name in rows.schema.names}
+        )
+        return pieces[np.argsort(rows["piece"].take(pieces))]
+
+    def piece(self, piece: int) -> Batch:
+        block, at = self._block_of(piece)
         return block.slice(at, 1)
 
     def piece_at(self, offset: int) -> int:
-        """The place of the piece that holds this token, or that this padding follows."""
-        number = int(self._blocks[1].searchsorted(offset, "right")) - 1
-        block, _ = self._block_of(first := int(self._first_pieces[number]))
+        """Return the piece that holds the token at this offset, or that the padding at this offset follows."""
+        first = int(self._first_pieces[self._block_starts[1].searchsorted(offset, "right") - 1])
+        block, _ = self._block_of(first)
         return first + int(block.rows["offset"].to_numpy().searchsorted(offset, "right")) - 1
 
-    def lengths(self, places: Offsets) -> list[int]:
+    def lengths(self, pieces: Offsets) -> list[int]:
         if not self._recipe.seq_len:
-            return [int(block.lengths[at]) for block, at in map(self._block_of, places.tolist())]
+            return [int(block.lengths[at]) for block, at in map(self._block_of, pieces.tolist())]
         # Packed pieces lie all over the shard, so their ids are left unread.
-        sequences, lists = self._sequences[places], self._provenance[SEQ_LENGTHS]
-        items = lists.offsets.to_numpy()[sequences] + places - self._sequences.searchsorted(sequences)
+        sequences, lists = self._piece_rows[pieces], self._stored_columns[SEQ_LENGTHS]
+        items = lists.offsets.to_numpy()[sequences] + pieces - self._piece_rows.searchsorted(sequences)
         return list(lists.values.take(items).to_pylist())
 
-    def ends_row(self, place: int) -> bool:
-        return bool(place + 1 == len(self._sequences) or self._sequences[place + 1] != self._sequences[place])
+    def ends_row(self, piece: int) -> bool:
+        return bool(piece + 1 == len(self._piece_rows) or self._piece_rows[piece + 1] != self._piece_rows[piece])
 
     def pieces(self) -> Iterator[Batch]:
         """Yield all pieces, in stored order."""
-        return map(self._pieces, range(len(self._blocks[0]) - 1))
+        return map(self._read_pieces, range(self.blocks))
 
     def documents(self) -> Iterator[Batch]:
-        """Pieces joined again. A document has the `sequence` of its first piece, and comes when its last is read."""
-        stored = self.pieces()
-        if "piece" not in self.origins.schema.names:
-            yield from stored
+        """Yield each document as soon as its last piece is read. It has the `sequence` of its first piece."""
+        if "piece" not in self.provenance.schema.names:
+            yield from self.pieces()
             return
-        documents = self._document_numbers()
-        blocks = self._blocks[0].searchsorted(self._sequences, "right") - 1
-        due = np.zeros(len(documents), np.int64)
-        np.maximum.at(due, documents, blocks)
+        documents = _first_piece_of_each(self.provenance)
+        blocks = self._block_starts[0].searchsorted(self._piece_rows, "right") - 1
+        last_block = np.zeros(len(documents), np.int64)
+        np.maximum.at(last_block, documents, blocks)
         waiting = defaultdict(list)
-        for block, pieces in enumerate(stored):
-            own = documents[slice(*blocks.searchsorted([block, block + 1]))]
+        for block, pieces in enumerate(self.pieces()):
+            own = documents[self._first_pieces[block] : self._first_pieces[block + 1]]
             pieces = pieces.with_column("document", own)
-            for later in np.unique(due[own]).tolist():
-                waiting[later].append(pieces.take(np.flatnonzero(due[own] == later)))
+            for later in np.unique(last_block[own]).tolist():
+                waiting[later].append(pieces.take(np.flatnonzero(last_block[own] == later)))
             if block in waiting:
-                yield from _joined(concatenate(waiting.pop(block))).portions(BATCH_TOKENS)
-
-    def _document_numbers(self) -> Offsets:
-        """For each piece, the place of its document's first piece."""
-        origins = self.origins
-        keys = [name for name in DOCUMENT_KEY if name in origins.schema.names]
-        order = pc.sort_indices(origins, [(name, "ascending") for name in (*keys, "piece")]).to_numpy().astype(np.int64)
-        ordered = origins.take(order)
-        goes_on = [np.array(pc.equal(ordered[name][1:], ordered[name][:-1]), bool) for name in keys]
-        is_first = np.append(True, ~np.logical_and.reduce(goes_on))
-        firsts = np.flatnonzero(is_first)[is_first.cumsum() - 1]
-        wrong = ordered["piece"].to_numpy() != np.arange(len(order)) - firsts
-        wrong |= np.array(ordered[STARTS], bool) & ~is_first
-        wrong |= np.array(ordered[ENDS], bool) & ~np.append(is_first[1:], True)
-        if wrong.any():
-            piece = ordered.slice(wrong.argmax(), 1).to_pylist()[0]
-            cause = f"a piece of {piece['source']}, row {piece['row']:,}, is missing or repeated"
-            raise ShardFault("bad_pieces", cause, REPACK, piece["sequence"])
-        numbers = np.empty(len(order), np.int64)
-        numbers[order] = order[firsts]
-        return numbers
-
-    @contextmanager
-    def _parquet(self) -> Iterator[pq.ParquetFile]:
-        file = self._files.get("provenance", self._files["data"])
-        try:
-            # It reads by ranges and holds nothing open, so it need not be closed.
-            self._opened = self._opened or pq.ParquetFile(file.location.open(file.size, _BUFFER_BYTES))
-            yield self._opened
-        except (pa.ArrowException, OSError):
-            raise damaged(f"{file.name} is damaged", "unreadable") from None
+                yield from _join_pieces(concatenate(waiting.pop(block))).portions(BLOCK_TOKENS)
 
     @lazy
-    def _columns(self) -> list[str]:
-        with self._parquet() as parquet:
+    def _footer(self) -> pq.FileMetaData:
+        with open_parquet(self._table) as parquet:
+            return parquet.metadata
+
+    @lazy
+    def _column_names(self) -> list[str]:
+        with open_parquet(self._table, self._footer) as parquet:
             return list(parquet.schema_arrow.names)
 
     @lazy
-    def _provenance(self) -> pa.RecordBatch:
-        with self._parquet() as parquet:
-            names = [name for name in self._columns if name not in _TOKEN_COLUMNS]
+    def _stored_columns(self) -> pa.RecordBatch:
+        """For each stored row, every column but those that have a value for each token."""
+        with open_parquet(self._table, self._footer) as parquet:
+            names = [name for name in self._column_names if name not in _TOKEN_COLUMNS]
             return pa.concat_batches(parquet.read(names, use_threads=False).to_batches())
 
     @lazy
-    def _sequences(self) -> Offsets:
-        return np.asarray(self.origins["sequence"], np.int64)
+    def _piece_rows(self) -> Offsets:
+        return np.asarray(self.provenance["sequence"], np.int64)
 
     @lazy
-    def _blocks(self) -> tuple[Offsets, Offsets]:
-        """The row and the token at which each block starts, and the ends. A block is read at once."""
-        if FORMATS[self._recipe.format].is_flat:
-            offsets = offsets_of(self._provenance["tokens"].to_numpy())
-            return (rows := portion_bounds(offsets, BATCH_TOKENS)), offsets[rows]
-        with self._parquet() as parquet:
-            groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+    def _block_starts(self) -> tuple[Offsets, Offsets]:
+        """The row and the token at which each block starts, followed by the shard's totals."""
+        if self._is_flat:
+            offsets = offsets_of(self._stored_columns["tokens"].to_numpy())
+            rows = portion_bounds(offsets, self._block_tokens)
+            return rows, offsets[rows]
+        groups = list(map(self._footer.row_group, range(self._footer.num_row_groups)))
         return offsets_of([each.num_rows for each in groups]), offsets_of([g.column(0).num_values for g in groups])
 
     @lazy
     def _first_pieces(self) -> Offsets:
-        """The place at which each block starts, and the end."""
-        return self._sequences.searchsorted(self._blocks[0])
-
-    def _block_of(self, place: int) -> tuple[Batch, int]:
-        """The pieces that are read with this one, and its place among them. The last block is kept."""
-        number = int(self._first_pieces.searchsorted(place, "right")) - 1
-        if not self._last or self._last[0] != number:
-            self._last = number, self._pieces(number)
-        return self._last[1], place - int(self._first_pieces[number])
-
-    def _stored(self, block: int) -> Batch:
-        (first, stop), (start, end) = (bounds[block : block + 2].tolist() for bounds in self._blocks)
-        rows = self._provenance.slice(first, stop - first)
-        if not FORMATS[self._recipe.format].is_flat:
-            with self._parquet() as parquet:
-                names = [name for name in self._columns if name in _TOKEN_COLUMNS]
-                lists = pa.concat_batches(parquet.read_row_group(block, names, use_threads=False).to_batches())
-            return replace(_unpacked(lists, first), rows=rows)
-        dtype = np.dtype(self._recipe.dtype)
-        ids = self._files["data"].array(dtype, self._header_bytes + start * dtype.itemsize, end - start)
-        mask = self._files["mask"].array(np.uint8, start, end - start) != 0 if "mask" in self._files else None
-        return Batch(rows, ids, offsets_of(rows["tokens"].to_numpy()), mask)
+        """The piece at which each block starts, followed by the number of pieces."""
+        return self._piece_rows.searchsorted(self._block_starts[0])
 
     @lazy
     def _header_bytes(self) -> int:
-        return FORMATS[self._recipe.format].describe(self._files).start
+        return FORMATS[self._recipe.format].describe(self.file.files).start
 
-    def _pieces(self, block: int) -> Batch:
-        stored, (rows, tokens) = self._stored(block), self._blocks
+    def _block_of(self, piece: int) -> tuple[Batch, int]:
+        """Return the pieces of the block that holds this piece, and its index among them."""
+        number = int(self._first_pieces.searchsorted(piece, "right")) - 1
+        last = self._last_block
+        if last is None or last[0] != number:
+            last = self._last_block = number, self._read_pieces(number)
+        return last[1], piece - int(self._first_pieces[number])
+
+    def _read_stored(self, block: int, names: Sequence[str]) -> Batch:
+        """Return the stored rows of a block, with at least those of these columns that the shard has."""
+        (first, stop), (start, end) = (starts[block : block + 2].tolist() for starts in self._block_starts)
+        if not self._is_flat:
+            with open_parquet(self._table, self._footer) as parquet:
+                names = [name for name in self._column_names if name in names]
+                rows = pa.concat_batches(parquet.read_row_group(block, names, use_threads=False).to_batches())
+            return _unpack_tokens(rows, first)
+        rows, dtype, files = (
+            self._stored_columns.slice(first, stop - first),
+            np.dtype(self._recipe.dtype),
+            self.file.files,
+        )
+        ids = files["data"].array(dtype, self._header_bytes + start * dtype.itemsize, end - start)
+        mask = files["mask"].array(np.uint8, start, end - start) != 0 if "mask" in files else None
+        return Batch(rows.drop_columns(["tokens"]), ids, offsets_of(rows["tokens"].to_numpy()), mask)
+
+    def _read_pieces(self, block: int) -> Batch:
+        stored = self._read_stored(block, (*_TOKEN_COLUMNS, SEQ_LENGTHS))
+        first_row, first_token = (int(starts[block]) for starts in self._block_starts)
         first, stop = self._first_pieces[block : block + 2].tolist()
-        owners = self._sequences[first:stop] - rows[block]
-        starts = stored.offsets[:-1]
+        starts, content = stored.offsets[:-1], stored.attention
         if self._recipe.seq_len:
-            starts, lengths, content = _divided(stored, owners, self._recipe, int(rows[block]))
+            owners = self._piece_rows[first:stop] - first_row
+            starts, lengths, content = _divide_packed(stored, owners, self._recipe, first_row)
+        if content is not None:
             stored = replace(stored, attention=None).keep_tokens(content)
-        else:
-            if stored.attention is not None:
-                stored = replace(stored, attention=None).keep_tokens(stored.attention)
-            lengths = stored.lengths
-        origins = self.origins.slice(first, stop - first).append_column("offset", pa.array(starts + tokens[block]))
-        return Batch(origins, stored.ids, offsets_of(lengths), stored.mask)
+        rows = self.provenance.slice(first, stop - first).append_column("offset", pa.array(starts + first_token))
+        return Batch(rows, stored.ids, offsets_of(lengths) if self._recipe.seq_len else stored.offsets, stored.mask)
 
 
-def _unpacked(lists: pa.RecordBatch, first: int) -> Batch:
-    place = {"source": pa.repeat("", len(lists)), "row": np.arange(first, first + len(lists))}
+def matching_rows(rows: pa.Table | pa.RecordBatch, query: Query) -> Offsets:
+    if not query.keys() <= set(rows.schema.names):
+        return np.empty(0, np.int64)
+    matches = np.ones(len(rows), bool)
+    for name, values in query.items():
+        matches &= np.asarray(pc.is_in(rows[name], pa.array(values)))
+    return np.flatnonzero(matches)
+
+
+def _unpack_tokens(rows: pa.RecordBatch, first_row: int) -> Batch:
+    """Move the token columns of Parquet rows into the arrays of a batch, and check that they agree."""
+    lists = {name: rows[name] for name in rows.schema.names if name in _TOKEN_COLUMNS}
+    where = {"source": pa.repeat("", len(rows)), "row": np.arange(first_row, first_row + len(rows))}
     ledger = Ledger()
-    batch = unpack(
-        Batch.of_rows(pa.record_batch(dict(zip(lists.schema.names, lists.columns, strict=True)) | place)), ledger
-    )
+    batch = unpack(Batch.of_rows(pa.record_batch(lists | where)), ledger)
     if rejects := ledger.settle().rejects:
         reject = rejects.slice(0, 1).to_pylist()[0]
         raise damaged(f"in its row {reject['row']:,}, {reject['detail']}", reject["reason"])
-    return batch
+    return replace(batch, rows=rows.drop_columns(list(lists)))
 
 
-def _divided(stored: Batch, owners: Offsets, recipe: Recipe, first: int) -> tuple[Offsets, Offsets, Flags]:
-    """Where the pieces of packed rows start, how long they are, and which ids are no padding."""
+def _divide_packed(stored: Batch, owners: Offsets, recipe: Recipe, first: int) -> tuple[Offsets, Offsets, Flags]:
+    """Return where the pieces of packed rows start, how long they are, and which ids are no padding.
+
+    `owners` has the row of each piece, counted from the row `first` of the shard.
+    """
 
     def refuse(kind: str, cause: str, rows: Offsets) -> None:
         if len(rows):
@@ -251,7 +293,27 @@ def _divided(stored: Batch, owners: Offsets, recipe: Recipe, first: int) -> tupl
     return bounds[:-1][is_piece], lengths[is_piece], content
 
 
-def _joined(pieces: Batch) -> Batch:
+def _first_piece_of_each(rows: pa.RecordBatch) -> Offsets:
+    """For each piece, find the first piece of its document. Fail if a document lacks a piece or has one twice."""
+    keys = [name for name in _DOCUMENT_KEY if name in rows.schema.names]
+    order = pc.sort_indices(rows, [(name, "ascending") for name in (*keys, "piece")]).to_numpy().astype(np.int64)
+    ordered = rows.take(order)
+    goes_on = [np.array(pc.equal(ordered[name][1:], ordered[name][:-1]), bool) for name in keys]
+    is_first = np.append(True, ~np.logical_and.reduce(goes_on))
+    firsts = np.flatnonzero(is_first)[is_first.cumsum() - 1]
+    wrong = ordered["piece"].to_numpy() != np.arange(len(order)) - firsts
+    wrong |= np.array(ordered[STARTS], bool) & ~is_first
+    wrong |= np.array(ordered[ENDS], bool) & ~np.append(is_first[1:], True)
+    if wrong.any():
+        piece = ordered.slice(wrong.argmax(), 1).to_pylist()[0]
+        cause = f"a piece of {piece['source']}, row {piece['row']:,}, is missing or repeated"
+        raise ShardFault("bad_pieces", cause, REPACK, piece["sequence"])
+    numbers = np.empty(len(order), np.int64)
+    numbers[order] = order[firsts]
+    return numbers
+
+
+def _join_pieces(pieces: Batch) -> Batch:
     pieces = pieces.take(np.lexsort([pieces.rows[name].to_numpy() for name in ("piece", "document")]))
     bounds = np.append(np.flatnonzero(pieces.rows["piece"].to_numpy() == 0), len(pieces))
     rows = pieces.rows.take(bounds[:-1]).drop_columns(["piece", "document"])

@@ -13,7 +13,6 @@ from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, Shardsmi
 from shardsmith.core.recipe import Recipe
 from shardsmith.dataset import card
 from shardsmith.dataset.catalog import Listing
-from shardsmith.dataset.frozen_tokenizer import DIGESTS, digests_file
 from shardsmith.dataset.lease import hold_lease
 from shardsmith.dataset.schema import (
     CARD,
@@ -39,6 +38,7 @@ from shardsmith.dataset.serialization import as_json, bundle_pieces, bundled, ma
 from shardsmith.formats import FORMATS
 from shardsmith.storage import SCRATCH_PREFIX, Location, for_each, is_scratch, scratch_name
 from shardsmith.tokenizer.files.fetching import FILE_NAMES, TEMPLATE_FILES
+from shardsmith.tokenizer.frozen import DIGESTS, digests_file
 
 _Kind = TypeVar("_Kind", bound=Versioned)
 _OWN_FOLDERS = {TOKENIZER, PENDING, "shards", "rejects", "repairs", "records"}

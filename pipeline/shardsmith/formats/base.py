@@ -21,6 +21,10 @@ INDEX_ROWS = 1 << 16
 BY_EOS = "If every document ends in EOS, `repair --ignore-index` finds them without the index."
 
 
+def id_bits(vocabulary_size: int) -> int:
+    return 16 if vocabulary_size <= 1 << 16 else 32
+
+
 class ShardFault(DataError):
     """A shard's files contradict each other or their content."""
 

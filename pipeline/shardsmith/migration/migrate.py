@@ -25,6 +25,7 @@ from shardsmith.migration.migration_plan import MigrationPlan
 from shardsmith.migration.rewriting import Earlier, NeedsSource
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
+from shardsmith.tokenizer.frozen import load_frozen
 
 # Such an input counts as changed, so that a run does it again once the source is back.
 _WITHOUT_SOURCE = " migrated without it"
@@ -33,15 +34,13 @@ _WITHOUT_SOURCE = " migrated without it"
 def migrate(config: MigrateConfig) -> Comparison | Migration:
     started = time.monotonic()
     folder = Location.of(config.inputs[0], config.output_storage_options)
-    if len(config.inputs) > 1 or not is_output(folder):
-        raise ConfigError(
-            f"{folder} is not one output of shardsmith. For other tools' shards, use "
-            "`shardsmith repair INPUT -o OUTPUT -t NEW --from-tokenizer OLD`."
-        )
-    old = DatasetReader(folder)
+    advice = "For other tools' shards, use `shardsmith repair INPUT -o OUTPUT -t NEW --from-tokenizer OLD`."
+    if len(config.inputs) > 1:
+        raise ConfigError(f"`migrate` takes one output of shardsmith at a time. {advice}")
+    old = DatasetReader(folder, advice)
     if config.output:
         old.refuse_packed("migrate -o")
-    plan = MigrationPlan(old, old.frozen_tokenizer(), config)
+    plan = MigrationPlan(old, load_frozen(old), config)
     comparison = plan.comparison(with_estimate=not (config.output or old.head.recipe.packing))
     if not config.output:
         comparison.seconds = round(time.monotonic() - started, 3)

@@ -14,6 +14,7 @@ from shardsmith.build.pipeline import Flow, Unit
 from shardsmith.core.batch import Batch, Flags, Ids, in_row_order, raw_bytes
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import REJECT_SCHEMA, Ledger
+from shardsmith.dataset.damage import check_sums
 from shardsmith.dataset.schema import Record
 from shardsmith.executors.task import SERIAL, Worker
 from shardsmith.migration.affected import AffectedRowFinder
@@ -24,7 +25,7 @@ from shardsmith.migration.verdict import Judgement
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part
-from shardsmith.sources.reading import Layout, check_sums, check_unchanged, probe, read
+from shardsmith.sources.reading import Layout, check_unchanged, probe, read
 from shardsmith.steps import tokens
 
 # No tokenizer or template changes these.

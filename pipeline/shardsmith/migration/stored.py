@@ -9,7 +9,6 @@ from shardsmith.core.batch import CHAT, Batch
 from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.reading import check_sums
 from shardsmith.sources.shards.documents import BATCH_TOKENS
 
 _CARRIED = ("source", "row", "id", "exact")
@@ -17,10 +16,9 @@ _CARRIED = ("source", "row", "id", "exact")
 
 def stored_documents(file: InputFile, recipe: Recipe) -> Iterator[tuple[Batch, float]]:
     """Each batch comes with about the share of the shard that is then read."""
-    check_sums(file := file.held())
-    contents = ShardReader(file, recipe)
+    contents = ShardReader.checked(file, recipe)
     # A Parquet row group may hold more than a batch should.
     for batch in (part for documents in contents.documents() for part in documents.portions(BATCH_TOKENS)):
-        share = (batch.rows["sequence"][-1].as_py() + 1) / len(contents.origins)
+        share = (batch.rows["sequence"][-1].as_py() + 1) / len(contents.provenance)
         batch = replace(batch, rows=batch.rows.select(list(filter(batch.has, _CARRIED))))
         yield batch.with_column(CHAT, np.ones(len(batch), bool)) if file.is_chat else replace(batch, mask=None), share

@@ -8,10 +8,10 @@ import msgspec
 from shardsmith.build.unit_task import no_room_for_masks
 from shardsmith.config.commands import PackConfig
 from shardsmith.config.options import FormatName
-from shardsmith.core.errors import ConfigError, DataError, some_of
+from shardsmith.core.errors import ConfigError, some_of
 from shardsmith.core.recipe import PackRecipe, TokenRows
 from shardsmith.dataset.lineage import inputs_digest
-from shardsmith.dataset.reader import DatasetReader, is_output, overlap
+from shardsmith.dataset.reader import DatasetReader, overlap
 from shardsmith.dataset.schema import TOKENIZER
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
@@ -19,6 +19,7 @@ from shardsmith.packing.duplicates import refuse_duplicates
 from shardsmith.shuffle.partitioning import SHUFFLE_VERSION, InputShard
 from shardsmith.storage import Location
 from shardsmith.tokenizer.encoder import Spec
+from shardsmith.tokenizer.frozen import load_frozen
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def examine(config: PackConfig, target: Location) -> Packable:
     if not config.allow_duplicates:
         refuse_duplicates(outputs)
     kind, heads = FORMATS[name], [output.head for output in outputs]
-    tokenizer = lead.frozen_tokenizer(config.pad).spec
+    tokenizer = load_frozen(lead, config.pad).spec
     sources = [
         InputShard(output.input(shard), output.head.recipe, origin, shard.documents, shard.tokens)
         for origin, output in enumerate(outputs)
@@ -73,19 +74,11 @@ def examine(config: PackConfig, target: Location) -> Packable:
 
 
 def _open(folder: Location, target: Location) -> DatasetReader:
-    if not is_output(folder):
-        raise ConfigError(
-            f"{folder} is not an output of shardsmith. Give the folder that holds manifest.json. "
-            "Text goes through `shardsmith run` first, and other tools' shards through `shardsmith repair`."
-        )
+    output = DatasetReader(folder)
     if overlap(folder, target):
         raise ConfigError(f"The packed output must lie outside {folder}, which stays as it is. Choose another folder.")
-    output = DatasetReader(folder)
-    output.refuse_packed("pack")
-    output.refuse_later_keys()
-    output.require(output.manifest.shard_files)
-    if faults := output.manifest_faults():
-        raise DataError(f"Cannot pack {folder}, whose manifest is damaged: {faults[0]}")
+    output.require_usable_by("pack")
+    output.check_counts()
     return output
 
 

@@ -11,13 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from shardsmith.core.errors import ConfigError, DataError
+from shardsmith.core.errors import ConfigError
 from shardsmith.core.recipe import Recipe
+from shardsmith.dataset.damage import explain_damage
 from shardsmith.dataset.document_hashes import hash_documents, shards_by_source
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import Input, Shard
 from shardsmith.dataset.shard_reader import ShardReader
-from shardsmith.sources.reading import check_sums
 from shardsmith.storage import for_each
 
 _REMEDY = "Leave one of them out, or add --allow-duplicates to pack those documents twice."
@@ -103,7 +103,7 @@ def _sample(file: _File, recipes: list[Recipe]) -> None:
     for shard in file.shards:
         stored = file.output.input(shard).held()
         contents = ShardReader(stored, recipe)
-        try:
+        with explain_damage(stored):
             if recipe.max_length and not file.pieces:
                 file.pieces = hash_documents(next(contents.pieces()).slice(0, _SAMPLE_DOCUMENTS), recipes).tolist()
             for documents in contents.documents():
@@ -111,13 +111,6 @@ def _sample(file: _File, recipes: list[Recipe]) -> None:
                 file.documents += hash_documents(wanted, recipes).tolist()
                 if len(file.documents) == _SAMPLE_DOCUMENTS:
                     return
-        except Exception:
-            # Only a part of the shard was read, so its checksum is still unchecked. Damage can show as any error.
-            try:
-                check_sums(stored)
-            except DataError as error:
-                raise DataError(f"Cannot pack {stored.location}: {error}") from None
-            raise
 
 
 def _pairs(files: list[_File]) -> Iterator[tuple[_File, _File]]:

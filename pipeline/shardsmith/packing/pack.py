@@ -13,7 +13,6 @@ from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, Shardsmi
 from shardsmith.core.results import Packing, SplitCounts, total
 from shardsmith.dataset import card
 from shardsmith.dataset.catalog import explain_scratch_errors
-from shardsmith.dataset.frozen_tokenizer import DIGESTS
 from shardsmith.dataset.schema import (
     CARD,
     FORMAT_VERSION,
@@ -34,6 +33,7 @@ from shardsmith.shuffle import partitioning
 from shardsmith.shuffle.map_stage import MapTask
 from shardsmith.shuffle.spill import Spills
 from shardsmith.storage import Location
+from shardsmith.tokenizer.frozen import DIGESTS
 
 
 @explain_scratch_errors()

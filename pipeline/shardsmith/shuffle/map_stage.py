@@ -11,13 +11,14 @@ from shardsmith.config.options import Split
 from shardsmith.core.batch import CHAT, Batch, Flags, Offsets, concatenate, offsets_of
 from shardsmith.core.errors import DataError
 from shardsmith.core.recipe import PackRecipe
+from shardsmith.dataset.damage import check_sums, damaged
 from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.executors.task import Task, Worker
 from shardsmith.formats import provenance
 from shardsmith.shuffle.partitioning import InputShard, MapUnit
 from shardsmith.shuffle.rng import is_held_out, permutation, random_bits
 from shardsmith.shuffle.spill import CARRIED, SEGMENT, Segments, Spills
-from shardsmith.sources.reading import check_sums, check_unchanged, damaged
+from shardsmith.sources.reading import check_unchanged
 
 _SPILLS_OF_HAND = 1 << 20
 

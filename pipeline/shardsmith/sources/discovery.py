@@ -16,6 +16,7 @@ from shardsmith.formats.base import File, Files
 from shardsmith.sources.shards import grouping
 from shardsmith.sources.tables import TableFinder
 from shardsmith.storage import Location, Stat
+from shardsmith.storage.location import SMALL_FILE_BYTES
 
 DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?|bin|ds|npy))+$", re.IGNORECASE)
 _MARKER_FILE = re.compile(r"_(common_)?metadata|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini", re.IGNORECASE)
@@ -57,10 +58,10 @@ class InputFile:
     def files(self) -> Files:
         return {"data": File(self.location, self.stat), **self.sides}
 
-    def held(self) -> "InputFile":
+    def held(self, most_bytes: int = SMALL_FILE_BYTES) -> "InputFile":
         """With its small files in memory, for a reader that would make several requests for each."""
-        sides = {role: File(side.location.cache_if_small(side.size), side.stat) for role, side in self.sides.items()}
-        return replace(self, location=self.location.cache_if_small(self.stat.size), sides=sides)
+        files = {role: File(f.location.cache_if_small(f.size, most_bytes), f.stat) for role, f in self.files.items()}
+        return replace(self, location=files.pop("data").location, sides=files)
 
     @property
     def fingerprint(self) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.core.batch import Batch
-from shardsmith.core.digests import checksum, digest
+from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError
 from shardsmith.formats.base import ShardFault
 from shardsmith.sources import arrow, jsonl, parquet
@@ -85,19 +85,6 @@ def probe(file: InputFile, wanted: ReadOptions) -> tuple[Layout, list[Part]]:
         None,
         columns.needs_template or not {"labels", *LOSS_MASKS}.isdisjoint(columns.others),
     ), parts
-
-
-def check_sums(file: InputFile) -> None:
-    """A flipped bit in a shard of ours must not pass, or be given a new checksum."""
-    for each in file.files.values():
-        expected = file.checksums.get(each.name)
-        if expected is not None and checksum(each.location.chunks(each.size)) != expected:
-            raise damaged(f"{each.name} does not have the checksum that the manifest lists")
-
-
-def damaged(cause: str, kind: str = "checksum_mismatch") -> ShardFault:
-    remedy = "Remove the file if it is there, then repeat the `run`, `repair` or `pack` that made this output."
-    return ShardFault(kind, cause, remedy)
 
 
 def read(

@@ -29,7 +29,7 @@ from shardsmith.storage.scratch import ScratchFile, remove_abandoned, scratch_na
 _Made = TypeVar("_Made")
 
 _CREATE_TRIES = 3
-_SMALL_FILE_BYTES = 256 << 10
+SMALL_FILE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,9 +168,9 @@ class Location:
         buffer[: len(data)] = data
         return len(data)
 
-    def cache_if_small(self, size: int) -> "Location":
+    def cache_if_small(self, size: int, most_bytes: int = SMALL_FILE_BYTES) -> "Location":
         """Fetch a small file once, and return a location that reads it from memory. A large file is left alone."""
-        return _CachedLocation(self.fs, self.path, self.read_range(0, size)) if 0 < size <= _SMALL_FILE_BYTES else self
+        return _CachedLocation(self.fs, self.path, self.read_range(0, size)) if 0 < size <= most_bytes else self
 
     def chunks(self, size: int) -> Iterator[bytes]:
         """Yield the whole file in chunks. A local chunk fits the CPU's cache, and a remote one is worth a request."""

@@ -18,10 +18,6 @@ MAX_ID = (1 << 24) - 1
 """Tables are indexed by id, so an absurd id is refused before it costs gigabytes."""
 
 
-def id_bits(size: int) -> int:
-    return 16 if size <= 1 << 16 else 32
-
-
 class Backend(Protocol):
     """A loaded tokenizer, as either `tokenizers` or tiktoken provides it."""
 

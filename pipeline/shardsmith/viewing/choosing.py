@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from shardsmith.config.commands import ShowConfig
 from shardsmith.core.errors import ConfigError, did_you_mean, redact, some_of
-from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.damage import explain_damage
+from shardsmith.dataset.reader import DatasetReader, as_input
 from shardsmith.dataset.schema import Manifest, first_row_of
+from shardsmith.dataset.shard_reader import Query, ShardReader
 from shardsmith.storage import for_each
 from shardsmith.viewing.escaping import counted
-from shardsmith.viewing.shards import OpenShard
-from shardsmith.viewing.tables import ReadOptions
 
 # Remote shards that are searched at a time.
 _WAVE = 32
@@ -25,7 +25,7 @@ _WAVE = 32
 class Chosen(NamedTuple):
     place: int
     """Of the shard in the manifest."""
-    shard: OpenShard
+    shard: ShardReader
     piece: int
     offset: int | None = None
     """Of the token to mark, in the shard."""
@@ -49,10 +49,10 @@ def sources_named(names: list[str], known: Collection[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def wanted_by(config: ShowConfig, sources: list[str]) -> ReadOptions:
+def wanted_by(config: ShowConfig, sources: list[str]) -> Query:
     if re.search("[\ud800-\udfff]", config.id or ""):
         raise ConfigError(f"--id {config.id!r} is not UTF-8, and every stored id is. Check the spelling.")
-    values: ReadOptions = {"source": sources, "row": [config.row], "id": [config.id]}
+    values: Query = {"source": sources, "row": [config.row], "id": [config.id]}
     return {name: value for name, value in values.items() if value and value != [None]}
 
 
@@ -114,8 +114,15 @@ def _shards_of(manifest: Manifest, sources: set[str], row: int | None) -> set[in
     return found
 
 
-def _open(output: DatasetReader, place: int) -> OpenShard:
-    return OpenShard(output.folder, output.manifest.shards[place], output.manifest.recipe)
+def _open(output: DatasetReader, place: int) -> ShardReader:
+    return ShardReader(as_input(output.folder, output.manifest.shards[place]), output.manifest.recipe)
+
+
+def _find(output: DatasetReader, place: int, query: Query) -> tuple[ShardReader, list[int]]:
+    """Open a shard, and return it with the first piece of each matching document."""
+    shard = _open(output, place)
+    with explain_damage(shard.file):
+        return shard, shard.find_documents(query).tolist()
 
 
 def _at_offset(output: DatasetReader, places: list[int], offset: int, name: str | None) -> Chosen:
@@ -130,33 +137,31 @@ def _at_offset(output: DatasetReader, places: list[int], offset: int, name: str 
         )
     at = bisect_right(starts, offset) - 1
     shard, offset = _open(output, places[at]), offset - starts[at]
-    with shard.suspected():
+    with explain_damage(shard.file):
         return Chosen(places[at], shard, shard.piece_at(offset), offset)
 
 
 def _at_random(output: DatasetReader, places: list[int], count: int, seeded: random.Random) -> list[Chosen]:
     """Every document is as likely, whatever the size of its shard."""
     starts = [0, *accumulate(output.manifest.shards[place].documents for place in places)]
-    opened = cache(lambda place: (shard := _open(output, place), shard.first_pieces({})))
+    opened = cache(lambda place: _find(output, place, {}))
     chosen = []
     for number in sorted(seeded.sample(range(starts[-1]), min(count, starts[-1]))):
         at = bisect_right(starts, number) - 1
         shard, firsts = opened(places[at])
-        with shard.suspected():
-            chosen.append(Chosen(places[at], shard, int(firsts[number - starts[at]])))
+        with explain_damage(shard.file):
+            chosen.append(Chosen(places[at], shard, firsts[number - starts[at]]))
     return chosen
 
 
 def _search(
-    output: DatasetReader, places: list[int], wanted: ReadOptions, most: int, seeded: random.Random | None
+    output: DatasetReader, places: list[int], wanted: Query, most: int, seeded: random.Random | None
 ) -> Iterator[Chosen]:
-    def look(place: int) -> tuple[int, OpenShard, list[int]]:
-        return place, (shard := _open(output, place)), shard.first_pieces(wanted).tolist()
-
     # The first shard often has all that is asked for.
     start, step = 0, 1
     while wave := places[start : start + step]:
-        for place, shard, pieces in for_each(look, wave, [output.folder]):
+        found = for_each(lambda place: _find(output, place, wanted), wave, [output.folder])
+        for place, (shard, pieces) in zip(wave, found, strict=True):
             for piece in seeded.sample(pieces, min(most, len(pieces))) if seeded else pieces:
                 yield Chosen(place, shard, piece)
         start, step = start + step, min(2 * step, _WAVE)

@@ -18,7 +18,7 @@ _MARGIN = 3
 
 def excerpt(chosen: Chosen, manifest: Manifest, speller: Speller, most: int) -> Document:
     shard, listed = chosen.shard, manifest.shards[chosen.place]
-    places = shard.pieces_of(chosen.piece)
+    places = shard.document_pieces(chosen.piece)
     starts = [0, *accumulate(shard.lengths(places))]
     mark = centre = None
     if chosen.offset is not None:
@@ -30,7 +30,7 @@ def excerpt(chosen: Chosen, manifest: Manifest, speller: Speller, most: int) -> 
         for window in _windows(starts[-1], most, centre)
         for stretch in _stretches(chosen, places.tolist(), starts, window, manifest.recipe.row_length, speller)
     ]
-    row = shard.origins.slice(chosen.piece, 1).to_pylist()[0]
+    row = shard.provenance.slice(chosen.piece, 1).to_pylist()[0]
     return Document(
         source=row["source"],
         row=row["row"],

@@ -5,42 +5,16 @@ from contextlib import suppress
 
 from shardsmith.config.groups import InputConfig
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError
-from shardsmith.dataset.reader import DatasetReader, is_output
-from shardsmith.dataset.schema import MANIFEST, RECIPE_FILE, RECORDS, Manifest, RecipeFile, Record, RecordsFile, decode
+from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.schema import RECIPE_FILE, RECORDS, Manifest, RecipeFile, Record, RecordsFile, decode
 from shardsmith.dataset.writer import DatasetWriter
-from shardsmith.formats.base import ShardFault
 from shardsmith.storage import Location
 
 
 def output_folder(config: InputConfig) -> Location:
     if len(config.inputs) > 1:
         raise ConfigError(f"{len(config.inputs):,} outputs are named, and one is looked at at a time. Give one.")
-    folder = Location.of(config.inputs[0], config.input_storage_options)
-    if not is_output(folder):
-        raise ConfigError(
-            f"{folder} is not an output of shardsmith, as it has no {RECIPE_FILE}. Give the folder that -o named; "
-            "`shardsmith repair` makes one from other tools' shards."
-        )
-    return folder
-
-
-def finished(folder: Location) -> DatasetReader | None:
-    """None if no run has completed the output."""
-    try:
-        return DatasetReader(folder)
-    except ShardFault as fault:
-        if fault.kind != "incomplete":
-            raise
-    return None
-
-
-def complete_output(folder: Location) -> DatasetReader:
-    if output := finished(folder):
-        return output
-    raise DataError(
-        f"{folder} is not complete: it has no {MANIFEST}. Run the command that made it again. "
-        "Until then, `shardsmith show --rejects` lists what it rejected."
-    )
+    return Location.of(config.inputs[0], config.input_storage_options)
 
 
 def committed_records(output: DatasetReader) -> list[Record]:

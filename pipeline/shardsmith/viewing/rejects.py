@@ -6,9 +6,11 @@ from itertools import islice
 
 import msgspec
 
+from shardsmith.dataset.damage import open_parquet
+from shardsmith.dataset.reader import as_input
 from shardsmith.dataset.schema import Record, StoredFile
+from shardsmith.dataset.shard_reader import Query, matching_rows
 from shardsmith.storage import Location, for_each
-from shardsmith.viewing.tables import ReadOptions, matching, parquet_file
 from shardsmith.viewing.views import Reason, Reject
 
 _BATCH_ROWS = 1 << 13
@@ -31,7 +33,7 @@ def _examples(folder: Location, records: list[Record], reason: str, most: int) -
     return list(islice((row for file in files for row in _rows(folder, file, {"reason": [reason]})), most))
 
 
-def searched(folder: Location, records: list[Record], wanted: ReadOptions, most: int) -> list[Reason]:
+def searched(folder: Location, records: list[Record], wanted: Query, most: int) -> list[Reason]:
     """The rejects with these values, which only the files themselves can count."""
     files = [file for record in records for file in record.rejects]
     reasons: dict[str, Reason] = {}
@@ -43,8 +45,8 @@ def searched(folder: Location, records: list[Record], wanted: ReadOptions, most:
     return sorted(reasons.values(), key=lambda reason: -reason.count)
 
 
-def _rows(folder: Location, file: StoredFile, wanted: ReadOptions) -> Iterator[Reject]:
-    with parquet_file(folder, file) as parquet:
+def _rows(folder: Location, file: StoredFile, wanted: Query) -> Iterator[Reject]:
+    with open_parquet(as_input(folder, file).files["data"]) as parquet:
         for rows in parquet.iter_batches(_BATCH_ROWS, use_threads=False):
-            for at in matching(rows, wanted).tolist():
+            for at in matching_rows(rows, wanted).tolist():
                 yield msgspec.convert(rows.slice(at, 1).to_pylist()[0], Reject)

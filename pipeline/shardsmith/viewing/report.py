@@ -4,10 +4,12 @@ import msgspec
 
 from shardsmith.config.commands import ReportConfig
 from shardsmith.core.errors import ConfigError
+from shardsmith.dataset.folder_check import broken_files, stray_files
+from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import TOKENIZER
 from shardsmith.storage import Location
 from shardsmith.viewing import figures, notes
-from shardsmith.viewing.records import committed_records, complete_output, output_folder
+from shardsmith.viewing.records import committed_records, output_folder
 from shardsmith.viewing.rejects import by_reason
 from shardsmith.viewing.views import Report
 
@@ -17,17 +19,17 @@ _OWN_FOLDERS = ("shards", "rejects", "repairs", "records", TOKENIZER)
 
 def report(config: ReportConfig) -> Report:
     folder = output_folder(config)
+    output = DatasetReader(folder)
     target = Location.of(config.output, config.output_storage_options)
     _refuse_target(target, folder)
-    output = complete_output(folder)
     manifest, records = output.manifest, committed_records(output)
     spread = figures.spread(records)
-    broken = [file.path for file in output.broken()]
+    broken = [file.path for file in broken_files(output)]
     result = Report(
         path=str(folder),
         page=str(target),
         verdict="damaged" if broken else "complete",
-        notes=notes.notes(manifest, spread, broken, output.strays()),
+        notes=notes.notes(manifest, spread, broken, stray_files(output)),
         counts=manifest.counts,
         shards=len(manifest.shards),
         outliers=spread.outliers,

@@ -6,13 +6,14 @@ import attrs
 
 from shardsmith.config.commands import ShowConfig
 from shardsmith.core.errors import ConfigError, did_you_mean, some_of
-from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.damage import explain_damage
+from shardsmith.dataset.reader import DatasetReader, IncompleteOutput
 from shardsmith.dataset.schema import Manifest, Record
 from shardsmith.storage import Location
 from shardsmith.viewing.choosing import choose, sources_named, wanted_by
 from shardsmith.viewing.escaping import counted
 from shardsmith.viewing.excerpts import excerpt
-from shardsmith.viewing.records import committed_records, complete_output, finished, latest_records, output_folder
+from shardsmith.viewing.records import committed_records, latest_records, output_folder
 from shardsmith.viewing.rejects import by_reason, searched
 from shardsmith.viewing.token_text import Speller
 from shardsmith.viewing.views import Reason, Showing
@@ -35,7 +36,7 @@ def show(config: ShowConfig) -> Showing:
     if config.rejects or config.reason is not None:
         _add_rejects(result, folder, config)
     else:
-        _add_documents(result, complete_output(folder), config)
+        _add_documents(result, DatasetReader(folder), config)
     return result
 
 
@@ -63,7 +64,7 @@ def _add_documents(result: Showing, output: DatasetReader, config: ShowConfig) -
     if chosen := choose(output, config, sources):
         speller = Speller(output)
         for each in chosen:
-            with each.shard.suspected():
+            with explain_damage(each.shard.file):
                 result.documents.append(excerpt(each, manifest, speller, config.max_tokens))
         result.masked, result.pad = manifest.masked, manifest.special_tokens.pad.text
         return
@@ -96,7 +97,10 @@ def _packed_rejects(manifest: Manifest) -> str:
 
 
 def _add_rejects(result: Showing, folder: Location, config: ShowConfig) -> None:
-    output = finished(folder)
+    try:
+        output = DatasetReader(folder)
+    except IncompleteOutput:
+        output = None
     if output and output.head.origins:
         result.notes = [_packed_rejects(output.manifest)]
         return

@@ -1,4 +1,4 @@
-"""The files of an output's frozen tokenizer: the digests that are stored with them, and the check against those.
+"""The frozen tokenizer of an output: load it, and check its files against the digests that are stored with them.
 
 The recipe covers only what decides the ids. A trainer also reads the config, the generation config and the chat
 template, so `tokenizer/digests.json` covers these. An output of the first release has no such file.
@@ -9,18 +9,50 @@ from typing import Any
 
 import msgspec
 
+from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.digests import digest
-from shardsmith.dataset.schema import TOKENIZER
+from shardsmith.core.errors import ConfigError
+from shardsmith.dataset.damage import damaged
+from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.schema import MANIFEST, TOKENIZER
 from shardsmith.formats.base import ShardFault
 from shardsmith.storage import Location
+from shardsmith.tokenizer import special
 from shardsmith.tokenizer.backend import Files
-from shardsmith.tokenizer.files.fetching import FILE_NAMES
+from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.files.fetching import FILE_NAMES, read_folder
 from shardsmith.tokenizer.files.tokenizer_json import parsed, sections_of
+from shardsmith.tokenizer.loading import OpenedTokenizer, encoder_for, open_tokenizer
 
 DIGESTS = "digests.json"
 # transformers reads these files if they are there, and no run freezes them.
 _NEVER_FROZEN = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "config.json")
 _TEMPLATES = "additional_chat_templates/"
+
+
+def open_frozen(output: DatasetReader, *, for_bulk: bool = True) -> OpenedTokenizer:
+    """Parse the tokenizer that is stored in an output, and check that it is the one of the recipe."""
+    head, folder = output.head, output.folder / TOKENIZER
+    try:
+        opened = open_tokenizer(head.tokenizer, head.recipe.allow_special, read_folder(folder), for_bulk=for_bulk)
+    except ConfigError:
+        raise damaged(f"{folder} holds no tokenizer that loads", "bad_tokenizer") from None
+    identity, listed = opened.backend.identity(), head.recipe.tokenizer
+    # Another major version of the library may serialize the same file differently.
+    if identity != listed and identity["library"] == listed.get("library"):
+        raise damaged(f"{folder} is not the tokenizer of the recipe", "bad_tokenizer")
+    return opened
+
+
+def load_frozen(output: DatasetReader, pad: str | None = None) -> Encoder:
+    """Load the tokenizer that is stored in an output. `pad` overrides its pad token."""
+    opened, chosen = open_frozen(output), output.head.special_tokens
+    if any(token and opened.backend.token_to_id(token.text) != token.id for token in msgspec.structs.astuple(chosen)):
+        raise damaged(f"the special tokens of {MANIFEST} are not the tokenizer's", "bad_manifest")
+    if pad is not None:
+        config = TokenizerConfig(bos=False, eos=chosen.eos.text, pad=pad)
+        chosen = msgspec.structs.replace(chosen, pad=special.resolve(opened.backend, opened.claims, config).pad)
+    return encoder_for(opened, chosen, output.head.recipe.allow_special)
 
 
 def digests_file(files: Files) -> bytes:

@@ -1,0 +1,159 @@
+"""What `open_dataset` returns: the stored rows of one split, as a sequence of dictionaries."""
+
+import itertools
+import operator
+import os
+import threading
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, SupportsIndex, overload
+
+import numpy as np
+
+from shardsmith.core.batch import Batch
+from shardsmith.core.errors import ConfigError, redact
+from shardsmith.dataset.damage import check_size, check_sum, damaged, explain_damage
+from shardsmith.dataset.reader import DatasetReader, as_input
+from shardsmith.dataset.shard_reader import ShardReader
+from shardsmith.steps.token_columns import IGNORED_LABEL
+from shardsmith.storage import Location
+
+Item = dict[str, Any]
+
+_CACHE_BYTES = 256 << 20
+# An index reads this much of a binary shard. Fewer tokens would take about as long, on a disk or over a network.
+_BLOCK_TOKENS = 1 << 14
+# An index checks the checksum of a file up to this size: some hundredths of a second on a disk, or one small request.
+_CHECKED_LOCAL_BYTES, _CHECKED_REMOTE_BYTES = 128 << 20, 256 << 10
+
+
+class TokenDataset:
+    """The rows of one split, in the manifest's order. Threads may share it, and it can be pickled or forked."""
+
+    def __init__(self, url: str, split: str, storage_options: dict[str, Any]) -> None:
+        output = DatasetReader(Location.of(url, storage_options))
+        output.check_counts()
+        self._recipe = output.head.recipe
+        splits = ["train", "val"] if self._recipe.is_split else ["train"]
+        # `datasets` and the card know the held-out split by its long name.
+        self._split = "val" if split == "validation" else split
+        if self._split not in splits:
+            raise ConfigError(
+                f"{output.folder} has no split {split!r}, only {' and '.join(map(repr, splits))}. "
+                "The split 'val' holds the documents that `pack` held out."
+            )
+        self._url = output.folder.path if output.folder.is_local else url
+        self._storage_options = storage_options
+        self._shards = [shard for shard in output.manifest.shards if shard.split == self._split]
+        self._starts = [0, *itertools.accumulate(shard.sequences for shard in self._shards)]
+        self._checked: set[int] = set()
+        self._state: _ProcessState | None = None
+
+    def __repr__(self) -> str:
+        return f"<TokenDataset of {len(self):,} rows: the {self._split} split of {redact(self._url)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_state": None, "_checked": set()}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: SupportsIndex | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no row {index:,} in the {self._split} split, which has {len(self):,}.")
+        index %= len(self)
+        number = bisect_right(self._starts, index) - 1
+        state = self._process_state()
+        if (shard := state.get(number)) is None:
+            shard = self._open(number, whole=False)
+            state.put(number, shard, shard.nbytes if state.folder.is_local else shard.nbytes + _CHECKED_REMOTE_BYTES)
+        block, row = shard.find_row(index - self._starts[number])
+        if (rows := state.get((number, block))) is None:
+            with explain_damage(shard.file):
+                rows = shard.read_block(block)
+            # The masks take a byte for each id.
+            state.put((number, block), rows, rows.rows.nbytes + rows.ids.nbytes + 2 * len(rows.ids))
+        return next(_items(rows.slice(row, 1)))
+
+    def __iter__(self) -> Iterator[Item]:
+        for number in range(len(self._shards)):
+            shard = self._open(number, whole=True)
+            with explain_damage(shard.file):
+                for block in range(shard.blocks):
+                    yield from _items(shard.read_block(block))
+
+    def _process_state(self) -> "_ProcessState":
+        if self._state is None or self._state.pid != os.getpid():
+            self._state = _ProcessState(Location.of(self._url, self._storage_options))
+        return self._state
+
+    def _open(self, number: int, whole: bool) -> ShardReader:
+        """Open a shard, and check each file that will be read `whole` or is small. Others have their size checked."""
+        listed, folder = self._shards[number], self._process_state().folder
+        file = as_input(folder, listed)
+        file = replace(file, sides={role: file.sides[role] for role in ("mask", "provenance") if role in file.sides})
+        limit = _CHECKED_LOCAL_BYTES if folder.is_local else _CHECKED_REMOTE_BYTES
+        with explain_damage(file):
+            if not folder.is_local:
+                # Then one download serves both the checksum and the rows.
+                file = file.held(_CACHE_BYTES if whole else limit)
+            if whole or number not in self._checked:
+                for role, each in file.files.items():
+                    if whole or role == "provenance" or each.size <= limit:
+                        check_sum(each, file.checksums[each.name])
+                    else:
+                        check_size(each)
+                self._checked.add(number)
+            shard = ShardReader(file, self._recipe) if whole else ShardReader(file, self._recipe, _BLOCK_TOKENS)
+            if shard.sequences != listed.sequences:
+                cause = f"{file.location} has {shard.sequences:,} rows, and the manifest lists {listed.sequences:,}"
+                raise damaged(cause, "wrong_count")
+        return shard
+
+
+class _ProcessState:
+    """What a forked process cannot inherit: the storage client, and a cache whose lock another thread may hold."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder, self.pid = folder, os.getpid()
+        self._lock = threading.Lock()
+        self._cache: OrderedDict[object, tuple[Any, int]] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, key: object) -> Any:
+        with self._lock:
+            if key not in self._cache:
+                return None
+            self._cache.move_to_end(key)
+            return self._cache[key][0]
+
+    def put(self, key: object, value: object, size: int) -> None:
+        """Add a value, and drop those that were used longest ago. The last shard and its block always stay."""
+        with self._lock:
+            if key not in self._cache:
+                self._cache[key] = value, size
+                self._bytes += size
+            while self._bytes > _CACHE_BYTES and len(self._cache) > 2:
+                _, (_, freed) = self._cache.popitem(last=False)
+                self._bytes -= freed
+
+
+def _items(rows: Batch) -> Iterator[Item]:
+    """Yield each row with arrays of its own, as int64, which is the type that PyTorch's losses need."""
+    spans = itertools.starmap(slice, itertools.pairwise(rows.offsets.tolist()))
+    for span, columns in zip(spans, rows.rows.to_pylist(), strict=True):
+        item = {"input_ids": rows.ids[span].astype(np.int64)}
+        if rows.attention is not None:
+            item["attention_mask"] = rows.attention[span].astype(np.int64)
+        if rows.mask is not None:
+            item["labels"] = np.where(rows.mask[span], item["input_ids"], IGNORED_LABEL)
+        yield item | columns
