@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import shardsmith
 from shardsmith.sources import jsonl, jsonl_lines
 from shardsmith.sources.columns import Columns
-from shardsmith.sources.layout import Part
+from shardsmith.sources.layout import Part, ReadOptions
 from tests.support import GPT2, GPT2_EOS, cli_json, contents, documents, ids, manifest, rejects, rows, write
 
 A, B = [64, GPT2_EOS], [65, GPT2_EOS]
@@ -254,7 +254,8 @@ def test_lines_are_those_that_python_finds_at_any_batch_size(pieces, batch_bytes
 
 def read_lines(lines):
     data = "\n".join(lines).encode()
-    found = jsonl.read(io.BufferedReader(io.BytesIO(data)), Columns("text", "id"), Part(len(data)), 1000)
+    options = ReadOptions(None, None, None, part_bytes=1000, max_bytes=1000, bos=None, eos=0, size=1)
+    found = jsonl.read(io.BufferedReader(io.BytesIO(data)), Columns("text", "id"), Part(len(data)), options)
     return [row for batch, _ in found for row in batch.to_pylist()]
 
 

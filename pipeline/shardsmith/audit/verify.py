@@ -125,7 +125,7 @@ def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verificati
 
 def _check_guide(output: DatasetReader, units: list[Unit], config: VerifyConfig, report: Verification) -> None:
     if check := FORMATS[output.head.recipe.format].check_guide:
-        shards_with_id = {unit.layout.columns.id is not None for unit in units}
+        shards_with_id = {unit.layout.columns.document_id is not None for unit in units}
         listed = as_output(output.manifest, output.folder, True in shards_with_id)
         faults, notes = check(listed, config.input_storage_options, shards_with_id)
         report.findings += [finding_of(path, fault) for path, fault in faults]

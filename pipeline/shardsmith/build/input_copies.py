@@ -16,7 +16,8 @@ from shardsmith.build.plan import Plan
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.ledger import Ledger
-from shardsmith.sources.discovery import DATA_SUFFIX, InputFile
+from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.kinds import DATA_SUFFIX
 from shardsmith.sources.layout import ReadOptions
 from shardsmith.sources.reading import probe, read
 from shardsmith.steps.text import decode_utf8, drop_unparsed

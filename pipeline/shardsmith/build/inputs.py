@@ -11,6 +11,7 @@ from shardsmith.dataset.reader import shards_of
 from shardsmith.dataset.schema import RECIPE_FILE
 from shardsmith.sources.columns import ColumnError
 from shardsmith.sources.discovery import InputFile, list_inputs, original_of
+from shardsmith.sources.kinds import BINARY_SUFFIXES
 from shardsmith.sources.layout import ReadOptions
 from shardsmith.sources.reading import probe
 from shardsmith.sources.splits import choose_split
@@ -71,7 +72,7 @@ def skip_non_token_files(files: list[InputFile], wanted: ReadOptions) -> tuple[l
         try:
             probe(file, wanted)
         except DataError as error:
-            return isinstance(error, ColumnError) or not file.source.endswith((".parquet", ".arrow"))
+            return isinstance(error, ColumnError) or not file.source.endswith(BINARY_SUFFIXES)
         return False
 
     others = {file.source for file in files if file.beside_shards and is_bystander(file)}

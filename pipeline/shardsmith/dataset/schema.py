@@ -16,7 +16,7 @@ from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Loss
 from shardsmith.core.recipe import ChatRecipe, Recipe
 from shardsmith.core.results import Counts, SpecialTokens, Verdict
-from shardsmith.sources.discovery import DATA_SUFFIX
+from shardsmith.sources.kinds import DATA_SUFFIX
 from shardsmith.storage import Location
 
 FORMAT_VERSION = 1

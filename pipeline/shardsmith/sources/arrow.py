@@ -9,36 +9,39 @@ from shardsmith.sources.columns import TEXT_AS_BYTES, ColumnError, Columns, choo
 from shardsmith.sources.layout import Part, ReadOptions, Rows, evenly
 from shardsmith.sources.selecting import select
 
-STREAM_MAGIC = b"\xff\xff\xff\xff"
-FILE_MAGIC = b"ARROW1"
-_END_OF_STREAM = STREAM_MAGIC + bytes(4)
+_STREAM_MAGIC = b"\xff\xff\xff\xff"
+_FILE_MAGIC = b"ARROW1"
+_END_OF_STREAM = _STREAM_MAGIC + bytes(4)
+SUFFIXES: tuple[str, ...] = (".arrow",)
+MAGIC: tuple[bytes, ...] = (_STREAM_MAGIC, _FILE_MAGIC)
+BUFFER_BYTES = 8 << 20
 
 
 def _open(file: io.BufferedReader) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    if file.peek(len(FILE_MAGIC)).startswith(FILE_MAGIC):
+    if file.peek(len(_FILE_MAGIC)).startswith(_FILE_MAGIC):
         whole = pa.ipc.open_file(file)
         return whole.schema, map(whole.get_batch, range(whole.num_record_batches))
     stream = pa.ipc.open_stream(file)
     return stream.schema, iter(stream)
 
 
-def probe(file: io.BufferedReader, wanted: ReadOptions) -> tuple[Columns, list[Part]]:
+def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[Part]]:
     schema, batches = _open(file)
     try:
-        columns = choose_in_schema(schema, wanted)
+        columns = choose_in_schema(schema, options)
     except ColumnError:
         if any(map(len, batches)):
             raise
-        columns = no_columns(wanted)
+        columns = no_columns(options)
     return columns, [Part(file.seek(0, io.SEEK_END))]
 
 
-def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
+def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
     return evenly(_read(file, columns, part))
 
 
 def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
-    is_stream = not file.peek(len(FILE_MAGIC)).startswith(FILE_MAGIC)
+    is_stream = not file.peek(len(_FILE_MAGIC)).startswith(_FILE_MAGIC)
     for batch in filter(len, _open(file)[1]):
         # Arrow trusts a file's offsets and indices.
         for name in columns.names:
@@ -54,7 +57,7 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
 
 
 def _as_bytes(values: pa.Array) -> pa.Array:
-    """Bad UTF-8 is the fault of one row, not of the file."""
+    """View text as bytes, because bad UTF-8 is the fault of one row, not of the file."""
     if pa.types.is_dictionary(values.type):
         return pa.DictionaryArray.from_arrays(values.indices, _as_bytes(values.dictionary))
     return values.view(TEXT_AS_BYTES[values.type]) if values.type in TEXT_AS_BYTES else values

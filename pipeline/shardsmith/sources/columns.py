@@ -32,15 +32,17 @@ class ColumnError(DataError):
 
 @dataclass(frozen=True)
 class Columns:
+    """The names of the columns that are read from a file, by what they hold."""
+
     text: str | None
-    id: str | None
-    ids: str | None = None
+    document_id: str | None
+    token_ids: str | None = None
     others: tuple[str, ...] = ()
-    """Masks, labels and our own marks, which keep their names."""
+    """Masks, labels and the columns that say where a row was cut. They keep their names."""
     unused: tuple[str, ...] = ()
     """Lists beside the ids, or columns beside a conversation, that the output will not have."""
     chat: dict[str, str] = field(default_factory=dict)
-    """The parts of a conversation, by the names that `chat.messages` knows -> their columns."""
+    """The column of each part of a conversation, under the name that `chat.messages` gives the part."""
     more_prompts: tuple[str, ...] = ()
     """The columns whose text follows that of the `prompt` part, each after a blank line."""
     media: tuple[str, ...] = ()
@@ -52,32 +54,40 @@ class Columns:
 
     @property
     def main(self) -> list[str]:
-        return [self.ids] if self.ids else list(self.chat.values()) or [self.text or ""]
+        return [self.token_ids] if self.token_ids else list(self.chat.values()) or [self.text or ""]
 
     @property
     def needs_template(self) -> bool:
-        return bool(self.chat) and not self.ids
+        return bool(self.chat) and not self.token_ids
 
     @property
     def names(self) -> list[str]:
-        names = self.ids, self.text, self.id, *self.others, *self.chat.values(), *self.more_prompts, *self.media
+        names = (
+            self.token_ids,
+            self.text,
+            self.document_id,
+            *self.others,
+            *self.chat.values(),
+            *self.more_prompts,
+            *self.media,
+        )
         names += self.rivals
         return list(dict.fromkeys(name for name in names if name))
 
 
-def choose_columns(names: Collection[str], wanted: ReadOptions) -> Columns:
+def choose_columns(names: Collection[str], options: ReadOptions) -> Columns:
     ids = sorted((name for name in names if name.lower() == "id"), reverse=True)
     id = ids[0] if ids else None
-    if wanted.tokens is None:
-        if conversation := _conversation_columns(names, wanted):
-            return _with_optional_parts(replace(conversation, id=id), names, wanted)
-        column = _the_one(names, wanted.text_column, TEXT_NAMES, "text")
+    if options.tokens is None:
+        if conversation := _conversation_columns(names, options):
+            return _with_optional_parts(replace(conversation, document_id=id), names, options)
+        column = _the_one(names, options.text_column, TEXT_NAMES, "text")
         rivals = [name for name in names if name != column and name.strip().lower() in TEXT_NAMES]
-        return Columns(column, id, rivals=() if wanted.text_column else tuple(rivals))
-    main = _the_one(names, wanted.tokens.ids_column, _IDS_NAMES, "ids")
-    checked = not wanted.tokens.ignore_text and (wanted.text_column or "text" in names)
-    text = _the_one(names, wanted.text_column, TEXT_NAMES, "text") if checked else None
-    chat = {"messages": "messages"} if "messages" in names and not wanted.tokens.ignore_text else {}
+        return Columns(column, id, rivals=() if options.text_column else tuple(rivals))
+    main = _the_one(names, options.tokens.ids_column, _IDS_NAMES, "ids")
+    checked = not options.tokens.ignore_text and (options.text_column or "text" in names)
+    text = _the_one(names, options.text_column, TEXT_NAMES, "text") if checked else None
+    chat = {"messages": "messages"} if "messages" in names and not options.tokens.ignore_text else {}
     return Columns(text, id, main, tuple(name for name in (*PER_TOKEN, *_PER_ROW) if name in names), chat=chat)
 
 
@@ -85,15 +95,15 @@ def _has_text(names: Collection[str]) -> bool:
     return any(name.strip().lower() in TEXT_NAMES for name in names)
 
 
-def _conversation_columns(names: Collection[str], wanted: ReadOptions) -> Columns | None:
+def _conversation_columns(names: Collection[str], options: ReadOptions) -> Columns | None:
     """Find the columns of a conversation's messages. Return None for a file of text."""
-    if wanted.text_column:
+    if options.text_column:
         return None
-    if wanted.prompt_columns:
-        first, *more = (_the_one(names, name, (), "prompt") for name in wanted.prompt_columns)
-        completion = _the_one(names, wanted.completion_column, (), "completion")
+    if options.prompt_columns:
+        first, *more = (_the_one(names, name, (), "prompt") for name in options.prompt_columns)
+        completion = _the_one(names, options.completion_column, (), "completion")
         return Columns(None, None, chat={"prompt": first, "completion": completion}, more_prompts=tuple(more))
-    if chat := _chat_columns(names, wanted):
+    if chat := _chat_columns(names, options):
         return Columns(None, None, chat=chat)
     if "instruction" in names and "output" in names and not _has_text(names):
         # Alpaca's layout, in which only some rows have an `input`.
@@ -101,26 +111,26 @@ def _conversation_columns(names: Collection[str], wanted: ReadOptions) -> Column
     return None
 
 
-def _with_optional_parts(columns: Columns, names: Collection[str], wanted: ReadOptions) -> Columns:
+def _with_optional_parts(columns: Columns, names: Collection[str], options: ReadOptions) -> Columns:
     chat = dict(columns.chat)
     for part, usual in OPTIONAL_PARTS.items():
         if found := [name for name in usual if name in names and name not in columns.names]:
             chat[part] = found[0]
-    if wanted.system_column:
-        chat["system"] = _the_one(names, wanted.system_column, (), "system")
+    if options.system_column:
+        chat["system"] = _the_one(names, options.system_column, (), "system")
     columns = replace(columns, chat=chat, media=tuple(name for name in MEDIA_NAMES if name in names))
     return replace(columns, unused=tuple(name for name in names if name not in columns.names))
 
 
-def _chat_columns(names: Collection[str], wanted: ReadOptions) -> dict[str, str]:
+def _chat_columns(names: Collection[str], options: ReadOptions) -> dict[str, str]:
     pair = PAIR if all(name in names for name in PAIR) else {}
-    if wanted.chat_column in pair:
+    if options.chat_column in pair:
         return pair
-    if not wanted.chat_column and not any(name.strip().lower() in _CHAT_NAMES for name in names):
+    if not options.chat_column and not any(name.strip().lower() in _CHAT_NAMES for name in names):
         chat = pair
     else:
-        chat = {"messages": _the_one(names, wanted.chat_column, _CHAT_NAMES, "chat")}
-    if chat and "text" in names and not wanted.chat_column:
+        chat = {"messages": _the_one(names, options.chat_column, _CHAT_NAMES, "chat")}
+    if chat and "text" in names and not options.chat_column:
         column = chat.get("messages", "completion")
         raise ColumnError(
             f"it has both 'text' and {column!r}. Choose with --text-column text or --chat-column {column}."
@@ -128,14 +138,14 @@ def _chat_columns(names: Collection[str], wanted: ReadOptions) -> dict[str, str]
     return chat
 
 
-def _the_one(names: Collection[str], wanted: str | None, usual: tuple[str, ...], what: str) -> str:
+def _the_one(names: Collection[str], given: str | None, usual: tuple[str, ...], what: str) -> str:
     found = some_of(map(repr, names), 20)
-    if wanted is not None:
-        if wanted not in names:
+    if given is not None:
+        if given not in names:
             raise ColumnError(
-                f"it has no column {wanted!r}, only {found}.{did_you_mean(wanted, names)} Correct --{what}-column."
+                f"it has no column {given!r}, only {found}.{did_you_mean(given, names)} Correct --{what}-column."
             )
-        return wanted
+        return given
     likely = [usual[0]] if usual[0] in names else [name for name in names if name.strip().lower() in usual]
     if len(likely) == 1:
         return likely[0]
@@ -148,8 +158,8 @@ def _the_one(names: Collection[str], wanted: str | None, usual: tuple[str, ...],
     raise ColumnError(f"it is not clear which of its columns holds the {what}: {found}. {remedy}")
 
 
-def choose_in_schema(schema: pa.Schema, wanted: ReadOptions) -> Columns:
-    columns = choose_columns(schema.names, wanted)
+def choose_in_schema(schema: pa.Schema, options: ReadOptions) -> Columns:
+    columns = choose_columns(schema.names, options)
     columns = replace(columns, more_prompts=tuple(name for name in columns.more_prompts if name in schema.names))
     strings = [each.name for each in schema if each.type in TEXT_AS_BYTES and schema.names.count(each.name) == 1]
     columns = replace(columns, rivals=tuple(name for name in columns.rivals if name in strings))
@@ -160,7 +170,7 @@ def choose_in_schema(schema: pa.Schema, wanted: ReadOptions) -> Columns:
         kind = schema.field(columns.text).type
         values = kind.value_type if pa.types.is_dictionary(kind) else kind
         if values not in (*TEXT_AS_BYTES, *TEXT_AS_BYTES.values(), pa.null()):
-            remedy = "Name another with --text-column" + (", or add --ignore-text." if columns.ids else ".")
+            remedy = "Name another with --text-column" + (", or add --ignore-text." if columns.token_ids else ".")
             raise ColumnError(f"its column {columns.text!r} holds {kind}, not text. {remedy}")
     if columns.more_prompts:
         for name in columns.chat["prompt"], *columns.more_prompts:
@@ -168,7 +178,7 @@ def choose_in_schema(schema: pa.Schema, wanted: ReadOptions) -> Columns:
                 raise ColumnError(
                     f"its column {name!r} holds {kind}, and only text is joined. Correct --prompt-column."
                 )
-    if not columns.ids:
+    if not columns.token_ids:
         return columns
     lists = [each.name for each in schema if is_list(each.type)]
     # A class label is one number for the row, and no loss mask.
@@ -177,18 +187,18 @@ def choose_in_schema(schema: pa.Schema, wanted: ReadOptions) -> Columns:
         for name in columns.others
         if (name in lists if name in PER_TOKEN else schema.field(name).type in _PER_ROW[name])
     ]
-    for name in columns.ids, *(name for name in others if name in PER_TOKEN):
-        if not _holds_integers(kind := schema.field(name).type, is_mask=name not in (columns.ids, "labels")):
+    for name in columns.token_ids, *(name for name in others if name in PER_TOKEN):
+        if not _holds_integers(kind := schema.field(name).type, is_mask=name not in (columns.token_ids, "labels")):
             nested = is_list(kind) and is_list(kind.value_type)
             remedy = "Tokenize without return_tensors, or flatten it." if nested else "Cast it, or name another."
             raise ColumnError(f"its column {name!r} holds {kind}, not lists of integers. {remedy}")
-    unused = tuple(name for name in lists if name not in (columns.ids, *others))
+    unused = tuple(name for name in lists if name not in (columns.token_ids, *others))
     return replace(columns, others=tuple(others), unused=unused)
 
 
-def no_columns(wanted: ReadOptions) -> Columns:
-    """The columns of a file without rows, which need not have any."""
-    return Columns(None, None, "input_ids") if wanted.tokens else Columns(wanted.text_column or "text", None)
+def no_columns(options: ReadOptions) -> Columns:
+    """Make up the columns of a file without rows, which need not have any."""
+    return Columns(None, None, "input_ids") if options.tokens else Columns(options.text_column or "text", None)
 
 
 def is_list(kind: pa.DataType) -> bool:

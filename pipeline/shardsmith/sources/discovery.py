@@ -13,12 +13,12 @@ from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.redaction import redact_url
 from shardsmith.formats import foreign
 from shardsmith.formats.base import File, Files
+from shardsmith.sources.kinds import DATA_SUFFIX, MAGIC_BYTES, kind_by_magic
 from shardsmith.sources.shards import grouping
 from shardsmith.sources.tables import TableFinder
 from shardsmith.storage import Location, Stat
 from shardsmith.storage.location import SMALL_FILE_BYTES
 
-DATA_SUFFIX = re.compile(r"(\.(parquet|jsonl|ndjson|json|arrow|gz|zstd?|bin|ds|npy))+$", re.IGNORECASE)
 _MARKER_FILE = re.compile(r"_(common_)?metadata|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _LIKELY_MARKER = re.compile(r"_.*|(readme|licen[sc]e|notice)([._-].*)?", re.IGNORECASE)
 # What editors, download tools and people leave beside a file, as in `x.jsonl.bak`. The group is the original's name.
@@ -33,22 +33,24 @@ _MARKER_FOLDERS = {"_temporary", "_delta_log", "_change_data", "_spark_metadata"
 
 @dataclass(frozen=True, slots=True)
 class InputFile:
+    """A file that a command reads, with its side files."""
+
     source: str
     """The path from its input's root, so that a moved corpus is the same corpus."""
     location: Location
     stat: Stat
     sides: Files = field(default_factory=dict)
     checksums: dict[str, str] = field(default_factory=dict)
-    """By file name, for a shard of our own."""
+    """For a shard of our own, the checksum of each of its files by name."""
     beside_shards: bool = False
     is_chat: bool = False
     """Whether it is a shard of ours that holds conversations."""
     root: int | None = 0
-    """Which input it was found in. None if it is in none, and only its shards are kept."""
+    """The number of the input that holds it. None if the file is gone, and only its shards are kept."""
     prefix: str = ""
     """What its source has in front, to set it apart from the files of earlier inputs."""
     former_place: str | None = None
-    """For a file that is no longer there."""
+    """The `place` that the file had, if it is no longer there."""
     saved_split: str | None = None
     """The split that it belongs to, if it lies in a saved `DatasetDict`."""
     is_snapshot: bool = False
@@ -59,7 +61,7 @@ class InputFile:
         return {"data": File(self.location, self.stat), **self.sides}
 
     def held(self, most_bytes: int = SMALL_FILE_BYTES) -> "InputFile":
-        """With its small files in memory, for a reader that would make several requests for each."""
+        """Return a copy that holds its small files in memory, so that a reader makes only one request for each."""
         files = {role: File(f.location.cache_if_small(f.size, most_bytes), f.stat) for role, f in self.files.items()}
         return replace(self, location=files.pop("data").location, sides=files)
 
@@ -83,7 +85,7 @@ def list_inputs(
     shards_of: ShardsOf | None,
     tables: TableFinder | None = None,
 ) -> tuple[list[InputFile], list[str]]:
-    """The files to read, in input order, and the names of those passed over.
+    """List the files to read, in input order, and the names of the files that are passed over.
 
     A folder that holds `output_marker` is an output of shardsmith. It is never read as text.
     To list token shards instead, give `shards_of`, which lists such a folder.
@@ -155,7 +157,7 @@ def _relative(root: Location, folder: str, paths: Iterable[str]) -> dict[str, st
 def _as_shards(
     root: Location, files: dict[str, InputFile], found: dict[str, Stat]
 ) -> tuple[dict[str, InputFile], set[str]]:
-    """The token files with their side files, and whatever else may hold tokens; and the side files' paths."""
+    """Attach side files to their token files. Return the files that may hold tokens, and the side files' paths."""
     shards, sides = grouping.group(root, list(files), found)
     return {
         path: replace(file, sides=shards[path])
@@ -167,7 +169,7 @@ def _as_shards(
 
 
 def _expand(root: Location, of_tokens: bool) -> tuple[str, dict[str, Stat]]:
-    """The folder that names are relative to, and the files."""
+    """Return the folder that names are relative to, and the files of an input."""
     if of_tokens:
         root = grouping.resolve_prefix(root)
     folder, found = _matching(root)
@@ -175,7 +177,7 @@ def _expand(root: Location, of_tokens: bool) -> tuple[str, dict[str, Stat]]:
 
 
 def _matching(root: Location) -> tuple[str, dict[str, Stat]]:
-    """A name such as `a[1]` is tried as it is first."""
+    """List a file, a folder or a glob. A name such as `a[1]` is tried literally first."""
     if found := root.files():
         return posixpath.dirname(root.path) if root.path in found else root.path, found
     parts = root.path.split("/")
@@ -233,12 +235,12 @@ def _is_marker(name: str, file: Location, stat: Stat) -> bool:
         return True
     if not _LIKELY_MARKER.fullmatch(last) or DATA_SUFFIX.search(last):
         return False
-    # Parquet is data whatever its name, even `license_plates`.
-    return not stat.size or file.read_range(0, 4) != b"PAR1"
+    # A file with the magic bytes of an input kind is data whatever its name, even `license_plates`.
+    return not stat.size or not kind_by_magic(file.read_range(0, min(MAGIC_BYTES, stat.size)))
 
 
 def _saved_files(folder: Location, listed: dict[str, str]) -> set[str]:
-    """The data files of a folder that `datasets` saved."""
+    """Return the data files of a folder that `datasets` saved."""
     state = folder / "state.json"
     try:
         names = {entry["filename"] for entry in json.loads(state.read() or b"")["_data_files"]}
@@ -251,7 +253,7 @@ def _saved_files(folder: Location, listed: dict[str, str]) -> set[str]:
 
 
 def _prefixes(folder: str, endings: dict[str, str]) -> Iterator[str]:
-    """What may go before an input's names to keep them distinct from an earlier input's, shortest first.
+    """Yield the prefixes that could set an input's names apart from an earlier input's, shortest first.
 
     `endings` remembers which folder first ended in what, so that 2026/data is not shortened to data.
     """

@@ -25,6 +25,9 @@ from shardsmith.sources.layout import Part, ReadOptions, Rows
 from shardsmith.sources.selecting import media_fault, rival_fault
 from shardsmith.steps.token_columns import PER_TOKEN
 
+SUFFIXES: tuple[str, ...] = (".jsonl", ".ndjson", ".json")
+MAGIC: tuple[bytes, ...] = ()
+BUFFER_BYTES = 8 << 20
 _JSON_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
 _PROBE_ROWS = 100
 _SKETCH_ROWS = 2
@@ -58,7 +61,7 @@ def _syntax(error: Exception) -> str:
     return "nested too deeply, or a number with too many digits"
 
 
-def probe(file: io.BufferedReader, wanted: ReadOptions) -> tuple[Columns, list[Part]]:
+def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[Part]]:
     file_bytes = file.seek(0, io.SEEK_END)
     file.seek(0)
     names: dict[str, bool] = {}
@@ -81,22 +84,24 @@ def probe(file: io.BufferedReader, wanted: ReadOptions) -> tuple[Columns, list[P
             size += len(line) if fields else 0
             if len(first_rows) < _SKETCH_ROWS:
                 first_rows.append(fields)
-        is_settled = wanted.text_column in names and "id" in names and not wanted.tokens
+        is_settled = options.text_column in names and "id" in names and not options.tokens
         if len(first_rows) == _SKETCH_ROWS and (size >= _PROBE_BYTES or is_settled):
             break
     if first and not names:
         raise DataError(_not_json_lines(first, fault))
     if not first:
-        return no_columns(wanted), [Part(file_bytes)]
-    columns = choose_columns(names, wanted)
-    if columns.ids:
+        return no_columns(options), [Part(file_bytes)]
+    columns = choose_columns(names, options)
+    if columns.token_ids:
         others = tuple(name for name in columns.others if names[name])
-        unused = tuple(name for name, is_list in names.items() if is_list and name not in (columns.ids, *others))
-        may_gain_text = not (wanted.tokens and wanted.tokens.ignore_text)
+        unused = tuple(name for name, is_list in names.items() if is_list and name not in (columns.token_ids, *others))
+        may_gain_text = not (options.tokens and options.tokens.ignore_text)
         columns = replace(columns, others=others, unused=unused, may_gain_text=may_gain_text)
     # An id or an image may first appear on any line.
-    columns = replace(columns, id=columns.id or "id", media=MEDIA_NAMES if columns.needs_template else ())
-    if columns.text and not (columns.ids or wanted.text_column):
+    columns = replace(
+        columns, document_id=columns.document_id or "id", media=MEDIA_NAMES if columns.needs_template else ()
+    )
+    if columns.text and not (columns.token_ids or options.text_column):
         columns = replace(columns, rivals=(*columns.rivals, *TEXT_NAMES))
     documents = [repr(row.get(columns.main[0])) for row in first_rows]
     sketch = digest("".join(documents).encode())[:16] if len(documents) == _SKETCH_ROWS else ""
@@ -122,13 +127,15 @@ def _not_json_lines(first: str, fault: str) -> str:
     return "it is not Parquet, Arrow or JSON Lines (plain, gzip or zstd). Convert it, or leave it out."
 
 
-def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
-    limit = _ESCAPED * max_bytes + _OTHER_FIELDS
+def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
+    limit = _ESCAPED * options.max_bytes + _OTHER_FIELDS
     for lines in batches(file, limit):
         yield _batch(lines, columns, limit), file.tell() / part.size
 
 
 class _Row(NamedTuple):
+    """One parsed line. Its first fields are those of `_SCHEMA`."""
+
     text: bytes | None
     id: str | None
     reason: str | None = None
@@ -151,7 +158,10 @@ def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
     if columns.may_gain_text and ((not columns.text and "text" in row) or (not columns.chat and "messages" in row)):
         chat_columns = {"messages": "messages"} if "messages" in row else {}
         columns = replace(columns, text=columns.text or "text", chat=columns.chat or chat_columns)
-    text, id = row.get(columns.text, None if columns.ids or columns.chat else _MISSING), _as_text(row.get(columns.id))
+    text, id = (
+        row.get(columns.text, None if columns.token_ids or columns.chat else _MISSING),
+        _as_text(row.get(columns.document_id)),
+    )
     if text is not None and not isinstance(text, str):
         fault = _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
         return fault._replace(line_rows=max(_documents_in(line, columns), 1))
@@ -161,7 +171,7 @@ def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
         return _fault(number, line, id, *media_fault(media))
     try:
         chat = conversation_json(row, columns) if columns.chat else None
-        tokens = _tokens(row, columns.ids) if columns.ids else None
+        tokens = _tokens(row, columns.token_ids) if columns.token_ids else None
         return _Row(None if text is None else text.encode(), id, tokens=tokens, chat=chat)
     except UnicodeEncodeError as error:
         return _fault(number, line, id, "invalid_utf8", f"a stray byte or lone surrogate at character {error.start:,}")
@@ -228,9 +238,9 @@ def _as_text(id: Any) -> str | None:
 
 
 def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
-    id = columns.id or "id"
+    id = columns.document_id or "id"
     # Only its last line can be longer than a batch, and so be over the limit.
-    if len(lines.values[-1].as_buffer()) > limit or columns.ids:
+    if len(lines.values[-1].as_buffer()) > limit or columns.token_ids:
         batch = _one_by_one(lines, columns, limit)
     elif not columns.chat:
         pieces = (lines.slice(start, _PLAIN_LINES) for start in range(0, len(lines), _PLAIN_LINES))
@@ -247,12 +257,12 @@ def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
 
 
 def _one_by_one(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
-    """The route that takes any line, and that says what is wrong with a bad one."""
+    """Parse lines by the slow route, which takes any line and says what is wrong with a bad one."""
     *fields, tokens, chats = zip(*(_row(number, line, columns, limit) for number, line in lines), strict=True)
     batch = pa.record_batch(fields, schema=_SCHEMA)
     if columns.chat or any(chats):
         batch = batch.append_column("chat", pa.array([chat or b"{}" for chat in chats], pa.large_binary()))
-    if columns.ids:
+    if columns.token_ids:
         for name in sorted({"input_ids", *(name for values in tokens for name in values or ())}):
             column = [values and values.get(name) for values in tokens]
             batch = batch.append_column(name, _flags(column) if name in (STARTS, ENDS) else _lists(column))

@@ -54,7 +54,7 @@ def _decoder(parts: tuple[tuple[str, str], ...], others: tuple[str, ...], id: st
 def plain_conversations(lines: list[bytes], columns: Columns) -> tuple[pa.Array, list[Any]] | None:
     """Return the `chat` column and the ids, or None unless every line is a plain conversation."""
     parts = {part: name for part, name in columns.chat.items() if part not in OPTIONAL_PARTS}
-    id = columns.id or "id"
+    id = columns.document_id or "id"
     others = {*columns.names, *itertools.chain(*OPTIONAL_PARTS.values())} - {id, *parts.values()}
     for names in ("role", "content"), ("from", "value"):
         try:

@@ -29,7 +29,7 @@ class Lines:
 
     values: pa.LargeBinaryArray
     numbers: Offsets
-    """From 1, as an editor counts them."""
+    """The line numbers, from 1, as an editor counts them."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -42,12 +42,12 @@ class Lines:
 
 
 def as_str(line: bytes) -> str:
-    """A stray byte is kept, because it costs a row only if it stands in a field that is used."""
+    """Decode a line. A stray byte is kept, because it costs a row only if it stands in a field that is used."""
     return line.decode("utf-8-sig", "surrogateescape")
 
 
 def batches(file: io.BufferedReader, limit: int, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
-    """A line of more than `limit` bytes is cut, but stays longer than that.
+    """Yield the lines in batches. A line of more than `limit` bytes is cut, but stays longer than `limit`.
 
     A batch ends with the line that fills it. Blank lines fill nothing, so they move no batch's bounds,
     and so no shard's.
@@ -83,7 +83,7 @@ def _decompressed(file: io.BufferedReader) -> Any:
 
 
 def _whole_lines(text: io.TextIOWrapper, size: int, limit: int) -> bytes:
-    """This many bytes, and the rest of the line that the last one is in."""
+    """Read this many bytes, and the rest of the line that the last one is in."""
     start, end = text.read(size - 1), text.readline(limit)
     rest = end
     while rest and not rest.endswith("\n"):

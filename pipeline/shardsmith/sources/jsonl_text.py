@@ -1,4 +1,4 @@
-"""Lines of JSON that are plain documents, straight to columns. Arrow parses them, without the GIL."""
+"""The fast route for lines of JSON that are plain documents. Arrow parses them into columns, without the GIL."""
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +8,7 @@ from shardsmith.core.batch import raw_bytes
 
 
 def plain_documents(lines: pa.LargeBinaryArray, text: str, id: str) -> pa.Table | None:
-    """The columns `text` and `id`; or None, unless every line is one strict JSON object that has its text."""
+    """Return the columns `text` and `id`, or None unless every line is one strict JSON object with a text."""
     data, offsets = raw_bytes(lines)
     # Arrow takes no notice of line ends. But inside an object `}` is never followed by `{`, so each of these
     # lines holds whole objects; and if there are as many objects as lines, each holds one.

@@ -1,4 +1,4 @@
-"""What every reader shares: what is wanted of a file, the parts that it divides into, and the rows of a part."""
+"""What all input kinds share: the options for reading, the parts of a file, and the batches of a part."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from shardsmith.core.batch import Offsets
 from shardsmith.core.recipe import TokenRows
 
 BATCH_BYTES = 4 << 20
-"""Text per batch. Each stage pushes the tokenizer's tables out of the CPU cache, so smaller is slower."""
+"""The text in a batch. Each stage pushes the tokenizer's tables out of the CPU cache, so less is slower."""
 
 Rows = Iterator[tuple[pa.RecordBatch, float]]
 """Batches of selected columns, each with the share of its part that is then read."""
@@ -20,6 +20,8 @@ Rows = Iterator[tuple[pa.RecordBatch, float]]
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """What the recipe and the tokenizer say about how to read a file."""
+
     text_column: str | None
     chat_column: str | None
     tokens: TokenRows | None
@@ -29,7 +31,7 @@ class ReadOptions:
     bos: int | None
     eos: int
     size: int
-    """Of the vocabulary."""
+    """The size of the vocabulary."""
     prompt_columns: tuple[str, ...] = ()
     completion_column: str | None = None
     system_column: str | None = None
@@ -40,21 +42,21 @@ class Part:
     """A stretch of a file that one worker reads."""
 
     size: int
-    """In stored bytes."""
+    """The bytes that the part takes in the file."""
     first_row: int = 0
     rows: int | None = None
-    """None when only reading tells."""
+    """None if the rows can be counted only by reading them."""
     row_groups: range = range(0)
     first_token: int = 0
     tokens: int = 0
     text_bytes: int = 0
-    """In its row groups, going by the footer."""
+    """The uncompressed text in its row groups, according to the footer."""
     sketch: str = ""
     """A cheap sign that a copy of this part would share, under any name and compression."""
 
 
 def opening(parts: list[Part], size: int) -> Part:
-    """A file's first parts as one, up to about this many stored bytes."""
+    """Join the first parts of a file into one, up to about this many stored bytes."""
     whole = parts[0]
     for part in parts[1:]:
         if whole.size >= size:

@@ -13,6 +13,10 @@ from shardsmith.sources.columns import ColumnError, Columns, choose_in_schema, n
 from shardsmith.sources.layout import BATCH_BYTES, Part, ReadOptions, Rows, evenly
 from shardsmith.sources.selecting import has_dictionary, select
 
+SUFFIXES: tuple[str, ...] = (".parquet",)
+MAGIC: tuple[bytes, ...] = (b"PAR1", b"PARE")
+# The reader asks for the ranges that it needs, so reading ahead would only fetch other columns.
+BUFFER_BYTES = 64 << 10
 # Up to this size a part is fetched in a few large requests. A larger one is streamed.
 _PREFETCH_BYTES = 64 << 20
 _STREAM_BYTES = 8 << 20
@@ -27,20 +31,20 @@ _FEW_ROWS = 32
 _REPEATING_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
 
 
-def probe(file: io.BufferedReader, wanted: ReadOptions) -> tuple[Columns, list[Part]]:
+def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[Part]]:
     parquet = pq.ParquetFile(file)
     try:
-        columns = choose_in_schema(parquet.schema_arrow, wanted)
+        columns = choose_in_schema(parquet.schema_arrow, options)
     except ColumnError:
         if parquet.metadata.num_rows:
             raise
-        return no_columns(wanted), [Part(0, 0, 0)]
+        return no_columns(options), [Part(0, 0, 0)]
     if columns.rivals and not _may_hold_nulls(parquet, columns.main):
         columns = replace(columns, rivals=())
     chunks = _main_sizes(parquet, columns)
     text_bytes = sum(chunk.text for chunk in chunks)
     # Even parts, so that a file just over the limit does not leave a tiny one.
-    even = text_bytes / max(math.ceil(text_bytes / wanted.part_bytes), 1)
+    even = text_bytes / max(math.ceil(text_bytes / options.part_bytes), 1)
     parts: list[Part] = []
     start = first_row = rows = size = text = 0
     for group, chunk in enumerate(chunks):
@@ -58,11 +62,11 @@ def probe(file: io.BufferedReader, wanted: ReadOptions) -> tuple[Columns, list[P
 class _Size(NamedTuple):
     stored: int
     text: int
-    """A token stands for about three bytes of it."""
+    """The uncompressed bytes. A token counts as three."""
 
 
 def _leaves(parquet: pq.ParquetFile, names: list[str]) -> list[int]:
-    """The numbers of the stored columns that make up these columns."""
+    """Return the numbers of the stored columns that make up these columns."""
     paths = [column.path for column in parquet.schema]
     # A list's items lie some levels below its name.
     below = tuple(f"{name}." for name in names if name not in paths)
@@ -81,12 +85,12 @@ def _main_sizes(parquet: pq.ParquetFile, columns: Columns) -> list[_Size]:
     sizes = []
     for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
         chunks = list(map(group.column, leaves))
-        text = sum(3 * chunk.num_values if columns.ids else chunk.total_uncompressed_size for chunk in chunks)
+        text = sum(3 * chunk.num_values if columns.token_ids else chunk.total_uncompressed_size for chunk in chunks)
         sizes.append(_Size(sum(chunk.total_compressed_size for chunk in chunks), text))
     return sizes
 
 
-def read(file: io.BufferedReader, columns: Columns, part: Part, max_bytes: int) -> Rows:
+def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
     return evenly(_read(file, columns, part))
 
 

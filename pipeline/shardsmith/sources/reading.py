@@ -1,4 +1,4 @@
-"""Read any input file. A binary shard is known by its suffix, and a table by its first bytes."""
+"""Read any input file. Flat shards go through `sources.shards`, and other files through the module of their kind."""
 
 import zlib
 from collections.abc import Generator, Iterator
@@ -12,7 +12,7 @@ from shardsmith.core.batch import Batch
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError
 from shardsmith.formats.base import ShardFault
-from shardsmith.sources import arrow, jsonl, parquet
+from shardsmith.sources import kinds
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part, ReadOptions
@@ -20,15 +20,16 @@ from shardsmith.sources.shards import documents, probing
 from shardsmith.sources.shards.grouping import is_token_file, token_file_of
 from shardsmith.steps.token_columns import LOSS_MASKS
 
-_READERS = {"parquet": parquet, "arrow": arrow, "jsonl": jsonl}
 _TAIL_BYTES = 16 << 10
 _PROBE_BUFFER = 64 << 10
-_STREAM_BUFFER = 8 << 20
 
 
 @dataclass(frozen=True)
 class Layout:
+    """What probing found out about a file."""
+
     kind: str
+    """The name of its input kind, or of its format if it is a flat shard."""
     columns: Columns
     tail: str
     binary: probing.Binary | None = None
@@ -51,52 +52,42 @@ def _bad_content() -> Iterator[None]:
 
 
 def tail_digest(file: InputFile) -> str:
-    """A cheap way to tell a moved file from another of its name: Parquet's footer and gzip's CRC are there."""
+    """Digest the end of a file, where footers and checksums lie, to tell a moved file from another of its name."""
     size = file.stat.size
     tail = file.location.read_range(max(size - _TAIL_BYTES, 0), size) if size else b""
     return digest(b"%d " % size + tail)[:16]
 
 
-def probe(file: InputFile, wanted: ReadOptions) -> tuple[Layout, list[Part]]:
+def probe(file: InputFile, options: ReadOptions) -> tuple[Layout, list[Part]]:
     """Find how a file is laid out. A `DataError` gives the cause, and leaves naming the file to the caller."""
     file = file.held()
     if not file.stat.size:
         file.location.stat()  # A broken link also lists as empty.
-    if wanted.tokens and is_token_file(file.location.path):
+    if options.tokens and is_token_file(file.location.path):
         with _bad_content():
-            shard, parts = probing.probe(file.files, wanted)
+            shard, parts = probing.probe(file.files, options)
         return Layout(shard.format, Columns(None, None), tail_digest(file), shard, "mask" in file.sides), parts
-    if wanted.tokens and (owner := token_file_of(file.source)):
+    if options.tokens and (owner := token_file_of(file.source)):
         raise ShardFault("missing_shard", f"its token file {owner} is missing", "Restore that, or remove this one.")
-    if not file.stat.size and not file.source.endswith((".jsonl", ".ndjson", ".json")):
+    if not file.stat.size and not file.source.endswith(kinds.TEXTUAL_SUFFIXES):
         raise DataError("it is empty, or a pipe and not a file. Replace it, or leave it out.")
     with _bad_content(), file.location.open(file.stat.size, _PROBE_BUFFER) as stream:
-        head = stream.peek(8)
-        kind = "jsonl"
-        if head.startswith((b"PAR1", b"PARE")):
-            kind = "parquet"
-        elif head.startswith((arrow.STREAM_MAGIC, arrow.FILE_MAGIC)):
-            kind = "arrow"
-        columns, parts = _READERS[kind].probe(stream, wanted)
-    return Layout(
-        kind,
-        columns,
-        tail_digest(file),
-        None,
-        columns.needs_template or not {"labels", *LOSS_MASKS}.isdisjoint(columns.others),
-    ), parts
+        kind = kinds.kind_of(file.source, stream.peek(kinds.MAGIC_BYTES))
+        columns, parts = kinds.KINDS[kind].probe(stream, options)
+    has_mask = columns.needs_template or not {"labels", *LOSS_MASKS}.isdisjoint(columns.others)
+    return Layout(kind, columns, tail_digest(file), None, has_mask), parts
 
 
 def read(
-    file: InputFile, layout: Layout, part: Part, wanted: ReadOptions, batch_tokens: int = documents.BATCH_TOKENS
+    file: InputFile, layout: Layout, part: Part, options: ReadOptions, batch_tokens: int = documents.BATCH_TOKENS
 ) -> Generator[tuple[Batch, float]]:
-    """A part's rows in batches, each with the share of the part that is then read."""
+    """Yield the rows of a part in batches, each with the share of the part that has been read so far."""
     row = part.first_row
     with _bad_content():
         if layout.binary:
-            batches = documents.read(file.files, layout.binary, part, wanted, batch_tokens)
+            batches = documents.read(file.files, layout.binary, part, options, batch_tokens)
         else:
-            batches = _table_rows(file, layout, part, wanted)
+            batches = _table_rows(file, layout, part, options)
         for batch, share in batches:
             rows = batch.rows.append_column("source", pa.repeat(file.source, len(batch)))
             yield replace(batch, rows=rows.append_column("row", pa.array(np.arange(row, row + len(batch))))), share
@@ -120,9 +111,8 @@ def snapshot(file: InputFile) -> InputFile:
     return replace(file, is_snapshot=True)
 
 
-def _table_rows(file: InputFile, layout: Layout, part: Part, wanted: ReadOptions) -> Iterator[tuple[Batch, float]]:
-    # Parquet asks for the ranges that it needs, and reading ahead would only fetch other columns.
-    buffer = _PROBE_BUFFER if layout.kind == "parquet" else min(_STREAM_BUFFER, file.stat.size + 1)
-    with file.location.open(file.stat.size, buffer) as stream:
-        for rows, share in _READERS[layout.kind].read(stream, layout.columns, part, wanted.max_bytes):
+def _table_rows(file: InputFile, layout: Layout, part: Part, options: ReadOptions) -> Iterator[tuple[Batch, float]]:
+    kind = kinds.KINDS[layout.kind]
+    with file.location.open(file.stat.size, min(kind.BUFFER_BYTES, file.stat.size + 1)) as stream:
+        for rows, share in kind.read(stream, layout.columns, part, options):
             yield Batch.of_rows(rows), share

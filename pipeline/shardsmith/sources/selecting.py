@@ -1,4 +1,4 @@
-"""Take the chosen columns of an Arrow batch, under the names and in the types that the rules know."""
+"""Take the chosen columns of an Arrow batch, under the names and in the types that the steps know."""
 
 from collections.abc import Iterator
 
@@ -17,12 +17,12 @@ _STRINGS = *TEXT_AS_BYTES, *TEXT_AS_BYTES.values()
 
 
 def media_fault(column: str) -> tuple[str, str]:
-    """The reject reason and its detail, for a conversation that comes with an image or the like."""
+    """Return the reject reason and its detail, for a conversation that comes with an image or the like."""
     return "unsupported_content", f"its {column!r} is not text, and the answers may depend on it"
 
 
 def rival_fault(column: str) -> tuple[str, str]:
-    """The reject reason and its detail, for a row that has its text in another column."""
+    """Return the reject reason and its detail, for a row that has its text in another column."""
     return "missing_text", f"its text is null, but its {column!r} is not. To read that, give --text-column"
 
 
@@ -68,8 +68,8 @@ def _select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
         if pa.types.is_dictionary(text.type):
             text = text.dictionary.cast(pa.large_binary()).take(text.indices)
         selected["text"] = text.cast(pa.large_binary())
-    if columns.id:
-        selected["id"] = as_text(table[columns.id])
+    if columns.document_id:
+        selected["id"] = as_text(table[columns.document_id])
     if columns.chat:
         selected["chat"] = _conversations(table, columns)
     if columns.media:
@@ -77,8 +77,8 @@ def _select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
     if columns.rivals:
         is_null = selected["text"].is_null()
         selected |= _faults({rival_fault(name): pc.and_(is_null, _is_filled(table[name])) for name in columns.rivals})
-    if columns.ids:
-        selected["input_ids"] = _as_lists(table[columns.ids])
+    if columns.token_ids:
+        selected["input_ids"] = _as_lists(table[columns.token_ids])
     for name in columns.others:
         if name in PER_TOKEN:
             selected[name] = _as_lists(table[name])

@@ -6,7 +6,8 @@ import re
 from collections import defaultdict
 
 from shardsmith.core.errors import ConfigError, some_of
-from shardsmith.sources.discovery import DATA_SUFFIX, InputFile
+from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.kinds import DATA_SUFFIX
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -55,7 +56,7 @@ def choose_split(files: list[InputFile], wanted: str | None) -> tuple[list[Input
 
 
 def held_out_sources(files: list[InputFile]) -> list[str]:
-    """The sources that are named like a validation or test split."""
+    """Return the sources that are named like a validation or test split."""
     return [source for source, name in _split_names(files).items() if _usual_split(name) in _HELD_OUT]
 
 

@@ -38,7 +38,7 @@ _DUCKLAKE = re.compile(r".*/ducklake-[0-9a-f-]{36}(-delete)?\.parquet")
 
 
 class TableFinder:
-    """It remembers the folders that it has asked about, since a shell may expand a glob into thousands of inputs."""
+    """Looks for the logs of tables. It asks about each folder once, since a shell's glob may give many inputs."""
 
     def __init__(self) -> None:
         self._asked: set[tuple[str, _Kind]] = set()

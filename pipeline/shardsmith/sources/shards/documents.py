@@ -1,4 +1,4 @@
-"""The documents of a binary token shard, in batches: by its index, or else by its delimiter."""
+"""Read the documents of a flat shard in batches, by its index, or else by its delimiter."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,16 +18,16 @@ from shardsmith.steps.token_columns import IGNORED_LABEL
 from shardsmith.steps.tokens import describe_oversize
 
 BATCH_TOKENS = 1 << 20
-"""With more, the allocator hands each batch fresh pages. With fewer, Python's share of the time grows."""
+"""The tokens in a batch. With more, each batch gets fresh pages. With fewer, Python's share of the time grows."""
 _LONGEST_SEARCH = 1 << 26
 
 
 def read(
-    files: Files, shard: Binary, part: Part, wanted: ReadOptions, batch_tokens: int
+    files: Files, shard: Binary, part: Part, options: ReadOptions, batch_tokens: int
 ) -> Iterator[tuple[Batch, float]]:
-    """Batches whose `rows` do not yet say where they came from, each with the share of the part then read."""
+    """Yield batches without `source` and `row`, each with the share of the part that has been read so far."""
     by = _by_index if shard.indexed else _by_delimiter
-    for batch, token in by(files, shard, part, wanted, batch_tokens):
+    for batch, token in by(files, shard, part, options, batch_tokens):
         yield batch, (token - part.first_token) / max(part.tokens, 1)
 
 
@@ -58,11 +58,11 @@ def _batch(files: Files, shard: Binary, rows: pa.RecordBatch, ids: Ids, start: i
     return replace(batch, attention=batch.between(np.zeros_like(padding), padding))
 
 
-def _by_index(files: Files, shard: Binary, part: Part, wanted: ReadOptions, most: int) -> Iterator[tuple[Batch, int]]:
+def _by_index(files: Files, shard: Binary, part: Part, options: ReadOptions, most: int) -> Iterator[tuple[Batch, int]]:
     assert part.rows is not None
     row, stop, token = part.first_row, part.first_row + part.rows, part.first_token
     own = provenance.read(files["provenance"]).drop_columns(["tokens"]) if "provenance" in files else None
-    most = min(most, wanted.max_bytes)
+    most = min(most, options.max_bytes)
     for entries in index_of(files, shard, row, token):
         entries = entries.slice(0, stop - row)
         ends = entries["end"].to_numpy()
@@ -78,7 +78,7 @@ def _by_index(files: Files, shard: Binary, part: Part, wanted: ReadOptions, most
         while at < len(ends):
             to = max(int(ends.searchsorted(token + most, "right")), at + 1)
             rows, end = entries.slice(at, to - at), int(ends[to - 1])
-            if detail := describe_oversize(end - token, wanted.max_bytes):
+            if detail := describe_oversize(end - token, options.max_bytes):
                 fault = {"reason": ["too_large"], "detail": [detail]}
                 yield Batch.of_rows(pa.RecordBatch.from_pydict(rows.to_pydict() | fault)), end
             else:
@@ -89,23 +89,23 @@ def _by_index(files: Files, shard: Binary, part: Part, wanted: ReadOptions, most
 
 
 def _by_delimiter(
-    files: Files, shard: Binary, part: Part, wanted: ReadOptions, most: int
+    files: Files, shard: Binary, part: Part, options: ReadOptions, most: int
 ) -> Iterator[tuple[Batch, int]]:
     token, count, edges = 0, most, shard.edges
     stop = shard.tokens - edges.filler
     while token < stop:
         ids = _ids(files, shard, token, min(count, stop - token))
-        if edges.grid and wanted.tokens and wanted.tokens.windows is None:
-            _refuse_full_rows(ids, token, edges.grid, wanted)
-        cuts = _cuts(ids, shard, wanted)
+        if edges.grid and options.tokens and options.tokens.windows is None:
+            _refuse_full_rows(ids, token, edges.grid, options)
+        cuts = _cuts(ids, shard, options)
         if is_last := token + len(ids) == stop:
             spans = (edges.cut_start and "previous" in files) or edges.cut_end
-            if not (token or spans or wanted.eos in ids or (edges.opens_with_bos and wanted.bos in ids)):
-                raise _unbounded("it", shard, wanted)
+            if not (token or spans or options.eos in ids or (edges.opens_with_bos and options.bos in ids)):
+                raise _unbounded("it", shard, options)
             cuts = np.append(cuts, len(ids))
         if not len(cuts):
-            if count > (longest := max(wanted.max_bytes + 2, _LONGEST_SEARCH)):
-                raise _unbounded(f"the stretch of {count:,} ids from token {token:,} on", shard, wanted)
+            if count > (longest := max(options.max_bytes + 2, _LONGEST_SEARCH)):
+                raise _unbounded(f"the stretch of {count:,} ids from token {token:,} on", shard, options)
             count = min(4 * count, longest + 1)
             continue
         starts, ends = np.ones((2, len(cuts)), bool)
@@ -117,12 +117,12 @@ def _by_delimiter(
         token, count = token + int(cuts[-1]), most
 
 
-def _refuse_full_rows(ids: Ids, token: int, grid: Grid, wanted: ReadOptions) -> None:
+def _refuse_full_rows(ids: Ids, token: int, grid: Grid, options: ReadOptions) -> None:
     """In a file of padded rows, a row with no EOS was either cut short or goes on in the next row."""
     starts = np.arange(grid.length - token % grid.length, len(ids), grid.length)
-    full = (ids[starts - 1] != wanted.eos) & (ids[starts - 1] != grid.pad)
-    if wanted.bos is not None and wanted.bos in ids:
-        full &= ids[starts] == wanted.bos
+    full = (ids[starts - 1] != options.eos) & (ids[starts - 1] != grid.pad)
+    if options.bos is not None and options.bos in ids:
+        full &= ids[starts] == options.bos
     if full.any():
         flags = f"--truncated-at {grid.length}"
         raise ShardFault(
@@ -134,9 +134,9 @@ def _refuse_full_rows(ids: Ids, token: int, grid: Grid, wanted: ReadOptions) -> 
         )
 
 
-def _cuts(ids: Ids, shard: Binary, wanted: ReadOptions) -> Offsets:
-    """Where documents start, after the first. A run of delimiters stays with one document, to be collapsed."""
-    delimiter = wanted.bos if shard.edges.opens_with_bos else wanted.eos
+def _cuts(ids: Ids, shard: Binary, options: ReadOptions) -> Offsets:
+    """Find where the documents after the first start. A run of delimiters stays with one document, to be collapsed."""
+    delimiter = options.bos if shard.edges.opens_with_bos else options.eos
     at: Offsets = np.flatnonzero(ids == delimiter)
     if not len(at):
         return at
@@ -149,16 +149,16 @@ def _cuts(ids: Ids, shard: Binary, wanted: ReadOptions) -> Offsets:
         starts: Offsets = firsts[firsts > 0]
         return starts
     # Where one token is both, the last of several opens the next document.
-    after = lasts + 1 - ((lasts > firsts) & (wanted.bos == wanted.eos))
+    after = lasts + 1 - ((lasts > firsts) & (options.bos == options.eos))
     # An EOS at the very start opens the first document, unless it ends one from the previous file.
     cuts: Offsets = after[((firsts > 0) | shard.edges.cut_start) & (lasts + 1 < len(ids))]
     return cuts
 
 
-def _unbounded(what: str, shard: Binary, wanted: ReadOptions) -> ShardFault:
+def _unbounded(what: str, shard: Binary, options: ReadOptions) -> ShardFault:
     return ShardFault(
         "no_boundaries",
-        f"it has no index, and {what} has no EOS (id {wanted.eos}) when read as {shard.dtype}, "
+        f"it has no index, and {what} has no EOS (id {options.eos}) when read as {shard.dtype}, "
         "so nothing says where its documents end",
         "Check -t, --eos and --input-dtype. If they are right, tokenize the text again with `shardsmith run`.",
     )

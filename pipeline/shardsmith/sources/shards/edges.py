@@ -62,29 +62,29 @@ class Flat:
         return self.sample[start:end] if end <= len(self.sample) else self.read(start, end - start)
 
 
-def find_edges(flat: Flat, wanted: ReadOptions) -> Edges:
+def find_edges(flat: Flat, options: ReadOptions) -> Edges:
     """Raise a `ShardFault` if the file has a header or a footer of an unknown kind."""
     if not flat.tokens:
         return Edges()
-    assert wanted.tokens
+    assert options.tokens
     tail = flat.last_ids(flat.tokens, _TAIL_IDS)
     edges = Edges(
-        opens_with_bos=_opens_with_bos(flat.sample, wanted),
-        grid=_find_grid(flat, wanted),
-        is_guess=not flat.start and wanted.tokens.header_bytes is None,
+        opens_with_bos=_opens_with_bos(flat.sample, options),
+        grid=_find_grid(flat, options),
+        is_guess=not flat.start and options.tokens.header_bytes is None,
     )
-    if flat.format.fills_files or edges.opens_with_bos or _is_piece_of_a_stream(flat, wanted):
-        edges = _with_seams(flat, edges, int(tail[-1]), wanted)
-    if filler := _count_filler(flat, edges, tail, wanted):
+    if flat.format.fills_files or edges.opens_with_bos or _is_piece_of_a_stream(flat, options):
+        edges = _with_seams(flat, edges, int(tail[-1]), options)
+    if filler := _count_filler(flat, edges, tail, options):
         edges = replace(edges, cut_end=False, filler=filler, filler_id=int(tail[-1]))
     if edges.is_guess and not edges.cut_start:
-        _refuse_other_numbers(flat, wanted)
-        foreign.refuse_records(flat.sample, len(flat.sample) == flat.tokens, (wanted.bos, wanted.eos))
-        _refuse_header(flat, edges, wanted)
+        _refuse_other_numbers(flat, options)
+        foreign.refuse_records(flat.sample, len(flat.sample) == flat.tokens, (options.bos, options.eos))
+        _refuse_header(flat, edges, options)
     if edges.is_guess and flat.sample.itemsize == 2 and flat.tokens > 4:
-        _refuse_counts(flat, edges, tail, wanted)
-    if edges.is_guess and not (edges.filler or edges.opens_with_bos or tail[-1] == wanted.eos):
-        _refuse_footer(flat, tail, wanted)
+        _refuse_counts(flat, edges, tail, options)
+    if edges.is_guess and not (edges.filler or edges.opens_with_bos or tail[-1] == options.eos):
+        _refuse_footer(flat, tail, options)
         edges = replace(edges, may_have_footer=True)
     return edges
 
@@ -94,10 +94,10 @@ def _run_starts(ids: Ids, id: int | None) -> Ids:
     return at[np.diff(at, prepend=-2) > 1]
 
 
-def _find_grid(flat: Flat, wanted: ReadOptions) -> Grid | None:
+def _find_grid(flat: Flat, options: ReadOptions) -> Grid | None:
     """Find whether the runs of one id after EOS all end at multiples of one length, which chance does not explain."""
     ids = flat.sample
-    starts = _run_starts(ids[:-2], wanted.eos) + 1
+    starts = _run_starts(ids[:-2], options.eos) + 1
     starts = starts[ids[starts] == ids[starts + 1]]
     if len(starts) < 2:
         return None
@@ -111,44 +111,44 @@ def _find_grid(flat: Flat, wanted: ReadOptions) -> Grid | None:
     return Grid(length, pad) if is_sure else None
 
 
-def _opens_with_bos(sample: Ids, wanted: ReadOptions) -> bool:
+def _opens_with_bos(sample: Ids, options: ReadOptions) -> bool:
     """A stream that has only BOS may still hold an EOS now and then: as filler, or where a text spelled one."""
-    if wanted.bos in (None, wanted.eos):
+    if options.bos in (None, options.eos):
         return False
-    ends = len(_run_starts(sample, wanted.eos))
-    return not ends or len(_run_starts(sample, wanted.bos)) > 4 * ends
+    ends = len(_run_starts(sample, options.eos))
+    return not ends or len(_run_starts(sample, options.bos)) > 4 * ends
 
 
-def _is_piece_of_a_stream(flat: Flat, wanted: ReadOptions) -> bool:
+def _is_piece_of_a_stream(flat: Flat, options: ReadOptions) -> bool:
     """Numbered files of one size were cut from one stream, wherever their documents end. The last may be smaller.
 
     Sizes do not matter where documents have a BOS, because the next file then shows whether it starts a new one.
     """
     files, size = flat.files, flat.files["data"].size
     before, after = (files[role].size if role in files else 0 for role in ("previous", "next"))
-    if wanted.bos not in (None, wanted.eos) and wanted.bos in flat.sample:
+    if options.bos not in (None, options.eos) and options.bos in flat.sample:
         return True
     # The first of only two files has no other of its size. It was cut if it has a round number of ids, or if the second
     # shows that their writer closes its last document.
     if not before and (width := flat.sample.itemsize) <= after < size:
-        is_closed = files["next"].array(flat.sample.dtype, after - width, 1)[0] == wanted.eos
+        is_closed = files["next"].array(flat.sample.dtype, after - width, 1)[0] == options.eos
         return bool(is_closed) or any(flat.tokens % step == 0 for step in _ROUND_SIZES)
     return size in (before, after) or (before > size and not after)
 
 
-def _with_seams(flat: Flat, edges: Edges, last: int, wanted: ReadOptions) -> Edges:
+def _with_seams(flat: Flat, edges: Edges, last: int, options: ReadOptions) -> Edges:
     """Find whether the first document starts in the previous file, and whether the last ends in the next."""
-    first, closed = int(flat.sample[0]), last == wanted.eos
+    first, closed = int(flat.sample[0]), last == options.eos
     before, after = _neighbouring_ids(flat, "previous"), _neighbouring_ids(flat, "next")
     # Unless the format puts EOS first, an EOS at the start of a file closes the previous file's last one.
-    openers = (wanted.bos, wanted.eos) if flat.format.eos_first or edges.opens_with_bos else (wanted.bos,)
+    openers = (options.bos, options.eos) if flat.format.eos_first or edges.opens_with_bos else (options.bos,)
     if before:
-        follows_text = before[-1] != wanted.eos and any(before)
+        follows_text = before[-1] != options.eos and any(before)
     else:
         follows_text = not closed and (flat.format.eos_first or (flat.format.fills_files and edges.opens_with_bos))
     return replace(
         edges,
-        opens_with_bos=edges.opens_with_bos and (wanted.bos in flat.sample or not closed),
+        opens_with_bos=edges.opens_with_bos and (options.bos in flat.sample or not closed),
         cut_start=follows_text and first not in openers,
         cut_end=not closed and bool(after) and after[0] not in openers,
     )
@@ -163,10 +163,10 @@ def _neighbouring_ids(flat: Flat, role: str) -> list[int]:
     return list(file.array(flat.sample.dtype, start, count).tolist())
 
 
-def _count_filler(flat: Flat, edges: Edges, tail: Ids, wanted: ReadOptions) -> int:
+def _count_filler(flat: Flat, edges: Edges, tail: Ids, options: ReadOptions) -> int:
     """Count the run of one id with which the file ends, if that run follows the last document."""
     id, end = int(tail[-1]), flat.tokens
-    if id == wanted.eos:
+    if id == options.eos:
         return 0
     while not len(others := np.flatnonzero(tail != id)):
         end -= len(tail)
@@ -174,37 +174,37 @@ def _count_filler(flat: Flat, edges: Edges, tail: Ids, wanted: ReadOptions) -> i
             return 0
         tail = flat.last_ids(end, min(4 * len(tail), _LONGEST_READ))
     count = flat.tokens - (end - len(tail) + int(others[-1]) + 1)
-    if id == wanted.bos:
+    if id == options.bos:
         # A file that is filled to the brim may end with the BOS of a document that it has no room for.
         return count if count > 1 else 0
-    if tail[others[-1]] != wanted.eos:
+    if tail[others[-1]] != options.eos:
         return 0
-    if id == 0 or not 0 <= id < wanted.size or (wanted.bos != wanted.eos and flat.sample[0] == wanted.bos):
+    if id == 0 or not 0 <= id < options.size or (options.bos != options.eos and flat.sample[0] == options.bos):
         return count
     # What follows the last EOS is a document if the delimiter comes first, or if the next file goes on with it.
-    if flat.sample[0] == wanted.eos or (edges.cut_end and count < _SHORTEST_FILLER_AT_A_SEAM):
+    if flat.sample[0] == options.eos or (edges.cut_end and count < _SHORTEST_FILLER_AT_A_SEAM):
         return 0
     return count if count >= (_SHORTEST_FILLER_AT_A_CUT if flat.format.fills_files else 2) else 0
 
 
-def _refuse_other_numbers(flat: Flat, wanted: ReadOptions) -> None:
+def _refuse_other_numbers(flat: Flat, options: ReadOptions) -> None:
     """Where EOS is id 0, a table of offsets seems to have one, and so do ids whose bytes are swapped."""
     ids = flat.sample
-    if len(ids) >= _SHORTEST_ROW and ids[0] == wanted.eos and (ids[1:] > ids[:-1]).all():
+    if len(ids) >= _SHORTEST_ROW and ids[0] == options.eos and (ids[1:] > ids[:-1]).all():
         cause = "its numbers only rise, so it seems to be a table of offsets, not ids"
         raise ShardFault("other_format", cause, "Leave it out, or add --header-bytes 0 if it holds ids.")
-    if len(ids) >= _SHORTEST_ROW and np.mean(ids >= wanted.size) > 0.1:
+    if len(ids) >= _SHORTEST_ROW and np.mean(ids >= options.size) > 0.1:
         swapped = ids.byteswap()
-        if swapped.min() >= 0 and swapped.max() < wanted.size and wanted.eos in swapped:
+        if swapped.min() >= 0 and swapped.max() < options.size and options.eos in swapped:
             cause = "its ids are in the vocabulary only when they are read as big-endian"
             raise ShardFault("other_format", cause, "Swap their bytes with NumPy's `byteswap`, and save them again.")
 
 
-def _refuse_header(flat: Flat, edges: Edges, wanted: ReadOptions) -> None:
+def _refuse_header(flat: Flat, edges: Edges, options: ReadOptions) -> None:
     sample = flat.sample
-    if sample[0] == wanted.bos and sample[0] != wanted.eos and sample[1:2].all():
+    if sample[0] == options.bos and sample[0] != options.eos and sample[1:2].all():
         return
-    starts = _run_starts(sample, wanted.bos if edges.opens_with_bos else wanted.eos)
+    starts = _run_starts(sample, options.bos if edges.opens_with_bos else options.eos)
     # A header may hold the delimiter's id by chance, as when that is 0.
     head = sample[: max(int(starts[0]) if len(starts) else 0, _TAIL_IDS // 8)]
     # A file with no delimiter and a file that starts with filler each get an error that says so.
@@ -217,17 +217,17 @@ def _refuse_header(flat: Flat, edges: Edges, wanted: ReadOptions) -> None:
     if len(set(first.tolist())) > 1:
         if edges.opens_with_bos:
             raise foreign.unknown_header(f"{len(first):,} ids stand before its first BOS")
-        if ((first[:16] < 0) | (first[:16] >= wanted.size)).any() and int(sample[len(first) :].max()) < wanted.size:
+        if ((first[:16] < 0) | (first[:16] >= options.size)).any() and int(sample[len(first) :].max()) < options.size:
             raise foreign.unknown_header("its first ids are not in the vocabulary")
-    if wanted.bos not in (None, wanted.eos) and len(opening := np.flatnonzero(first == wanted.bos)):
+    if options.bos not in (None, options.eos) and len(opening := np.flatnonzero(first == options.bos)):
         before = first[: opening[-1]]
-        if len(set(before.tolist()) - {wanted.bos}) > 1 or 0 < len(before) == len(set(before.tolist())):
+        if len(set(before.tolist()) - {options.bos}) > 1 or 0 < len(before) == len(set(before.tolist())):
             raise foreign.unknown_header(f"{len(before):,} ids stand before the BOS of its first document")
 
 
-def _refuse_counts(flat: Flat, edges: Edges, tail: Ids, wanted: ReadOptions) -> None:
+def _refuse_counts(flat: Flat, edges: Edges, tail: Ids, options: ReadOptions) -> None:
     """Among 16-bit ids, a wider number reads as one id and then zeros, which may be text or EOS."""
-    size, eos = flat.files["data"].size, wanted.eos
+    size, eos = flat.files["data"].size, options.eos
     if flat.sample[0] and not flat.sample[1] and not edges.cut_start:
         if _counts_documents(flat, int(flat.sample[0]), 2, flat.tokens, eos):
             raise foreign.unknown_header("its first number is the number of its documents")
@@ -260,13 +260,13 @@ def _last_lengths(starts: Ids) -> Ids:
     return np.diff(starts[-6:-1])
 
 
-def _refuse_footer(flat: Flat, tail: Ids, wanted: ReadOptions) -> None:
-    ends = np.flatnonzero(tail == wanted.eos)
-    if not len(ends) or len(rest := tail[ends[-1] + 1 :]) < 2 or rest[0] == wanted.bos or (rest == rest[0]).all():
+def _refuse_footer(flat: Flat, tail: Ids, options: ReadOptions) -> None:
+    ends = np.flatnonzero(tail == options.eos)
+    if not len(ends) or len(rest := tail[ends[-1] + 1 :]) < 2 or rest[0] == options.bos or (rest == rest[0]).all():
         return
     size = flat.files["data"].size
     evidence = foreign.find_structure(rest.tobytes(), rest, size, np.diff(ends[-6:-1]))
-    if not evidence and wanted.bos is not None and (tail[ends[:-1] + 1] == wanted.bos).any():
+    if not evidence and options.bos is not None and (tail[ends[:-1] + 1] == options.bos).any():
         evidence = "it has neither the BOS nor the EOS that the documents have"
     if evidence:
         raise foreign.unknown_footer(evidence, size - rest.nbytes)

@@ -25,7 +25,7 @@ _TINY_BYTES = 16
 
 @dataclass(frozen=True)
 class Binary:
-    """A shard that can be read."""
+    """What probing found out about a flat shard."""
 
     format: str
     stream: Stream
@@ -55,15 +55,15 @@ def index_of(files: Files, shard: Binary, document: int, token: int) -> Index:
         yield pa.record_batch({"end": np.cumsum(provenance.read(files["provenance"])["tokens"].to_numpy())[document:]})
 
 
-def probe(files: Files, wanted: ReadOptions) -> tuple[Binary, list[Part]]:
-    assert wanted.tokens
-    data, kind, given = files["data"], format_of(files), wanted.tokens.input_dtype
-    label_dtype = kind.check_files(files, wanted.tokens.ignore_index)
-    if wanted.tokens.ignore_index:
+def probe(files: Files, options: ReadOptions) -> tuple[Binary, list[Part]]:
+    assert options.tokens
+    data, kind, given = files["data"], format_of(files), options.tokens.input_dtype
+    label_dtype = kind.check_files(files, options.tokens.ignore_index)
+    if options.tokens.ignore_index:
         files = {role: file for role, file in files.items() if role not in ("index", "metadata", "provenance")}
     stream = kind.describe(files)
     has_index = "index" in files or "provenance" in files
-    if not (has_index or stream.start) and (header := wanted.tokens.header_bytes):
+    if not (has_index or stream.start) and (header := options.tokens.header_bytes):
         if header > data.size:
             raise ShardFault("bad_header", f"it has only {data.size:,} bytes", "Check --header-bytes.")
         stream = replace(stream, start=header)
@@ -73,43 +73,43 @@ def probe(files: Files, wanted: ReadOptions) -> tuple[Binary, list[Part]]:
     sample = data.array(np.uint8, stream.start, min(payload, _SAMPLE_BYTES))
     if not (has_index or stream.start):
         foreign.refuse_other_format(sample.tobytes())
-    likely = _likely_dtype(sample, payload, kind, wanted.size)
+    likely = _likely_dtype(sample, payload, kind, options.size)
     dtype = stream.dtype or likely
-    indexed = has_index or bool(stream.row_length) or (stream.has_index and not wanted.tokens.ignore_index)
+    indexed = has_index or bool(stream.row_length) or (stream.has_index and not options.tokens.ignore_index)
     shard = Binary(kind.name, stream, dtype, payload // np.dtype(dtype).itemsize, indexed, label_dtype=label_dtype)
 
-    parts = _divide(files, shard, wanted) if indexed else [Part(payload, tokens=shard.tokens)]
+    parts = _divide(files, shard, options) if indexed else [Part(payload, tokens=shard.tokens)]
     counted = sum(part.tokens for part in parts) if indexed else stream.tokens
-    if counted and not wanted.tokens.ignore_index:
-        dtype = stream.dtype or _dtype_of(payload / counted, kind, wanted.size) or likely
+    if counted and not options.tokens.ignore_index:
+        dtype = stream.dtype or _dtype_of(payload / counted, kind, options.size) or likely
     shard = replace(shard, dtype=dtype, tokens=payload // np.dtype(dtype).itemsize)
-    _check_width(sample, shard, likely, wanted)
+    _check_width(sample, shard, likely, options)
     rows = sum(part.rows or 0 for part in parts) if indexed else None
-    _check_size(files, shard, payload, None if wanted.tokens.ignore_index else counted, rows)
-    if np.dtype(dtype).itemsize <= 2 and wanted.size > _BEYOND_16_BITS and shard.tokens and not given:
+    _check_size(files, shard, payload, None if options.tokens.ignore_index else counted, rows)
+    if np.dtype(dtype).itemsize <= 2 and options.size > _BEYOND_16_BITS and shard.tokens and not given:
         cause = (
-            f"its ids are 16-bit, but the tokenizer's go up to {wanted.size - 1:,}, so high ones have wrapped around"
+            f"its ids are 16-bit, but the tokenizer's go up to {options.size - 1:,}, so high ones have wrapped around"
         )
         remedy = "Check -t. If it is right, tokenize the text again; or add --input-dtype uint16 if none was so high."
         raise ShardFault("wrong_width", cause, remedy)
-    if wanted.tokens.input_pad_id is None:
-        _refuse_labels(_as(sample, dtype), wanted)
+    if options.tokens.input_pad_id is None:
+        _refuse_labels(_as(sample, dtype), options)
     if "labelled" in files:
         cause = f"its name and its size suggest that it holds the labels of {files['labelled'].name}"
         raise ShardFault("label_shard", cause, "Leave it out. If it holds text, rename it.")
     if not indexed:
         flat = Flat(files, kind, stream.start, shard.tokens, _as(sample, dtype))
-        shard = replace(shard, edges=find_edges(flat, wanted))
-        if (grid := shard.edges.grid) and (wanted.tokens.windows or wanted.tokens.truncated_at == grid.length):
+        shard = replace(shard, edges=find_edges(flat, options))
+        if (grid := shard.edges.grid) and (options.tokens.windows or options.tokens.truncated_at == grid.length):
             shard = replace(shard, stream=replace(stream, row_length=grid.length), indexed=True, edges=Edges())
-            parts = _divide(files, shard, wanted)
+            parts = _divide(files, shard, options)
     return shard, [replace(part, size=part.tokens * np.dtype(dtype).itemsize) for part in parts]
 
 
-def _refuse_labels(ids: Ids, wanted: ReadOptions) -> None:
+def _refuse_labels(ids: Ids, options: ReadOptions) -> None:
     """A file of labels under any name has runs of -100. Its other rows would pass for documents."""
     ignored = np.array(IGNORED_LABEL).astype(ids.dtype)
-    if ids.itemsize > 1 and not 0 <= int(ignored) < wanted.size and np.count_nonzero(ids == ignored) >= _FEWEST_LABELS:
+    if ids.itemsize > 1 and not 0 <= int(ignored) < options.size and np.count_nonzero(ids == ignored) >= _FEWEST_LABELS:
         raise ShardFault(
             "label_shard",
             f"it holds runs of {IGNORED_LABEL}, so it seems to be the labels of another shard",
@@ -127,7 +127,7 @@ def _as(sample: Ids, dtype: str) -> Ids:
 
 
 def _likely_dtype(sample: Ids, payload: int, kind: Format, size: int) -> str:
-    """The widest type in which the bytes look like ids. In one that is too narrow, every other id is 0 or 1."""
+    """Find the widest type in which the bytes look like ids. In one that is too narrow, every other id is 0 or 1."""
     for dtype, half in ("int64", "int32"), ("int32", "int16"):
         words = _as(sample, dtype)
         # A few small ids fit in every width, so the size of the file decides.
@@ -142,21 +142,21 @@ def _likely_dtype(sample: Ids, payload: int, kind: Format, size: int) -> str:
     return "uint16"
 
 
-def _check_width(sample: Ids, shard: Binary, likely: str, wanted: ReadOptions) -> None:
+def _check_width(sample: Ids, shard: Binary, likely: str, options: ReadOptions) -> None:
     ids, other = _as(sample, shard.dtype), _as(sample, likely)
-    if ids.itemsize in (1, other.itemsize) or not (len(other) >= _ENOUGH_IDS or wanted.eos in other):
+    if ids.itemsize in (1, other.itemsize) or not (len(other) >= _ENOUGH_IDS or options.eos in other):
         return
     declared = f"its ids are {8 * ids.itemsize}-bit according to {shard.stream.declared_in or 'its index'}"
     if ids.itemsize < other.itemsize:
         raise wrong_width(f"{declared}, but then every other one is 0 or close to it", likely)
-    if not len(ids) or np.mean((ids < 0) | (ids >= wanted.size)) > 0.5:
+    if not len(ids) or np.mean((ids < 0) | (ids >= options.size)) > 0.5:
         raise wrong_width(f"{declared}, but then most are far outside the vocabulary", likely)
 
 
-def _divide(files: Files, shard: Binary, wanted: ReadOptions) -> list[Part]:
+def _divide(files: Files, shard: Binary, options: ReadOptions) -> list[Part]:
     """Go through the whole index, a piece at a time, and cut it into parts with about as many tokens."""
     # A token stands for about four bytes of text.
-    count = max(round(4 * shard.tokens / wanted.part_bytes), 1) if FORMATS[shard.format].index_is_seekable else 1
+    count = max(round(4 * shard.tokens / options.part_bytes), 1) if FORMATS[shard.format].index_is_seekable else 1
     step = shard.tokens // count + 1
     cuts = {0: 0}
     rows = token = 0
