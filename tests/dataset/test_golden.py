@@ -268,7 +268,7 @@ def test_the_shuffle_does_not_change_without_a_new_version(golden, tmp_path, mon
     sizes, digests = SHUFFLES[partitioning.SHUFFLE_VERSION]
     assert sizes == (
         partitioning.WINDOW_TOKENS,
-        partitioning._MOST_PILES,
+        partitioning._MOST_PARTITIONS,
         shard_reader.BLOCK_TOKENS,
         parquet.GROUP_TOKENS,
     )
@@ -276,7 +276,7 @@ def test_the_shuffle_does_not_change_without_a_new_version(golden, tmp_path, mon
         write(tmp_path / f"in/{file}.parquet", [f"{file}{row} " + "x" * (row * 37 % 61) for row in range(count)])
     shardsmith.run(tmp_path / "in", tmp_path / "tokens", golden / "tokenizers/tiny", format="megatron")
     monkeypatch.setattr(partitioning, "WINDOW_TOKENS", 2000)
-    monkeypatch.setattr(partitioning, "_MOST_PILES", 3)
+    monkeypatch.setattr(partitioning, "_MOST_PARTITIONS", 3)
     monkeypatch.setattr(shard_reader, "BATCH_TOKENS", 700)
     found = []
     for number, options in enumerate([{}, {"seq_len": 48}, {"seq_len": 48, "strategy": "concatenate"}]):

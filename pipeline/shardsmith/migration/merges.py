@@ -1,4 +1,4 @@
-"""What differs between two lists of BPE merges, beyond what cannot affect any text."""
+"""Compare two lists of BPE merges, ignoring the differences that cannot affect any text."""
 
 import itertools
 import os
@@ -10,25 +10,25 @@ from shardsmith.tokenizer.canonical_spec import Merge
 
 
 class MergeChange(NamedTuple):
-    """A merge that has moved is both removed and added."""
+    """The merges that differ. A merge that has moved counts as both removed and added."""
 
     removed: list[Merge]
     added: list[Merge]
     appended: bool
-    """Whether the added ones all come last, so that they can only join the tokens that the others leave."""
+    """Whether the added merges all come last, so that they can only join tokens that the other merges leave."""
 
 
-def joined(merge: Merge, prefix: str) -> str:
+def join(merge: Merge, prefix: str) -> str:
     return merge[0] + merge[1].removeprefix(prefix)
 
 
 def _sorted_by_token(merges: list[Merge], prefix: str) -> list[Merge]:
     """Of the merges that make one token, only one can ever apply, so their order among themselves is free."""
-    return [merge for _, group in itertools.groupby(merges, lambda m: joined(m, prefix)) for merge in sorted(group)]
+    return [merge for _, group in itertools.groupby(merges, lambda m: join(m, prefix)) for merge in sorted(group)]
 
 
 def effective(merges: list[Merge]) -> list[Merge]:
-    """The merges that can apply. Wherever a token forms, it forms as it does when it stands alone."""
+    """Return the merges that can ever apply. Inside any text, a token forms just as it does when it stands alone."""
     ranks = {merge: rank for rank, merge in enumerate(merges)}
     never = len(merges)
     last_steps = set()
@@ -45,17 +45,15 @@ def effective(merges: list[Merge]) -> list[Merge]:
 
 
 def compare(old: list[Merge], new: list[Merge], prefix: str, may_reduce: bool) -> MergeChange:
-    """`may_reduce` says that tokens are plain strings of characters, and that it is worth a second of work."""
+    """Find the merges that differ. `may_reduce` allows `effective`, which takes a second and needs plain tokens."""
     if old == new:
         return MergeChange([], [], True)
-    # Which of two equal merges counts is the library's affair, so such a merge is taken to have moved.
-    repeated = {
-        m for merges in (old, new) if len(set(merges)) < len(merges) for m, n in Counter(merges).items() if n > 1
-    }
+    # The library decides which of two equal merges counts, so a repeated merge is taken to have moved.
+    repeated = {merge for merges in (old, new) for merge, count in Counter(merges).items() if count > 1}
     if not repeated:
         old, new = _sorted_by_token(old, prefix), _sorted_by_token(new, prefix)
-    if old != new and may_reduce and not repeated:
-        old, new = effective(old), effective(new)
+        if old != new and may_reduce:
+            old, new = effective(old), effective(new)
     shared = (set(old) & set(new)) - repeated
     before, after = ([merge for merge in merges if merge in shared] for merges in (old, new))
     start = len(os.path.commonprefix([before, after]))  # noqa: RUF071 (these are lists, not paths)
@@ -66,11 +64,11 @@ def compare(old: list[Merge], new: list[Merge], prefix: str, may_reduce: bool) -
 
 
 def built_from(tokens: Iterable[str], merges: list[Merge], prefix: str) -> set[str]:
-    """These tokens, and all that may have one of them as a part."""
+    """Return these tokens, and every token that merges may build from one of them."""
     found, count = set(tokens), 0
     while len(found) > count:
         count = len(found)
         for merge in merges:
             if merge[0] in found or merge[1] in found:
-                found.add(joined(merge, prefix))
+                found.add(join(merge, prefix))
     return found

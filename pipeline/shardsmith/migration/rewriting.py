@@ -18,8 +18,7 @@ from shardsmith.dataset.damage import check_sums
 from shardsmith.dataset.schema import Record
 from shardsmith.executors.task import SERIAL, Worker
 from shardsmith.migration.affected import AffectedRowFinder
-from shardsmith.migration.decoding import decode_documents, drop_unknown, strip_bos_eos
-from shardsmith.migration.source_rows import SourceRows
+from shardsmith.migration.decoding import SourceRows, decode_documents, drop_unknown, strip_bos_eos
 from shardsmith.migration.stored import stored_documents
 from shardsmith.migration.verdict import Judgement
 from shardsmith.sources.columns import Columns

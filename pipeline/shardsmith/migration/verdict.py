@@ -1,4 +1,4 @@
-"""What a tokenizer change means for one output."""
+"""Decide what a tokenizer change means for one dataset: nothing, new ids, or encoding some or all of it again."""
 
 import re
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _REWRITES = re.compile(r"[|.]\s*(replace|translate|upper|lower|title|capitalize|
 
 @dataclass(frozen=True)
 class Setup:
+    """The tokenizer, recipe and chat template before a migration, or after it."""
+
     encoder: Encoder
     recipe: Recipe
     chat: Chat | None
@@ -23,6 +25,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Judgement:
+    """The verdict on a change, with its reasons and the kinds of row that must be encoded again."""
+
     verdict: Verdict
     reasons: list[str]
     change: Change
@@ -35,7 +39,7 @@ class Judgement:
         return self.verdict in ("identical", "metadata")
 
 
-def _named(token: Token | None) -> str:
+def _describe(token: Token | None) -> str:
     return f"{token.text!r} = {token.id}" if token else "none"
 
 
@@ -44,7 +48,7 @@ def judge_change(manifest: ManifestHeader, old: Setup, new: Setup, will_write: b
     reasons = list(change.reasons)
     library = old.encoder.backend.identity()["library"]
     if manifest.recipe.tokenizer.get("library") != library:
-        # They differ only on rare characters, so the shards hold. But a new output names this library as its maker.
+        # Libraries differ only on rare characters, so the shards stay valid. But a new output names this library.
         change.everything |= will_write
         reasons.append(
             f"the shards were made with {manifest.recipe.tokenizer.get('library')} and this is {library}, "
@@ -53,21 +57,20 @@ def judge_change(manifest: ManifestHeader, old: Setup, new: Setup, will_write: b
 
     was, now = old.encoder.spec.special, new.encoder.spec.special
     roles = {"BOS": (was.bos, now.bos), "EOS": (was.eos, now.eos), "pad": (was.pad, now.pad)}
-    reasons += [
-        f"{role} was {_named(a)} and is {_named(b)}" for role, (a, b) in roles.items() if _named(a) != _named(b)
-    ]
-    reframed = (old.recipe.bos_id, old.recipe.eos_id) != (new.recipe.bos_id, new.recipe.eos_id)
+    changed = {role: (_describe(a), _describe(b)) for role, (a, b) in roles.items() if _describe(a) != _describe(b)}
+    reasons += [f"{role} was {before} and is {after}" for role, (before, after) in changed.items()]
+    new_edge_ids = (old.recipe.bos_id, old.recipe.eos_id) != (new.recipe.bos_id, new.recipe.eos_id)
     repadded = bool(old.recipe.pad_to) and old.recipe.pad_id != new.recipe.pad_id
     if retyped := old.recipe.dtype != new.recipe.dtype:
         reasons.append(f"ids were stored as {old.recipe.dtype} and will be {new.recipe.dtype}")
-    # A text that spelled its own BOS or EOS has lost it to the frame.
-    frame = [token.text for token in (was.bos, was.eos, now.bos, now.eos) if token]
-    respelled = [_named(token) for token in (was.bos, was.eos)] != [_named(token) for token in (now.bos, now.eos)]
-    redo_inexact = respelled and not set(frame).isdisjoint(old.recipe.allow_special)
+    # If a text held its own BOS or EOS, that token was merged with the added one.
+    edges = [token.text for token in (was.bos, was.eos, now.bos, now.eos) if token]
+    new_edge_tokens = "BOS" in changed or "EOS" in changed
+    redo_inexact = new_edge_tokens and not set(edges).isdisjoint(old.recipe.allow_special)
 
     redo_chat = chat_renumbered = False
     if old.chat and new.chat:
-        chat_reasons, chat_renumbered = _of_chat(old.chat, new.chat, change.special)
+        chat_reasons, chat_renumbered = _compare_chat(old.chat, new.chat, change.special)
         reasons += chat_reasons
         # The shards still suit the tokenizer. But a new output has the masks of a fresh run.
         is_outdated = manifest.chat is not None and manifest.chat.masking != old.chat.recipe.masking
@@ -75,11 +78,10 @@ def judge_change(manifest: ManifestHeader, old: Setup, new: Setup, will_write: b
             reasons.append(
                 "the conversations were masked by earlier rules, so a new output would have them masked again"
             )
-        framed_by_us = FORMATS[old.recipe.format].scans_for_eos or old.chat.recipe.adds_bos
-        # A turn that was too long may now fit, and a shard holds nothing of it.
-        redo_chat = (
-            bool(chat_reasons) or (respelled and framed_by_us) or (change.is_partial and bool(old.recipe.max_length))
-        )
+        adds_edges = FORMATS[old.recipe.format].scans_for_eos or old.chat.recipe.adds_bos
+        # A turn that was too long may now fit, and the shards hold nothing of that turn.
+        may_fit_more = change.is_partial and bool(old.recipe.max_length)
+        redo_chat = bool(chat_reasons) or (new_edge_tokens and adds_edges) or may_fit_more
         redo_chat |= is_outdated and will_write
     has_text = not manifest.chat or manifest.conversations < manifest.counts.kept
 
@@ -88,14 +90,14 @@ def judge_change(manifest: ManifestHeader, old: Setup, new: Setup, will_write: b
         verdict = "retokenize"
     elif change.is_partial or redo_chat or redo_inexact:
         verdict = "partial"
-    elif change.renumbered or chat_renumbered or (reframed and has_text) or repadded or retyped:
+    elif change.renumbered or chat_renumbered or (new_edge_ids and has_text) or repadded or retyped:
         verdict = "remap"
     return Judgement(verdict, reasons, change, redo_chat, redo_inexact)
 
 
-def _of_chat(old: Chat, new: Chat, special: set[str]) -> tuple[list[str], bool]:
-    """What may change a rendering or its mask; and whether a token that the template writes has another id."""
-    reasons = ["the chat template or its settings differ"] * (old.recipe != new.recipe)
+def _compare_chat(old: Chat, new: Chat, special: set[str]) -> tuple[list[str], bool]:
+    """Return what may change a rendering or its mask, and whether a token that the template writes has a new id."""
+    reasons = ["the chat template or its settings differ"] if old.recipe != new.recipe else []
     differing = special | (old.tokens.keys() ^ new.tokens.keys()) | (old.stops ^ new.stops)
     if written := sorted(text for text in differing if _may_write(old, text)):
         reasons.append(f"the chat template may write {written[0]!r}, which has another role or rule")
@@ -104,7 +106,11 @@ def _of_chat(old: Chat, new: Chat, special: set[str]) -> tuple[list[str], bool]:
 
 
 def _may_write(chat: Chat, token: str) -> bool:
-    """Whole; or in parts, as in `'<|' + role + '|>'`; or by changing some other text."""
+    """Return whether a template can produce a special token.
+
+    It can if its source contains the token, or both its beginning and its end, as in `'<|' + role + '|>'`, or if it
+    rewrites text.
+    """
     source = "\n".join([*chat.source.templates.values(), *map(str, chat.source.variables.values())])
     if token in source or re.search(r"\\[uUxN0-7]", source):
         return True

@@ -1,4 +1,4 @@
-"""Best-fit-decreasing, for all items of one length at a time."""
+"""Best-fit-decreasing bin packing, which places all items of one length at a time."""
 
 from bisect import bisect_left, insort
 
@@ -8,14 +8,14 @@ from shardsmith.core.batch import Offsets, offsets_of
 
 
 def best_fit(lengths: Offsets, capacity: int) -> Offsets:
-    """For each item, the number of its bin. Among items of one length, earlier ones are placed first.
+    """Return the bin of each item. Among items of one length, earlier items are placed first.
 
-    The fullest bin that takes an item is then the fullest for the next of that length, until it has no room.
-    So runs of bins with equal room are filled alike, and the steps depend on the capacity more than on the items.
+    The fullest bin that fits an item stays the fullest for the next item of that length, until it has no room. So runs
+    of bins with equal room are filled alike, and the work depends more on the capacity than on the number of items.
     """
     rooms: list[int] = []
     runs: dict[int, list[tuple[int, int]]] = {}
-    """Room -> the first bin and the number of bins of each run that has it."""
+    """For each amount of free room, the runs of bins that have it, as (first bin, number of bins)."""
     steps = []
     opened = 0
 
@@ -25,7 +25,8 @@ def best_fit(lengths: Offsets, capacity: int) -> Offsets:
                 insort(rooms, room)
             runs.setdefault(room, []).append((first, bins))
 
-    for length, items in zip(*(each[::-1].tolist() for each in np.unique(lengths, return_counts=True)), strict=True):
+    distinct, counts = np.unique(lengths, return_counts=True)
+    for length, items in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
         while items:
             if (at := bisect_left(rooms, length)) < len(rooms):
                 first, bins = runs[room := rooms[at]].pop()

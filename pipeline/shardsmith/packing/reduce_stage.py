@@ -1,4 +1,4 @@
-"""The work on one slot: arrange the documents of each of its windows, and publish the shard and its record."""
+"""The reduce stage of the shuffle: arrange each window of a shard into rows, and publish the shard and its record."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -33,22 +33,21 @@ class ReduceTask(Task[ReduceUnit, Record]):
     def metrics(self, outcome: Record) -> Counter[Metric]:
         return metrics_of(outcome.counts)
 
-    def process(self, slot: ReduceUnit, worker: Worker) -> Record:
-        """Doing so twice gives the same files."""
+    def process(self, unit: ReduceUnit, worker: Worker) -> Record:
+        """Write one shard. Running this again gives the same files."""
         output, spec = self.spills.folder, self.spec
         counts, histogram = [], length_histogram(np.empty(0, np.int64))
         conversations = cut_documents = cut_conversations = 0
-        bytes_per_token = slot.size / sum(int(window["tokens"].sum()) for window in slot.windows)
-        with Publisher(output, slot.split) as publisher, output.spooling():
-            open_shard = publisher.open_shard(spec, slot.index)
-            for number, window in enumerate(slot.windows):
+        bytes_per_token = unit.size / sum(int(window["tokens"].sum()) for window in unit.windows)
+        with Publisher(output, unit.split) as publisher, output.spooling():
+            open_shard = publisher.open_shard(spec, unit.index)
+            for number, window in enumerate(unit.windows):
                 documents = self.spills.read(window)
                 counts.append(_counts(documents))
                 histogram += length_histogram(documents.lengths)
                 conversations += documents.rows[CHAT].true_count
-                for rows in arrange_rows(
-                    documents, self.recipe, spec.recipe.pad_id, f"{slot.split} {slot.index} {number}"
-                ):
+                key = f"{unit.split} {unit.index} {number}"
+                for rows in arrange_rows(documents, self.recipe, spec.recipe.pad_id, key):
                     open_shard.writer.write(rows)
                     open_shard.sequences += len(rows)
                     if self.recipe.seq_len:
@@ -59,20 +58,19 @@ class ReduceTask(Task[ReduceUnit, Record]):
                 del documents
             whole = total(counts)
             open_shard.documents, open_shard.tokens = whole.kept, whole.tokens
-            # Apart, so that no pattern and no folder that names the one also takes in the other.
-            shard = publisher.publish_shard(
-                open_shard, f"shards/{slot.split}" if self.recipe.val_fraction else "shards"
-            )
-        shard.split, shard.chat = slot.split, conversations == whole.kept
+            # Each split has its own folder, so that no path or pattern for one split matches the other.
+            folder = f"shards/{unit.split}" if self.recipe.val_fraction else "shards"
+            shard = publisher.publish_shard(open_shard, folder)
+        shard.split, shard.chat = unit.split, conversations == whole.kept
         record = Record(
             format_version=FORMAT_VERSION,
             recipe=spec.recipe.digest(),
-            source=slot.split,
+            source=unit.split,
             fingerprint=self.recipe.inputs,
             tail="",
-            part=slot.index,
-            parts=slot.of,
-            first_row=slot.index,
+            part=unit.index,
+            parts=unit.of,
+            first_row=unit.index,
             input_format=spec.recipe.format,
             text_column=None,
             has_id=spec.has_id,

@@ -1,6 +1,7 @@
-"""From documents in memory to the rows of a shard, in their final order."""
+"""Arrange a window of documents into the rows of a shard, in their final order."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,34 +18,34 @@ from shardsmith.steps.tokens import cut
 
 
 def arrange_rows(documents: Batch, recipe: PackRecipe, pad_id: int, key: str) -> Iterator[Batch]:
-    """Only bounds and places are computed for all of them. Ids are copied a row group at a time."""
+    """Shuffle and pack documents. The order is computed for all at once, but ids are copied a row group at a time."""
     order, length = permutation(len(documents), recipe.seed, key), recipe.seq_len
     if length is None:
         bounds = portion_bounds(offsets_of(documents.lengths[order]), GROUP_TOKENS)
         yield from map(documents.take, np.split(order, bounds[1:-1]))
         return
-    # Where each document would start, were they all put end to end.
+    # This is where each document starts if all are put end to end.
     starts = np.empty(len(order), np.int64)
     starts[order] = offsets_of(documents.lengths[order])[:-1]
     pieces = cut(documents, length, starts % length if recipe.strategy == "concatenate" else 0)
     owners = documents.rows_of(pieces.offsets[:-1])
-    places = starts[owners] + pieces.offsets[:-1] - documents.offsets[owners]
-    order = places.argsort()
+    positions = starts[owners] + pieces.offsets[:-1] - documents.offsets[owners]
+    order = positions.argsort()
     if recipe.strategy == "concatenate":
-        rows = places[order] // length
+        rows = positions[order] // length
     else:
         rows = best_fit(pieces.lengths[order], length)
-        # Bins come by the length of their longest piece, and those of a long document side by side.
+        # Best fit orders bins by their longest piece, and keeps a long document's bins together, so shuffle them.
         rows = permutation(int(rows.max()) + 1, recipe.seed, key, "rows")[rows]
         order = order[(rows * len(rows) + np.arange(len(rows))).argsort()]
     bounds = offsets_of(np.bincount(rows))
-    step = -(-GROUP_TOKENS // length)
+    step = math.ceil(GROUP_TOKENS / length)
     for first, stop in itertools.pairwise([*range(0, len(bounds) - 1, step), len(bounds) - 1]):
         group = pieces.take(order[bounds[first] : bounds[stop]])
-        yield pad_right(_as_rows(group, bounds[first : stop + 1] - bounds[first], length), length, pad_id)
+        yield pad_right(_join_pieces(group, bounds[first : stop + 1] - bounds[first], length), length, pad_id)
 
 
-def _as_rows(pieces: Batch, bounds: Offsets, length: int) -> Batch:
+def _join_pieces(pieces: Batch, bounds: Offsets, length: int) -> Batch:
     offsets = pieces.offsets[bounds]
     padding = length - np.diff(offsets)
     # TRL makes positions from these lengths, so they must add up to the whole row.

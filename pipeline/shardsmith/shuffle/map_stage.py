@@ -1,4 +1,4 @@
-"""The work on one hand: shuffle its documents, and deal them into piles by their tokens."""
+"""The map stage of the shuffle: scatter documents into partitions with equal token counts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from shardsmith.shuffle.rng import is_held_out, permutation, random_bits
 from shardsmith.shuffle.spill import CARRIED, SEGMENT, Segments, Spills
 from shardsmith.sources.reading import check_unchanged
 
-_SPILLS_OF_HAND = 1 << 20
+_SPILLS_PER_UNIT = 1 << 20
 
 
 class MapOutput(NamedTuple):
@@ -30,6 +30,8 @@ class MapOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class MapTask(Task[MapUnit, MapOutput]):
+    """Reads a unit's documents, and writes them to spills in random order, grouped by partition."""
+
     spills: Spills
     recipe: PackRecipe
     spill_tokens: int
@@ -38,62 +40,60 @@ class MapTask(Task[MapUnit, MapOutput]):
         self.spills.check_node()
 
     def process(self, unit: MapUnit, worker: Worker) -> MapOutput:
-        segments = {split: [np.empty(0, SEGMENT)] for split in unit.piles}
-        has_id, spill = False, unit.number * _SPILLS_OF_HAND
-        for documents, sides in self._loads(unit, worker):
+        segments = {split: [np.empty(0, SEGMENT)] for split in unit.partitions}
+        has_id, spill = False, unit.number * _SPILLS_PER_UNIT
+        for documents, splits in self._load(unit, worker):
             has_id |= documents.rows["id"].null_count < len(documents)
-            for split, chosen in sides.items():
+            for split, chosen in splits.items():
                 if chosen.any():
-                    piles = self._deal(documents, np.flatnonzero(chosen), unit.piles[split], spill)
-                    segments[split].append(self.spills.write(spill, piles))
+                    partitions = self._scatter(documents, np.flatnonzero(chosen), unit.partitions[split], spill)
+                    segments[split].append(self.spills.write(spill, partitions))
                     spill += 1
         return MapOutput({split: np.concatenate(parts) for split, parts in segments.items()}, has_id)
 
-    def _deal(self, documents: Batch, chosen: Offsets, bounds: list[int], spill: int) -> Iterator[tuple[int, Batch]]:
-        """Lay the shuffled documents around a circle, and give each pile its arc.
+    def _scatter(self, batch: Batch, rows: Offsets, bounds: list[int], spill: int) -> Iterator[tuple[int, Batch]]:
+        """Lay the shuffled documents around a circle, and give each partition its arc.
 
-        Lots for each document would leave the piles' sizes to chance. Here they are even to within a document,
-        and as the circle is turned at random, a long document is still as likely to land in any pile.
+        Drawing a partition for each document would leave the sizes to chance. Arcs are even to within one document, and
+        since the circle is rotated at random, a long document is still equally likely to land anywhere.
         """
-        order = chosen[permutation(len(chosen), self.recipe.seed, spill)]
-        offsets = offsets_of(documents.lengths[order])
+        order = rows[permutation(len(rows), self.recipe.seed, spill)]
+        offsets = offsets_of(batch.lengths[order])
         tokens = int(offsets[-1])
-        middles = (
-            (offsets[:-1] + offsets[1:]) // 2 + int(random_bits(1, self.recipe.seed, spill, "turn")[0]) % tokens
-        ) % tokens
-        order, middles = (np.roll(each, -middles.argmin()) for each in (order, middles))
+        rotation = int(random_bits(1, self.recipe.seed, spill, "turn")[0]) % tokens
+        middles = ((offsets[:-1] + offsets[1:]) // 2 + rotation) % tokens
+        first = middles.argmin()
+        order, middles = np.roll(order, -first), np.roll(middles, -first)
         cuts = (bounds[0] + middles * (bounds[-1] - bounds[0]) // tokens).searchsorted(bounds[1:-1])
-        for window, rows in zip(bounds, np.split(order, cuts), strict=False):
-            if len(rows):
-                yield window, documents.take(rows)
+        for window, arc in zip(bounds, np.split(order, cuts), strict=False):
+            if len(arc):
+                yield window, batch.take(arc)
 
-    def _loads(self, unit: MapUnit, worker: Worker) -> Iterator[tuple[Batch, dict[Split, Flags]]]:
-        """As many documents at a time as are dealt together, and which of them belong to each split."""
+    def _load(self, unit: MapUnit, worker: Worker) -> Iterator[tuple[Batch, dict[Split, Flags]]]:
+        """Yield as many documents at a time as fill a spill, with the flags of the documents in each split."""
         if unit.segments is not None:
             documents = self.spills.read(unit.segments)
-            yield documents, dict.fromkeys(unit.piles, np.ones(len(documents), bool))
+            yield documents, dict.fromkeys(unit.partitions, np.ones(len(documents), bool))
             worker.advance(unit.size, len(documents.ids))
             return
         held: list[Batch] = []
-        held_out: list[Flags] = []
 
-        def load() -> tuple[Batch, dict[Split, Flags]]:
-            documents, val = concatenate(held), np.concatenate(held_out)
+        def flush() -> tuple[Batch, dict[Split, Flags]]:
+            is_val = np.concatenate([is_held_out(batch, self.recipe.val_fraction) for batch in held])
+            documents = concatenate(held)
             held.clear()
-            held_out.clear()
-            return documents, {"train": ~val, "val": val}
+            return documents, {"train": ~is_val, "val": is_val}
 
         for source in unit.sources:
-            for documents in self._documents(source):
+            for documents in self._read_shard(source):
                 held.append(documents)
-                held_out.append(is_held_out(documents, self.recipe.val_fraction))
                 worker.advance(source.file.stat.size * len(documents.ids) // source.tokens, len(documents.ids))
                 if sum(len(batch.ids) for batch in held) >= self.spill_tokens:
-                    yield load()
+                    yield flush()
         if held:
-            yield load()
+            yield flush()
 
-    def _documents(self, source: InputShard) -> Iterator[Batch]:
+    def _read_shard(self, source: InputShard) -> Iterator[Batch]:
         file, tokens = source.file, 0
         try:
             check_sums(file := file.held())

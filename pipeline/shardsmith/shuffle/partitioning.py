@@ -1,7 +1,8 @@
-"""How documents get to their shards in bounded memory. The plan depends on the inputs and the recipe alone.
+"""Plan the shuffle, which moves documents to their shards in bounded memory. Only inputs and recipe affect the plan.
 
-A shard is one or more windows, and a window is what a worker shuffles and packs in memory. A pile holds the
-documents of a range of windows. Workers deal each pile into smaller ones, until every pile is one window.
+A window is as many documents as a worker shuffles and packs in memory, and a shard is one or more windows. A partition
+holds the documents for a range of windows. Each round of map tasks divides the partitions further, until every
+partition is one window. Then one reduce task writes each shard.
 """
 
 import itertools
@@ -18,16 +19,16 @@ from shardsmith.shuffle.spill import SEGMENT, Segments
 from shardsmith.sources.discovery import InputFile
 
 SHUFFLE_VERSION = 1
-"""Raise it with any change that moves a document, or a resumed run would lose some and repeat others."""
+"""Raise this with any change that moves a document, or a resumed run would lose some and repeat others."""
 WINDOW_TOKENS = 1 << 24
-"""Rows of 8,192 tokens then have under 0.1 points more padding than if the whole corpus were one window."""
-# With more piles from one spill, a segment would be too small to be worth a request.
-_MOST_PILES = 256
+"""At this size, rows of 8,192 tokens have under 0.1 points more padding than if the whole corpus were one window."""
+# With more partitions in one spill, a segment would be too small to be worth a request.
+_MOST_PARTITIONS = 256
 
 
 @dataclass(frozen=True)
 class InputShard:
-    """A shard of an input."""
+    """A shard of one of the datasets that are being packed."""
 
     file: InputFile
     recipe: Recipe
@@ -38,12 +39,12 @@ class InputShard:
 
 @dataclass(frozen=True)
 class MapUnit:
-    """Documents for one worker to deal: those of some input shards, or some segments of a pile."""
+    """The work of one map task: some input shards in the first round, and some segments of a partition later."""
 
     number: int
     size: int
-    piles: dict[Split, list[int]]
-    """The first window of each pile that it is dealt into, and the end of the last."""
+    partitions: dict[Split, list[int]]
+    """The first window of each partition that the task writes, and the end of the last."""
     sources: Sequence[InputShard] = ()
     segments: Segments | None = None
     name: str = "one unit of the shuffle"
@@ -51,7 +52,7 @@ class MapUnit:
 
 @dataclass(frozen=True)
 class ReduceUnit:
-    """A shard to be written."""
+    """The work of one reduce task: shard `index` of the `of` shards of a split."""
 
     split: Split
     index: int
@@ -62,13 +63,15 @@ class ReduceUnit:
 
 
 @dataclass
-class _Side:
+class _SplitPlan:
+    """The shards of the training or the validation split, and the segments written to each partition so far."""
+
     shards: int
     windows_per_shard: int
-    piles: dict[range, Segments] = field(default_factory=dict)
+    partitions: dict[range, Segments] = field(default_factory=dict)
 
     @classmethod
-    def holding(cls, tokens: float, shard_tokens: int) -> "_Side":
+    def for_tokens(cls, tokens: float, shard_tokens: int) -> "_SplitPlan":
         shards = max(math.ceil(tokens / shard_tokens), 1)
         return cls(shards, max(math.ceil(tokens / shards / WINDOW_TOKENS), 1))
 
@@ -78,77 +81,84 @@ class _Side:
 
 
 class ShufflePlan:
+    """Plans each round of map tasks from the output of the last, and then the reduce tasks."""
+
     def __init__(self, sources: list[InputShard], recipe: PackRecipe) -> None:
         tokens = sum(source.tokens for source in sources)
         # There is no use in more shards than documents.
         self._shard_tokens = max(recipe.shard_tokens, tokens // sum(source.documents for source in sources))
         self._sources = sources
         shares: dict[Split, float] = {"train": 1 - recipe.val_fraction, "val": recipe.val_fraction}
-        self._sides = {
-            split: _Side.holding(tokens * share, self._shard_tokens) for split, share in shares.items() if share
+        self._splits = {
+            split: _SplitPlan.for_tokens(tokens * share, self._shard_tokens) for split, share in shares.items() if share
         }
         self._numbers = itertools.count()
 
     def first_round(self) -> list[MapUnit]:
-        piles = {split: _divided(side.windows) for split, side in self._sides.items()}
-        groups = (self._sources[span] for span in _spans([source.tokens for source in self._sources]))
+        """Plan the map tasks that read the input shards."""
+        bounds = {split: _partition_bounds(plan.windows) for split, plan in self._splits.items()}
+        groups = (self._sources[span] for span in _group_by_tokens([source.tokens for source in self._sources]))
         return [
-            MapUnit(next(self._numbers), sum(source.file.stat.size for source in group), piles, sources=group)
+            MapUnit(next(self._numbers), sum(source.file.stat.size for source in group), bounds, sources=group)
             for group in groups
         ]
 
-    def next_round(self, map_units: list[MapUnit], outputs: list[dict[Split, Segments]]) -> list[MapUnit]:
-        """Take in what these hands were dealt into, and give those of the next round, if one is needed."""
+    def next_round(self, units: list[MapUnit], outputs: list[dict[Split, Segments]]) -> list[MapUnit]:
+        """Record the segments that a round wrote, and plan the next round.
+
+        No units means that the map stage is done.
+        """
         following = []
-        for split, side in self._sides.items():
+        for split, plan in self._splits.items():
             segments = np.concatenate([np.empty(0, SEGMENT), *(each[split] for each in outputs if split in each)])
             # Workers finish in any order.
             segments = segments[np.lexsort([segments["spill"], segments["window"]])]
             tokens = int(segments["tokens"].sum())
-            if map_units[0].sources and tokens > 1.5 * len(side.windows) * min(self._shard_tokens, WINDOW_TOKENS):
-                # The copies of a document all go to one side, which can so get far more than its share.
-                side = self._sides[split] = _Side.holding(tokens, self._shard_tokens)
-                side.piles[side.windows] = segments
+            if units[0].sources and tokens > 1.5 * len(plan.windows) * min(self._shard_tokens, WINDOW_TOKENS):
+                # The copies of a document all go to one split, which may then get far more than its share.
+                plan = self._splits[split] = _SplitPlan.for_tokens(tokens, self._shard_tokens)
+                plan.partitions[plan.windows] = segments
             else:
                 windows = np.ascontiguousarray(segments["window"])
-                for bounds in dict.fromkeys(tuple(unit.piles.get(split, ())) for unit in map_units):
+                for bounds in dict.fromkeys(tuple(unit.partitions.get(split, ())) for unit in units):
                     for first, stop in itertools.pairwise(bounds):
-                        side.piles[range(first, stop)] = segments[slice(*windows.searchsorted([first, stop]))]
-            for wide in [pile for pile in side.piles if len(pile) > 1]:
-                held, piles = side.piles.pop(wide), {split: _divided(wide)}
+                        plan.partitions[range(first, stop)] = segments[slice(*windows.searchsorted([first, stop]))]
+            for wide in [partition for partition in plan.partitions if len(partition) > 1]:
+                held, narrower = plan.partitions.pop(wide), {split: _partition_bounds(wide)}
                 following += [
-                    MapUnit(next(self._numbers), _stored_bytes([held[span]]), piles, segments=held[span])
-                    for span in _spans(held["tokens"].tolist())
+                    MapUnit(next(self._numbers), _stored_bytes(held[span]), narrower, segments=held[span])
+                    for span in _group_by_tokens(held["tokens"].tolist())
                 ]
         return following
 
-    def live_spills(self, map_units: list[MapUnit]) -> set[int]:
-        """Those that are still needed."""
-        piles = [pile for side in self._sides.values() for pile in side.piles.values()]
-        piles += [unit.segments for unit in map_units if unit.segments is not None]
-        return set(np.unique(np.concatenate([pile["spill"] for pile in piles])).tolist())
+    def live_spills(self, units: list[MapUnit]) -> set[int]:
+        """Return the spills that the next round or the reduce stage will read."""
+        partitions = [partition for plan in self._splits.values() for partition in plan.partitions.values()]
+        partitions += [unit.segments for unit in units if unit.segments is not None]
+        return set(np.unique(np.concatenate([partition["spill"] for partition in partitions])).tolist())
 
     def reduce_units(self) -> Iterator[ReduceUnit]:
-        """There are fewer than planned where few and long documents leave a shard with none."""
-        for split, side in self._sides.items():
+        """Plan the reduce tasks. A shard that got no documents, as may happen with few long ones, is left out."""
+        for split, plan in self._splits.items():
             shards: dict[int, list[Segments]] = {}
-            for window in sorted(side.piles, key=lambda window: window.start):
-                if len(side.piles[window]):
-                    shards.setdefault(window.start // side.windows_per_shard, []).append(side.piles[window])
+            for window in sorted(plan.partitions, key=lambda window: window.start):
+                if len(plan.partitions[window]):
+                    shards.setdefault(window.start // plan.windows_per_shard, []).append(plan.partitions[window])
             for index, windows in enumerate(shards.values()):
-                yield ReduceUnit(split, index, len(shards), _stored_bytes(windows), windows)
+                yield ReduceUnit(split, index, len(shards), _stored_bytes(np.concatenate(windows)), windows)
 
 
-def _divided(windows: range) -> list[int]:
-    """Into as few piles as still leave the fewest rounds."""
-    rounds = next(count for count in itertools.count(1) if _MOST_PILES**count >= len(windows))
-    piles = next(count for count in itertools.count(1) if count**rounds >= len(windows))
-    return [windows.start + len(windows) * pile // piles for pile in range(piles + 1)]
+def _partition_bounds(windows: range) -> list[int]:
+    """Divide windows into as few partitions as possible without needing another round."""
+    rounds = next(count for count in itertools.count(1) if _MOST_PARTITIONS**count >= len(windows))
+    partitions = next(count for count in itertools.count(1) if count**rounds >= len(windows))
+    return [windows.start + len(windows) * partition // partitions for partition in range(partitions + 1)]
 
 
-def _spans(tokens: list[int]) -> Iterator[slice]:
-    return itertools.starmap(slice, itertools.pairwise(portion_bounds(offsets_of(tokens), WINDOW_TOKENS).tolist()))
+def _group_by_tokens(tokens: list[int]) -> Iterator[slice]:
+    bounds = portion_bounds(offsets_of(tokens), WINDOW_TOKENS).tolist()
+    return (slice(start, stop) for start, stop in itertools.pairwise(bounds))
 
 
-def _stored_bytes(piles: list[Segments]) -> int:
-    return sum(int(pile["bytes"].sum()) for pile in piles)
+def _stored_bytes(segments: Segments) -> int:
+    return int(segments["bytes"].sum())

@@ -1,4 +1,4 @@
-"""The two lotteries of `pack`: the order of documents, and which of them are held out."""
+"""The random choices of `pack`: the order of documents, and the validation split."""
 
 import itertools
 
@@ -11,19 +11,19 @@ from shardsmith.core.digests import digest
 
 
 def random_bits(count: int, *key: object) -> NDArray[np.uint64]:
-    """NumPy keeps the raw stream of a generator the same in every release, and nothing that is built on it."""
+    """Draw 64-bit values from a key. Only a generator's raw stream is the same in every release of NumPy."""
     return np.random.PCG64(int(digest(" ".join(map(str, key)).encode()), 16)).random_raw(count)
 
 
 def permutation(count: int, *key: object) -> Offsets:
-    # With its place in the low bits no two values tie, and sorting values is much faster than sorting places.
+    # Each value carries its index in its low bits, so no two tie, and `sort` can replace the slower `argsort`.
     low = np.uint64((1 << count.bit_length()) - 1)
     order: Offsets = (np.sort(random_bits(count, *key) & ~low | np.arange(count, dtype=np.uint64)) & low).view(np.int64)
     return order
 
 
 def is_held_out(documents: Batch, fraction: float) -> Flags:
-    """Only a document's ids decide, so neither the seed, nor the format, nor the rest of the corpus does."""
+    """Flag the validation documents by a hash of their ids, so that the seed, format and corpus do not matter."""
     if not fraction:
         return np.zeros(len(documents), bool)
     data = documents.ids.astype("<u4").data

@@ -1,6 +1,7 @@
-"""Documents on their way from the inputs to their shard, in scratch files in the output folder.
+"""The shuffle's scratch files, which carry documents from map tasks to the next stage through the output folder.
 
-A spill is a run of segments. Each holds ids, then any loss mask, then provenance as an Arrow message.
+A spill is one file with a segment for each partition. A segment holds ids, then any loss mask, then the documents'
+other columns as an Arrow message.
 """
 
 from collections.abc import Iterable
@@ -20,7 +21,7 @@ from shardsmith.dataset.shard_writer import require_visible
 from shardsmith.storage import Location, for_each, is_scratch, scratch_name
 
 Segments = NDArray[Any]
-"""Records of `SEGMENT`. A large job has millions, so they are no Python objects."""
+"""An array of `SEGMENT` records. A large job has millions, too many to be Python objects."""
 SEGMENT = np.dtype(
     [(name, "u8" if name == "hash" else "i8") for name in ("spill", "window", "start", "bytes", "tokens", "hash")]
 )
@@ -42,6 +43,8 @@ _STORED = CARRIED.append(pa.field("tokens", pa.int64()))
 
 @dataclass(frozen=True)
 class Spills:
+    """Writes, reads and removes the spills of one job."""
+
     folder: Location
     recipe: str
     dtype: str
@@ -51,11 +54,11 @@ class Spills:
         require_visible(self.folder)
 
     def _file(self, spill: int) -> Location:
-        # Named as scratch, so that the next commit removes what a killed run has left.
+        # The name is a scratch name, so the next commit removes what a killed run has left.
         return self.folder / scratch_name(digest(f"{self.recipe} {spill}".encode()))
 
     def write(self, spill: int, parts: Iterable[tuple[int, Batch]]) -> Segments:
-        """One segment for each batch, which comes with the first window that it is meant for."""
+        """Write one segment for each batch. Each batch comes with the first window of its partition."""
         segments = []
         # No rerun reads a spill, so it need never reach the disk.
         with self.folder.spool(durable=False) as file:
@@ -76,7 +79,7 @@ class Spills:
         mask = np.empty(len(ids), bool) if self.masked else None
 
         def load(number: int) -> pa.RecordBatch:
-            data, at = self._bytes(segments[number]), 0
+            data, at = self._read_segment(segments[number]), 0
             for values in (ids,) if mask is None else (ids, mask):
                 own = values[bounds[number] : bounds[number + 1]]
                 own[:] = np.frombuffer(data, own.dtype, len(own), at)
@@ -86,13 +89,11 @@ class Spills:
         rows = pa.concat_batches(for_each(load, range(len(segments)), [self.folder]))
         return Batch(rows.drop_columns(["tokens"]), ids, offsets_of(rows["tokens"].to_numpy()), mask)
 
-    def _bytes(self, segment: Any) -> bytes:
+    def _read_segment(self, segment: Any) -> bytes:
         file, start = self._file(segment["spill"]), int(segment["start"])
         with suppress(DataError):
-            if (
-                xxhash.xxh3_64_intdigest(data := file.read_range(start, start + int(segment["bytes"])))
-                == segment["hash"]
-            ):
+            data = file.read_range(start, start + int(segment["bytes"]))
+            if xxhash.xxh3_64_intdigest(data) == segment["hash"]:
                 return data
         raise StorageError(
             f"The scratch file {file} was removed or changed. Check that nothing else changes the output, "

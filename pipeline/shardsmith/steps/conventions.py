@@ -1,4 +1,4 @@
-"""Habits that show only across many rows: padding with an ordinary id, cuts at one length, another EOS."""
+"""Infer what shows only across many token rows: padding with an ordinary id, truncation, or another EOS."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from shardsmith.steps.tokens import edge_runs
 from shardsmith.tokenizer.encoder import Roles
 
 _FEWEST_CUTS = 4
-_SHORTEST_PILE, _SHORTEST_CUT, _SHORTEST_WINDOW = 8, 16, 128
+_SHORTEST_SPIKE, _SHORTEST_CUT, _SHORTEST_WINDOW = 8, 16, 128
 _LONG_RUN = 16
 _BEYOND_CHANCE = 3
 _FEWEST_ENDINGS = 8
@@ -22,13 +22,15 @@ _SHORTEST_CHUNK = 8
 
 
 class TruncationSpike(NamedTuple):
+    """More rows have exactly the longest length than chance explains, so they were probably cut there."""
+
     length: int
     rows: int
     unclosed: int
-    """Those of them that do not end in EOS."""
+    """How many of these rows do not end in EOS."""
     sample_rows: int
     is_conclusive: bool
-    """Whether it is enough to stop a repair. Short rows may all have one length by design."""
+    """Whether the evidence is enough to stop a repair. Short rows may all have one length by design."""
 
     @property
     def is_open(self) -> bool:
@@ -36,11 +38,11 @@ class TruncationSpike(NamedTuple):
 
 
 class Conventions(NamedTuple):
-    """What a file's first rows show."""
+    """How another tool padded, truncated and ended the rows of a file, as inferred from its first rows."""
 
     pad_spec: PadSpec | None = None
     suspected_pad: PadSpec | None = None
-    """An ordinary id that looks like padding."""
+    """An ordinary id that looks like padding. Only the user can confirm it."""
     spike: TruncationSpike | None = None
     other_eos: int | None = None
     chunk: int | None = None
@@ -48,36 +50,32 @@ class Conventions(NamedTuple):
     inner_pad_id: int | None = None
     """An id that pads between documents."""
     filler: FillerRun | None = None
-    """A run of one id that seems to be no text."""
     is_complete: bool = False
-    """Whether the survey saw every row of the file."""
+    """Whether the sample held every row of the file."""
 
 
 def sniff(batch: Batch, roles: Roles, stated: TokenRows, chunked_tokens: int | None) -> Conventions:
-    """`chunked_tokens` is the length of the file, if its format may hold chunks."""
-    chunk = _chunk_size(batch, chunked_tokens, roles.eos) if chunked_tokens else None
+    """Infer the conventions of a sample. `chunked_tokens` is the file's length, if its format may hold chunks."""
+    chunk = _find_chunk_size(batch, chunked_tokens, roles.eos) if chunked_tokens else None
     masked = batch.attention is not None and not batch.attention.all()
     batch = strip_masked(batch, roles, None, Ledger())
     pad_spec = suspected_pad = None
     if not masked and len(batch.ids):
-        windows = bool(stated.windows)
+        windows, special = bool(stated.windows), (*roles.special, roles.pad)
         if isinstance(stated.input_pad_id, int):
-            pad_spec = _side_padded_with(batch, stated.input_pad_id)
-        elif (common := _common_padder(batch, roles, windows)) and common.id in (
-            *roles.special,
-            roles.pad,
-        ):
+            pad_spec = _find_padded_side(batch, stated.input_pad_id)
+        elif (common := _find_common_pad(batch, roles, windows)) and common.id in special:
             pad_spec = common
         elif stated.input_pad_id is None:
             suspected_pad = common
     batch = strip_unmasked(batch, roles, pad_spec, stated, Ledger())
     batch = train_eos(batch, roles.eos, Ledger())
-    spike = None if chunk else _pile_up(batch, roles.eos)
-    return Conventions(pad_spec, suspected_pad, spike, _other_ending(batch, roles), chunk, leaves_untrained(batch))
+    spike = None if chunk else _find_spike(batch, roles.eos)
+    return Conventions(pad_spec, suspected_pad, spike, _find_other_eos(batch, roles), chunk, leaves_untrained(batch))
 
 
-def _common_padder(batch: Batch, roles: Roles, windows: bool) -> PadSpec | None:
-    """The id with a run of which rows of one length commonly start or end, or rows end after EOS."""
+def _find_common_pad(batch: Batch, roles: Roles, windows: bool) -> PadSpec | None:
+    """Find an id whose runs commonly start or end rows of equal length, or follow a row's EOS."""
     lengths = batch.lengths
     # Rows padded to the longest of their own group still have the length of a neighbour.
     same = lengths[1:] == lengths[:-1]
@@ -86,8 +84,8 @@ def _common_padder(batch: Batch, roles: Roles, windows: bool) -> PadSpec | None:
         ids = batch.firsts if left else batch.lasts
         framing = (ids == roles.eos) | equal(ids, roles.opener if left else None)
         runs = run_lengths(batch.ids, edge, step, lengths, ~framing & (even if left else lengths > 2))
-        closed = (runs < lengths) & (batch.ids_at(edge - runs) == roles.eos) & (not left)
-        after_eos = (runs < lengths) & (batch.ids_at(edge - runs) == roles.eos) & ~among(ids, roles.spacing)
+        beside_eos = (runs < lengths) & (batch.ids_at(edge - runs) == roles.eos)
+        closed, after_eos = beside_eos & (not left), beside_eos & ~among(ids, roles.spacing)
         in_run = (runs > 1) & (even | (after_eos & (not left)))
         values, counts = np.unique(ids[in_run], return_counts=True)
         if (rows := counts.max(initial=0)) < 2:
@@ -101,7 +99,7 @@ def _common_padder(batch: Batch, roles: Roles, windows: bool) -> PadSpec | None:
             goes_on = batch.ids_at(edge - step) == id
             if np.count_nonzero(in_run & (ids == id) & ~goes_on) < 2:
                 continue
-        # Rows that join documents may be padded inside too, so it says nothing that the run is common there.
+        # Rows that join documents may be padded inside too, so runs inside a row are no evidence against padding.
         if np.count_nonzero(closed & (ids == id) & (runs >= _LONG_RUN)) >= max(_FEWEST_CUTS, len(batch) / 2):
             return PadSpec(id, left)
         # A few rows of code may be indented and have the same length. Padding gives nearly all rows such a neighbour.
@@ -122,7 +120,7 @@ def _common_padder(batch: Batch, roles: Roles, windows: bool) -> PadSpec | None:
     return None
 
 
-def _side_padded_with(batch: Batch, id: int) -> PadSpec:
+def _find_padded_side(batch: Batch, id: int) -> PadSpec:
     """A document may well start with an ordinary id, so the start is stripped only where that is the padded side."""
     opened = batch.firsts == id
     closed = batch.lasts == id
@@ -130,29 +128,27 @@ def _side_padded_with(batch: Batch, id: int) -> PadSpec:
     return PadSpec(id, left=bool(doubled.sum() > closed.sum()))
 
 
-def _pile_up(batch: Batch, eos: int) -> TruncationSpike | None:
-    """Different documents are hardly ever exactly as long as the longest one, unless they were cut there."""
+def _find_spike(batch: Batch, eos: int) -> TruncationSpike | None:
+    """Look for truncation. Different documents are hardly ever exactly as long as the longest unless they were cut."""
     closing = edge_runs(batch, None, eos)[1]
-    # Where EOS pads, a row ends with the first of them.
+    # Where EOS pads, a row ends with the first EOS of the run.
     lengths = batch.lengths - np.maximum(closing - 1, 0)
     longest = int(lengths.max(initial=0))
     rows = np.flatnonzero((lengths == longest) & batch.flags(ENDS))
-    # How many rows one length has by chance, going by those just below.
+    # The lengths just below the longest show how many rows share a length by chance.
     reach = max(longest // 10, 4)
     usual = np.count_nonzero((lengths < longest) & (lengths >= longest - reach)) / reach
     distinct = len({batch.sequence(row).tobytes() for row in rows[:100].tolist()})
-    if (
-        distinct < _FEWEST_CUTS
-        or len(rows) < _FEWEST_CUTS + int(8 * usual + 4 * usual**0.5)
-        or longest < _SHORTEST_PILE
-    ):
+    is_beyond_chance = len(rows) >= _FEWEST_CUTS + int(8 * usual + 4 * usual**0.5)
+    if distinct < _FEWEST_CUTS or longest < _SHORTEST_SPIKE or not is_beyond_chance:
         return None
-    is_conclusive = longest >= (_SHORTEST_CUT if len(rows) < len(batch) or eos in batch.ids else _SHORTEST_WINDOW)
-    return TruncationSpike(longest, len(rows), int(np.count_nonzero(closing[rows] == 0)), len(batch), is_conclusive)
+    shortest = _SHORTEST_CUT if len(rows) < len(batch) or eos in batch.ids else _SHORTEST_WINDOW
+    unclosed = int(np.count_nonzero(closing[rows] == 0))
+    return TruncationSpike(longest, len(rows), unclosed, len(batch), is_conclusive=longest >= shortest)
 
 
-def _other_ending(batch: Batch, roles: Roles) -> int | None:
-    """The special token, other than EOS, with which nearly every row ends."""
+def _find_other_eos(batch: Batch, roles: Roles) -> int | None:
+    """Find a special token other than EOS that ends nearly every row."""
     values, counts = np.unique(batch.ids[batch.offsets[1:][batch.lengths > 0] - 1], return_counts=True)
     if len(batch) < _FEWEST_ENDINGS or counts.max(initial=0) < 0.9 * len(batch):
         return None
@@ -160,8 +156,8 @@ def _other_ending(batch: Batch, roles: Roles) -> int | None:
     return id if id != roles.eos and id in roles.special else None
 
 
-def _chunk_size(batch: Batch, file_tokens: int, eos: int) -> int | None:
-    """The size of the chunks that datatrove can shuffle: rows lack EOS only where one chunk meets the next."""
+def _find_chunk_size(batch: Batch, file_tokens: int, eos: int) -> int | None:
+    """Find the size of datatrove's shuffled chunks. In such a file, rows lack EOS only where two chunks meet."""
     ends = batch.offsets[1:][batch.lengths > 0]
     unclosed = ends[batch.ids[ends - 1] != eos]
     if len(unclosed) < 2 or len(unclosed) == len(ends):

@@ -1,4 +1,4 @@
-"""Padding between documents, and runs of one id that fill a gap.
+"""Strip padding between documents, and find filler: runs of one id that fill a gap in a file.
 
 A special token between two documents is padding, and is stripped. A run of an ordinary id may be text, so it is only
 reported, and stripped once the user has named the id.
@@ -13,6 +13,7 @@ import numpy as np
 
 from shardsmith.core.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets, among, equal, run_lengths
 from shardsmith.core.ledger import Ledger
+from shardsmith.steps.padding import dedicated_pad
 from shardsmith.steps.reencode import can_repeat
 from shardsmith.tokenizer.encoder import Encoder
 
@@ -41,7 +42,7 @@ class FillerRun(NamedTuple):
 
 
 class FileTraits(NamedTuple):
-    """What is known of the file that rows come from."""
+    """What is known about the file that a batch comes from."""
 
     is_flat: bool = False
     """Whether its documents were found by their delimiter, so that a row starts with what follows the last one."""
@@ -53,6 +54,8 @@ class FileTraits(NamedTuple):
 
 
 class _Runs(NamedTuple):
+    """Runs of one repeated id, as parallel arrays."""
+
     row: Offsets
     start: Offsets
     length: Offsets
@@ -61,9 +64,12 @@ class _Runs(NamedTuple):
     after: Offsets
     """The ids on both sides, or `_NOTHING` at the edge of a row."""
 
+    def select(self, keep: Flags) -> "_Runs":
+        return _Runs(*(values[keep] for values in self))
+
 
 def _runs_from(batch: Batch, at: Offsets, step: int = 1) -> _Runs:
-    """The runs that begin at these positions, or that end there if `step` is -1."""
+    """Measure the runs that begin at these positions, or that end there if `step` is -1."""
     row = batch.rows_of(at)
     first, stop = batch.offsets[row], batch.offsets[row + 1]
     length = run_lengths(batch.ids, at, step, stop - at if step > 0 else at - first + 1, np.ones(len(at), bool))
@@ -73,8 +79,8 @@ def _runs_from(batch: Batch, at: Offsets, step: int = 1) -> _Runs:
     return _Runs(row, start, length, batch.ids[at].astype(np.int64), before, after)
 
 
-def _inner(batch: Batch, wanted: Ids, opener: int | None, eos: int) -> Offsets:
-    """The positions of these ids, without the BOS and EOS that frame a row."""
+def _inner_positions(batch: Batch, wanted: Ids, opener: int | None, eos: int) -> Offsets:
+    """Return the positions of the wanted ids, except for a row's own BOS and EOS."""
     flags = among(batch.ids, wanted)
     filled = batch.lengths > 0
     flags[batch.offsets[1:][filled & (batch.lasts == eos)] - 1] = False
@@ -83,24 +89,16 @@ def _inner(batch: Batch, wanted: Ids, opener: int | None, eos: int) -> Offsets:
 
 
 def _gap_runs(batch: Batch, encoder: Encoder, traits: FileTraits) -> _Runs | None:
-    """The runs that may be padding: of special ids, after an EOS inside a row, and at the start of a row."""
+    """Find the runs that may be padding: of special ids, after an EOS inside a row, and at the start of a row."""
     roles, ids = encoder.roles, batch.ids
     named = [] if traits.pad_id is None else [traits.pad_id]
-    at = _inner(batch, np.array([*roles.special, roles.eos, *named]), roles.opener, roles.eos)
-    is_first = np.zeros(len(at), bool)
-    if len(at):
-        is_first = (ids[at] != ids[at - 1]) | (at == batch.offsets[batch.rows_of(at)])
-    firsts = batch.offsets[:-1]
-    unopened = firsts[:0]
+    at = _inner_positions(batch, np.array([*roles.special, roles.eos, *named]), roles.opener, roles.eos)
+    candidates = [at, at[ids[at] == roles.eos] + 1]
     if roles.bos is not None:
-        unopened = firsts[(batch.lengths > 1) & (batch.firsts != roles.bos)]
-    seeds = np.concatenate([at[is_first], at[ids[at] == roles.eos] + 1, unopened])
-    if not len(seeds):
-        return None
-    seeds = np.unique(seeds)
-    # What follows an EOS in a run of them starts no run.
-    seeds = seeds[(ids[seeds] != ids[seeds - 1]) | (seeds == batch.offsets[batch.rows_of(seeds)])]
-    return _runs_from(batch, seeds)
+        candidates.append(batch.offsets[:-1][(batch.lengths > 1) & (batch.firsts != roles.bos)])
+    at = np.concatenate(candidates)
+    starts_run = (ids[at] != ids[at - 1]) | (at == batch.offsets[batch.rows_of(at)])
+    return _runs_from(batch, np.unique(at[starts_run])) if starts_run.any() else None
 
 
 def strip_between(batch: Batch, encoder: Encoder, traits: FileTraits, ledger: Ledger) -> Batch:
@@ -111,7 +109,7 @@ def strip_between(batch: Batch, encoder: Encoder, traits: FileTraits, ledger: Le
     for _ in range(_MOST_ROUNDS):
         if (runs := _gap_runs(batch, encoder, traits)) is None:
             break
-        kept, doubled = _kept_of_runs(batch, runs, encoder, traits)
+        kept, doubled = _count_kept(batch, runs, encoder, traits)
         if not (stripped := kept < runs.length).any():
             break
         ledger.repaired(batch, "padding_stripped", batch.holding(runs.start[stripped]))
@@ -124,23 +122,23 @@ def strip_between(batch: Batch, encoder: Encoder, traits: FileTraits, ledger: Le
     return batch
 
 
-def _kept_of_runs(batch: Batch, runs: _Runs, encoder: Encoder, traits: FileTraits) -> tuple[Offsets, Flags]:
+def _count_kept(batch: Batch, runs: _Runs, encoder: Encoder, traits: FileTraits) -> tuple[Offsets, Flags]:
     """Return how many ids of each run are no padding, and which runs are merely a doubled BOS or EOS."""
     roles, vocabulary = encoder.roles, encoder.vocabulary
     id, length = runs.id, runs.length
     opens_row = (runs.before == _NOTHING) & batch.flags(STARTS)[runs.row] & (not traits.windows)
     after_end = (runs.before == roles.eos) | opens_row
     before_start = equal(runs.after, roles.opener)
-    at_frame = equal(runs.before, roles.opener) | (runs.after == roles.eos)
-    is_frame = (id == roles.eos) | equal(id, roles.opener)
+    at_edge = equal(runs.before, roles.opener) | (runs.after == roles.eos)
+    is_bos_eos = (id == roles.eos) | equal(id, roles.opener)
     special = among(id, roles.special)
     unknown = equal(id, roles.unknown)
 
-    padding = _is_pad(id, encoder) & (after_end | (at_frame & (length > 1)))
-    # The user names the padding of rows by its id, and the survey tells on which side of a row it is.
+    padding = equal(id, dedicated_pad(roles)) & (after_end | (at_edge & (length > 1)))
+    # The user names the padding of rows by its id, and sniffing tells on which side of a row it is.
     named_place = (runs.before == roles.eos) | (opens_row & traits.is_flat)
     closes_row = (runs.after == _NOTHING) & batch.flags(ENDS)[runs.row] & traits.is_flat
-    padding |= equal(id, traits.pad_id) & (named_place | closes_row | (at_frame & (length > 2)))
+    padding |= equal(id, traits.pad_id) & (named_place | closes_row | (at_edge & (length > 2)))
     if (repeated := special & after_end & (length > 1)).any():
         padding |= repeated & ~(unknown & (not encoder.is_lossless))
     # Between an EOS and the next BOS, no id is text. A template may put a little whitespace or one marker there.
@@ -150,25 +148,19 @@ def _kept_of_runs(batch: Batch, runs: _Runs, encoder: Encoder, traits: FileTrait
         padding |= after_end & before_start
     else:
         padding |= after_end & before_start & ~spacing & ~marker & (~opens_row | (length > 1))
-    kept = np.where(padding & ~is_frame, 0, length)
+    kept = np.where(padding & ~is_bos_eos, 0, length)
 
-    # A pad token that is also EOS or BOS leaves a run of those. The rules for framing see to the edges of a row.
+    # A pad token that is also EOS or BOS leaves a run of those. `add_bos_eos` handles the edges of a row.
     needed = 2 if roles.bos == roles.eos else 1
-    inner = is_frame & special & (runs.before != _NOTHING) & (runs.after != _NOTHING)
+    inner = is_bos_eos & special & (runs.before != _NOTHING) & (runs.after != _NOTHING)
     inner &= (id == roles.eos) | (runs.before == roles.eos)
     is_whole = (batch.flags(STARTS) & batch.flags(ENDS))[runs.row] & (not traits.windows)
     inner &= (length > 2) | is_whole
     return np.where(inner, np.minimum(length, needed), kept), inner & (length == 2)
 
 
-def _is_pad(ids: Offsets, encoder: Encoder) -> Flags:
-    roles = encoder.roles
-    only_pads = roles.pad in roles.special and roles.pad not in (roles.eos, roles.opener, roles.unknown)
-    return equal(ids, roles.pad if only_pads else None)
-
-
 def find_pad_id(batch: Batch, encoder: Encoder, traits: FileTraits) -> int | None:
-    """Return the id whose runs clearly pad between documents. A single one in that place is then padding too."""
+    """Return the id whose runs clearly pad between documents. A single such id is then padding too."""
     roles = encoder.roles
     if len(roles.special) < 2 or (runs := _gap_runs(batch, encoder, traits)) is None:
         return None
@@ -218,22 +210,22 @@ class FillerFinder:
         if id == roles.unknown:
             return _IdKind.NO_TEXT if encoder.is_lossless else _IdKind.PLAIN
         if id in roles.special:
-            # A run of placeholders stands for an image or a sound, and the rules for framing collapse EOS.
+            # A run of placeholders stands for an image or a sound, and `add_bos_eos` collapses a run of EOS.
             is_content = id == roles.eos or _PLACEHOLDER.search(encoder.backend.id_to_token(id) or "")
             return _IdKind.PLAIN if is_content else _IdKind.NO_TEXT
         if id in encoder.backend.special.values():
             return _IdKind.PLAIN
         if not can_repeat(id, encoder):
             return _IdKind.SPACING if encoder.vocabulary.is_blank[id] else _IdKind.NO_TEXT
-        piece = encoder.vocabulary.decode_bytes(np.array([id]), np.array([0, 1]))[0].as_py().decode(errors="ignore")
-        return _IdKind.WORD if len(set(filter(str.isalpha, piece))) > 1 else _IdKind.PLAIN
+        text = encoder.vocabulary.decode_bytes(np.array([id]), np.array([0, 1]))[0].as_py().decode(errors="ignore")
+        return _IdKind.WORD if len(set(filter(str.isalpha, text))) > 1 else _IdKind.PLAIN
 
     def _at_starts(self, batch: Batch, traits: FileTraits) -> FillerRun | None:
         """Look at what follows each EOS. In a flat file, that is the start of each row."""
         eos = self.encoder.roles.eos
         at = batch.offsets[:-1][(batch.lengths > 0) & batch.flags(STARTS) & (not traits.windows)]
         if not traits.is_flat:
-            at = np.concatenate([at, _inner(batch, np.array([eos]), None, eos) + 1])
+            at = np.concatenate([at, _inner_positions(batch, np.array([eos]), None, eos) + 1])
         starts, ids = len(at), batch.ids[at]
         at = at[(ids == batch.ids_at(at + 1)) | (ids == 0) | equal(ids, traits.last_filler)]
         if not traits.is_flat:
@@ -244,7 +236,7 @@ class FillerFinder:
             return None
         runs = _runs_from(batch, np.sort(at))
         for id in np.unique(runs.id).tolist():
-            own = _Runs(*(values[runs.id == id] for values in runs))
+            own = runs.select(runs.id == id)
             if id not in (eos, self.encoder.roles.opener) and self._fills_starts(id, own, starts, batch, traits):
                 return _longest(own, batch)
         return None
@@ -284,19 +276,16 @@ class FillerFinder:
             return None
         runs = _runs_from(batch, at, -1)
         for id in np.unique(runs.id[runs.length > 2]).tolist():
-            own, kind = _Runs(*(values[runs.id == id] for values in runs)), self._kind(id)
+            own, kind = runs.select(runs.id == id), self._kind(id)
             longest = int(own.length.max())
-            if kind in (_IdKind.NO_TEXT, _IdKind.INVALID):
-                return _longest(own, batch)
-            if traits.windows:
-                continue
-            if kind is _IdKind.WORD and longest >= (16 if traits.is_flat and len(at) == 1 else 256):
-                return _longest(own, batch)
-            if traits.is_flat and _end_on_a_grid(own):
-                return _longest(own, batch)
-            # Among rows that have their EOS, a long row of nothing but one id is no document.
-            is_whole_row = (own.before == _NOTHING) & (own.length >= 2 * _STRIDE)
-            if not traits.is_flat and is_whole_row.any() and 2 * np.count_nonzero(unclosed) < len(batch):
+            is_long_word = kind is _IdKind.WORD and longest >= (16 if traits.is_flat and len(at) == 1 else 256)
+            if traits.is_flat:
+                pads_rows = _end_on_a_grid(own)
+            else:
+                # Among rows that have their EOS, a long row of nothing but one id is no document.
+                is_whole_row = (own.before == _NOTHING) & (own.length >= 2 * _STRIDE)
+                pads_rows = bool(is_whole_row.any() and 2 * np.count_nonzero(unclosed) < len(batch))
+            if kind in (_IdKind.NO_TEXT, _IdKind.INVALID) or (not traits.windows and (is_long_word or pads_rows)):
                 return _longest(own, batch)
         return None
 
@@ -309,7 +298,7 @@ class FillerFinder:
             return None
         runs = _runs_from(batch, at, -1)
         for id in np.unique(runs.id).tolist():
-            own = _Runs(*(values[runs.id == id] for values in runs))
+            own = runs.select(runs.id == id)
             if id not in self.encoder.roles.special and self._kind(id) is _IdKind.NO_TEXT:
                 return _longest(own, batch)
             # Padding makes up for different lengths of text, so that most rows come out equally long.
@@ -320,7 +309,7 @@ class FillerFinder:
         return None
 
     def _anywhere(self, batch: Batch) -> FillerRun | None:
-        """Look for long runs that no text gives. Only every eighth id is read, and few of those are alike."""
+        """Look for long runs that no text gives. For speed, the search starts from every eighth id."""
         ids, roles = batch.ids, self.encoder.roles
         some = ids[::_STRIDE]
         at = np.flatnonzero(some[1:] == some[:-1]) * _STRIDE
@@ -332,21 +321,19 @@ class FillerFinder:
             if kind in (_IdKind.PLAIN, _IdKind.WORD):
                 continue
             own = at[found == id]
-            runs = self._whole_runs(batch, own[np.diff(own, prepend=-2 * _STRIDE) > _STRIDE])
-            # The rules for framing collapse a run of BOS at the start of a row.
+            inside = own[np.diff(own, prepend=-2 * _STRIDE) > _STRIDE]
+            runs = _runs_from(batch, _runs_from(batch, inside, -1).start)
+            # `add_bos_eos` collapses a run of BOS at the start of a row.
             is_filler = (runs.length >= _STRIDE) & ~(equal(runs.id, roles.opener) & (runs.before == _NOTHING))
             if is_filler.any():
-                return self._placed(_Runs(*(values[is_filler] for values in runs)), batch)
-        if _is_pad(np.array([roles.pad]), self.encoder)[0] and len(at := batch.positions(np.array([roles.pad]))):
+                return self._describe(runs.select(is_filler), batch)
+        if dedicated_pad(roles) is not None and len(at := batch.positions(np.array([roles.pad]))):
             runs = _runs_from(batch, at[np.diff(at, prepend=-2) > 1])
             if runs.length.max() > 2:
-                return self._placed(runs, batch)
+                return self._describe(runs, batch)
         return None
 
-    def _whole_runs(self, batch: Batch, at: Offsets) -> _Runs:
-        return _runs_from(batch, _runs_from(batch, at, -1).start)
-
-    def _placed(self, runs: _Runs, batch: Batch) -> FillerRun:
+    def _describe(self, runs: _Runs, batch: Batch) -> FillerRun:
         roles, longest = self.encoder.roles, runs.length.argmax()
         at_edge = runs.before[longest] in (_NOTHING, roles.eos, roles.opener)
         return _longest(runs, batch)._replace(inside=not (at_edge or runs.after[longest] in (_NOTHING, roles.eos)))
@@ -358,7 +345,7 @@ def _longest(runs: _Runs, batch: Batch) -> FillerRun:
 
 
 def _end_on_a_grid(runs: _Runs) -> bool:
-    """Whether runs of different lengths all end at multiples of one row length, which chance does not explain."""
+    """Return whether runs of different lengths all end at multiples of one row length, too often for chance."""
     long = runs.length > 1
     ends = (runs.start + runs.length)[long]
     if len(ends) < _FEWEST_ROWS or len(np.unique(runs.length[long])) < 2:

@@ -1,15 +1,15 @@
-"""Rules on the loss mask."""
+"""Steps that check and repair the loss mask."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch
+from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Flags, Offsets
 from shardsmith.core.ledger import Ledger
 
 
 def train_eos(batch: Batch, eos: int, ledger: Ledger) -> Batch:
-    """In documents, train an EOS that follows trained text. A collator that masks by id hides it when pad = EOS."""
+    """Train an EOS that follows a document's trained text. Collators that mask by id hide that EOS when pad = EOS."""
     if batch.mask is None:
         return batch
     at = np.flatnonzero((batch.ids[1:] == eos) & ~batch.mask[1:] & batch.mask[:-1]) + 1
@@ -27,14 +27,22 @@ def check_trained(batch: Batch, keep_pieces: bool, ledger: Ledger) -> Batch:
         return batch
     trained = batch.count(batch.mask) - batch.mask[batch.offsets[:-1]]
     # One piece of a long document may be all prompt, and dropping it would leave a hole in the stream.
-    idle = (trained == 0) & ((batch.flags(STARTS) & batch.flags(ENDS)) | (not keep_pieces))
-    idle &= (batch.lengths > 1) | ~batch.mask[batch.offsets[:-1]]
-    return ledger.drop(batch, "nothing_trained", dict.fromkeys(np.flatnonzero(idle).tolist(), "no token has a label"))
+    untrained = (trained == 0) & ((batch.flags(STARTS) & batch.flags(ENDS)) | (not keep_pieces))
+    untrained &= (batch.lengths > 1) | ~batch.mask[batch.offsets[:-1]]
+    return ledger.drop(
+        batch, "nothing_trained", dict.fromkeys(np.flatnonzero(untrained).tolist(), "no token has a label")
+    )
 
 
 def leaves_untrained(batch: Batch) -> bool:
-    """Whether dropping the mask would change what a model learns."""
+    """Return whether the mask leaves any token untrained, so that dropping it would change what a model learns."""
     if batch.mask is None:
         return False
     hidden = np.flatnonzero(~batch.mask)
     return bool((hidden != batch.offsets[batch.rows_of(hidden)]).any())
+
+
+def span_bounds(mask: Flags) -> tuple[Offsets, Offsets]:
+    """Return the starts and the ends of the trained spans of a mask."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return edges[::2], edges[1::2]

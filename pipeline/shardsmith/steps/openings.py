@@ -10,8 +10,8 @@ from shardsmith.core.batch import Batch, Ids, Offsets, offsets_of, raw_bytes
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
 SPECIAL = b"\xff"
-"""It replaces the first byte of each special token, so that a message which spells the token is not taken for it."""
-# Tags, and special tokens as they are spelled or under the private names that `run` gives them.
+"""This byte replaces the first byte of each special token, to tell the token from a message that quotes its text."""
+# Tags, and special tokens in their usual form or as the sentinels that `run` uses.
 _TAGS = re.compile(rb"(?:\xff\x8f\xbf\xbe\xf4[\x80-\xbf]{3}|[<\[\xff][^<>\[\]\xff]{0,60}[>\]])*")
 _REASONING_END = re.compile(rb"/[\w:|]*think[\w:]*[>\]]\s*\Z", re.IGNORECASE)
 _SLACK = 64
@@ -19,37 +19,37 @@ _SLACK = 64
 
 @dataclass(frozen=True)
 class Openings:
-    """What a template writes before the assistant's text. Patterns and texts spell special tokens with `SPECIAL`."""
+    """What a template writes before the assistant's text. Special tokens are written with `SPECIAL`."""
 
     special: Ids
     header: bytes
     """A pattern for what opens an assistant's turn."""
     resumptions: tuple[bytes, ...]
-    """Patterns for what the assistant goes on after without a header, such as the end of a tool's result."""
+    """Patterns for text after which the assistant continues without a header, such as the end of a tool's result."""
     lead_ins: tuple[bytes, ...]
-    """What may stand between those and the assistant's text, without whitespace."""
+    """What may stand between a header or resumption and the assistant's text, with whitespace removed."""
     foreign: tuple[bytes, ...]
     """Patterns for what opens a turn of the user or of a tool."""
     prompt_ids: Ids
-    """The tokens that only open such turns."""
+    """The tokens that open turns of the user or of a tool, and never of the assistant."""
     reach: int
     """The most bytes from the start of a header to the assistant's text."""
     headless: bool
     """Whether a turn that follows a stop token may have no header."""
     closers: tuple[bytes, ...]
-    """The tokens that close a turn or a block, if one comes before every header. Any other header is only quoted."""
+    """The closing tokens, if every real header follows one of them. A header anywhere else is a quotation."""
     joins: bool
     """Whether the template may run two messages of the assistant together."""
 
 
-def misplaced(
+def find_misplaced(
     batch: Batch, starts: Offsets, stops: Offsets, openings: Openings, vocabulary: Vocabulary, is_ours: bool
 ) -> Offsets:
     """Return the `starts` that open no turn of the assistant. `stops` are the positions of all stop tokens."""
     at = offsets_of(vocabulary.sizes.take(batch.ids))
-    spelled = raw_bytes(vocabulary.decode_bytes(batch.ids, batch.offsets))[0].copy()
-    spelled[at[batch.positions(openings.special)]] = SPECIAL[0]
-    data = spelled.tobytes()
+    decoded = raw_bytes(vocabulary.decode_bytes(batch.ids, batch.offsets))[0].copy()
+    decoded[at[batch.positions(openings.special)]] = SPECIAL[0]
+    data = decoded.tobytes()
     header = re.compile(openings.header)
     opener = re.compile(b"|".join([openings.header, *openings.resumptions]))
     foreign = re.compile(rb"\s*(?:" + (b"|".join(openings.foreign) or b"(?!)") + b")")
@@ -64,7 +64,7 @@ def misplaced(
                     continue
             yield found
 
-    def fits(byte: int, row_start: int, after_stop: int, next_stop: int) -> bool:
+    def opens_turn(byte: int, row_start: int, after_stop: int, next_stop: int) -> bool:
         for found in openers(byte - reach, byte + reach, row_start):
             if found.start() > byte:
                 if not data[byte : found.start()].strip():
@@ -91,8 +91,8 @@ def misplaced(
 
     floor = batch.offsets[batch.rows_of(starts)]
     following = stops.searchsorted(starts)
-    # The first token of a row is its BOS, or else counts as none of its text.
+    # The first token of a row is usually its BOS, so it never counts as text.
     after_stop = np.maximum(np.append(-1, stops)[following] + 1, np.minimum(floor + 1, starts))
     next_stop = np.append(stops, len(batch.ids))[following]
     columns = (at[each].tolist() for each in (starts, floor, after_stop, next_stop))
-    return np.compress(~np.fromiter(map(fits, *columns), bool, len(starts)), starts)
+    return np.compress(~np.fromiter(map(opens_turn, *columns), bool, len(starts)), starts)

@@ -1,25 +1,25 @@
-"""Find and strip padding, and pad again. Evidence is a mask, or special ids where no content can be."""
+"""Steps that strip padding and add it. Padding shows in a mask, or as special ids where no content can be."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from shardsmith.core.batch import ENDS, STARTS, Batch, Flags, Offsets, among, equal, run_lengths
+from shardsmith.core.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets, among, equal, run_lengths
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import TokenRows
 from shardsmith.tokenizer.encoder import Roles
 
 OWN_EOS = "opens_with_own_eos"
-"""The column that marks conversations whose template writes an EOS first. That one is no padding."""
+"""The column that marks conversations whose template writes an EOS first. That EOS is no padding."""
 OWN_TRAILER = "ends_with_own_token"
-"""The column that marks conversations whose template writes a special token after EOS. That one is no padding."""
+"""The column that marks conversations whose template writes a special token after EOS. That token is no padding."""
 _AS_WANTED = "padded_as_wanted"
 _MOST_ROUNDS = 16
 _MOST_SPACING = 16
 
 
-@dataclass(frozen=True)
-class PadSpec:
+class PadSpec(NamedTuple):
     """An id that is known to pad one file's rows, though the tokenizer does not say so."""
 
     id: int
@@ -64,7 +64,7 @@ def strip_masked(batch: Batch, roles: Roles, pad_to: int | None, ledger: Ledger)
 
 def strip_unmasked(batch: Batch, roles: Roles, pad_spec: PadSpec | None, stated: TokenRows, ledger: Ledger) -> Batch:
     """Remove padding that no mask hides. A window may start or end with any one special token."""
-    # One kind may hide another, and a second repair must find nothing.
+    # One kind of padding may hide another, and a second repair must find nothing left to strip.
     for _ in range(_MOST_ROUNDS):
         size = len(batch.ids)
         batch = _strip_before_eos(batch, roles, ledger)
@@ -77,24 +77,26 @@ def strip_unmasked(batch: Batch, roles: Roles, pad_spec: PadSpec | None, stated:
         ledger.remark(batch, "padding_unmasked", padded)
         ledger.repaired(batch, "leading_eos_removed", delimited)
         batch = batch.trim(heads, tails)
-        # What an ordinary id leaves behind is text, even if that starts or ends with it.
+        # An ordinary pad id is stripped once. What remains is text, even if it starts or ends with that id.
         pad_spec = None
     return batch
 
 
-def _only_pads(roles: Roles) -> bool:
-    """Whether the pad token never stands for anything else."""
-    return roles.pad in roles.special and roles.pad not in (roles.eos, roles.opener, roles.unknown)
+def dedicated_pad(roles: Roles) -> int | None:
+    """Return the pad id if it is a special token with no other role."""
+    is_dedicated = roles.pad in roles.special and roles.pad not in (roles.eos, roles.opener, roles.unknown)
+    return roles.pad if is_dedicated else None
 
 
-def _pads(roles: Roles, pad_spec: PadSpec | None, left: bool) -> list[int]:
-    """The ids of which even one is padding, on this side."""
-    return [roles.pad] * _only_pads(roles) + ([pad_spec.id] if pad_spec and pad_spec.left == left else [])
+def _is_known_pad(ids: Ids, roles: Roles, pad_spec: PadSpec | None, left: bool) -> Flags:
+    """Flag the ids that are padding on this side of a row, even when they stand alone."""
+    named = pad_spec.id if pad_spec and pad_spec.left == left else None
+    return equal(ids, dedicated_pad(roles)) | equal(ids, named)
 
 
 def _strip_before_eos(batch: Batch, roles: Roles, ledger: Ledger) -> Batch:
-    """For rows that were padded first, and given their EOS afterwards."""
-    if not _only_pads(roles):
+    """Strip the padding of rows that were padded first, and given their EOS afterwards."""
+    if dedicated_pad(roles) is None:
         return batch
     last = batch.offsets[1:] - 1
     closing = run_lengths(batch.ids, last, -1, batch.lengths, batch.flags(ENDS) & (batch.lasts == roles.eos))
@@ -108,10 +110,11 @@ def _strip_before_eos(batch: Batch, roles: Roles, ledger: Ledger) -> Batch:
 
 
 def _tails(batch: Batch, roles: Roles, pad_spec: PadSpec | None, stated: TokenRows) -> Offsets:
+    """Count the padding at the end of each row."""
     last, edge = batch.offsets[1:] - 1, batch.lasts
     if not (unclosed := batch.flags(ENDS) & (edge != roles.eos)).any():
         return np.zeros(len(batch), np.int64)
-    known, special = among(edge, _pads(roles, pad_spec, left=False)), among(edge, roles.special)
+    known, special = _is_known_pad(edge, roles, pad_spec, left=False), among(edge, roles.special)
     runs = run_lengths(batch.ids, last, -1, batch.lengths, unclosed)
     after_eos = (runs < batch.lengths) & (batch.ids_at(last - runs) == roles.eos) & (not stated.windows)
     # After the closing EOS, one id over and over is no document.
@@ -121,24 +124,23 @@ def _tails(batch: Batch, roles: Roles, pad_spec: PadSpec | None, stated: TokenRo
     # A chat template may write a little whitespace there.
     filler &= ~among(edge, roles.spacing) | (runs > _MOST_SPACING)
     special &= ~(batch.flags(OWN_TRAILER, False) & (runs == 1))
-    tails: Offsets = runs * (known | filler | (special & (after_eos | ((runs > 1) & ~equal(edge, roles.unknown)))))
-    return tails
+    is_run = (runs > 1) & ~equal(edge, roles.unknown)
+    return np.where(known | filler | (special & (after_eos | is_run)), runs, 0)
 
 
 def _heads(batch: Batch, most: Offsets, roles: Roles, pad_spec: PadSpec | None, windows: bool) -> tuple[Offsets, Flags]:
-    """The ids to remove at each row's start, and whether they are one EOS that some tools put before a document."""
+    """Count the ids to strip from each row's start. Also flag the rows where that is a single leading EOS."""
     first = batch.offsets[:-1]
     edge = batch.firsts
-    known = among(edge, _pads(roles, pad_spec, left=True))
+    known = _is_known_pad(edge, roles, pad_spec, left=True)
     suspect = batch.flags(STARTS) & ~equal(edge, roles.opener) & (known | among(edge, roles.special))
     if not suspect.any():
         return np.zeros(len(batch), np.int64), suspect
     runs = run_lengths(batch.ids, first, 1, most, suspect)
     is_eos = edge == roles.eos
     before_bos = (runs < most) & equal(batch.ids_at(first + runs), roles.opener)
-    heads = runs * (
-        (known & ~is_eos) | ((runs > 1) & ~equal(edge, roles.unknown)) | ((is_eos | before_bos) & (not windows))
-    )
+    is_run = (runs > 1) & ~equal(edge, roles.unknown)
+    heads = np.where((known & ~is_eos) | is_run | ((is_eos | before_bos) & (not windows)), runs, 0)
     is_own = is_eos & batch.flags(OWN_EOS, False) & (heads > 0)
     return heads - is_own, is_eos & (heads == 1) & ~is_own
 

@@ -1,4 +1,4 @@
-"""The round trip: a row's ids must spell its text, exactly or as the tokenizer normalizes it."""
+"""The round-trip check: a row's ids must decode to its text, exactly or as the tokenizer normalizes it."""
 
 import os
 import re
@@ -22,27 +22,27 @@ _ASCII_WHITESPACE = b" \t\n\v\f\r"
 def check_roundtrip(
     batch: Batch, backend: Backend, vocabulary: Vocabulary, max_unknown_share: float, ledger: Ledger
 ) -> Batch:
-    """Drop the unframed rows that do not come back, and mark the others as `exact` or not."""
+    """Drop the rows that fail the round trip, and mark the others as `exact` or not. Rows have no BOS or EOS yet."""
     text = batch.rows["text"]
     if backend.joins_pieces and not backend.strips_space and vocabulary.matcher.matches(batch.ids, batch.offsets, text):
         return batch.with_column("exact", np.ones(len(batch), bool))
-    spelled = vocabulary.decode_bytes(batch.ids, batch.offsets)
-    exact = _decodes_exactly(batch, spelled, backend)
+    decoded = vocabulary.decode_bytes(batch.ids, batch.offsets)
+    exact = _decodes_exactly(batch, decoded, backend)
     batch = batch.with_column("exact", exact)
     others = np.flatnonzero(~exact)
     # Some tokenizers put no space before a text that has one, so their decoder takes the text's own.
     if len(others) and backend.strips_space and backend.normalize([" a"]) == [b" a"]:
-        others = others[~_equal(spelled, text)[others]]
+        others = others[~_equal(decoded, text)[others]]
     if not len(others):
         return batch
 
     normalized = backend.normalize(text.take(others).to_pylist())
     mismatches: dict[int, str] = {}
     unknown: dict[int, str] = {}
-    for row, pieces, given in zip(others.tolist(), spelled.take(others).to_pylist(), normalized, strict=True):
-        if pieces == given:
+    for row, actual, given in zip(others.tolist(), decoded.take(others).to_pylist(), normalized, strict=True):
+        if actual == given:
             continue
-        got, expected = (_comparable(data, backend.drops_whitespace) for data in (pieces, given))
+        got, expected = (_comparable(data, backend.drops_whitespace) for data in (actual, given))
         if not _matches(got, expected):
             mismatches[row] = _first_difference(got, expected)
         elif (share := _unknown_share(got, expected)) > max_unknown_share:
@@ -53,14 +53,14 @@ def check_roundtrip(
     return ledger.drop_all(batch, {"roundtrip_mismatch": mismatches, "unknown_tokens": unknown})
 
 
-def _equal(spelled: pa.Array, text: pa.Array) -> Flags:
-    return np.array(pc.equal(spelled, text.cast(pa.large_binary())), bool)
+def _equal(decoded: pa.Array, text: pa.Array) -> Flags:
+    return np.array(pc.equal(decoded, text.cast(pa.large_binary())), bool)
 
 
-def _decodes_exactly(batch: Batch, spelled: pa.Array, backend: Backend) -> Flags:
+def _decodes_exactly(batch: Batch, decoded: pa.Array, backend: Backend) -> Flags:
     text = batch.rows["text"]
     if backend.joins_pieces:
-        return _equal(without_first_space(spelled) if backend.strips_space else spelled, text)
+        return _equal(without_first_space(decoded) if backend.strips_space else decoded, text)
     # The library's decoder is slow, and cannot bring back a line break that the split rule removed.
     return np.array(
         [
@@ -79,7 +79,7 @@ def _comparable(data: bytes, drop_whitespace: bool) -> str:
 
 
 def _matches(got: str, expected: str) -> bool:
-    """Whether the two are equal when each unknown token stands for one or more characters."""
+    """Return whether two texts are equal when each unknown token stands for one or more characters."""
     first, *rest = got.split(_UNKNOWN)
     if not rest or not expected.startswith(first):
         return got == expected
@@ -93,7 +93,7 @@ def _matches(got: str, expected: str) -> bool:
 
 
 def _unknown_share(got: str, expected: str) -> float:
-    """By characters, not tokens: one unknown token may have swallowed a whole paragraph."""
+    """Measure the loss in characters, since one unknown token may have swallowed a whole paragraph."""
     known, total = (len(text) - text.count("▁") - text.count(" ") for text in (got.replace(_UNKNOWN, ""), expected))
     return 1 - known / total if total else 0
 

@@ -1,4 +1,4 @@
-"""Rules for rows before they are encoded."""
+"""Steps that check rows of text before they are encoded."""
 
 from dataclasses import replace
 
@@ -25,19 +25,19 @@ def validate_text(batch: Batch, max_bytes: int, ledger: Ledger) -> Batch:
 
 
 def drop_unparsed(batch: Batch, ledger: Ledger) -> Batch:
-    """A reader marks a row that it could not parse with a `reason` and a `detail`."""
+    """Drop the rows that a reader could not parse, which it has marked with a `reason` and a `detail`."""
     if not batch.has("reason"):
         return batch
     for reason in pc.unique(batch.rows["reason"].drop_null()).to_pylist():
         rows = pc.indices_nonzero(pc.equal(batch.rows["reason"], reason))
         details = batch.rows["detail"].take(rows).to_pylist()
         batch = ledger.drop(batch, reason, dict(zip(rows.to_pylist(), details, strict=True)))
-    return replace(
-        batch, rows=batch.rows.drop_columns(list(filter(batch.has, ["reason", "detail", LINE_BYTES, LINE_ROWS])))
-    )
+    spent = [name for name in ("reason", "detail", LINE_BYTES, LINE_ROWS) if batch.has(name)]
+    return replace(batch, rows=batch.rows.drop_columns(spent))
 
 
 def decode_utf8(batch: Batch, ledger: Ledger) -> Batch:
+    """Turn the `text` column from bytes into strings, and drop the rows that are not valid UTF-8."""
     try:
         # The cast validates UTF-8, which reading Parquet does not.
         return batch.with_column("text", batch.rows["text"].cast(pa.large_string()))

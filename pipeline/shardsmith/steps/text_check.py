@@ -1,7 +1,7 @@
-"""Signs that a column of text is not what the user means to train on. They show only across many rows."""
+"""Detect a text column that is not what the user means to train on. The signs show only across many rows."""
 
 import re
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,8 +43,10 @@ def sample_texts(texts: pa.Array) -> list[bytes]:
 
 @dataclass(frozen=True)
 class TextCheck:
+    """Refuses a column of URLs, and texts that nearly all start or end with a special token written out."""
+
     own: tuple[bytes, ...]
-    """The spellings of the tokenizer's special tokens, which stay plain text."""
+    """The texts of the tokenizer's special tokens. In a document they stay plain text."""
     foreign: tuple[bytes, ...]
     is_column_guessed: bool
 
@@ -57,7 +59,7 @@ class TextCheck:
         return cls(own, foreign, text_column is None)
 
     def refuse(self, texts: list[bytes], column: str, where: str) -> None:
-        """Raise a `ConfigError` that names the option that settles the doubt, if these texts leave one."""
+        """Raise a `ConfigError` if these sample texts look wrong. Its message names the option that decides."""
         if self.is_column_guessed and column != "text" and _are_references(texts):
             example = texts[0].strip().decode(errors="replace").partition("?")[0][:80]
             raise ConfigError(
@@ -67,18 +69,16 @@ class TextCheck:
         if len(texts) < _FEWEST_MARKED_TEXTS:
             return
         ends = [text[-_EDGE_BYTES:].rstrip() for text in texts]
-        if marked := _nearly_all([end for end in ends if end.endswith(self.own + self.foreign)], texts):
-            spelling = _commonest([each for each in self.own + self.foreign for end in marked if end.endswith(each)])
-            raise self._refusal(where, "ends", spelling)
+        if token := _usual_token(ends, self.own + self.foreign, bytes.endswith):
+            raise self._refusal(where, "ends", token)
         starts = [text[:_EDGE_BYTES].lstrip() for text in texts]
-        if marked := _nearly_all([start for start in starts if start.startswith(self.own)], texts):
-            spelling = _commonest([each for each in self.own for start in marked if start.startswith(each)])
-            raise self._refusal(where, "starts", spelling)
+        if token := _usual_token(starts, self.own, bytes.startswith):
+            raise self._refusal(where, "starts", token)
 
-    def _refusal(self, where: str, verb: str, spelling: bytes) -> ConfigError:
-        token = repr(spelling.decode())
+    def _refusal(self, where: str, verb: str, special: bytes) -> ConfigError:
+        token = repr(special.decode())
         remedy = f"Add --allow-special {token} to make it that token, with a new output if this one has shards"
-        if spelling in self.foreign:
+        if special in self.foreign:
             remedy = "It is another model's token, which --allow-special cannot turn into an id, so remove it"
         return ConfigError(
             f"Nearly every text of {where} {verb} with {token}, and a model would learn to spell that out. "
@@ -88,13 +88,11 @@ class TextCheck:
 
 def _are_references(texts: list[bytes]) -> bool:
     references = [text for text in texts if len(text) < _LONGEST_REFERENCE and _REFERENCE.fullmatch(text.strip())]
-    return bool(_nearly_all(references, texts))
+    return len(references) >= _NEARLY_ALL * len(texts)
 
 
-def _nearly_all(found: list[bytes], texts: list[bytes]) -> list[bytes]:
-    """Return what was found if that is nearly all of the texts, and otherwise nothing."""
-    return found if len(found) >= _NEARLY_ALL * len(texts) else []
-
-
-def _commonest(spellings: list[bytes]) -> bytes:
-    return Counter(spellings).most_common(1)[0][0]
+def _usual_token(texts: list[bytes], tokens: tuple[bytes, ...], has: Callable[..., bool]) -> bytes | None:
+    """If nearly every text has one of the tokens, return the most common token."""
+    if sum(has(text, tokens) for text in texts) < _NEARLY_ALL * len(texts):
+        return None
+    return max(tokens, key=lambda token: sum(has(text, token) for text in texts))

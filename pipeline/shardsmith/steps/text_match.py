@@ -1,4 +1,4 @@
-"""The rule for token rows that come with their text: the ids must spell it."""
+"""The step for token rows that come with their text: the ids must decode to that text."""
 
 import re
 
@@ -14,7 +14,7 @@ from shardsmith.tokenizer.encoder import Encoder
 
 
 def check_text(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
-    """Drop the framed rows that do not decode to their `text`, and mark the others as `exact` or not."""
+    """Drop the rows that do not decode to their `text`, and mark the others as `exact` or not."""
     if not batch.has("text"):
         return batch
     batch = decode_utf8(batch, ledger)
@@ -32,19 +32,19 @@ def check_text(batch: Batch, encoder: Encoder, ledger: Ledger) -> Batch:
     if (failed := trial.settle().rejects) is None:
         return batch
     details = zip(failed["row"].to_pylist(), failed["detail"].to_pylist(), strict=True)
-    loosely = _Loosely(batch, encoder)
-    return ledger.drop(batch, "text_mismatch", {row: detail for row, detail in details if not loosely.agrees(row)})
+    matcher = _LooseMatcher(batch, encoder)
+    return ledger.drop(batch, "text_mismatch", {row: detail for row, detail in details if not matcher.agrees(row)})
 
 
-class _Loosely:
-    """Other tools turn the spelling of a special token into its id, and cut rows short."""
+class _LooseMatcher:
+    """Compares ids with text, allowing for tools that truncate rows or turn a special token's text into its id."""
 
     def __init__(self, batch: Batch, encoder: Encoder) -> None:
         self._batch, self._encoder = batch, encoder
         self._starts, self._ends = batch.flags(STARTS), batch.flags(ENDS) & ~batch.flags(MAY_GO_ON, False)
         special = encoder.spec.special
-        spellings = {*encoder.backend.special, *(token.text for token in (special.bos, special.eos) if token)}
-        self._special = re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))))
+        texts = {*encoder.backend.special, *(token.text for token in (special.bos, special.eos) if token)}
+        self._special = re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
 
     def agrees(self, row: int) -> bool:
         encoder, ids = self._encoder, self._batch.sequence(row)
@@ -52,17 +52,17 @@ class _Loosely:
         whole = self._starts[row] and self._ends[row]
         if whole and not self._special.search(text):
             return False
-        # The text as the tokenizer spells it, so that its normalizer and unknown token apply to both sides.
+        # The text is encoded too, so that the normalizer and the unknown token apply to both sides.
         fresh = encoder.encode_texts(self._special.split(text))
-        got, expected = (self._spell(values) for values in (ids, fresh.ids))
+        got, expected = (self._decode(values) for values in (ids, fresh.ids))
         if whole:
             return got == expected
         if self._starts[row] or self._ends[row]:
             return expected.startswith(got) if self._starts[row] else expected.endswith(got)
         return got in expected
 
-    def _spell(self, ids: Ids) -> bytes:
-        spelled = self._encoder.vocabulary.decode_bytes(ids, np.array([0, len(ids)]))
-        data = re.sub(self._special.pattern.encode(), b"", spelled[0].as_py())
+    def _decode(self, ids: Ids) -> bytes:
+        decoded = self._encoder.vocabulary.decode_bytes(ids, np.array([0, len(ids)]))
+        data = re.sub(self._special.pattern.encode(), b"", decoded[0].as_py())
         # SentencePiece adds or removes a space beside each special token.
         return data.replace(b" ", b"") if self._encoder.backend.strips_space or self._encoder.adds_space else data

@@ -1,4 +1,4 @@
-"""Rules for token rows that come as columns of lists, before they are a batch of ids."""
+"""Turn token rows that come as list columns, such as `input_ids` and `labels`, into a batch of flat ids."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ PER_TOKEN = ("attention_mask", "labels", *LOSS_MASKS)
 
 
 def unpack(batch: Batch, ledger: Ledger) -> Batch:
-    """Move `input_ids` and the columns that go with it into the batch's arrays. A null column says nothing."""
+    """Move `input_ids` and the columns that go with it into the batch's arrays. A null list counts as absent."""
     if not batch.has("input_ids"):
         return batch
     ids, lengths = _flat(batch.rows["input_ids"])
@@ -58,7 +58,7 @@ def _drop_ragged(batch: Batch, name: str, ledger: Ledger) -> Batch:
 
 
 def _spread(batch: Batch, name: str) -> NDArray[Any]:
-    """One value for each id. A row without the list gets the values that change nothing."""
+    """Flatten a list column to one value for each id. A row without the list gets neutral values."""
     lists = batch.rows[name]
     values = _flat(lists)[0]
     if not lists.null_count:
@@ -71,15 +71,14 @@ def _spread(batch: Batch, name: str) -> NDArray[Any]:
 def _drop_other_labels(batch: Batch, labels: NDArray[Any], trained: Flags, ledger: Ledger) -> Batch:
     details = {}
     for row, at in batch.first_in_row(np.flatnonzero(trained & (labels != batch.ids))).items():
-        shifted = at + 1 < batch.offsets[row + 1] and labels[at] == batch.ids[at + 1]
-        details[row] = f"token {at - batch.offsets[row]:,} is id {batch.ids[at]} but has the label {labels[at]}" + (
-            ", which is the next id: labels must not be shifted, as the model shifts them" if shifted else ""
-        )
+        details[row] = f"token {at - batch.offsets[row]:,} is id {batch.ids[at]} but has the label {labels[at]}"
+        if at + 1 < batch.offsets[row + 1] and labels[at] == batch.ids[at + 1]:
+            details[row] += ", which is the next id: labels must not be shifted, as the model shifts them"
     return ledger.drop(batch, "labels_mismatch", details)
 
 
 def count_masked_padding(rows: Batch) -> tuple[int, int | None]:
-    """Before `unpack`: how many ids the attention mask hides, and the last of them in the first padded row."""
+    """Count the ids that the attention mask hides, before `unpack`. Also return the first padded row's pad id."""
     if rows.attention is not None and len(hidden := np.flatnonzero(~rows.attention)):
         return len(hidden), int(rows.ids[hidden[0]])
     if not rows.has("attention_mask") or not len(hidden := np.flatnonzero(_flat(rows.rows["attention_mask"])[0] == 0)):

@@ -1,4 +1,4 @@
-"""Rules on ids alone: range, framing and length."""
+"""Steps that need only ids: range and size checks, BOS and EOS, and splitting."""
 
 from dataclasses import replace
 
@@ -21,6 +21,7 @@ from shardsmith.core.batch import (
 from shardsmith.core.ledger import Ledger
 
 MAY_GO_ON = "text_may_go_on"
+"""The column that marks rows of exactly the truncation length, whose text may be longer than their ids."""
 
 
 def check_range(batch: Batch, size: int, gaps: Ids, ledger: Ledger) -> Batch:
@@ -33,7 +34,7 @@ def check_range(batch: Batch, size: int, gaps: Ids, ledger: Ledger) -> Batch:
 
 
 def describe_oversize(tokens: int, limit: int) -> str | None:
-    """What is wrong with a token row of this length, if anything. BOS and EOS are free."""
+    """Say why a token row of this length is too large, or return None. BOS and EOS do not count."""
     return f"{tokens:,} tokens, over the limit of {limit:,} (--max-document-bytes)" if tokens > limit + 2 else None
 
 
@@ -45,7 +46,7 @@ def check_size(batch: Batch, limit: int, ledger: Ledger) -> Batch:
 
 
 def check_inside(batch: Batch, forbidden: Ids, ledger: Ledger, framed: tuple[int | None, int] | None = None) -> Batch:
-    """Drop rows that hold a special token, other than the BOS and EOS that they are `framed` with."""
+    """Drop rows that hold a special token. `framed` gives a BOS and an EOS that may stand at a row's edges."""
     at = batch.positions(forbidden)
     if framed:
         rows, ids = batch.rows_of(at), batch.ids[at]
@@ -63,29 +64,28 @@ def _details(batch: Batch, positions: Offsets, fault: str) -> dict[int, str]:
 
 
 def edge_runs(batch: Batch, bos: int | None, eos: int) -> tuple[Offsets, Offsets]:
-    """How many BOS each row opens with, and how many EOS it closes with."""
+    """Count the BOS tokens that open each row, and the EOS tokens that close it."""
     first, last = batch.offsets[:-1], batch.offsets[1:] - 1
     opening = run_lengths(batch.ids, first, 1, batch.lengths, equal(batch.firsts, bos))
     return opening, run_lengths(batch.ids, last, -1, batch.lengths, batch.lasts == eos)
 
 
 def add_bos_eos(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bos: Flags | bool = True) -> Batch:
-    """Give every document one BOS, if there is one, and one EOS. One with nothing between them is empty.
+    """Give every document exactly one EOS, and one BOS if the tokenizer has it. Drop documents with no other token.
 
     An added token is trained if its neighbour is: an EOS after a prompt must not teach a model to stop there.
     A conversation gets no EOS, since its template has either closed it or was cut short.
     """
     starts, ends = batch.flags(STARTS), batch.flags(ENDS)
     opening, closing = edge_runs(batch, bos, eos)
-    if batch.has(STARTS) or batch.has(ENDS):
-        opening, closing = opening * starts, closing * ends
+    opening, closing = np.where(starts, opening, 0), np.where(ends, closing, 0)
     # The last piece of a document may be its EOS alone.
-    hollow = (opening + closing >= batch.lengths) & ((starts & ends) | (batch.lengths == 0))
-    if hollow.any():
-        batch = ledger.drop(batch, "empty", dict.fromkeys(np.flatnonzero(hollow).tolist(), "no tokens of text"))
-        starts, ends, opening, closing = (values[~hollow] for values in (starts, ends, opening, closing))
+    empty = (opening + closing >= batch.lengths) & ((starts & ends) | (batch.lengths == 0))
+    if empty.any():
+        batch = ledger.drop(batch, "empty", dict.fromkeys(np.flatnonzero(empty).tolist(), "no tokens of text"))
+        starts, ends, opening, closing = (values[~empty] for values in (starts, ends, opening, closing))
     if batch.has("exact") and not batch.has(CHAT) and (merged := opening + closing > 0).any():
-        # Tokens that the text itself spelled become the frame, so the body no longer gives the whole text.
+        # A BOS or EOS that came from the text now counts as added, so the ids between them give less than the text.
         batch = batch.with_column("exact", batch.flags("exact") & ~merged)
 
     unopened, unclosed = starts & (opening == 0) & (bos is not None) & adds_bos, ends & (closing == 0)
@@ -103,11 +103,11 @@ def add_bos_eos(batch: Batch, bos: int | None, eos: int, ledger: Ledger, adds_bo
 
 
 def add_edges(batch: Batch, needed: Flags, tokens: tuple[int, int]) -> Batch:
-    """`needed` says for each row whether to put the first token before it, and the second after it."""
+    """Put the first token before, and the second after, the rows that the two columns of `needed` flag."""
     ids = batch.ids if max(tokens) <= np.iinfo(batch.ids.dtype).max else batch.ids.astype(np.int32)
     (opens, closes), offsets = needed.T, batch.offsets
     bounds = offsets_of(opens), offsets, offsets_of(closes)
-    heads, tails = (np.full(ends[-1], token, ids.dtype) for ends, token in zip(bounds[::2], tokens, strict=True))
+    heads, tails = np.full(bounds[0][-1], tokens[0], ids.dtype), np.full(bounds[2][-1], tokens[1], ids.dtype)
     mask = batch.mask
     if mask is not None:
         mask = interleaved([mask[offsets[:-1][opens]], mask, mask[offsets[1:][closes] - 1]], bounds)
@@ -115,7 +115,7 @@ def add_edges(batch: Batch, needed: Flags, tokens: tuple[int, int]) -> Batch:
 
 
 def remark_eos_inside(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -> None:
-    """Packed and chat rows hold an EOS before their end. It is counted and kept."""
+    """Count the rows that hold an EOS before their end, as packed rows and conversations do."""
     is_eos = batch.ids == eos
     is_eos[batch.offsets[1:] - 1] = False
     if bos == eos:
@@ -130,7 +130,7 @@ def remark_eos_inside(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -
 
 
 def mark_windows(batch: Batch, bos: int | None, eos: int) -> Batch:
-    """Take every edge as a cut, unless the row itself shows that a document starts or ends there."""
+    """Mark every edge of a row as a cut, unless the row itself shows that a document starts or ends there."""
     opening, closing = edge_runs(batch, bos, eos)
     # Where one token is both, two of them are the end of one document and the start of the next.
     seam = 2 if bos == eos else 0
@@ -140,13 +140,13 @@ def mark_windows(batch: Batch, bos: int | None, eos: int) -> Batch:
 
 
 def mark_truncated(batch: Batch, length: int, eos: int) -> Batch:
-    """Some tokenizers close a row after cutting it. That EOS stays, but its text may go on."""
+    """Mark the rows of this length as cut. Some tools add EOS after cutting: that EOS stays, but the text may go on."""
     full = batch.lengths == length
     return batch.with_column(ENDS, batch.flags(ENDS) & ~(full & (batch.lasts != eos))).with_column(MAY_GO_ON, full)
 
 
 def mark_chunks(batch: Batch, chunk: int, eos: int) -> Batch:
-    """Take the edges at multiples of `chunk` tokens in their file as cuts. A row's `end` is its place there."""
+    """Mark the edges at multiples of `chunk` tokens as cuts. The column `end` gives a row's position in its file."""
     on_grid = (batch.offsets + batch.rows["end"][-1].as_py() - len(batch.ids)) % chunk == 0
     batch = batch.with_column(STARTS, ~on_grid[:-1])
     return batch.with_column(ENDS, ~on_grid[1:] | (batch.lasts == eos))
@@ -159,8 +159,8 @@ def split(batch: Batch, max_length: int, ledger: Ledger) -> Batch:
 
 
 def cut(batch: Batch, length: int, taken: Offsets | int = 0) -> Batch:
-    """Pieces of `length` ids, but for the last of each row. Its first has room for `taken` fewer."""
-    counts = -(-(batch.lengths + taken) // length)
+    """Cut rows into pieces of at most `length` ids. A row's first piece has room for `taken` fewer ids."""
+    counts = (batch.lengths + taken + length - 1) // length
     owner = np.repeat(np.arange(len(batch)), counts)
     piece = np.arange(len(owner)) - offsets_of(counts)[owner]
     starts = np.maximum((batch.offsets[:-1] - taken)[owner] + piece * length, batch.offsets[owner])

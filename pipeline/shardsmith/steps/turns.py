@@ -1,4 +1,4 @@
-"""Rules for conversations that are already ids: they end as their template does, and their masks fit their turns."""
+"""Steps for conversations that are already ids: each must end as its template does, and its mask must fit its turns."""
 
 from dataclasses import dataclass, replace
 
@@ -8,15 +8,22 @@ import pyarrow.compute as pc
 from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, among, offsets_of, run_lengths
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
-from shardsmith.steps.openings import Openings, misplaced
+from shardsmith.steps.labels import span_bounds
+from shardsmith.steps.openings import Openings, find_misplaced
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
 # Whitespace tokens that may follow a stop token.
 _MOST_SPACING = 4
+SPLIT_BY_EOS = (
+    "a conversation with EOS before its end, and OLMo finds documents by EOS, so it would cut it there. "
+    "Name a token that ends no turn with --eos, or choose another --format."
+)
 
 
 @dataclass(frozen=True)
 class TurnRules:
+    """What the steps in this module need to know about a chat template."""
+
     stops: Ids
     closer: int | None = None
     """The token with which the template ends the last turn."""
@@ -25,7 +32,7 @@ class TurnRules:
     openings: Openings | None = None
     """Where a trained span may start. None if that differs from turn to turn."""
     header_ids: Ids | None = None
-    """A special token of the header, if it has one. Then no document quotes it by chance."""
+    """A special token of the header, if it has any. No document holds that token by chance."""
     writes_bos: bool = True
     opens_with_eos: bool = False
     """Whether the template writes EOS first, as OLMo's do, whose BOS is the same token."""
@@ -38,7 +45,7 @@ def mark_conversations(batch: Batch, rules: TurnRules, eos: int, vocabulary: Voc
 
     A row with no mask that ends in EOS is a document, whatever it quotes, unless its EOS follows a turn's stop token.
     """
-    masked = np.zeros(len(batch), bool) if batch.mask is None else _has_untrained(batch)
+    masked = _has_untrained(batch)
     if rules.header is None:
         found = masked & batch.holding(batch.positions(rules.stops[rules.stops != eos])) if masked.any() else masked
     else:
@@ -47,32 +54,32 @@ def mark_conversations(batch: Batch, rules: TurnRules, eos: int, vocabulary: Voc
             found = (batch.lasts != eos) | _is_closed_twice(batch, rules, eos, vocabulary)
         if found.any():
             likely = _is_closed(batch, rules, vocabulary)
-            likely |= False if rules.header_ids is None else batch.holding(batch.positions(rules.header_ids))
+            if rules.header_ids is not None:
+                likely |= batch.holding(batch.positions(rules.header_ids))
             found = masked | (found & likely)
         if found.any():
             some = batch.filter(found)
-            found[found] = np.array(
-                pc.match_substring_regex(vocabulary.decode_bytes(some.ids, some.offsets), rules.header)
-            )
+            texts = vocabulary.decode_bytes(some.ids, some.offsets)
+            found[found] = np.array(pc.match_substring_regex(texts, rules.header))
     return batch.with_column(CHAT, found) if found.any() else batch
 
 
 def _has_untrained(batch: Batch) -> Flags:
-    assert batch.mask is not None
-    first = ~batch.mask.take(batch.offsets[:-1], mode="clip") if len(batch.mask) else False
-    flags: Flags = batch.count(~batch.mask) > first
-    return flags
+    """Flag the rows that leave a token untrained, not counting their first."""
+    if batch.mask is None or not len(batch.mask):
+        return np.zeros(len(batch), bool)
+    return batch.count(~batch.mask) > ~batch.mask.take(batch.offsets[:-1], mode="clip")
 
 
-def _before_spacing(batch: Batch, at: Offsets, floor: Offsets, vocabulary: Vocabulary) -> Offsets:
-    """Each position, moved back over whitespace."""
+def _skip_spacing(batch: Batch, at: Offsets, floor: Offsets, vocabulary: Vocabulary) -> Offsets:
+    """Move each position back over whitespace tokens, but not below its `floor`."""
     for _ in range(_MOST_SPACING):
         at = at - ((at > floor) & vocabulary.is_blank[batch.ids_at(at)])
     return at
 
 
 def _is_closed(batch: Batch, rules: TurnRules, vocabulary: Vocabulary) -> Flags:
-    last = _before_spacing(batch, batch.offsets[1:] - 1, batch.offsets[:-1], vocabulary)
+    last = _skip_spacing(batch, batch.offsets[1:] - 1, batch.offsets[:-1], vocabulary)
     return among(batch.ids_at(last), rules.stops)
 
 
@@ -82,7 +89,7 @@ def _is_closed_twice(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocab
         return np.zeros(len(batch), bool)
     last = batch.offsets[1:] - 1
     before = last - run_lengths(batch.ids, last, -1, batch.lengths, batch.lasts == eos)
-    spaced = _before_spacing(batch, before, batch.offsets[:-1], vocabulary)
+    spaced = _skip_spacing(batch, before, batch.offsets[:-1], vocabulary)
     closed: Flags = (spaced < before) & (batch.ids_at(spaced) == eos)
     return closed
 
@@ -93,17 +100,17 @@ def repair_turns(batch: Batch, rules: TurnRules, eos: int, vocabulary: Vocabular
         return batch
     last, chat = batch.offsets[1:] - 1, batch.flags(CHAT)
     closing = run_lengths(batch.ids, last, -1, batch.lengths, chat & (batch.lasts == eos))
-    before = _before_spacing(batch, last - closing, batch.offsets[:-1], vocabulary)
+    before = _skip_spacing(batch, last - closing, batch.offsets[:-1], vocabulary)
     second = (closing > 0) & (closing < batch.lengths) & (batch.ids_at(before) == eos)
     # Phi-3's template writes EOS after the last turn's stop token, which may be EOS as well.
     second &= not rules.trailer == rules.closer == eos
     ledger.repaired(batch, "double_eos_collapsed", second)
-    batch = batch.trim(np.zeros(len(batch), np.int64), closing * second)
+    batch = batch.trim(np.zeros(len(batch), np.int64), np.where(second, closing, 0))
     if batch.mask is None:
         return batch
     at = batch.positions(rules.stops)
     rows = batch.rows_of(at)
-    before = _before_spacing(batch, at - 1, batch.offsets[rows], vocabulary)
+    before = _skip_spacing(batch, at - 1, batch.offsets[rows], vocabulary)
     hidden = chat[rows] & (at > batch.offsets[rows]) & ~batch.mask[at] & batch.mask[at - 1]
     at = at[hidden & ~among(batch.ids[before], rules.stops)]
     ledger.repaired(batch, "eos_unmasked", batch.holding(at))
@@ -116,11 +123,9 @@ def check_closed(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger:
     """Drop conversations that train every token and break off, as no stop token can be added without a guess."""
     if not batch.has(CHAT):
         return batch
-    cut = batch.flags(CHAT) & batch.flags(ENDS) & ~_is_closed(batch, rules, vocabulary)
-    cut &= True if batch.mask is None else ~_has_untrained(batch)
-    return ledger.drop(
-        batch, "unclosed_turn", dict.fromkeys(np.flatnonzero(cut).tolist(), "it does not end in a stop token")
-    )
+    cut = batch.flags(CHAT) & batch.flags(ENDS) & ~_is_closed(batch, rules, vocabulary) & ~_has_untrained(batch)
+    details = dict.fromkeys(np.flatnonzero(cut).tolist(), "it does not end in a stop token")
+    return ledger.drop(batch, "unclosed_turn", details)
 
 
 def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: Ledger, is_ours: bool = False) -> Batch:
@@ -130,10 +135,9 @@ def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: 
     mask = batch.mask & np.repeat(batch.flags(CHAT) & _has_untrained(batch), batch.lengths)
     # Nothing predicts a row's first token.
     mask[batch.offsets[:-1]] = False
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
-    starts, ends = edges[::2], edges[1::2]
+    starts, ends = span_bounds(mask)
     rows = batch.rows_of(starts)
-    closed = among(batch.ids[_before_spacing(batch, ends - 1, starts, vocabulary)], rules.stops)
+    closed = among(batch.ids[_skip_spacing(batch, ends - 1, starts, vocabulary)], rules.stops)
     closed |= (ends == batch.offsets[rows + 1]) & ~batch.flags(ENDS)[rows]
     unclosed = {
         row: f"the trained span that ends at token {at - batch.offsets[row]:,} does not end in a stop token"
@@ -145,14 +149,14 @@ def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: 
         every_stop = batch.positions(rules.stops)
         stops = every_stop[mask[every_stop]]
         span_end = ends[ends.searchsorted(stops, "right")]
-        last = _before_spacing(batch, span_end - 1, stops, vocabulary)
-        goes_on = _before_spacing(batch, last - among(batch.ids[last], rules.stops), stops, vocabulary) > stops
+        last = _skip_spacing(batch, span_end - 1, stops, vocabulary)
+        goes_on = _skip_spacing(batch, last - among(batch.ids[last], rules.stops), stops, vocabulary) > stops
         whole = (starts > batch.offsets[rows] + 1) | batch.flags(STARTS)[rows]
         openings = np.union1d(starts[whole], stops[goes_on] + 1)
         prompts = batch.positions(rules.openings.prompt_ids)
         for row, at in batch.first_in_row(prompts[mask[prompts]]).items():
             faults[row] = f"token {at - batch.offsets[row]:,} is trained, and opens a turn of the user or of a tool"
-        wrong = misplaced(batch, openings, every_stop, rules.openings, vocabulary, is_ours)
+        wrong = find_misplaced(batch, openings, every_stop, rules.openings, vocabulary, is_ours)
         for row, at in batch.first_in_row(wrong).items():
             faults[row] = (
                 f"the trained span that starts at token {at - batch.offsets[row]:,} does not start an assistant's turn"
@@ -161,7 +165,7 @@ def check_turns(batch: Batch, rules: TurnRules, vocabulary: Vocabulary, ledger: 
 
 
 def close_for_scanning(batch: Batch, eos: int, ledger: Ledger) -> Batch:
-    """For a trainer that finds documents by EOS, end each conversation with one. No turn may end with it then."""
+    """End each conversation with EOS, for a trainer that finds documents by EOS. An earlier EOS is an error."""
     if not batch.has(CHAT):
         return batch
     at = np.flatnonzero(batch.ids == eos)
@@ -174,9 +178,3 @@ def close_for_scanning(batch: Batch, eos: int, ledger: Ledger) -> Batch:
     ids = np.insert(batch.ids.astype(np.int32), at, eos)
     mask = None if batch.mask is None else np.insert(batch.mask, at, ~_has_untrained(batch)[unclosed])
     return Batch(batch.rows, ids, offsets_of(batch.lengths + unclosed), mask)
-
-
-SPLIT_BY_EOS = (
-    "a conversation with EOS before its end, and OLMo finds documents by EOS, so it would cut it there. "
-    "Name a token that ends no turn with --eos, or choose another --format."
-)
