@@ -11,7 +11,7 @@ import pytest
 
 import shardsmith
 from shardsmith.chat import setup
-from shardsmith.chat.fast import shapes
+from shardsmith.chat.fast import traces
 from tests.support import LLAMA3, MATERIAL, cli, ids, kinds, rejects, rows, write_rows
 from tests.support.chat import CHATML, SMOL, talk, write_chat
 from tests.support.templates import TOOLS, TRL_TEMPLATES, added_ids, calling, marked, result, stand_in
@@ -299,7 +299,7 @@ def test_a_traced_rendering_gives_what_jinja_gives(chat, monkeypatch, template):
     given = [random_conversation(seeded) for _ in range(25)]
     assert len(chat(template, *given)) > 5
     traced = chat.rows, chat.rejects, chat.result.repairs
-    monkeypatch.setattr(shapes.Shapes, "_traced", lambda *_: None)
+    monkeypatch.setattr(traces.TraceCache, "_trace_or_none", lambda *_: None)
     chat(template, *given)
     assert (chat.rows, chat.rejects, chat.result.repairs) == traced
 

@@ -10,7 +10,8 @@ from shardsmith.build.pipeline import Flow
 from shardsmith.build.plan import Plan
 from shardsmith.build.unit_task import formats_with_masks
 from shardsmith.chat.encoder import ChatEncoder
-from shardsmith.chat.setup import Chat, find_chat
+from shardsmith.chat.setup import find_chat
+from shardsmith.chat.spec import Chat
 from shardsmith.chat.stored import usable_chat
 from shardsmith.config.command_line import command_line
 from shardsmith.config.commands import WriteConfig

@@ -1,21 +1,20 @@
-"""Learn from made-up conversations how a template opens and closes turns, and what forms of message it expects."""
+"""Learn from probe conversations how a template opens and closes turns, and what forms of message it expects."""
 
 import itertools
 import os
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from shardsmith.chat import probes
-from shardsmith.chat.messages import Conversation, Forms, Message, Rejected, conversation_of
+from shardsmith.chat.messages import Conversation, Forms, Message, Rejected, parse_row
 from shardsmith.chat.sentinels import LEAD, SENTINEL, Sentinels
-from shardsmith.chat.template import Template
+from shardsmith.chat.template import Template, with_parts
 
 
 @dataclass(frozen=True)
 class TurnDelimiters:
-    """Its texts have special tokens as marks."""
+    """How a template opens and closes the assistant's turns. Special tokens appear as sentinels."""
 
     forms: Forms
     header: str
@@ -50,7 +49,7 @@ class TurnDelimiters:
 
 
 def shared_start(*texts: str) -> str:
-    """Return the common start of texts, without half a mark or half a tag."""
+    """Return the common start of texts, without half a sentinel or half a tag."""
     common = os.path.commonprefix(texts)  # noqa: RUF071 (these are texts, not paths)
     return common if common in texts else re.sub(rf"({LEAD}|<[^<>\s]*)\Z", "", common)
 
@@ -60,45 +59,38 @@ def _after(text: str, probe: str) -> str:
     return re.split(r"Probe\d+x", text.rpartition(probe)[2])[0] if probe in text else ""
 
 
-class _Trials:
-    """It renders made-up conversations, and gives an empty text for those that the template refuses."""
+class _Prober:
+    """Renders probe conversations, and gives an empty text for those that the template refuses."""
 
     def __init__(self, template: Template, sentinels: Sentinels) -> None:
         self._template, self._sentinels = template, sentinels
         self.forms = self._learn_forms()
 
-    def raw(self, messages: list[Message], prompting: bool = False, with_tools: bool = False) -> str:
+    def render(self, messages: list[Message], prompting: bool = False, with_tools: bool = False) -> str:
         tools = probes.TOOLS if with_tools or any("tool_calls" in message for message in messages) else None
-        return self._rendered(Conversation(messages, tools), prompting)
+        return self._sentinels.hide(self._template.try_render(Conversation(messages, tools), prompting))
 
-    def _rendered(self, conversation: Conversation, prompting: bool) -> str:
-        try:
-            return self._sentinels.hide(self._template.render(conversation, prompting))
-        except Rejected:
-            return ""
-
-    def __call__(self, messages: list[Message], prompting: bool = False) -> str:
-        return self.raw(conversation_of({"messages": messages}, self.forms).messages, prompting)
+    def render_row(self, messages: list[Message], prompting: bool = False) -> str:
+        return self.render(parse_row({"messages": messages}, self.forms).messages, prompting)
 
     def prompts_need_tools(self) -> bool:
-        loop = conversation_of({"messages": probes.tool_loop()}, self.forms).messages
+        loop = parse_row({"messages": probes.tool_loop()}, self.forms).messages
         for history, last in (loop[:1], "Probe0x"), (loop[:3], probes.RESULT):
-            prompts = [self._rendered(Conversation(history, tools), True) for tools in (None, probes.TOOLS)]
+            prompts = [self._template.try_render(Conversation(history, tools), True) for tools in (None, probes.TOOLS)]
             if len({text.rpartition(last)[2] for text in prompts}) > 1:
                 return True
         return False
 
     def _learn_forms(self) -> Forms:
         question, answer = probes.turns(2)
-        parts: list[Any] = [
-            each | {"content": [{"type": "text", "text": each["content"]}]} for each in (question, answer)
-        ]
-        text = self.raw(parts)
+        parts = [with_parts(question), with_parts(answer)]
+        text = self.render(parts)
         keeps_parts = "Probe0x" in text and "Probe1x" in text and not re.search("['\"]text", text)
         thinking = [{"type": "thinking", "thinking": probes.THOUGHT}, *parts[1]["content"]]
         forms = Forms(
             keeps_parts=keeps_parts,
-            keeps_thinking_parts=keeps_parts and probes.THOUGHT in self.raw([question, answer | {"content": thinking}]),
+            keeps_thinking_parts=keeps_parts
+            and probes.THOUGHT in self.render([question, answer | {"content": thinking}]),
             keeps_function_call=self._template.reads("function_call") and not self._template.reads("tool_calls"),
         )
         if self._template.reads("tool_calls"):
@@ -107,30 +99,31 @@ class _Trials:
 
     def _result_types(self, forms: Forms) -> tuple[type, ...]:
         """Many templates write nothing for a tool's result that is not text, or fail on it."""
-        question, call, result, answer = conversation_of({"messages": probes.tool_loop()}, forms).messages
+        question, call, result, answer = parse_row({"messages": probes.tool_loop()}, forms).messages
         number = 80808080
         samples = {(dict,): {"key": number}, (list,): [{"key": number}], (int, float, bool): number}
         types: list[type] = []
         for kinds, content in samples.items():
-            if str(number) in self.raw([question, call, result | {"content": content}, answer]):
+            if str(number) in self.render([question, call, result | {"content": content}, answer]):
                 types += kinds
         return tuple(types)
 
     def _with_call_forms(self, forms: Forms) -> Forms:
         good = {}
         for as_text, content in itertools.product((False, True), (None, "")):
-            text = self.raw([*probes.turns(1), probes.calling(1, content, as_text)])
+            text = self.render([*probes.turns(1), probes.calling(1, content, as_text)])
             turn = text.rpartition("Probe0x")[2]
             # Text must not be encoded a second time, and neither an object nor null printed as Python does.
             if probes.ARGUMENT in turn and not re.search(r"\\\"key|\{'key'|None", turn):
                 good[as_text, content] = text
-        as_text = not any(form is False for form, _ in good)
         if not good:
             return forms
+        as_text = all(form for form, _ in good)
         no_content = tuple(content for form, content in good if form == as_text)
         # A template may treat an earlier call in another way than the last one.
         question, _, *later = probes.tool_loop()
-        lasting = tuple(each for each in no_content if self.raw([question, probes.calling(1, each, as_text), *later]))
+        earlier_calls = {each: [question, probes.calling(1, each, as_text), *later] for each in no_content}
+        lasting = tuple(each for each, messages in earlier_calls.items() if self.render(messages))
         no_content = lasting or no_content
         if as_text:
             return replace(forms, arguments="text", no_content=no_content)
@@ -138,21 +131,22 @@ class _Trials:
         return replace(forms, arguments="either" if is_either else "object", no_content=no_content)
 
 
-def learn(template: Template, sentinels: Sentinels, known_stops: set[str]) -> TurnDelimiters:
-    """Raises `Rejected` if the template is of no use."""
+def learn_delimiters(template: Template, sentinels: Sentinels, known_stops: set[str]) -> TurnDelimiters:
+    """Probe a template. Raise `Rejected` if it does not write the assistant's turns so that they can be found."""
     short = sentinels.hide(template.render(Conversation(probes.turns(2))))
     if "Probe1x" not in short:
         raise Rejected("unproven_turn", "it does not write the assistant's message as it is")
-    attempt = _Trials(template, sentinels)
-    long = attempt(probes.turns(6))
+    prober = _Prober(template, sentinels)
+    long = prober.render_row(probes.turns(6))
     gaps = [_after(short, "Probe0x"), *(_after(long, f"Probe{at}x") for at in (0, 2, 4) if f"Probe{at + 1}x" in long)]
-    waiting, prompted = (_after(attempt(probes.turns(1), prompting), "Probe0x") for prompting in (False, True))
-    thought = [text for text in map(attempt, probes.reasoning()) if probes.THOUGHT in text]
+    waiting = _after(prober.render_row(probes.turns(1)), "Probe0x")
+    prompted = _after(prober.render_row(probes.turns(1), prompting=True), "Probe0x")
+    thought = [text for text in map(prober.render_row, probes.reasoning()) if probes.THOUGHT in text]
     others = [_after(text, "Probe0x") for text in thought]
     # Some templates end every rendering with the generation prompt, and some with a stop token.
     beyond = waiting[len(shared_start(waiting, *gaps)) :].strip()
     tail, between = _after(short, "Probe1x"), _after(long, "Probe1x")
-    # Such a prompt may be shorter than what precedes an answer. It shows in that it also follows the last answer.
+    # Such a prompt may be shorter than what precedes an answer. The sign is that it also follows the last answer.
     last = tail[len(shared_start(tail, between)) :].strip()
     always_prompts = bool(last and between) and waiting.rstrip().endswith(last) and last in gaps[0]
     if prompted != waiting or always_prompts or (beyond and beyond[:2] not in known_stops):
@@ -169,11 +163,11 @@ def learn(template: Template, sentinels: Sentinels, known_stops: set[str]) -> Tu
     # A lone token that also opens each block within a turn is the model's to write.
     opens_blocks = bool(SENTINEL.fullmatch(core)) and any(core in _after(text, probes.THOUGHT) for text in thought)
 
-    closer, text_ending = _closing(tail, between, core, known_stops)
+    closer, text_ending = _find_closer(tail, between, core, known_stops)
     stops = {closer, *known_stops}
-    call_closer, call_ending = _call_closing(attempt, stops) if template.reads("tool_calls") else (None, "")
+    call_closer, call_ending = _find_call_closer(prober, stops) if template.reads("tool_calls") else (None, "")
     return TurnDelimiters(
-        forms=attempt.forms,
+        forms=prober.forms,
         header=header,
         prompt=prompted[prompted.rindex(core) :] if core and core in prompted else header.lstrip(),
         implies_header=bool(core) and not template.reads("add_generation_prompt") and not opens_blocks,
@@ -183,8 +177,8 @@ def learn(template: Template, sentinels: Sentinels, known_stops: set[str]) -> Tu
         stops=frozenset({*stops, call_closer or closer}),
         text_ending=text_ending,
         call_ending=call_ending,
-        prompts_need_tools=attempt.prompts_need_tools(),
-        shows_tools=probes.FUNCTION in attempt.raw(probes.turns(2), with_tools=True),
+        prompts_need_tools=prober.prompts_need_tools(),
+        shows_tools=probes.FUNCTION in prober.render(probes.turns(2), with_tools=True),
         opening=short[:2] if short.startswith(LEAD) else "",
         trailer="".join(SENTINEL.findall(tail.partition(closer)[2])[-1:]),
     )
@@ -198,7 +192,7 @@ def _ending(open_tail: str, closed_tail: str, stops: set[str]) -> str:
     return closed_tail[len(open_tail) : found.end()]
 
 
-def _closing(tail: str, between: str, header: str, known_stops: set[str]) -> tuple[str, str]:
+def _find_closer(tail: str, between: str, header: str, known_stops: set[str]) -> tuple[str, str]:
     """Return the token that ends the last answer, and the text to append if the template leaves that answer open."""
     closing = SENTINEL.findall(tail)
     if known := [sentinel for sentinel in closing if sentinel in known_stops]:
@@ -220,14 +214,14 @@ def _closing(tail: str, between: str, header: str, known_stops: set[str]) -> tup
     return (SENTINEL.findall(own)[-1:] or closing)[0], ""
 
 
-def _call_closing(attempt: _Trials, stops: set[str]) -> tuple[str | None, str]:
+def _find_call_closer(prober: _Prober, stops: set[str]) -> tuple[str | None, str]:
     """Return the token that ends only tool calls, if there is one, and the text that closes an open last call."""
     loop = probes.tool_loop()
-    tail = _after(attempt(loop[:2]), probes.ARGUMENT)
+    tail = _after(prober.render_row(loop[:2]), probes.ARGUMENT)
     if not tail or any(stop in tail for stop in stops):
         return None, ""
-    two_calls = attempt(probes.tool_loop(2)[:2])
-    for closed in attempt(loop), two_calls:
+    two_calls = prober.render_row(probes.tool_loop(2)[:2])
+    for closed in prober.render_row(loop), two_calls:
         if ending := _ending(tail, _after(closed, probes.ARGUMENT), stops):
             return None, ending
     # Gemma's model stops at the token that opens the tool's result, which follows the last call only.

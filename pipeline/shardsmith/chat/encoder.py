@@ -1,4 +1,4 @@
-"""From conversations to proven ids and loss masks."""
+"""Turn conversations into checked ids and loss masks."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.chat.masking import train_turns
+from shardsmith.chat.masking import mask_turns
 from shardsmith.chat.rendering import EXAMPLE, Renderer
 from shardsmith.chat.sentinels import find_sentinels
-from shardsmith.chat.setup import Chat
+from shardsmith.chat.spec import Chat
 from shardsmith.chat.stored import turn_rules
 from shardsmith.core.batch import CHAT, Batch, raw_bytes
 from shardsmith.core.ledger import Ledger
@@ -31,45 +31,46 @@ class Limits(NamedTuple):
 
 
 class ChatEncoder:
+    """Renders, encodes and masks conversations with one template."""
+
     def __init__(self, chat: Chat, encoder: Encoder) -> None:
-        self.chat, self._encoder = chat, encoder
-        self._renderer = Renderer(chat.template, chat.sentinels, chat.delimiters, chat.recipe.drop_reasoning)
-        self._marked = encoder.renamed(chat.sentinels.names)
-        self._sentinels = np.array(sorted(chat.tokens.values()))
+        self.chat, self._text_encoder = chat, encoder
+        self._renderer = Renderer(chat)
+        self._encoder = encoder.renamed(chat.sentinels.names)
+        self._special_ids = np.array(sorted(chat.tokens.values()))
         self._rules = turn_rules(encoder, chat, as_sentinels=True)
         self._may_join = encoder.backend.splits_cleanly(chat.tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChatEncoder, (self.chat, self._encoder)
+        return ChatEncoder, (self.chat, self._text_encoder)
 
     def encode(self, rows: Batch, limits: Limits, ledger: Ledger) -> Batch:
-        encoder, vocabulary, roles = self._marked, self._marked.vocabulary, self._encoder.roles
+        encoder, vocabulary, roles = self._encoder, self._encoder.vocabulary, self._text_encoder.roles
+        adds_bos = self.chat.recipe.adds_bos
         batch, spans = self._renderer.render(drop_unparsed(rows, ledger), ledger)
         ledger.spelling = self.chat.sentinels.show
         batch = validate_text(batch, limits.max_document_bytes, ledger)
         batch = self._encode_joined(batch) or encoder.encode(batch, ledger)
         batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
         batch = check_roundtrip(batch, encoder.backend, vocabulary, limits.max_unknown_share, ledger)
-        rules = self.chat.recipe.train_on, limits.max_length and limits.max_length - self.chat.recipe.adds_bos
-        batch = train_turns(batch, spans, self._sentinels, encoder, *rules, ledger)
+        batch = mask_turns(batch, spans, self.chat, encoder, limits.max_length and limits.max_length - adds_bos, ledger)
         batch = batch.with_column(CHAT, np.ones(len(batch), bool))
-        return self._verified(
-            tokens.add_bos_eos(batch, roles.opener, roles.eos, ledger, self.chat.recipe.adds_bos), ledger
-        )
+        return self._verify(tokens.add_bos_eos(batch, roles.opener, roles.eos, ledger, adds_bos), ledger)
 
-    def _verified(self, batch: Batch, ledger: Ledger) -> Batch:
-        """Apply the rules of `verify` to one row of each shape, and to all rows if one of those fails."""
+    def _verify(self, batch: Batch, ledger: Ledger) -> Batch:
+        """Run the check of `verify` on one row of each trace, and on all rows if one of those fails."""
         if self.chat.recipe.train_on == "all":
             return batch
-        examples, vocabulary = batch.filter(batch.flags(EXAMPLE)), self._marked.vocabulary
+        examples, vocabulary = batch.filter(batch.flags(EXAMPLE)), self._encoder.vocabulary
         if len(check_turns(examples, self._rules, vocabulary, Ledger(), is_ours=True)) == len(examples):
             return batch
         return check_turns(batch, self._rules, vocabulary, ledger, is_ours=True)
 
     def _encode_joined(self, batch: Batch) -> Batch | None:
-        """The library spends as long on each call's row as on 200 bytes, so short rows are encoded end to end.
+        """Encode short rows end to end, since each separate text costs the library as much as 200 bytes.
 
-        That changes nothing if each starts with a token that the text before it cannot affect.
+        Joining changes no id if every row starts with a token that the text before it cannot affect. Return None
+        otherwise.
         """
         data, starts = raw_bytes(batch.rows["text"])
         if not self._may_join or not 0 < len(data) < _SHORT_ROW * len(batch):
@@ -79,17 +80,15 @@ class ChatEncoder:
         if not len(sentinels) or not np.array_equal(sentinels.take(firsts, mode="clip"), starts[:-1]):
             return None
         bounds = np.append(starts[:-1:_JOINED_ROWS], starts[-1]).tolist()
-        joined = self._marked.encode_texts([str(data[a:b].data, "utf-8") for a, b in itertools.pairwise(bounds)])
-        if len(found := joined.positions(self._sentinels)) != len(sentinels):
+        joined = self._encoder.encode_texts([str(data[a:b].data, "utf-8") for a, b in itertools.pairwise(bounds)])
+        if len(found := joined.positions(self._special_ids)) != len(sentinels):
             return None
         return Batch(batch.rows, joined.ids, np.append(found[firsts], len(joined.ids)))
 
     def encode_sample(self, row: dict[str, Any]) -> tuple[Batch, str | None]:
-        """Send a made-up row through the real flow. Also return why it was rejected, if it was."""
-        rows = {"chat": pa.array([msgspec.json.encode(row)], pa.large_binary())}
-        ledger = Ledger()
-        batch = self.encode(
-            Batch.of_rows(pa.record_batch(rows | {"source": ["a made-up sample"], "row": [0]})), Limits(), ledger
-        )
+        """Encode a made-up row exactly like a real one. Also return why it was rejected, if it was."""
+        chat, ledger = pa.array([msgspec.json.encode(row)], pa.large_binary()), Ledger()
+        rows = pa.record_batch({"chat": chat, "source": ["a made-up sample"], "row": [0]})
+        batch = self.encode(Batch.of_rows(rows), Limits(), ledger)
         rejects = ledger.settle().rejects
         return batch, rejects["detail"][0].as_py() if rejects else None

@@ -7,17 +7,18 @@ import pyarrow.compute as pc
 
 from shardsmith.core.batch import CHAT, ENDS, Batch, Ids, among, offsets_of
 from shardsmith.core.ledger import Ledger
+from shardsmith.steps.labels import span_bounds
 from shardsmith.steps.turns import TurnRules
 from shardsmith.tokenizer.encoder import Encoder
 
-_SPELLINGS = (
+_STOP_TEXTS = (
     *("</s>", "<eos>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|end|>"),
     *("<|END_OF_TURN_TOKEN|>", "<|return|>", "<｜end▁of▁sentence｜>"),
 )
-_ENDING = "(" + "|".join(spelling.replace("|", r"\|") for spelling in _SPELLINGS) + r")\s*$"
+_ENDING = "(" + "|".join(text.replace("|", r"\|") for text in _STOP_TEXTS) + r")\s*$"
 # Arrow matches binary values byte by byte.
 _IN_BYTES = "".join(chr(byte) if byte < 0x80 else f"\\x{byte:02x}" for byte in _ENDING.encode())
-# The longest spelling has this many bytes, and so no more tokens.
+# The longest stop text has this many bytes, and so no more tokens.
 _TAIL_TOKENS = 32
 # An answer may end in `</s>` as HTML. Before a real stop token, it counts only if nearly all answers have it.
 _NEARLY_ALL = 0.9
@@ -25,14 +26,13 @@ _FEWEST_ANSWERS = 4
 
 
 def replace_literal_stops(batch: Batch, rules: TurnRules, encoder: Encoder, ledger: Ledger) -> Batch:
-    """Mend the trained spans that follow a prompt. A document that trains every token may say anything."""
+    """Repair the trained spans that follow a prompt. A document that trains every token may say anything."""
     given = batch.mask
     if given is None or not len(batch.ids):
         return batch
     mask = given.copy()
     mask[batch.offsets[:-1][batch.lengths > 0]] = False
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
-    starts, ends = edges[::2], edges[1::2]
+    starts, ends = span_bounds(mask)
     rows = batch.rows_of(starts)
     answers = (starts > batch.offsets[rows] + 1) & ((ends < batch.offsets[rows + 1]) | batch.flags(ENDS)[rows])
     starts, ends, rows = starts[answers], ends[answers], rows[answers]
@@ -45,7 +45,7 @@ def replace_literal_stops(batch: Batch, rules: TurnRules, encoder: Encoder, ledg
     tails = batch.ids[np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], ends - starts)]
     texts = encoder.vocabulary.decode_bytes(tails, bounds)
     literal = np.array(pc.match_substring_regex(texts, _IN_BYTES))
-    # A real special token may have one of these spellings too.
+    # A real special token may have one of these texts too.
     literal &= ~among(batch.ids_at(ends - 1), encoder.roles.special) & ~among(batch.ids_at(ends - 2), rules.stops)
     if literal.sum() < max(_FEWEST_ANSWERS, _NEARLY_ALL * len(literal)):
         literal &= ~closed
@@ -53,34 +53,32 @@ def replace_literal_stops(batch: Batch, rules: TurnRules, encoder: Encoder, ledg
         return batch
 
     is_chat = batch.flags(CHAT, False)
-    pieces, masks, growth, done = [], [], np.zeros(len(batch), np.int64), 0
-    for start, end, row, is_closed in zip(
-        *(each[literal].tolist() for each in (starts, ends, rows, closed)), strict=True
-    ):
+    parts, masks, growth, done = [], [], np.zeros(len(batch), np.int64), 0
+    for start, end, row, is_closed in np.column_stack([starts, ends, rows, closed])[literal].tolist():
         kept, tail = _without_literal(batch.ids[start:end], encoder)
-        # A stop token that follows, but is masked, is trained by a later rule.
+        # A stop token that follows, but is masked, is trained by a later step.
         if not (is_closed or (end < batch.offsets[row + 1] and batch.ids[end] in rules.stops)):
             tail.append(rules.closer if rules.closer is not None and is_chat[row] else encoder.roles.eos)
-        pieces += [batch.ids[done : start + kept], np.array(tail, np.int32)]
+        parts += [batch.ids[done : start + kept], np.array(tail, np.int32)]
         masks += [given[done : start + kept], np.ones(len(tail), bool)]
         growth[row] += len(tail) - (end - start - kept)
         done = end
     changed = np.bincount(rows[literal], minlength=len(batch)) > 0
     ledger.repaired(batch, "literal_stop_replaced", changed)
     if batch.has("text"):
-        # The row's text still has the spelling, so the new ids cannot be compared with it.
+        # The row's text still has the stop text, so the new ids cannot be compared with it.
         batch = batch.with_column("text", pc.if_else(changed, None, batch.rows["text"]))
-    ids = np.concatenate([*pieces, batch.ids[done:]]).astype(np.int32)
+    ids = np.concatenate([*parts, batch.ids[done:]]).astype(np.int32)
     return Batch(batch.rows, ids, offsets_of(batch.lengths + growth), np.concatenate([*masks, given[done:]]))
 
 
 def _without_literal(ids: Ids, encoder: Encoder) -> tuple[int, list[int]]:
-    """Return how many tokens lie wholly before the spelling, and the ids of the text that shares a token with it."""
-    pieces: list[bytes] = encoder.vocabulary.decode_bytes(ids, np.arange(len(ids) + 1)).to_pylist()
-    text = b"".join(pieces)
+    """Return how many tokens lie wholly before the stop text, and the ids of the text that shares a token with it."""
+    parts: list[bytes] = encoder.vocabulary.decode_bytes(ids, np.arange(len(ids) + 1)).to_pylist()
+    text = b"".join(parts)
     found = re.search(_ENDING.encode(), text)
     assert found
-    bounds = offsets_of([len(piece) for piece in pieces])
+    bounds = offsets_of([len(part) for part in parts])
     kept = int(bounds.searchsorted(found.start(), "right")) - 1
     rest = text[bounds[kept] : found.start()].decode(errors="ignore")
     if not rest.strip():

@@ -1,4 +1,4 @@
-"""Read one row, in any of the usual layouts, as the messages that a template is given."""
+"""Parse one row, in any of the usual layouts, into the messages that a template is given."""
 
 import functools
 import json
@@ -14,7 +14,7 @@ SHAREGPT_ROLES = {
     **dict.fromkeys(["observation", "tool", "function", "function_response"], "tool"),
     "system": "system",
 }
-# A role is written into the template's own text, where it could spell a special token.
+# A role is written into the template's own text, where it could form a special token.
 _ROLE = re.compile(r"[\w-]{1,40}", re.ASCII)
 _CALLER = re.compile(r"(assistant[_-])?(tool|function)[_-]calls?", re.IGNORECASE)
 REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -36,11 +36,21 @@ _FIXED_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "
 
 
 class Rejected(Exception):
-    """A row that cannot be written, with its reject reason."""
+    """A row cannot be written. `reason` is its reject reason, and the message gives the detail."""
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
         self.reason = reason
+
+
+class ReasoningLost(Rejected):
+    def __init__(self, message: int) -> None:
+        super().__init__(
+            "content_lost",
+            f"the template leaves out the reasoning of message {message}, the last turn. "
+            "Add --drop-reasoning to train without it, or give another --chat-template",
+        )
+        self.message = message
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ class Forms:
     """Whether reasoning may be one of those parts."""
     arguments: Literal["object", "text", "either"] = "either"
     no_content: tuple[str | None, ...] = (None, "")
-    """The values that `content` may have in a message that only calls tools. With none, the key is left out."""
+    """The values that `content` may have in a message that only calls tools."""
     keeps_function_call: bool = False
     """Whether the template knows OpenAI's older `function_call`, and not `tool_calls`."""
     result_types: tuple[type, ...] = (dict, list, int, float, bool)
@@ -62,6 +72,8 @@ class Forms:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """One row's messages and tools, in the forms that its template expects."""
+
     messages: list[Message]
     tools: list[Any] | None = None
     untrained: frozenset[int] = frozenset()
@@ -72,42 +84,38 @@ class Conversation:
 
 @functools.lru_cache(256)
 def is_role(role: str) -> bool:
-    """The assistant under another name would be rendered, and silently not trained."""
-    is_alias = role != "assistant" and (
-        SHAREGPT_ROLES.get(role.lower()) == "assistant" or role.lower() in ("bot", "ai") or _CALLER.fullmatch(role)
-    )
+    """Return whether a role is safe to render. An alias of `assistant` would be rendered, and silently not trained."""
+    is_assistant = SHAREGPT_ROLES.get(role.lower()) == "assistant" or role.lower() in ("bot", "ai")
+    is_alias = (is_assistant and role != "assistant") or _CALLER.fullmatch(role)
     # A template that tests for "user" would drop the turn of a "User", or write it in a form that no prompt has.
     is_miscased = role.lower() in SHAREGPT_ROLES.values() and not role.islower()
     return bool(_ROLE.fullmatch(role)) and not (is_alias or is_miscased)
 
 
-def conversation_of(row: dict[str, Any], forms: Forms) -> Conversation:
-    """`row` has `messages`, or `prompt` and `completion`; and perhaps `system`, `tools` and `chat_template_kwargs`."""
+def parse_row(row: dict[str, Any], forms: Forms) -> Conversation:
+    """Parse `messages`, or `prompt` and `completion`, with the optional `system`, `tools` and template variables."""
     if row.get("messages") is None and (row.get("completion") is not None or row.get("prompt") is not None):
-        context = _listed(row.get("prompt"), "prompt", "user")
-        given = context + _listed(row.get("completion"), "completion", "assistant")
+        context = _message_list(row.get("prompt"), "prompt", "user")
+        given = context + _message_list(row.get("completion"), "completion", "assistant")
     else:
-        context, given = [], _listed(row.get("messages"), "messages", None)
+        context, given = [], _message_list(row.get("messages"), "messages", None)
     messages: list[Message] = []
     untrained = []
     for at, each in enumerate(given):
         if at < len(context) or (len(each) > 2 and _is_context(each)):
             untrained.append(len(messages))
-        messages += _messages(each, forms)
+        messages += _parse_message(each, forms)
     if (system := row.get("system")) and messages[0]["role"] != "system":
         content = [system] if isinstance(system, dict) else system
-        messages[:0] = _messages({"role": "system", "content": content}, forms)
+        messages[:0] = _parse_message({"role": "system", "content": content}, forms)
         untrained = [at + 1 for at in untrained]
-    variables = _parsed(row.get("chat_template_kwargs") or None, "chat_template_kwargs") or {}
+    variables = _parse_json(row.get("chat_template_kwargs") or None, "chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise _invalid("chat_template_kwargs is not an object")
-    tools = _tools(row.get("tools") or variables.get("tools"))
+    tools = _parse_tools(row.get("tools") or variables.get("tools"))
     if not forms.keeps_function_call and any("function_call" in message for message in messages):
         _from_function_calls(messages, forms)
-    if variables:
-        variables = {
-            name: each for name, each in variables.items() if each is not None and name not in _FIXED_VARIABLES
-        }
+    variables = {name: each for name, each in variables.items() if each is not None and name not in _FIXED_VARIABLES}
     return Conversation(messages, tools, frozenset(untrained), variables)
 
 
@@ -115,26 +123,26 @@ def _invalid(detail: str) -> Rejected:
     return Rejected("invalid_messages", detail)
 
 
-def _parsed(value: Any, name: str) -> Any:
-    """Columns whose rows differ in shape are often stored as JSON text."""
+def _parse_json(value: Any, name: str) -> Any:
+    """Parse a value if it is JSON text, as columns often are whose rows differ in structure."""
     try:
         if isinstance(value, str):
             text, value = value, json.loads(value)
             if "\\ud" in text or "\\uD" in text:
-                # JSON can spell half a character, which no text may hold.
+                # JSON can encode half a character, which no text may hold.
                 json.dumps(value, ensure_ascii=False).encode()
         return value
     except (ValueError, RecursionError):
         raise _invalid(f"{name} is text, but not JSON") from None
 
 
-def _listed(value: Any, name: str, role: str | None) -> list[Message]:
+def _message_list(value: Any, name: str, role: str | None) -> list[Message]:
     if role and isinstance(value, str):
         return [{"role": role, "content": value}]
-    if not (value := _parsed(value or None, name)):
+    if not (value := _parse_json(value or None, name)):
         raise Rejected("invalid_messages" if role else "empty", f"{name} is missing or empty")
     if isinstance(value, list):
-        messages = [item if isinstance(item, dict) else _parsed(item, name) for item in value]
+        messages = [item if isinstance(item, dict) else _parse_json(item, name) for item in value]
         if all(isinstance(message, dict) for message in messages):
             return messages
     raise _invalid(f"{name} is not a list of messages")
@@ -150,13 +158,13 @@ def _is_context(message: Message) -> bool:
     return False
 
 
-def _tools(given: Any) -> list[Any] | None:
-    if not (given := _parsed(given or None, "tools")):
+def _parse_tools(given: Any) -> list[Any] | None:
+    if not (given := _parse_json(given or None, "tools")):
         return None
-    return [_tool(_parsed(tool, "tools")) for tool in (given if isinstance(given, list) else [given])]
+    return [_wrap_tool(_parse_json(tool, "tools")) for tool in (given if isinstance(given, list) else [given])]
 
 
-def _tool(tool: Any) -> Any:
+def _wrap_tool(tool: Any) -> Any:
     """Templates expect OpenAI's layout, so put a bare function, or one of Anthropic's, into it."""
     if not isinstance(tool, dict) or "function" in tool or "name" not in tool:
         return tool
@@ -165,7 +173,7 @@ def _tool(tool: Any) -> Any:
     return {"type": "function", "function": tool} if "parameters" in tool and "type" not in tool else tool
 
 
-def _messages(given: Message, forms: Forms) -> list[Message]:
+def _parse_message(given: Message, forms: Forms) -> list[Message]:
     """Return one message, or several where a user's message holds the results of tools."""
     role = given.get("role")
     if len(given) == 2 and type(role) is str and type(given.get("content")) is str and is_role(role):
@@ -190,16 +198,17 @@ def _messages(given: Message, forms: Forms) -> list[Message]:
         if results and not message["content"]:
             return results
     if "tool_calls" in message:
-        _settle_calls(message, forms)
+        _parse_calls(message, forms)
     content, has_calls = message.get("content"), any(message.get(key) for key in _CALLS)
     if has_calls and not content:
-        _settle_no_content(message, forms)
+        empty = None if content is None else ""
+        message["content"] = empty if empty in forms.no_content else forms.no_content[0]
     elif role == "assistant" and not isinstance(content, str | list):
         raise _invalid("an assistant message has no text and no tool calls")
     elif content is None:
         raise _invalid(f"a {role} message has no content")
     for key in REASONING:
-        if key in message and (thought := _thought(message[key])):
+        if key in message and (thought := _reasoning_text(message[key])):
             message[key] = thought
     if thoughts := [message[key] for key in REASONING if isinstance(message.get(key), str)]:
         # Templates know reasoning under one name or another.
@@ -225,41 +234,34 @@ def _is_part(item: Any) -> bool:
     return item["type"] in _TEXT_PARTS or bool(_OTHER_PARTS.search(str(item["type"])))
 
 
-def _thought(value: Any) -> str:
+def _reasoning_text(value: Any) -> str:
     """Return the text of reasoning that may be a list of steps, or an object with a text."""
     if isinstance(value, list):
-        return "\n\n".join(filter(None, map(_thought, value)))
+        return "\n\n".join(filter(None, map(_reasoning_text, value)))
     if isinstance(value, dict):
-        return _thought(next((value[key] for key in ("text", "thinking", "content", "summary") if value.get(key)), ""))
+        text = next((value[key] for key in ("text", "thinking", "content", "summary") if value.get(key)), "")
+        return _reasoning_text(text)
     return value if isinstance(value, str) else ""
 
 
-def _settle_no_content(message: Message, forms: Forms) -> None:
-    given = None if message.get("content") is None else ""
-    if not forms.no_content:
-        message.pop("content", None)
-    else:
-        message["content"] = given if given in forms.no_content else forms.no_content[0]
-
-
-def _settle_calls(message: Message, forms: Forms) -> None:
-    calls = _parsed(message.pop("tool_calls") or None, "tool_calls")
+def _parse_calls(message: Message, forms: Forms) -> None:
+    calls = _parse_json(message.pop("tool_calls") or None, "tool_calls")
     if calls is not None and not isinstance(calls, list):
         raise _invalid("tool_calls is not a list")
     # Some templates take any message with this key for a call, so an empty list is left out.
     if calls:
-        message["tool_calls"] = [_call(_parsed(call, "tool_calls"), forms) for call in calls]
+        message["tool_calls"] = [_parse_call(_parse_json(call, "tool_calls"), forms) for call in calls]
 
 
 def _add_calls(message: Message, calls: list[Any], forms: Forms) -> None:
     """Add the calls of another layout to a message's `tool_calls`. Some exporters write each call in both layouts."""
     present = message.get("tool_calls", [])
     names = {call["function"]["name"] for call in present}
-    settled = [_call(call, forms) for call in calls]
-    message["tool_calls"] = present + [call for call in settled if call["function"]["name"] not in names]
+    parsed = [_parse_call(call, forms) for call in calls]
+    message["tool_calls"] = present + [call for call in parsed if call["function"]["name"] not in names]
 
 
-def _call(call: Any, forms: Forms) -> dict[str, Any]:
+def _parse_call(call: Any, forms: Forms) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
         raise _invalid("a tool call names no function")
@@ -272,11 +274,11 @@ def _call(call: Any, forms: Forms) -> dict[str, Any]:
     arguments = function["arguments"]
     if isinstance(arguments, str) and arguments.startswith('"{'):
         # Some exporters encode the JSON text a second time.
-        arguments = _parsed(arguments, "a tool call's arguments")
+        arguments = _parse_json(arguments, "a tool call's arguments")
     if arguments in (None, "", "null"):
         arguments = {}
     if forms.arguments == "object":
-        arguments = _parsed(arguments, "a tool call's arguments")
+        arguments = _parse_json(arguments, "a tool call's arguments")
     elif forms.arguments == "text" and not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     call = {**call, "function": {**function, "arguments": arguments}}
@@ -290,7 +292,7 @@ def _from_function_calls(messages: list[Message], forms: Forms) -> None:
         if call := message.pop("function_call", None):
             # Mistral's templates want nine letters and digits.
             id = f"call{at:05d}"
-            function = _parsed(call, "a function_call")
+            function = _parse_json(call, "a function_call")
             _add_calls(message, [{"id": id, "type": "function", "function": function}], forms)
         elif message["role"] == "function" and id:
             messages[at] = {**message, "role": "tool", "tool_call_id": id}
@@ -305,7 +307,7 @@ def _from_sharegpt(message: Message) -> None:
     if "value" in message:
         message["content"] = message.pop("value")
     if name == "function_call":
-        calls = _parsed(message.get("content"), "a function_call")
+        calls = _parse_json(message.get("content"), "a function_call")
         functions = calls if isinstance(calls, list) else [calls]
         message |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
 
@@ -325,7 +327,7 @@ def _from_parts(message: Message, forms: Forms) -> list[Message]:
             calls.append({"id": part.get("id", ""), "type": "function", "function": function})
         elif kind == "tool_result":
             result = {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content") or ""}
-            results += _messages(result, forms)
+            results += _parse_message(result, forms)
         else:
             text = _part_text(part)
             kept.append(part if kind == "text" else {"type": "text", "text": text})
@@ -334,7 +336,7 @@ def _from_parts(message: Message, forms: Forms) -> list[Message]:
         message["reasoning_content"] = "\n\n".join(thoughts)
     if calls:
         if "tool_calls" in message:
-            _settle_calls(message, forms)
+            _parse_calls(message, forms)
         _add_calls(message, calls, forms)
     return results
 

@@ -13,15 +13,17 @@ from shardsmith.chat.messages import REASONING, Conversation, Message, is_data
 
 Kind = Literal["text", "reasoning", "call", "argument", "result", "id", "other", "tool"]
 # A part of an outline is a tuple whose first item is one of these.
-_FIELD, _AGAIN, _TEXT, _MARKUP, _FROZEN, _OBJECT, _ITEMS, _LIST, _JOINED = range(9)
+_FIELD, _AGAIN, _TEXT, _FROZEN, _OBJECT, _ITEMS, _LIST, _JOINED = range(8)
 _Part = tuple[Any, ...]
 # This version of the format writes equal values as equal bytes.
 _MARSHAL_VERSION = 2
 
 
 class Field(NamedTuple):
+    """What an outline records about a field, without its value."""
+
     message: int
-    """-1 for the definition of a tool."""
+    """The index of the field's message, or -1 for the definition of a tool."""
     kind: Kind
     type: type
     is_true: bool
@@ -35,28 +37,29 @@ class Outline(NamedTuple):
     variables: _Part
     untrained: frozenset[int]
 
+    def with_tools(self, tools: list[Any]) -> "Outline":
+        return self._replace(tools=(_FROZEN, freeze(tools)))
+
 
 class Detail(NamedTuple):
-    """What a template looks into, and so must be part of the outline. Whatever it only writes out can be one field."""
+    """Which parts of a row a template inspects. Those belong to the outline, and any other part can be one field."""
 
     arguments: Literal["nothing", "items", "names"] = "names"
     """With `items`, the template goes through a call's arguments, but only writes out their names."""
     tools: bool = True
 
 
-def frozen(value: Any) -> bytes:
+def freeze(value: Any) -> bytes:
     """Return a key that tells JSON values apart, even `1` from `true`."""
     return marshal.dumps(value, _MARSHAL_VERSION)
 
 
-def thawed(data: bytes) -> Any:
-    return marshal.loads(data)
-
-
-_NONE = (_FROZEN, frozen(None))
+_NONE = (_FROZEN, freeze(None))
 
 
 class Outliner:
+    """Splits conversations into outlines and fields. It knows the reasoning tags of one template."""
+
     def __init__(self, template_text: str) -> None:
         closers = {"</think>", *re.findall(r"</[\w:|]*think[\w:]*>|\[/THINK\]", template_text)}
         self.reasoning_tags = {closer.replace("/", "", 1): closer for closer in sorted(closers)}
@@ -68,10 +71,10 @@ class Outliner:
         messages = tuple([self._message(each, values, ids, detail) for each in conversation.messages])
         tools: _Part = _NONE
         if conversation.tools and detail.tools:
-            tools = (_FROZEN, frozen(conversation.tools))
+            tools = (_FROZEN, freeze(conversation.tools))
         elif conversation.tools:
             tools = (_LIST, *[_field(tool, "tool", values) for tool in conversation.tools])
-        variables = (_FROZEN, frozen(conversation.variables)) if conversation.variables else _NONE
+        variables = (_FROZEN, freeze(conversation.variables)) if conversation.variables else _NONE
         return Outline(messages, tools, variables, conversation.untrained), values
 
     def _message(self, message: Message, values: list[Any], ids: dict[str, int], detail: Detail) -> _Part:
@@ -105,22 +108,20 @@ class Outliner:
             return (_LIST, *[self._part(part, is_assistant, values) for part in content])
         if not isinstance(content, str):
             return _field(content, "result", values)
-        if is_assistant and (pieces := self.inline_reasoning(content)):
-            opening, reasoning, closing, answer = pieces
+        if is_assistant and (parts := self.split_reasoning(content)):
+            opening, reasoning, closing, answer = parts
             thought = _field(reasoning, "reasoning", values)
-            return (_JOINED, (_MARKUP, opening), thought, (_MARKUP, closing), _field(answer, "text", values))
+            return (_JOINED, (_TEXT, opening), thought, (_TEXT, closing), _field(answer, "text", values))
         return _field(content, "text", values)
 
     def _part(self, part: dict[str, Any], is_assistant: bool, values: list[Any]) -> _Part:
-        kind = part["type"]
-        said = (
-            self._content(part[kind], is_assistant, values)
-            if kind == "text"
-            else _field(part[kind], "reasoning", values)
-        )
-        return (_OBJECT, ("type", (_TEXT, kind)), (kind, said))
+        if (kind := part["type"]) == "text":
+            value = self._content(part[kind], is_assistant, values)
+        else:
+            value = _field(part[kind], "reasoning", values)
+        return (_OBJECT, ("type", (_TEXT, kind)), (kind, value))
 
-    def inline_reasoning(self, content: str) -> tuple[str, str, str, str] | None:
+    def split_reasoning(self, content: str) -> tuple[str, str, str, str] | None:
         """Split content that starts with reasoning into the opening tag, the reasoning, the closing tag and the answer.
 
         The tags take the whitespace around them. The opening tag may be missing, since many prompts end with it.
@@ -150,8 +151,8 @@ class Outliner:
         return message
 
     def _answer(self, content: str) -> str:
-        pieces = self.inline_reasoning(content)
-        return pieces[3] if pieces else content
+        parts = self.split_reasoning(content)
+        return parts[3] if parts else content
 
 
 def _field(value: Any, kind: Kind, values: list[Any]) -> _Part:
@@ -159,7 +160,7 @@ def _field(value: Any, kind: Kind, values: list[Any]) -> _Part:
         if not value or value.isspace():
             return (_TEXT, value)
     elif value is None or isinstance(value, bool):
-        return (_FROZEN, frozen(value))
+        return (_FROZEN, freeze(value))
     values.append(value)
     return (_FIELD, kind, type(value), bool(value))
 
@@ -167,7 +168,7 @@ def _field(value: Any, kind: Kind, values: list[Any]) -> _Part:
 def _id(value: Any, values: list[Any], ids: dict[str, int]) -> _Part:
     """Templates match results with calls by id, so equal ids are one field."""
     if not isinstance(value, str) or not value.strip():
-        return (_FROZEN, frozen(value))
+        return (_FROZEN, freeze(value))
     if value in ids:
         return (_AGAIN, ids[value])
     ids[value] = len(values)
@@ -182,34 +183,33 @@ def _call(call: dict[str, Any], values: list[Any], ids: dict[str, int], detail: 
             part = _call(value, values, ids, detail)
         elif key == "name":
             part = _field(value, "call", values)
-        elif (
-            key == "arguments"
-            and isinstance(value, dict)
-            and detail.arguments == "items"
-            and all(map(str.strip, value))
-        ):
-            pairs = [(_field(name, "other", values), _field(each, "argument", values)) for name, each in value.items()]
-            part = (_ITEMS, *pairs)
-        elif key == "arguments" and isinstance(value, dict) and (detail.arguments != "nothing" or not value):
-            part = (_OBJECT, *[(name, _field(each, "argument", values)) for name, each in value.items()])
         elif key == "arguments":
-            part = _field(value, "argument", values)
+            part = _arguments(value, values, detail)
         elif key == "id":
             part = _id(value, values, ids)
         else:
-            part = (_FROZEN, frozen(value))
+            part = (_FROZEN, freeze(value))
         items.append((key, part))
     return tuple(items)
 
 
-def build(
+def _arguments(arguments: Any, values: list[Any], detail: Detail) -> _Part:
+    if not isinstance(arguments, dict) or (arguments and detail.arguments == "nothing"):
+        return _field(arguments, "argument", values)
+    if detail.arguments == "items" and all(map(str.strip, arguments)):
+        pairs = [(_field(name, "other", values), _field(each, "argument", values)) for name, each in arguments.items()]
+        return (_ITEMS, *pairs)
+    return (_OBJECT, *[(name, _field(each, "argument", values)) for name, each in arguments.items()])
+
+
+def build_conversation(
     outline: Outline, fill: Callable[[int, Field], Any], guard: Callable[[Any], Any]
 ) -> tuple[Conversation, list[Field]]:
     """Build a conversation with what `fill` gives for each field. The row's other data passes through `guard`."""
     fields: list[Field] = []
     filled: list[Any] = []
 
-    def made(part: _Part, message: int) -> Any:
+    def build(part: _Part, message: int) -> Any:
         form, *items = part
         if form == _FIELD:
             fields.append(Field(message, *items))
@@ -218,22 +218,18 @@ def build(
         if form == _AGAIN:
             return filled[items[0]]
         if form == _OBJECT:
-            return {guard(key): made(each, message) for key, each in items}
+            return {guard(key): build(each, message) for key, each in items}
         if form == _ITEMS:
-            return {made(key, message): made(each, message) for key, each in items}
+            return {build(key, message): build(each, message) for key, each in items}
         if form == _LIST:
-            return [made(each, message) for each in items]
+            return [build(each, message) for each in items]
         if form == _JOINED:
-            return "".join(made(each, message) for each in items)
-        return guard(thawed(items[0])) if form == _FROZEN else items[0]
+            return "".join(build(each, message) for each in items)
+        return guard(marshal.loads(items[0])) if form == _FROZEN else items[0]
 
-    messages = [made(part, number) for number, part in enumerate(outline.messages)]
-    tools, variables = made(outline.tools, -1), made(outline.variables, -1)
+    messages = [build(part, number) for number, part in enumerate(outline.messages)]
+    tools, variables = build(outline.tools, -1), build(outline.variables, -1)
     return Conversation(messages, tools, outline.untrained, variables or {}), fields
-
-
-def with_tools(outline: Outline, tools: list[Any]) -> Outline:
-    return outline._replace(tools=(_FROZEN, frozen(tools)))
 
 
 def plain_outline(roles: tuple[str, ...], empty: tuple[bool, ...]) -> Outline:
@@ -243,3 +239,11 @@ def plain_outline(roles: tuple[str, ...], empty: tuple[bool, ...]) -> Outline:
         (_OBJECT, ("role", (_TEXT, role)), ("content", each)) for role, each in zip(roles, contents, strict=True)
     ]
     return Outline(tuple(messages), _NONE, _NONE, frozenset())
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {map_texts(key, change): map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

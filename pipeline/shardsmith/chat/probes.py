@@ -1,4 +1,4 @@
-"""Made-up conversations, which show how a template works. Each text is `Probe`, a number and `x`."""
+"""Probes: made-up conversations that show how a template works. Each text is `Probe`, a number and `x`."""
 
 import json
 from typing import Any

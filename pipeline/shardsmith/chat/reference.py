@@ -1,4 +1,4 @@
-"""Render one conversation with Jinja, whatever it holds, and find the assistant's spans in that rendering.
+"""The reference renderer, which renders any conversation with Jinja and finds the assistant's spans.
 
 A second rendering has a tag in each field, which shows where the template puts that field.
 """
@@ -7,23 +7,14 @@ import bisect
 import json
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardsmith.chat.delimiters import TurnDelimiters
-from shardsmith.chat.messages import Conversation, Rejected
-from shardsmith.chat.outline import Detail, Field, Outliner, build
-from shardsmith.chat.sentinels import SENTINEL, Sentinels
-from shardsmith.chat.spans import (
-    LOCATED,
-    FieldPosition,
-    Located,
-    ReasoningLost,
-    Span,
-    SpanFinder,
-    check_answers,
-    check_nothing_vanishes,
-)
-from shardsmith.chat.template import Template
+from shardsmith.chat.messages import Conversation, ReasoningLost, Rejected
+from shardsmith.chat.outline import Detail, Field, Outliner, build_conversation, map_texts
+from shardsmith.chat.sentinels import SENTINEL
+from shardsmith.chat.spans import LOCATED, FieldPlace, Located, Span, SpanFinder, check_answers, check_losses
+from shardsmith.chat.spec import Chat
 
 # Letters and digits pass through every filter, `tojson` included.
 _ESCAPED = re.compile("shardsmithescape([0-9]+)x")
@@ -33,31 +24,61 @@ _WORD = re.compile(r"[A-Za-z0-9]+|[^\x00-\x7f\s]")
 
 
 class Rendered(NamedTuple):
+    """A rendering with sentinels for its special tokens, the assistant's spans in bytes, and the repairs made."""
+
     text: str
-    """With special tokens as marks."""
     spans: list[Span]
-    """In bytes."""
     repairs: tuple[str, ...]
 
 
-class TurnFinder:
-    def __init__(
-        self, template: Template, sentinels: Sentinels, delimiters: TurnDelimiters, drop_reasoning: bool = False
-    ) -> None:
-        self._template, self._sentinels, self._delimiters, self._drop_reasoning = (
-            template,
-            sentinels,
-            delimiters,
-            drop_reasoning,
-        )
-        self._outliner = Outliner(template.text)
-        self._controls = frozenset(_CONTROL.findall(template.text))
-        self._unsafe = re.compile(
-            "|".join([sentinels.token_pattern.pattern, _ESCAPED.pattern, f"(?i:{_TAG.pattern})", SENTINEL.pattern])
-        )
+class _Escaper:
+    """Hides the parts of one row's text that could pass for a special token, a tag or an escape."""
+
+    def __init__(self, unsafe: re.Pattern[str]) -> None:
+        self._unsafe = unsafe
+        self.originals: list[str] = []
+
+    def escape(self, value: Any) -> Any:
+        return map_texts(value, lambda text: self._unsafe.sub(self._add, text))
+
+    def escape_again(self, value: Any) -> Any:
+        """Escape a value that `escape` has seen, without adding escapes."""
+        return map_texts(value, lambda text: self._unsafe.sub(self._first, text))
+
+    def restore(self, text: str) -> str:
+        return _ESCAPED.sub(lambda found: self.originals[int(found[1])], text) if self.originals else text
+
+    def _add(self, found: re.Match[str]) -> str:
+        if SENTINEL.fullmatch(found[0]):
+            raise Rejected("reserved_text", "a message holds U+10FFFE before a private-use character")
+        self.originals.append(found[0])
+        return f"shardsmithescape{len(self.originals) - 1}x"
+
+    def _first(self, found: re.Match[str]) -> str:
+        return f"shardsmithescape{self.originals.index(found[0])}x"
+
+
+class ReferenceRenderer:
+    """Renders one conversation at a time. It is slow, and the fast paths must give the same results."""
+
+    def __init__(self, chat: Chat, drop_reasoning: bool = False) -> None:
+        self._chat, self._drop_reasoning = chat, drop_reasoning
+        self._outliner = Outliner(chat.template.text)
+        self._controls = frozenset(_CONTROL.findall(chat.template.text))
+        unsafe = [chat.sentinels.token_pattern.pattern, _ESCAPED.pattern, f"(?i:{_TAG.pattern})", SENTINEL.pattern]
+        self._unsafe = re.compile("|".join(unsafe))
+
+    def probe(self, conversation: Conversation) -> list[tuple[str, str]]:
+        """Return the text before each span of a probe, and the span with its stop token. A refused probe has none."""
+        try:
+            text, spans, _ = self.render(conversation)
+        except Rejected:
+            return []
+        data = text.encode()
+        return [(data[:a].decode(), data[a:b].decode() + data[b:].decode()[:2]) for _, a, b in spans]
 
     def render(self, conversation: Conversation) -> Rendered:
-        """Raises `Rejected` for a row that must be rejected."""
+        """Render a conversation, or raise `Rejected`."""
         try:
             return self._render(conversation)
         except Rejected as error:
@@ -72,96 +93,65 @@ class TurnFinder:
             ]
             if messages == conversation.messages:
                 raise
-        rendered = self._render(
-            Conversation(messages, conversation.tools, conversation.untrained, conversation.variables)
-        )
+        rendered = self._render(replace(conversation, messages=messages))
         return rendered._replace(repairs=(*rendered.repairs, "reasoning_dropped"))
 
     def _render(self, conversation: Conversation) -> Rendered:
-        escaped: list[str] = []
-
-        def escape(found: re.Match[str]) -> str:
-            if SENTINEL.fullmatch(found[0]):
-                raise Rejected("reserved_text", "a message holds U+10FFFE before a private-use character")
-            escaped.append(found[0])
-            return f"shardsmithescape{len(escaped) - 1}x"
-
-        def guard(value: Any) -> Any:
-            return each_text(value, lambda text: self._unsafe.sub(escape, text))
-
-        def restore(text: str) -> str:
-            return _ESCAPED.sub(lambda found: escaped[int(found[1])], text) if escaped else text
-
+        escaper = _Escaper(self._unsafe)
         outline, values = self._outliner.split(conversation, Detail())
-        values = guard(values)
-        real, fields = build(outline, lambda number, _: values[number], guard)
+        values = escaper.escape(values)
+        real, fields = build_conversation(outline, lambda number, _: values[number], escaper.escape)
         check_answers(real, fields)
-        text = self._sentinels.hide(self._template.render(real))
+        text = self._chat.render(real)
         roles = [message["role"] for message in real.messages]
-        cuts = {
-            at: self._cut(values[at], roles[field.message]) for at, field in enumerate(fields) if field.kind in LOCATED
-        }
+        located = [number for number, field in enumerate(fields) if field.kind in LOCATED]
+        cuts = {number: self._tag_position(values[number], roles[fields[number].message]) for number in located}
 
-        def with_tag(number: int, _: Field) -> Any:
-            value, cut = values[number], cuts.get(number)
-            return f"{value[:cut]}shardsmithfield{number}x{value[cut:]}" if cut else value
-
-        def locate(tagged: Conversation, prompting: bool = False) -> Located:
-            return _located(self._sentinels.hide(self._template.render(tagged, prompting)), values, cuts)
-
-        def prompt(history: Conversation) -> Located | None:
-            try:
-                return locate(history, True)
-            except Rejected:
-                return None
-
-        # The guard must give the same escapes again.
-        known = {spelling: f"shardsmithescape{at}x" for at, spelling in reversed(list(enumerate(escaped)))}
-
-        def guard_again(value: Any) -> Any:
-            return each_text(value, lambda text: self._unsafe.sub(lambda found: known[found[0]], text))
+        def changed(changes: dict[int, Any]) -> Conversation:
+            return build_conversation(outline, lambda at, _: changes.get(at, values[at]), escaper.escape_again)[0]
 
         def render_with(changes: dict[int, Any]) -> str:
-            changed, _ = build(outline, lambda number, _: changes.get(number, values[number]), guard_again)
-            return self._sentinels.hide(self._template.render(changed))
+            return self._chat.render(changed(changes))
 
-        tagged, _ = build(outline, with_tag, guard_again)
-        full = locate(tagged)
-        missing = {*self._missing(text, full, fields, values, cuts), *self._cut_short(full, values, render_with)}
+        def locate(tagged: Conversation, prompting: bool = True) -> Located:
+            return _locate(self._chat.render(tagged, prompting), values, cuts)
+
+        tagged = changed({at: _with_tag(values[at], cut, at) for at, cut in cuts.items() if cut})
+        full = locate(tagged, prompting=False)
+        missing = set(self._find_missing(text, full, fields, values, cuts))
+        missing |= self._find_truncated(full, values, render_with)
         # An answer often repeats a tool's result, so only a change to the result shows that it is written.
         for number in (at for at, field in enumerate(fields) if field.kind == "result"):
-            other = _another(values[number])
+            other = _alter(values[number])
             if other != values[number] and render_with({number: other}) == text:
                 missing.add(number)
-        repairs = []
-        if check_nothing_vanishes(real, fields, sorted(missing)):
-            repairs.append("earlier_reasoning_dropped")
-        if real.tools and not self._delimiters.shows_tools:
-            repairs.append("tools_dropped")
-        if escaped and any(escaped[int(number)] in self._sentinels.names for number in _ESCAPED.findall(text)):
+        repairs = check_losses(real, fields, missing, self._chat.delimiters.shows_tools)
+        written = [escaper.originals[int(at)] for at in _ESCAPED.findall(text)] if escaper.originals else []
+        if any(original in self._chat.sentinels.names for original in written):
             repairs.append("special_kept_as_text")
-        found = SpanFinder(self._delimiters, tagged, fields, full, prompt).find()
-        spans = found.spans if full.text == text else _moved(found.spans, full.text + found.ending, text + found.ending)
-        text += found.ending
+        found = SpanFinder(self._chat.delimiters, tagged, fields, full, locate).find()
+        spans, text = found.spans, text + found.ending
+        if full.text + found.ending != text:
+            spans = _move_spans(spans, full.text + found.ending, text)
         in_bytes, byte, at = [], 0, 0
         for number, start, stop in spans:
-            start_byte = byte + len(restore(text[at:start]).encode())
-            byte, at = start_byte + len(restore(text[start:stop]).encode()), stop
+            start_byte = byte + len(escaper.restore(text[at:start]).encode())
+            byte, at = start_byte + len(escaper.restore(text[start:stop]).encode()), stop
             in_bytes.append(Span(number, start_byte, byte))
-        return Rendered(restore(text), in_bytes, tuple(repairs))
+        return Rendered(escaper.restore(text), in_bytes, tuple(repairs))
 
     def _without_controls(self, text: str) -> str:
         """Blank out flags and tags that the template itself names, such as `/no_think`. It may act on those."""
         return _CONTROL.sub(lambda found: " " * len(found[0]) if found[0] in self._controls else found[0], text)
 
-    def _cut(self, value: Any, role: str) -> int:
+    def _tag_position(self, value: Any, role: str) -> int:
         """Return where a field's tag goes: as late as possible, but before a closing flag. 0 means no tag."""
         if not isinstance(value, str):
             return 0
         cut = len(self._without_controls(value).rstrip())
         return cut or (len(value.rstrip()) if role == "assistant" or "/" not in value else 0)
 
-    def _cut_short(self, full: Located, values: list[Any], render_with: Callable[[dict[int, Any]], str]) -> set[int]:
+    def _find_truncated(self, full: Located, values: list[Any], render: Callable[[dict[int, Any]], str]) -> set[int]:
         """Return the fields that the template cuts at a tag that it names, such as `</think>`.
 
         The lost part may be short, or stand in another message too. So each part between such tags gets its own tag.
@@ -174,12 +164,12 @@ class TurnFinder:
             starts = [found.start() for found in _CONTROL.finditer(value) if found[0] in self._controls]
             blanked = self._without_controls(value) if starts else ""
             for end in sorted({len(blanked[:start].rstrip()) for start in starts} - {0}, reverse=True):
-                changes[number] = value = f"{value[:end]}shardsmithfield{len(owners)}x{value[end:]}"
+                changes[number] = value = _with_tag(value, end, len(owners))
                 owners.append(number)
-        written = set(map(int, _TAG.findall(render_with(changes)))) if changes else set()
+        written = set(map(int, _TAG.findall(render(changes)))) if changes else set()
         return {number for at, number in enumerate(owners) if at not in written}
 
-    def _missing(
+    def _find_missing(
         self, text: str, full: Located, fields: list[Field], values: list[Any], cuts: dict[int, int]
     ) -> Iterator[int]:
         """Yield the fields that the rendering does not hold in full."""
@@ -199,10 +189,10 @@ class TurnFinder:
                 near = number if number in index else next((at for at in range(number, -1, -1) if at in index), -1)
                 if near >= 0:
                     window = text[positions[index[near][0]] : positions[index[near][-1] + 2]]
-            if not all(self._holds(window, leaf) for leaf in _leaves(values[number])):
+            if not all(self._contains(window, leaf) for leaf in _leaves(values[number])):
                 yield number
 
-    def _holds(self, text: str, value: str) -> bool:
+    def _contains(self, text: str, value: str) -> bool:
         """Return whether a text has all the words of a value in order. It may trim and escape what is between them."""
         if value.strip() in text:
             return True
@@ -215,6 +205,10 @@ class TurnFinder:
         return True
 
 
+def _with_tag(text: str, at: int, number: int) -> str:
+    return f"{text[:at]}shardsmithfield{number}x{text[at:]}"
+
+
 def _leaves(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
@@ -223,12 +217,12 @@ def _leaves(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _another(value: Any) -> Any:
+def _alter(value: Any) -> Any:
     """Return a JSON value of the same form, with every text, number and truth value changed."""
     if isinstance(value, dict):
-        return {key: _another(item) for key, item in value.items()}
+        return {key: _alter(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_another(item) for item in value]
+        return [_alter(item) for item in value]
     if isinstance(value, bool):
         return not value
     if isinstance(value, int | float):
@@ -236,17 +230,17 @@ def _another(value: Any) -> Any:
     return f"{value}x" if isinstance(value, str) else value
 
 
-def _located(tagged: str, values: list[Any], cuts: dict[int, int]) -> Located:
+def _locate(tagged: str, values: list[Any], cuts: dict[int, int]) -> Located:
     parts, places, length = _TAG.split(tagged), [], 0
     for before, number, after in zip(parts[::2], map(int, parts[1::2]), parts[2::2], strict=False):
         length += len(before)
         head, tail = values[number][: cuts[number]].lstrip(), values[number][cuts[number] :].rstrip()
         known = head if before.endswith(head) else ""
-        places.append(FieldPosition(length + (len(tail) if after.startswith(tail) else 0), length - len(known), number))
+        places.append(FieldPlace(length + (len(tail) if after.startswith(tail) else 0), length - len(known), number))
     return Located("".join(parts[::2]), places)
 
 
-def _moved(spans: list[Span], tagged: str, text: str) -> list[Span]:
+def _move_spans(spans: list[Span], tagged: str, text: str) -> list[Span]:
     """Carry spans over to the real rendering, where the tags have changed some text, such as a length."""
     refusal = Rejected("unproven_turn", "the template rewrites the messages so that their turns cannot be found")
     if SENTINEL.findall(tagged) != SENTINEL.findall(text):
@@ -264,11 +258,3 @@ def _moved(spans: list[Span], tagged: str, text: str) -> list[Span]:
             raise refusal
         moved.append(Span(number, start, new[old.index(stop, 1)]))
     return moved
-
-
-def each_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {each_text(key, change): each_text(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [each_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value

@@ -7,7 +7,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sized
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 from jinja2 import nodes
@@ -20,7 +20,7 @@ MOST_STEPS = 200_000
 MOST_CHARACTERS = 20_000_000
 MOST_DEPTH = 50
 MOST_BITS = 4096
-# Calling a macro takes about as long as this many turns of a loop.
+# Calling a macro takes about as long as this many iterations of a loop.
 _MACRO_STEPS = 10
 # These filters only pick from their input, so they cannot build anything larger than it.
 _PICKING = {"length", "count", "default", "d", "first", "last", "attr"}
@@ -49,7 +49,7 @@ class _Budget:
         if self.steps <= self.most_steps and self.characters <= self.most_characters:
             return
         if self._values is not None:
-            # A large row gets more. Real templates go through all messages once for each message.
+            # A large row gets a larger budget, since real templates go through all messages once for each message.
             size, count = _size(self._values), len(self._values.get("messages", ()))
             self.most_steps += 10 * size + 50 * count * count
             self.most_characters += size * (100 + 4 * count)
@@ -71,7 +71,7 @@ def _size(value: Any) -> int:
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
-def within_limits(values: Mapping[str, Any], work: Callable[..., Any], *arguments: Any) -> Any:
+def run_limited(values: Mapping[str, Any], work: Callable[..., Any], *arguments: Any) -> Any:
     """Call `work` with a fresh budget, which grows with the `values` that the template is given."""
     token = _budget.set(_Budget(values))
     try:
@@ -97,7 +97,7 @@ def is_templates_fault(error: Exception) -> bool:
     return last is perform.__code__
 
 
-def _counted(value: Any) -> Any:
+def _charge(value: Any) -> Any:
     """Charge for a value at the size that it has when it is written out, and return it."""
     if type(value) is str:
         _budget.get().spend(0, len(value))
@@ -129,7 +129,7 @@ def _check_bits(bits: int) -> None:
         raise LimitExceeded(f"it computes a number of more than the limit of {MOST_BITS:,} bits")
 
 
-def _looped(items: Any) -> Any:
+def _charge_loop(items: Any) -> Any:
     """Charge one step for each item that a loop or a filter will go through."""
     if isinstance(items, Iterator):
         items = perform(list, items)
@@ -138,7 +138,7 @@ def _looped(items: Any) -> Any:
     return items
 
 
-def _scanned(value: Any) -> Any:
+def _charge_scan(value: Any) -> Any:
     """Charge for searching or slicing a value."""
     if isinstance(value, str | list | tuple):
         _budget.get().spend(0, len(value))
@@ -170,7 +170,7 @@ def _charge_ahead(name: str, value: Any, arguments: list[Any]) -> None:
         budget.spend(0, len(fields) * (widest + _weigh(arguments)))
 
 
-def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _limit_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     # Some filters are handed the environment or the context first.
     skip = int(hasattr(function, "jinja_pass_arg"))
 
@@ -180,17 +180,17 @@ def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
         if name in _PICKING:
             return perform(function, *arguments, **named)
         if name in _SCANNING or name == "map" or isinstance(value, Iterator):
-            value = _looped(value)
+            value = _charge_loop(value)
         if name in _SCANNING:
             return perform(function, *before, value, *rest, **named)
         _budget.get().spend(1)
         if name != "map":
-            _counted(value)
+            _charge(value)
         if name in _GROWING:
             # In this order, `old` comes before `new`.
             _charge_ahead(name, value, [*rest, *(named[key] for key in sorted(named, reverse=True))])
         result = perform(function, *before, value, *rest, **named)
-        return map(_counted, result) if isinstance(result, Iterator) else _counted(result)
+        return map(_charge, result) if isinstance(result, Iterator) else _charge(result)
 
     return limited
 
@@ -198,60 +198,63 @@ def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 class _Namespace(Namespace):
     def __repr__(self) -> str:
         _budget.get().spend(1)
-        return str(_counted(super().__repr__()))
+        return str(_charge(super().__repr__()))
 
 
-class _Counting(NodeTransformer):
+def filter_node(node: Any, name: str, *arguments: nodes.Expr) -> nodes.Filter:
+    """Wrap an expression of a template in a call of a filter."""
+    return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
+
+
+class _ChargeNodes(NodeTransformer):
     """Jinja has no hooks for loops, literals, slices and comparisons, so their values pass through our filters."""
 
     def _through(self, name: str, node: Any) -> Any:
-        if isinstance(node, nodes.Const | nodes.TemplateData):
-            return node
-        return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+        return node if isinstance(node, nodes.Const | nodes.TemplateData) else filter_node(node, name)
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = nodes.Filter(node.iter, "_looped", [], [], None, None, lineno=node.lineno)
+        node.iter = filter_node(node.iter, "_charge_loop")
         return node
 
     def visit_Output(self, node: nodes.Output | nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
-        node.nodes = [self._through("_counted", each) for each in node.nodes]
+        node.nodes = [self._through("_charge", each) for each in node.nodes]
         return node
 
     def visit_List(self, node: nodes.List | nodes.Dict | nodes.Tuple) -> Any:
         self.generic_visit(node)
         is_target = isinstance(node, nodes.Tuple) and node.ctx != "load"
         is_constant = all(isinstance(each, nodes.Const) for each in node.items)
-        return node if is_target or is_constant else self._through("_counted", node)
+        return node if is_target or is_constant else self._through("_charge", node)
 
     visit_Concat, visit_Dict, visit_Tuple = visit_Output, visit_List, visit_List
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
-        return self._through("_scanned", node) if isinstance(node.arg, nodes.Slice) else node
+        return self._through("_charge_scan", node) if isinstance(node.arg, nodes.Slice) else node
 
     def visit_Operand(self, node: nodes.Operand) -> nodes.Node:
         self.generic_visit(node)
-        node.expr = self._through("_scanned", node.expr)
+        node.expr = self._through("_charge_scan", node.expr)
         return node
 
 
 class LimitedSandbox(ImmutableSandboxedEnvironment):
-    """Compile templates with `compiled`, and render them inside `within_limits`."""
+    """Compile templates with `compile_tree`, and render them inside `run_limited`."""
 
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(optimized=False, **options)
-        self.filters = {name: _limited_filter(name, each) for name, each in {**self.filters, **filters}.items()}
-        self.filters |= {"_counted": _counted, "_looped": _looped, "_scanned": _scanned}
+        self.filters = {name: _limit_filter(name, each) for name, each in {**self.filters, **filters}.items()}
+        self.filters |= {"_charge": _charge, "_charge_loop": _charge_loop, "_charge_scan": _charge_scan}
         self.globals["namespace"] = _Namespace
 
-    def compiled(self, tree: nodes.Node) -> jinja2.Template:
+    def compile_tree(self, tree: nodes.Node) -> jinja2.Template:
+        tree = _ChargeNodes().visit(tree).set_environment(self)
         # Jinja works out constant expressions while it compiles.
-        template: jinja2.Template = within_limits({}, self.from_string, _Counting().visit(tree).set_environment(self))
-        return template
+        return cast(jinja2.Template, run_limited({}, self.from_string, tree))
 
     def concat(self, parts: Iterable[str]) -> str:
         parts = perform(list, parts)
@@ -273,20 +276,20 @@ class LimitedSandbox(ImmutableSandboxedEnvironment):
                 _budget.get().spend(steps, _weigh(repeated) * times)
         elif operator == "%":
             _charge_ahead("%", left, [right])
-        return _counted(perform(self.binop_table[operator], left, right))
+        return _charge(perform(self.binop_table[operator], left, right))
 
     def call(__self, __context: Context, __obj: Any, *arguments: Any, **named: Any) -> Any:
         budget = _budget.get()
         budget.spend(_MACRO_STEPS if isinstance(__obj, Macro) else 1)
         if isinstance(__obj, LoopContext) and arguments:
-            arguments = (_looped(arguments[0]), *arguments[1:])
+            arguments = (_charge_loop(arguments[0]), *arguments[1:])
         # The sandbox wraps a string's `format` method.
         method = getattr(__obj, "__wrapped__", __obj) if not isinstance(__obj, jinja2.Undefined) else None
         owner = getattr(method, "__self__", None)
         if isinstance(owner, str | bytes | int | list | tuple):
-            _scanned(owner)
+            _charge_scan(owner)
             if method.__name__ in _GROWING:  # type: ignore[union-attr]
-                arguments = tuple(_looped(each) if isinstance(each, Iterator) else each for each in arguments)
+                arguments = tuple(_charge_loop(each) if isinstance(each, Iterator) else each for each in arguments)
                 given = [value for key, value in named.items() if key not in ("_loop_vars", "_block_vars")]
                 _charge_ahead(method.__name__, owner, [*arguments, *given])  # type: ignore[union-attr]
         if isinstance(__obj, Macro) and (__obj.catch_varargs or __obj.catch_kwargs):
@@ -297,4 +300,4 @@ class LimitedSandbox(ImmutableSandboxedEnvironment):
         result = perform(super().call, __context, __obj, *arguments, **named)
         budget.depth -= 1
         # A dictionary's methods only pick from it, and a range is charged when it is used.
-        return result if isinstance(owner, dict) or isinstance(result, range) else _counted(result)
+        return result if isinstance(owner, dict) or isinstance(result, range) else _charge(result)

@@ -11,7 +11,7 @@ from jinja2 import nodes
 from jinja2.parser import Parser
 
 from shardsmith.chat.messages import Conversation, Message, Rejected
-from shardsmith.chat.sandbox import LimitedSandbox, LimitExceeded, is_templates_fault, perform, within_limits
+from shardsmith.chat.sandbox import LimitedSandbox, LimitExceeded, is_templates_fault, perform, run_limited
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
@@ -21,7 +21,7 @@ class TemplateSource:
     """Everything that decides how a conversation is rendered."""
 
     templates: dict[str, str]
-    """`default`, and perhaps `tool_use`."""
+    """The Jinja source under the name `default`, and perhaps another under `tool_use`."""
     variables: dict[str, Any]
     date: str
     needs_parts: bool = False
@@ -33,7 +33,7 @@ class TemplateSource:
 
 
 class _Generation(jinja2.ext.Extension):
-    """Some templates mark the assistant's text with this block. Its body is rendered, and the mark is not needed."""
+    """Some templates wrap the assistant's text in `{% generation %}`. Only the body of that block matters here."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
 
@@ -74,16 +74,22 @@ def _names_in(tree: nodes.Template) -> set[str]:
     return names | {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
 
 
+def with_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 class Template:
-    def __init__(self, source: TemplateSource) -> None:
-        """Raises `Rejected` if it is no valid Jinja."""
+    """A compiled chat template. It raises `Rejected` for invalid Jinja, and for a conversation that it fails on."""
+
+    def __init__(self, source: TemplateSource, sandbox: Sandbox | None = None) -> None:
         self.source = source
         self.text = "\n".join(source.templates.values())
-        sandbox = Sandbox(source.date)
+        sandbox = sandbox or Sandbox(source.date)
         try:
             trees = {name: sandbox.parse(text) for name, text in source.templates.items()}
             self._names = {name for tree in trees.values() for name in _names_in(tree)}
-            self._compiled = {name: sandbox.compiled(tree) for name, tree in trees.items()}
+            self._compiled = {name: sandbox.compile_tree(tree) for name, tree in trees.items()}
         except jinja2.TemplateSyntaxError as error:
             raise Rejected("template_error", f"line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):
@@ -94,27 +100,25 @@ class Template:
         return name in self._names
 
     def render(self, conversation: Conversation, prompting: bool = False) -> str:
-        return render(self._compiled, self.source, conversation, prompting)
+        source, messages = self.source, conversation.messages
+        template = self._compiled["tool_use" if conversation.tools and "tool_use" in self._compiled else "default"]
+        if source.needs_parts:
+            messages = list(map(with_parts, messages))
+        if source.needs_reasoning:
+            messages = [{"reasoning_content": "", **each} if each["role"] == "assistant" else each for each in messages]
+        tools = conversation.tools or ([] if source.needs_tools else None)
+        values = {**conversation.variables, "messages": messages, "tools": tools, "add_generation_prompt": prompting}
+        try:
+            return str(run_limited(values, template.render, {"documents": None, **source.variables, **values}))
+        except Exception as error:  # A template is a program, and fails on a row in any way that Python can.
+            if isinstance(error, LimitExceeded) or not is_templates_fault(error):
+                raise
+            cause = str(error) if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
+            raise Rejected("template_error", cause[:300]) from None
 
-
-def _with_parts(message: Message) -> Message:
-    content = message.get("content")
-    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
-
-
-def render(
-    compiled: dict[str, jinja2.Template], source: TemplateSource, conversation: Conversation, prompting: bool
-) -> str:
-    template = compiled["tool_use" if conversation.tools and "tool_use" in compiled else "default"]
-    messages = list(map(_with_parts, conversation.messages)) if source.needs_parts else conversation.messages
-    if source.needs_reasoning:
-        messages = [{"reasoning_content": "", **each} if each["role"] == "assistant" else each for each in messages]
-    tools = conversation.tools or ([] if source.needs_tools else None)
-    values = {**conversation.variables, "messages": messages, "tools": tools, "add_generation_prompt": prompting}
-    try:
-        return str(within_limits(values, template.render, {"documents": None, **source.variables, **values}))
-    except Exception as error:  # A template is a program, and fails on a row in any way that Python can.
-        if isinstance(error, LimitExceeded) or not is_templates_fault(error):
-            raise
-        cause = str(error) if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
-        raise Rejected("template_error", cause[:300]) from None
+    def try_render(self, conversation: Conversation, prompting: bool = False) -> str:
+        """Render a probe, and return an empty text if the template refuses it."""
+        try:
+            return self.render(conversation, prompting)
+        except Rejected:
+            return ""

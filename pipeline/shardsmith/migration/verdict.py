@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from shardsmith.chat.setup import Chat
+from shardsmith.chat.spec import Chat
 from shardsmith.core.recipe import Recipe
 from shardsmith.core.results import Token, Verdict
 from shardsmith.dataset.schema import ManifestHeader

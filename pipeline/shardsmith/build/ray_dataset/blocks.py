@@ -14,7 +14,8 @@ from ray.exceptions import RayTaskError
 
 from shardsmith.build.conversations import for_conversations
 from shardsmith.build.pipeline import Flow, Unit
-from shardsmith.chat.setup import Chat, find_chat
+from shardsmith.chat.setup import find_chat
+from shardsmith.chat.spec import Chat
 from shardsmith.config.commands import EncodeConfig
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, DataError, InternalError, ShardsmithError, classify

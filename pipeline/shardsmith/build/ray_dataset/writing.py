@@ -18,7 +18,7 @@ from shardsmith.build.plan import refuse_losses
 from shardsmith.build.ray_dataset.blocks import PREFIX, Flows, map_blocks, own_errors
 from shardsmith.build.ray_dataset.repeats import repeated
 from shardsmith.build.unit_task import Job, Unreadable
-from shardsmith.chat.setup import Chat
+from shardsmith.chat.spec import Chat
 from shardsmith.config.commands import RunConfig
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.metrics import INPUT_BYTES, UNITS, metrics_of

@@ -1,12 +1,13 @@
-"""The stand-ins that a traced template is given in place of a row's fields, and what becomes of them."""
+"""Holes: the placeholders that a template is given in place of a row's fields while it is traced."""
 
 import functools
 import json
+import marshal
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shardsmith.chat.outline import frozen, thawed
+from shardsmith.chat.outline import freeze
 
 # JSON and `repr` escape the control characters, so a hole that went through them unseen is known to be broken.
 WORD = "shardsmithhole"
@@ -17,6 +18,8 @@ Steps = tuple[tuple[str, Any], ...]
 
 
 class Hole(NamedTuple):
+    """Stands for the value of a field, after the steps that the template has applied to it."""
+
     field: int
     steps: Steps = ()
 
@@ -25,7 +28,7 @@ class Hole(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it stands for the field, and not for one character of it."""
+        """Whether the hole stands for the whole field, and not for its first or last character."""
         return not any(name in ("first", "last") for name, _ in self.steps)
 
     def text(self, values: list[Any]) -> str:
@@ -43,12 +46,12 @@ def _encoder(options: tuple[tuple[str, Any], ...]) -> Callable[[Any], str]:
 
 @functools.lru_cache(4096)
 def _json_of_frozen(data: bytes, options: tuple[tuple[str, Any], ...]) -> str:
-    return _encoder(options)(thawed(data))
+    return _encoder(options)(marshal.loads(data))
 
 
 def _json(value: Any, options: tuple[tuple[str, Any], ...]) -> str:
     # The definitions of tools come again in row after row.
-    data = frozen(value)
+    data = freeze(value)
     return _json_of_frozen(data, options) if 100 < len(data) < 4096 else _encoder(options)(value)
 
 
@@ -68,7 +71,7 @@ class Untraceable(Exception):
 
 
 class Length:
-    """The length of a field. All that is known is that it is not 0."""
+    """The length of a hole. A template may learn only that it is not 0."""
 
     def __repr__(self) -> str:
         raise Untraceable
@@ -77,14 +80,14 @@ class Length:
 class Value:
     """A field that is no text, such as a tool's definition. A template may test its type and write it out."""
 
-    def __init__(self, hole: Hole, kind: type, is_true: bool, decode_bytes: Callable[[Hole], str]) -> None:
-        self.hole, self.kind, self._is_true, self._spell = hole, kind, is_true, decode_bytes
+    def __init__(self, hole: Hole, kind: type, is_true: bool, placeholder: Callable[[Hole], str]) -> None:
+        self.hole, self.kind, self._is_true, self._placeholder = hole, kind, is_true, placeholder
 
     def __bool__(self) -> bool:
         return self._is_true
 
     def __str__(self) -> str:
-        return self._spell(self.hole.then("str"))
+        return self._placeholder(self.hole.then("str"))
 
     def __repr__(self) -> str:
         raise Untraceable
@@ -106,8 +109,8 @@ def has_hole(value: Any) -> bool:
 
 def has_holed_keys(value: Any) -> bool:
     """Return whether a value is a call's arguments with holes for their names. Either all names are holes, or none."""
-    return isinstance(value, dict) and is_holed_text(next(iter(value), None))
+    return isinstance(value, dict) and is_holed(next(iter(value), None))
 
 
-def is_holed_text(value: Any) -> bool:
+def is_holed(value: Any) -> bool:
     return isinstance(value, str) and WORD in value

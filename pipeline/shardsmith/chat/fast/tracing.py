@@ -1,8 +1,8 @@
 """Render a template with a hole in place of each field of a row, so that one rendering serves many rows.
 
-Jinja takes ten times as long as all the rest on a short conversation. But a template may look at a field, so every
-operation on a hole passes through here. Either its result is the same for any value, or it is so for any value that
-lacks some text, which is noted; or the trace is given up.
+On a short conversation, Jinja takes ten times as long as all other work. But a template may inspect a field, so the
+tracer intercepts every operation on a hole, with one of three outcomes. The result is the same for any value; or it is
+the same for any value that lacks some text, which becomes a condition of the trace; or the trace is given up.
 """
 
 import functools
@@ -13,25 +13,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
+import jinja2
 from jinja2 import nodes
 from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
-from shardsmith.chat.fast.holes import (
-    HOLE,
-    WORD,
-    Hole,
-    Length,
-    Untraceable,
-    Value,
-    has_hole,
-    has_holed_keys,
-    is_holed_text,
-)
+from shardsmith.chat.fast.holes import HOLE, WORD, Hole, Length, Untraceable, Value, has_hole, has_holed_keys, is_holed
 from shardsmith.chat.messages import Conversation
 from shardsmith.chat.outline import Field
-from shardsmith.chat.sandbox import perform
-from shardsmith.chat.template import Sandbox, TemplateSource, render
+from shardsmith.chat.sandbox import filter_node, perform
+from shardsmith.chat.template import Sandbox, Template, TemplateSource
 
 # What holes look like once `tojson` has escaped them.
 _IN_JSON = re.compile(rf'"\\u0002{WORD}([0-9]+)"|\\u0001{WORD}([0-9]+)\\u0001')
@@ -53,17 +44,14 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class _Rewrite(NodeTransformer):
+class _HookNodes(NodeTransformer):
     """Jinja has no hooks for comparing, slicing and looping, so those become calls of filters."""
-
-    def _filtered(self, node: nodes.Expr, name: str, *arguments: nodes.Expr) -> nodes.Filter:
-        return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
 
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         self.generic_visit(node)
         left, pairs = node.expr, []
         for operand in node.ops:
-            pairs.append(self._filtered(left, "_compare", nodes.Const(operand.op), operand.expr))
+            pairs.append(filter_node(left, "_compare", nodes.Const(operand.op), operand.expr))
             left = operand.expr
         return functools.reduce(nodes.And, pairs)  # type: ignore[arg-type]
 
@@ -71,32 +59,42 @@ class _Rewrite(NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.arg, nodes.Slice):
             bounds = [each or nodes.Const(None) for each in (node.arg.start, node.arg.stop, node.arg.step)]
-            return self._filtered(self._filtered(node.node, "_sliced", *bounds), "_scanned")
+            return filter_node(filter_node(node.node, "_sliced", *bounds), "_charge_scan")
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = self._filtered(node.iter, "_whole")  # type: ignore[arg-type]
+        node.iter = filter_node(node.iter, "_whole")
         return node
 
 
+def _forbid_holes(*values: Any) -> None:
+    if has_hole(values):
+        raise Untraceable
+
+
 class Tracer(Sandbox):
+    """A Jinja sandbox that follows holes through a template, and records the conditions on which the result depends."""
+
     def __init__(self, source: TemplateSource) -> None:
         super().__init__(source.date)
-        self._source, self._lock = source, threading.Lock()
+        self._lock = threading.Lock()
         self.holes: list[Hole] = []
         self.absent: list[tuple[Hole, str]] = []
         """The trace holds only for rows in which these holes lack these texts."""
         self.distinct: list[tuple[int, int]] = []
         """The trace holds only for rows in which these pairs of fields differ."""
         self._ids: dict[str, int] = {}
-        watched = {name: self._watched_filter(name, each) for name, each in self.filters.items() if name[0] != "_"}
-        self.filters |= watched | {"_compare": self._compare, "_whole": self._whole, "_sliced": self._sliced}
-        self.tests = {name: self._watched_test(name, cast(Any, test)) for name, test in self.tests.items()}
-        trees = {name: self.parse(text) for name, text in source.templates.items()}
+        watched = {name: self._watch_filter(name, each) for name, each in self.filters.items() if name[0] != "_"}
+        self.filters |= watched | {"_compare": self._compare, "_whole": self._refuse_hole, "_sliced": self._slice}
+        self.tests = {name: self._watch_test(name, cast(Any, test)) for name, test in self.tests.items()}
+        self._escapes = False
+        self._template = Template(source, self)
+
+    def compile_tree(self, tree: nodes.Node) -> jinja2.Template:
         # Text that is marked as HTML escapes whatever is added to it.
-        self._escapes = any(tree.find(nodes.ScopedEvalContextModifier) for tree in trees.values())
-        self._compiled = {name: self.compiled(_Rewrite().visit(tree)) for name, tree in trees.items()}
+        self._escapes |= tree.find(nodes.ScopedEvalContextModifier) is not None
+        return super().compile_tree(_HookNodes().visit(tree))
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -107,23 +105,23 @@ class Tracer(Sandbox):
 
     def stand_in(self, number: int, field: Field) -> str | Value:
         if field.type is not str:
-            return Value(Hole(number), field.type, field.is_true, self._spelled)
-        spelled = self._spelled(Hole(number))
+            return Value(Hole(number), field.type, field.is_true, self._placeholder)
+        placeholder = self._placeholder(Hole(number))
         if field.length is not None:
-            self._ids[spelled] = field.length
-        return spelled
+            self._ids[placeholder] = field.length
+        return placeholder
 
     def render(self, conversation: Conversation, prompting: bool) -> str:
         """Raises `Untraceable` if the result depends on the fields, and `Rejected` if the template fails."""
         if self._escapes:
             raise Untraceable
-        return render(self._compiled, self._source, conversation, prompting)
+        return self._template.render(conversation, prompting)
 
-    def trimmed(self) -> list[Hole]:
+    def trimmed_holes(self) -> list[Hole]:
         """Return the holes that the trace has taken not to be empty."""
         return [hole for hole in self.holes if hole.steps and hole.steps[-1][0].endswith("trim")]
 
-    def _spelled(self, hole: Hole) -> str:
+    def _placeholder(self, hole: Hole) -> str:
         self.holes.append(hole)
         return f"\x01{WORD}{len(self.holes) - 1}\x01"
 
@@ -133,7 +131,7 @@ class Tracer(Sandbox):
             given["separators"] = tuple(given["separators"])
         options = tuple(({"ensure_ascii": False} | given).items())
 
-        def hidden(item: Any) -> Any:
+        def hide(item: Any) -> Any:
             if isinstance(item, Value):
                 # The indentation of a nested value depends on its depth.
                 if given.get("indent") is not None and item is not value:
@@ -141,24 +139,24 @@ class Tracer(Sandbox):
                 self.holes.append(item.hole)
                 return f"\x02{WORD}{len(self.holes) - 1}"
             if isinstance(item, dict):
-                return {self._whole(key): hidden(each) for key, each in item.items()}
-            return [hidden(each) for each in item] if isinstance(item, list | tuple) else item
+                return {self._refuse_hole(key): hide(each) for key, each in item.items()}
+            return [hide(each) for each in item] if isinstance(item, list | tuple) else item
 
-        def restored(found: re.Match[str]) -> str:
-            return self._spelled(self.holes[int(found[1] or found[2])].then("json" if found[1] else "escape", options))
+        def restore(found: re.Match[str]) -> str:
+            hole = self.holes[int(found[1] or found[2])]
+            return self._placeholder(hole.then("json" if found[1] else "escape", options))
 
-        return _IN_JSON.sub(restored, function(hidden(value), *rest, **named))
+        return _IN_JSON.sub(restore, function(hide(value), *rest, **named))
 
-    def _lacks(self, text: str, sought: Any) -> None:
+    def _assume_absent(self, text: str, sought: Any) -> None:
         """Go on as if `sought` is in none of this text's holes, so that Python's own search gives the answer."""
         if not isinstance(sought, str) or WORD in sought or re.fullmatch(f"[\x01{WORD}0-9]*", sought):
             raise Untraceable
         parts = HOLE.split(text)
         for at in range(1, len(parts), 2):
             before, after = parts[at - 1], parts[at + 1]
-            straddles = (
-                before.endswith(sought[:cut]) or after.startswith(sought[cut:]) for cut in range(1, len(sought))
-            )
+            cuts = range(1, len(sought))
+            straddles = (before.endswith(sought[:cut]) or after.startswith(sought[cut:]) for cut in cuts)
             if any(straddles) or (at > 1 and before in sought):
                 raise Untraceable
             self.absent.append((self.holes[int(parts[at])], sought))
@@ -175,7 +173,7 @@ class Tracer(Sandbox):
             parts[at] = parts[at].lstrip(characters) if side == "ltrim" else parts[at].rstrip(characters)
             if not parts[at]:
                 holes[at] = holes[at].then(side, characters)
-        parts[1::2] = map(self._spelled, holes)
+        parts[1::2] = map(self._placeholder, holes)
         return "".join(parts)
 
     def _search(self, text: str, method: str, sought: Any = None, *rest: Any) -> Any:
@@ -185,7 +183,7 @@ class Tracer(Sandbox):
         if is_edge and (known := self._at_edge(text, sought, method == "startswith")) is not None:
             return known
         for each in sought if isinstance(sought, tuple) else [sought]:
-            self._lacks(text, each)
+            self._assume_absent(text, each)
         result = perform(getattr(text, method), sought, *rest)
         # A position depends on the length of the content.
         if (rest and method not in ("split", "rsplit", "replace")) or (method.endswith("find") and result >= 0):
@@ -206,11 +204,11 @@ class Tracer(Sandbox):
         self.absent.append((self.holes[int(number)].then("first" if at_start else "last"), sought[len(edge)]))
         return False
 
-    def _sliced(self, value: Any, start: Any, stop: Any, step: Any) -> Any:
-        """A text with a hole may lose some of the template's own text at each end."""
+    def _slice(self, value: Any, start: Any, stop: Any, step: Any) -> Any:
+        """Allow a slice of a text with a hole only if it removes nothing but the template's own text."""
         if isinstance(value, Value) or has_hole([start, stop, step]):
             raise Untraceable
-        if is_holed_text(value):
+        if is_holed(value):
             parts = HOLE.split(value)
             keeps_start = start is None or (isinstance(start, int) and 0 <= start <= len(parts[0]))
             keeps_end = stop is None or (isinstance(stop, int) and -len(parts[-1]) <= stop < 0)
@@ -218,8 +216,8 @@ class Tracer(Sandbox):
                 raise Untraceable
         return perform(operator.getitem, value, slice(start, stop, step))
 
-    def _whole(self, value: Any) -> Any:
-        if is_holed_text(value) or isinstance(value, Value):
+    def _refuse_hole(self, value: Any) -> Any:
+        if is_holed(value) or isinstance(value, Value):
             raise Untraceable
         return value
 
@@ -230,14 +228,16 @@ class Tracer(Sandbox):
         if name in ("in", "notin"):
             if has_holed_keys(right):
                 raise Untraceable
-            if is_holed_text(right):
+            if is_holed(right):
                 if not (isinstance(left, str) and any(left in text for text in HOLE.split(right)[::2])):
-                    self._lacks(right, left)
+                    self._assume_absent(right, left)
                 return compare(left, right)
             # A key is no content, and no message equals a plain value.
             items = right if isinstance(right, dict | list | tuple) else [right]
             if not has_hole(left) and not any(has_hole(item) and not isinstance(item, dict) for item in items):
-                return perform(compare, left, right) if isinstance(left, str) else self._blind(compare, left, right)
+                if not isinstance(left, str):
+                    _forbid_holes(right)
+                return perform(compare, left, right)
         elif name in ("eq", "ne"):
             # Equal ids are one field, so different fields are different ids.
             if isinstance(left, str) and isinstance(right, str) and left in self._ids and right in self._ids:
@@ -248,10 +248,11 @@ class Tracer(Sandbox):
             if isinstance(holed, Value) and (other is None or isinstance(other, str)):
                 return name == "ne"
             if isinstance(holed, str | list | dict) and (other is None or isinstance(other, str | int)):
-                if is_holed_text(holed) and isinstance(other, str) and other:
-                    self._lacks(str(holed), other)
-                return self._blind(lambda _: compare(left, right), other)
-        return self._blind(compare, left, right)
+                if is_holed(holed) and isinstance(other, str) and other:
+                    self._assume_absent(str(holed), other)
+                _forbid_holes(other)
+                return compare(left, right)
+        return self._call_plain(compare, left, right)
 
     def _same_message(self, left: dict[Any, Any], right: dict[Any, Any]) -> bool:
         """Mistral's templates find the user's last message by comparing it with each of the others."""
@@ -264,12 +265,11 @@ class Tracer(Sandbox):
         self.distinct.append((whole[0].field, whole[1].field))
         return False
 
-    def _blind(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        if has_hole([*arguments, named]):
-            raise Untraceable
+    def _call_plain(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        _forbid_holes(*arguments, named)
         return perform(function, *arguments, **named)
 
-    def _watched_filter(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _watch_filter(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         # Some filters are handed the environment or the context first.
         skip = int(hasattr(function, "jinja_pass_arg"))
 
@@ -290,7 +290,7 @@ class Tracer(Sandbox):
                 return function(*arguments, **named)
             if name in ("trim", "replace") and len(rest) > (1 if name == "trim" else 3):
                 raise Untraceable
-            if is_holed_text(value) and not named:
+            if is_holed(value) and not named:
                 if name in ("trim", "replace"):
                     return self._strip(value, "strip", *rest) if name == "trim" else self._search(value, name, *rest)
                 if name in ("string", "length", "count"):
@@ -298,45 +298,45 @@ class Tracer(Sandbox):
             if name == "dictsort" and isinstance(value, dict) and not (rest or named or has_hole(list(value))):
                 return function(value)
             structural = name in _STRUCTURAL_FILTERS and not isinstance(value, str | Value)
-            self._blind(lambda *_: None, rest, named, None if structural else value)
+            _forbid_holes(rest, named, None if structural else value)
             return function(*arguments, **named)
 
         return watched
 
-    def _watched_test(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _watch_test(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def watched(*arguments: Any, **named: Any) -> Any:
             if name in _TYPE_TESTS and not isinstance(arguments[0], Length):
                 value = arguments[0].kind() if isinstance(arguments[0], Value) else arguments[0]
                 return perform(function, value, *arguments[1:], **named)
-            return self._blind(function, *arguments, **named)
+            return self._call_plain(function, *arguments, **named)
 
         return watched
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if isinstance(obj, Value) or (has_holed_keys(obj) and attribute not in ("items", "keys", "values")):
             raise Untraceable
-        if is_holed_text(obj) and hasattr(obj, attribute) and attribute not in (*_STRIPS, *_SEARCHES):
+        if is_holed(obj) and hasattr(obj, attribute) and attribute not in (*_STRIPS, *_SEARCHES):
             raise Untraceable
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         if has_holed_keys(obj):
-            if not (is_holed_text(argument) and argument in obj):
+            if not (is_holed(argument) and argument in obj):
                 raise Untraceable
             return obj[argument]
-        self._whole(argument)
+        self._refuse_hole(argument)
         if type(obj) is str and type(argument) is int and argument == 0 and (found := HOLE.match(obj)):
-            return self._spelled(self.holes[int(found[1])].then("first"))
-        if is_holed_text(obj) or isinstance(obj, Value):
-            return self.getattr(obj, argument) if isinstance(argument, str) else self._whole(obj)
+            return self._placeholder(self.holes[int(found[1])].then("first"))
+        if is_holed(obj) or isinstance(obj, Value):
+            return self.getattr(obj, argument) if isinstance(argument, str) else self._refuse_hole(obj)
         return super().getitem(obj, argument)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         # Text that is marked as safe escapes whatever is added to it.
         is_safe = hasattr(type(left), "__html__") or hasattr(type(right), "__html__")
         if operator == "%" or is_safe or isinstance(left, Value) or isinstance(right, Value):
-            self._blind(lambda *_: None, left, right)
+            _forbid_holes(left, right)
         return super().call_binop(context, operator, left, right)
 
     def call(__self, __context: Context, __obj: Any, *arguments: Any, **named: Any) -> Any:
@@ -349,7 +349,7 @@ class Tracer(Sandbox):
         if __obj in (__self.globals["namespace"], dict) and any(map(has_holed_keys, arguments)):
             raise Untraceable
         if isinstance(owner, dict) and __obj.__name__ in ("get", "items", "keys", "values"):
-            __self._whole(arguments[0] if arguments else None)
+            __self._refuse_hole(arguments[0] if arguments else None)
         elif not (isinstance(__obj, Macro) or __obj in (__self.globals["namespace"], dict)):
-            __self._blind(lambda *_: None, arguments, given, owner if isinstance(owner, list | tuple) else None)
+            _forbid_holes(arguments, given, owner if isinstance(owner, list | tuple) else None)
         return super().call(__context, __obj, *arguments, **named)

@@ -7,24 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardsmith.chat import probes
-from shardsmith.chat.delimiters import TurnDelimiters
 from shardsmith.chat.fast.holes import HOLE, WORD, Hole, Untraceable
 from shardsmith.chat.fast.tracing import Tracer
-from shardsmith.chat.messages import Conversation, Rejected, conversation_of
-from shardsmith.chat.outline import Detail, Field, Outline, Outliner, build
-from shardsmith.chat.reference import each_text
+from shardsmith.chat.messages import Conversation, Rejected, parse_row
+from shardsmith.chat.outline import Detail, Field, Outline, Outliner, build_conversation, map_texts
 from shardsmith.chat.sandbox import LimitExceeded
-from shardsmith.chat.sentinels import LEAD, Sentinels
-from shardsmith.chat.spans import (
-    LOCATED,
-    FieldPosition,
-    Located,
-    Span,
-    SpanFinder,
-    check_answers,
-    check_nothing_vanishes,
-)
-from shardsmith.chat.template import Template
+from shardsmith.chat.sentinels import LEAD
+from shardsmith.chat.spans import LOCATED, FieldPlace, Located, Span, SpanFinder, check_answers, check_losses
+from shardsmith.chat.spec import Chat
 
 _CACHED = 2048
 # Tracing costs more than rendering, so it pays only for outlines that come again.
@@ -32,58 +22,64 @@ _MOST_MESSAGES = 200
 
 
 @dataclass(eq=False)
-class Shape:
-    """It holds for rows whose `holes` are not empty and lack the `absent` texts, and whose `distinct` fields differ."""
+class Trace:
+    """The rendering of an outline, with holes for its fields.
+
+    A trace is valid for rows whose `holes` are not empty and lack the `absent` texts, and whose `distinct` fields
+    differ.
+    """
 
     fields: list[Field]
-    pieces: list[bytes | Hole]
-    """The template's own text, with special tokens as marks, and the holes in it."""
+    fragments: list[bytes | Hole]
+    """The template's own text, with sentinels for special tokens, and the holes in between."""
     spans: list[Span]
-    """A span starts with the piece `start`, and its stop token with the piece `stop`."""
+    """A span starts with the fragment `start`, and its stop token with the fragment `stop`."""
     holes: list[Hole]
     absent: list[tuple[Hole, str]]
     distinct: list[tuple[int, int]]
-    repairs: tuple[str, ...]
+    repairs: list[str]
     ending: str
 
     @functools.cached_property
-    def _slots(self) -> tuple[list[tuple[int, int]], list[tuple[int, str]]]:
+    def _indices(self) -> tuple[list[tuple[int, int]], list[tuple[int, str]]]:
         numbers = {hole: at for at, hole in enumerate(self.holes)}
-        places = [(at, numbers[piece]) for at, piece in enumerate(self.pieces) if isinstance(piece, Hole)]
+        places = [(at, numbers[fragment]) for at, fragment in enumerate(self.fragments) if isinstance(fragment, Hole)]
         return places, [(numbers[hole], sought) for hole, sought in self.absent]
 
     def fill(self, values: list[Any]) -> tuple[list[bytes], bytes] | None:
-        """Return the pieces of one row, and its own texts alone. Return None if the shape does not hold for it."""
-        places, absent = self._slots
+        """Return one row's fragments and the text of its fields, or None if the trace is not valid for the row."""
+        places, absent = self._indices
         texts = [hole.text(values) if hole.steps else values[hole.field] for hole in self.holes]
         if not all(texts) or any(values[one] == values[other] for one, other in self.distinct):
             return None
         for number, sought in absent:
             if sought in texts[number]:
                 return None
-        pieces: list[Any] = self.pieces.copy()
+        fragments: list[Any] = self.fragments.copy()
         written = []
         for at, number in places:
-            pieces[at] = data = texts[number].encode()
+            fragments[at] = data = texts[number].encode()
             written.append(data)
-        return pieces, b"\0".join(written)
+        return fragments, b"\0".join(written)
 
 
-class Shapes:
-    def __init__(self, template: Template, sentinels: Sentinels, delimiters: TurnDelimiters) -> None:
-        self._tracer, self._sentinels, self._delimiters = Tracer(template.source), sentinels, delimiters
-        self._ran_away = False
-        self.outliner = Outliner(template.text)
-        self.of = functools.lru_cache(_CACHED)(self._traced)
-        """Return the shape of an outline, or None if Jinja must render such rows one by one."""
+class TraceCache:
+    """Traces a template once for each outline."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._tracer, self._sentinels, self._delimiters = Tracer(chat.source), chat.sentinels, chat.delimiters
+        self._hit_limit = False
+        self.outliner = Outliner(chat.template.text)
+        self.get = functools.lru_cache(_CACHED)(self._trace_or_none)
+        """Return the trace of an outline, or None if Jinja must render such rows one by one."""
 
     @functools.cached_property
     def _detail(self) -> Detail:
         """The less detail an outline has, the more rows share it."""
-        row = conversation_of({"messages": probes.tool_loop()[:2], "tools": probes.TOOLS}, self._delimiters.forms)
+        row = parse_row({"messages": probes.tool_loop()[:2], "tools": probes.TOOLS}, self._delimiters.forms)
         for tools, arguments in itertools.product((False, True), ("nothing", "items", "names")):
             detail = Detail(arguments, tools)  # type: ignore[arg-type]
-            if self.of(self.outliner.split(row, detail)[0]):
+            if self.get(self.outliner.split(row, detail)[0]):
                 return detail
         return Detail()
 
@@ -95,17 +91,17 @@ class Shapes:
     def split(self, conversation: Conversation) -> tuple[Outline, list[Any]]:
         return self.outliner.split(conversation, self._detail)
 
-    def _traced(self, outline: Outline) -> Shape | None:
-        if len(outline.messages) > _MOST_MESSAGES or self._ran_away:
+    def _trace_or_none(self, outline: Outline) -> Trace | None:
+        if len(outline.messages) > _MOST_MESSAGES or self._hit_limit:
             return None
         try:
             with self._tracer.tracing():
-                return self._shape(outline)
+                return self._trace(outline)
         except (Untraceable, Rejected):
             return None
         except LimitExceeded:
             # Jinja decides on the rows themselves, and no other outline pays for the limit again.
-            self._ran_away = True
+            self._hit_limit = True
             return None
 
     def _guard(self, value: Any) -> Any:
@@ -116,36 +112,27 @@ class Shapes:
                 raise Untraceable
             return text
 
-        return each_text(value, checked)
+        return map_texts(value, checked)
 
-    def _shape(self, outline: Outline) -> Shape:
+    def _trace(self, outline: Outline) -> Trace:
         tracer = self._tracer
-        conversation, fields = build(outline, tracer.stand_in, self._guard)
+        conversation, fields = build_conversation(outline, tracer.stand_in, self._guard)
         check_answers(conversation, fields)
 
-        def prompt(history: Conversation) -> Located | None:
-            try:
-                return self._located(tracer.render(history, True), fields)[0]
-            except Rejected:
-                return None
+        def prompt(history: Conversation) -> Located:
+            return self._locate(tracer.render(history, True), fields)[0]
 
-        full, holes = self._located(tracer.render(conversation, False), fields)
+        full, holes = self._locate(tracer.render(conversation, False), fields)
         missing = set(range(len(fields))) - {hole.field for hole in holes.values() if hole.is_whole}
-        repairs = []
-        if check_nothing_vanishes(conversation, fields, sorted(missing)):
-            repairs.append("earlier_reasoning_dropped")
-        if conversation.tools and not self._delimiters.shows_tools:
-            repairs.append("tools_dropped")
+        repairs = check_losses(conversation, fields, missing, self._delimiters.shows_tools)
         found = SpanFinder(self._delimiters, conversation, fields, full, prompt).find()
-        pieces, spans = _pieces(full.text + found.ending, holes, found.spans)
+        fragments, spans = _cut_fragments(full.text + found.ending, holes, found.spans)
         absent = list(dict.fromkeys([*tracer.absent, *((Hole(field), rest) for field, rest in found.unmatched)]))
         absent = [(hole, self._sentinels.show(sought)) for hole, sought in absent]
-        needed = [*holes.values(), *(hole for hole, _ in absent), *tracer.trimmed()]
-        return Shape(
-            fields, pieces, spans, list(dict.fromkeys(needed)), absent, tracer.distinct, tuple(repairs), found.ending
-        )
+        needed = list(dict.fromkeys([*holes.values(), *(hole for hole, _ in absent), *tracer.trimmed_holes()]))
+        return Trace(fields, fragments, spans, needed, absent, tracer.distinct, repairs, found.ending)
 
-    def _located(self, traced: str, fields: list[Field]) -> tuple[Located, dict[int, Hole]]:
+    def _locate(self, traced: str, fields: list[Field]) -> tuple[Located, dict[int, Hole]]:
         """Put one character in place of each hole. Also return the holes by their positions."""
         parts = HOLE.split(self._sentinels.hide(traced))
         if any(WORD in text for text in parts[::2]):
@@ -155,18 +142,16 @@ class Shapes:
             position += len(before) + 1
             holes[position - 1] = self._tracer.holes[int(number)]
         places = [
-            FieldPosition(at + 1, at, hole.field)
+            FieldPlace(at + 1, at, hole.field)
             for at, hole in holes.items()
             if hole.is_whole and fields[hole.field].kind in LOCATED
         ]
         return Located("\x01".join(parts[::2]), places), holes
 
 
-def _pieces(text: str, holes: dict[int, Hole], spans: Sequence[Span]) -> tuple[list[bytes | Hole], list[Span]]:
+def _cut_fragments(text: str, holes: dict[int, Hole], spans: Sequence[Span]) -> tuple[list[bytes | Hole], list[Span]]:
     """Cut a traced text around each hole, and at the start and the stop token of each span."""
-    cuts = sorted({0, *holes, *(at + 1 for at in holes), *(at for span in spans for at in span[1:])} - {len(text)})
-    pieces = [
-        holes.get(start) or text[start:end].encode() for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)
-    ]
+    cuts = sorted({0, len(text), *holes, *(at + 1 for at in holes), *(at for span in spans for at in span[1:])})
+    fragments = [holes.get(start) or text[start:end].encode() for start, end in itertools.pairwise(cuts)]
     numbers = {at: number for number, at in enumerate(cuts)}
-    return pieces, [Span(message, numbers[start], numbers[stop]) for message, start, stop in spans]
+    return fragments, [Span(message, numbers[start], numbers[stop]) for message, start, stop in spans]
