@@ -277,7 +277,8 @@ def test_the_shuffle_does_not_change_without_a_new_version(golden, tmp_path, mon
     shardsmith.run(tmp_path / "in", tmp_path / "tokens", golden / "tokenizers/tiny", format="megatron")
     monkeypatch.setattr(partitioning, "WINDOW_TOKENS", 2000)
     monkeypatch.setattr(partitioning, "_MOST_PARTITIONS", 3)
-    monkeypatch.setattr(shard_reader, "BATCH_TOKENS", 700)
+    monkeypatch.setattr(shard_reader, "BLOCK_TOKENS", 700)
+    monkeypatch.setattr(shard_reader.ShardReader.__init__, "__defaults__", (700,))
     found = []
     for number, options in enumerate([{}, {"seq_len": 48}, {"seq_len": 48, "strategy": "concatenate"}]):
         packed = tmp_path / f"packed-{number}"
