@@ -14,10 +14,12 @@ from pathlib import Path
 import psutil
 
 from shardsmith.build.inputs import list_sources
-from shardsmith.build.job import Run, flow_for
-from shardsmith.build.pipeline import Flow, Unit
-from shardsmith.build.unit_task import Job
-from shardsmith.config.resolve import resolve
+from shardsmith.build.file_job import FileJob
+from shardsmith.build.text_pipeline import text_pipeline
+from dataclasses import replace
+from shardsmith.build.pipeline import Source, Unit
+from shardsmith.build.sink import WriteTask
+from shardsmith.config.commands import RunConfig
 from shardsmith.core.digests import digest
 from shardsmith.core.process import libraries, tune_process
 from shardsmith.core.results import Counts
@@ -35,7 +37,7 @@ UNITS_IN_A_FILE = 16
 _ROWS, _TOKENS = 7_000, 7_500_000
 
 
-class Planned(Flow):
+class Planned(Source):
     def units(self, file: InputFile) -> list[Unit]:
         layout = Layout("parquet", Columns("text", "id"), digest(file.source.encode())[:16])
         parts = (
@@ -47,7 +49,7 @@ class Planned(Flow):
         return [Unit(file, layout, part, index, UNITS_IN_A_FILE) for index, part in enumerate(parts)]
 
 
-class Pretended(Job):
+class Pretended(WriteTask):
     def _file(self, unit: Unit, folder: str) -> dict:
         content = digest(f"{folder}{unit.file.source}{unit.index}".encode())
         path, size = file_name(folder, unit.file.source, unit.part.first_row, content, ".parquet"), unit.part.size
@@ -89,6 +91,11 @@ class Pretended(Job):
         return record
 
 
+class Simulation(FileJob):
+    def make_task(self, spec):
+        return Pretended(self.pipeline, self.writer.folder, spec)
+
+
 def main(inputs: str, output: str, tokenizer: str) -> None:
     tune_process()
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
@@ -104,13 +111,14 @@ def main(inputs: str, output: str, tokenizer: str) -> None:
             time.sleep(0.1)
 
     threading.Thread(target=watch, daemon=True).start()
-    settings = resolve("run", {"inputs": inputs, "output": output, "tokenizer": tokenizer, "executor": "ray"}, None)
-    folder, real = Location.of(output), flow_for(settings, of_tokens=False)
+    config = RunConfig(inputs, output, tokenizer, executor="ray")
+    folder, real = Location.of(output), text_pipeline(config)
 
     for name in "shards", "rejects", "records":
         Path(output, name).mkdir(parents=True, exist_ok=True)
-    run = Run(settings, folder, Executors(settings, False), time.monotonic(), "Simulating", job=Pretended)
-    result = run.carry_out(Planned(real.encoder, real.recipe), *list_sources(settings, folder, of_tokens=False))
+    pipeline, (files, _) = replace(real, source=Planned(real.source.options)), list_sources(config, folder, False)
+    executors = Executors(config, config.inputs, config.output)
+    result = Simulation(config, pipeline, files, executors, time.monotonic(), "Simulating").run()
     own = time.thread_time()
     report = {"peak": peak, "cpu": own, "ray_cpu": child_seconds, "written": result.shards_written}
     print(json.dumps(report | {"skipped": result.shards_skipped, "complete": result.complete}))

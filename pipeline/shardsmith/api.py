@@ -37,10 +37,11 @@ def run(config: configs.RunConfig) -> Result:
     if config.dataset is not None:
         from shardsmith.build.ray_dataset.writing import write_dataset
 
-        return write_dataset(config.dataset, config)
-    from shardsmith.build.job import write
+        return write_dataset(config)
+    from shardsmith.build.file_job import write_files
+    from shardsmith.build.text_pipeline import text_pipeline
 
-    return write(config)
+    return write_files(config, lambda _: text_pipeline(config))
 
 
 @command(configs.TokenizeConfig)
@@ -80,9 +81,9 @@ def repair(config: configs.RepairConfig) -> Result:
     Errors are as for `run`. Where a guess could damage data, a `ConfigError` names the option that settles the doubt,
     before anything is written.
     """
-    from shardsmith.build.job import write
+    from shardsmith.audit.repair import repair
 
-    return write(config)
+    return repair(config)
 
 
 @command(

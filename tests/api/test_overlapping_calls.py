@@ -8,21 +8,21 @@ import matplotlib
 import tokenizers
 
 import shardsmith
-from shardsmith.build import unit_task
+from shardsmith.build import sink
 from tests.support import GPT2, write
 
 
 def test_the_call_that_ends_last_restores_the_thread_setting(tmp_path, monkeypatch):
     started = {name: threading.Event() for name in "ab"}
     may_end = {name: threading.Event() for name in "ab"}
-    counted = unit_task.counted
+    drain = sink.drain
 
     def waiting(flow, unit, *others):
         started[unit.file.source[0]].set()
         assert may_end[unit.file.source[0]].wait(60)
-        return counted(flow, unit, *others)
+        return drain(flow, unit, *others)
 
-    monkeypatch.setattr(unit_task, "counted", waiting)
+    monkeypatch.setattr(sink, "drain", waiting)
     before = tokenizers.get_max_threads()
     tokenizers.set_max_threads(3)
     try:

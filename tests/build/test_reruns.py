@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardsmith
-from shardsmith.build import pipeline
+from shardsmith.build import text_pipeline
 from shardsmith.storage import Location
 from tests.support import GPT2, GPT2_EOS, MATERIAL, contents, manifest, write
 
@@ -104,12 +104,12 @@ def test_the_loser_of_two_runs_on_s3_leaves_no_document_twice(s3, tmp_path, monk
         run(write(tmp_path / "old.parquet", ["a"]), f"s3://{prefix}", **options)
     screen = pipeline.screen
 
-    def overtaken(*arguments):
-        monkeypatch.setattr(pipeline, "validate_text", screen)
+    def overtaken(*arguments, **keywords):
+        monkeypatch.setattr(text_pipeline, "validate_text", screen)
         run(write(tmp_path / "winner.parquet", ["a", "b", "c"]), f"s3://{prefix}", **options)
-        return screen(*arguments)
+        return screen(*arguments, **keywords)
 
-    monkeypatch.setattr(pipeline, "validate_text", overtaken)
+    monkeypatch.setattr(text_pipeline, "validate_text", overtaken)
     with pytest.raises(shardsmith.StorageError, match="Another run has taken over"):
         run(write(tmp_path / "loser.parquet", ["a", "b"]), f"s3://{prefix}", **options)
     assert first_ids(map(s3.fs.cat_file, s3.fs.glob(f"{prefix}/shards/*.npy"))) == [A, B, C]

@@ -1,13 +1,13 @@
-"""Tiny files go through the rules together. Nothing of an output may show with which others they did."""
+"""Many tiny files give the documents, rejects and counts that each file gives in a unit of its own."""
 
 import json
 import random
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardsmith
-from shardsmith.build import coalesce
 from tests.support import (
     GPT2,
     GPT2_EOS,
@@ -21,6 +21,7 @@ from tests.support import (
     faults,
     framed,
     ids,
+    manifest,
     prose,
     rejects,
     shard_paths,
@@ -32,23 +33,16 @@ from tests.support import (
 FILES = 48
 
 
-@pytest.fixture
-def joined(monkeypatch):
-    """How many files each batch had that held several."""
-    sizes, sift = [], coalesce._sift
+def assert_same_content(one, other):
+    def content(output):
+        rows = [{**row, "input_ids": row["input_ids"].tolist(), "id": row.get("id")} for row in shardsmith.open_dataset(output)]
+        logs = [
+            [row for file in manifest(output)[name] for row in pq.read_table(output / file["path"]).to_pylist()]
+            for name in ("rejects", "repairs")
+        ]
+        return rows, logs, manifest(output)["counts"], manifest(output)["inputs"]
 
-    def noted(*arguments):
-        sizes.append(len(sifted := sift(*arguments)))
-        return sifted
-
-    monkeypatch.setattr(coalesce, "_sift", noted)
-    return sizes
-
-
-def alone(command, *arguments, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(coalesce, "_STORED_BYTES", -1)
-        return command(*arguments, **options)
+    assert content(one) == content(other)
 
 
 def odd_texts(folder):
@@ -70,30 +64,28 @@ def odd_texts(folder):
     ("name", "options"),
     [("smollm", {}), ("mistral", {"format": "megatron"}), ("gpt2", {"pad_to": 32}), ("t5", {"max_length": 20})],
 )
-def test_text_gives_the_bytes_that_it_gives_alone(tmp_path, joined, name, options):
+def test_text_gives_what_it_gives_alone(tmp_path, name, options):
     source, options = (
         odd_texts(tmp_path / "in"),
         options | {"max_document_bytes": 2000, "workers": 1, "allow_duplicates": True},
     )
     result = shardsmith.run(source, tmp_path / "a", MATERIAL / name, **options)
-    alone(shardsmith.run, source, tmp_path / "b", MATERIAL / name, **options)
-    assert sum(joined) > FILES / 2 and max(joined) > 2
+    shardsmith.run(source, tmp_path / "b", MATERIAL / name, shard_bytes=1, **options)
     assert result.rejects.keys() >= {"empty", "invalid_json", "too_large"}
-    assert contents(tmp_path / "a", "*/*") == contents(tmp_path / "b", "*/*")
+    assert_same_content(tmp_path / "a", tmp_path / "b")
 
 
-def test_each_document_and_reject_keeps_its_own_file_and_row(tmp_path, out, oracle, joined):
+def test_each_document_and_reject_keeps_its_own_file_and_row(tmp_path, out, oracle):
     texts = [prose(3, seed=number) for number in range(10, 10 + FILES)]
     for number, own in enumerate(texts):
         write(tmp_path / f"in/{number:02}.parquet", [*own[: number % 4], "", *own[number % 4 :]])
     shardsmith.run(tmp_path / "in", out, GPT2, workers=1)
-    assert sum(joined) == FILES
     assert ids(out) == framed(oracle, "gpt2", [text for own in texts for text in own], GPT2_EOS)
     assert [(row["source"], row["row"]) for row in rejects(out)] == [(f"{n:02}.parquet", n % 4) for n in range(FILES)]
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_token_rows_give_the_bytes_that_they_give_alone(tmp_path, joined, seed):
+def test_token_rows_give_what_they_give_alone(tmp_path, seed):
     seeded, source = random.Random(seed), tmp_path / "in"
     choices = [5, 6, 7, 198, LLAMA3_BOS, LLAMA3_EOS, LLAMA3_EOS, LLAMA3_PAD, LLAMA3_PAD, 200_000]
     for number in range(FILES):
@@ -108,13 +100,12 @@ def test_token_rows_give_the_bytes_that_they_give_alone(tmp_path, joined, seed):
             write_megatron(source / str(number), lists, "<i4")
     options = {"workers": 1, "input_pad_id": "none"}
     result = shardsmith.repair(source, tmp_path / "a", LLAMA3, **options)
-    alone(shardsmith.repair, source, tmp_path / "b", LLAMA3, **options)
-    assert sum(joined) > FILES / 2
+    shardsmith.repair(source, tmp_path / "b", LLAMA3, shard_bytes=1, **options)
     assert result.rejected and result.repairs.keys() >= {"bos_added", "eos_appended", "padding_stripped"}
-    assert contents(tmp_path / "a", "*/*") == contents(tmp_path / "b", "*/*")
+    assert_same_content(tmp_path / "a", tmp_path / "b")
 
 
-def test_verify_names_the_one_shard_of_another_tokenizer(tmp_path, oracle, joined):
+def test_verify_names_the_one_shard_of_another_tokenizer(tmp_path, oracle):
     for number in range(FILES):
         lists = framed(oracle, "gpt2", prose(4, seed=number), GPT2_EOS)
         if number == 17:
@@ -122,18 +113,15 @@ def test_verify_names_the_one_shard_of_another_tokenizer(tmp_path, oracle, joine
             lists[2] = [83, 71, 68, 220] * 40 + [GPT2_EOS]
         write_rows(tmp_path / f"in/{number}.parquet", lists)
     findings = faults(tmp_path / "in", GPT2, workers=1)
-    assert sum(joined) == FILES
     assert [(finding.kind, finding.shard) for finding in findings] == [("wrong_tokenizer", "17.parquet")]
 
 
-def test_one_damaged_file_costs_its_neighbours_nothing(tmp_path, out, joined):
+def test_one_damaged_file_costs_its_neighbours_nothing(tmp_path, out):
     for number in range(FILES):
         write(tmp_path / f"in/{number}.parquet", prose(2, seed=number))
-    shardsmith.run(tmp_path / "in", out, GPT2, workers=1)
+    shardsmith.run(tmp_path / "in", out, GPT2, workers=1, shard_bytes=1)
     data = bytearray((victim := shard_paths(out)[5]).read_bytes())
     data[40] ^= 1
     victim.write_bytes(data)
-    joined.clear()
     findings = faults(out, workers=1)
     assert [(finding.kind, finding.shard) for finding in findings] == [("checksum_mismatch", f"shards/{victim.name}")]
-    assert sum(joined) == FILES - 1

@@ -135,7 +135,7 @@ def test_every_command_exits_4(command, source, finished, tmp_path, out):
 
 def test_json_and_logs_hold_the_traceback_without_credentials(source, tmp_path, out):
     leak = "raise IndexError('planted s3://b/k?sig=HUSH1 HUSH-option ' + os.environ['AWS_SECRET_ACCESS_KEY'])"
-    env = injected(tmp_path, "build.unit_task:counted", leak) | {"AWS_SECRET_ACCESS_KEY": "HUSH-variable"}
+    env = injected(tmp_path, "build.sink:drain", leak) | {"AWS_SECRET_ACCESS_KEY": "HUSH-variable"}
     flags = "--json", "--log-format", "json", "--output-storage-options", "secret=HUSH-option"
     done = call(env, "run", source, "-o", out, "-t", GPT2, *flags)
     printed, logged = json.loads(done.stdout), [json.loads(line) for line in done.stderr.splitlines()][-1]
@@ -152,7 +152,7 @@ def test_a_bug_in_the_summary_or_in_a_background_thread(target, source, tmp_path
 
 def test_a_bug_in_a_helper_process(source, tmp_path, out):
     statement = "raise IndexError('planted') if 'isolation' in sys.argv[0] else MemoryError()"
-    env = injected(tmp_path, "build.unit_task:counted", statement)
+    env = injected(tmp_path, "build.sink:drain", statement)
     assert_bug(call(env, "run", source, "-o", out, "-t", GPT2))
     assert rejects(out) == []
 
@@ -165,7 +165,7 @@ def test_a_driver_without_memory_is_no_bug(source, tmp_path, out):
 @pytest.mark.parametrize(
     "target",
     [
-        "build.unit_task:counted",
+        "build.sink:drain",
         "executors.ray.actor:WorkerState.__init__",
         "executors.ray.actor:Actor._run",
         "executors.ray.actor_pool:drain",

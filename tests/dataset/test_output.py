@@ -11,7 +11,7 @@ import pytest
 import xxhash
 
 import shardsmith
-from shardsmith.build import pipeline
+from shardsmith.build import text_pipeline
 from tests.support import GPT2, GPT2_EOS, MATERIAL, cli, contents, documents, edited, ids, manifest, rows, write
 
 
@@ -140,11 +140,11 @@ def test_reordered_inputs_that_look_alike_are_not_mistaken_for_each_other(tmp_pa
 def test_a_second_run_on_a_local_output_is_turned_away(corpus, out, monkeypatch):
     screen, outcomes = pipeline.screen, []
 
-    def meanwhile(*arguments):
+    def meanwhile(*arguments, **keywords):
         outcomes.append(cli("run", corpus / "part-0.parquet", "-o", out, "-t", GPT2))
-        return screen(*arguments)
+        return screen(*arguments, **keywords)
 
-    monkeypatch.setattr(pipeline, "validate_text", meanwhile)
+    monkeypatch.setattr(text_pipeline, "validate_text", meanwhile)
     assert shardsmith.run(corpus / "part-0.parquet", out, GPT2).complete
     assert outcomes[0].returncode == 3
     assert "Another run is writing" in outcomes[0].stderr
@@ -161,11 +161,11 @@ def test_a_rerun_restores_a_damaged_tokenizer(corpus, out):
 def test_a_file_that_changes_while_it_is_read_gets_no_record(corpus, out, monkeypatch):
     screen = pipeline.screen
 
-    def touching(*arguments):
+    def touching(*arguments, **keywords):
         (corpus / "part-1.parquet").touch()
-        return screen(*arguments)
+        return screen(*arguments, **keywords)
 
-    monkeypatch.setattr(pipeline, "validate_text", touching)
+    monkeypatch.setattr(text_pipeline, "validate_text", touching)
     with pytest.raises(shardsmith.DataError, match=r"part-1\.parquet: it changed while it was read"):
         shardsmith.run(corpus, out, GPT2)
     assert not list(out.glob("records/part-1*"))

@@ -8,7 +8,7 @@ import pytest
 
 import shardsmith
 from shardsmith.audit import verify
-from shardsmith.build import job
+from shardsmith.build import text_pipeline
 from tests.support import (
     GPT2,
     GPT2_EOS,
@@ -45,14 +45,14 @@ def clean(oracle):
 @pytest.fixture
 def one_tokenizer(monkeypatch):
     """Load the tokenizer once in a test of many calls, because loading is what takes time."""
-    loaded, load = [], job.load
+    loaded, load = [], text_pipeline.load
 
     def load_once(settings):
         if not loaded:
             loaded.append(load(settings))
         return loaded[0]
 
-    for module in job, verify:
+    for module in text_pipeline, verify:
         monkeypatch.setattr(module, "load", load_once)
     monkeypatch.setattr(verify, "load_frozen", lambda output: loaded[0])
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardsmith
-from shardsmith.build import pipeline
+from shardsmith.build import text_pipeline
 from shardsmith.dataset import lease
 from shardsmith.storage import Location
 from tests.support import GPT2, MATERIAL, ROOT, cli, cli_json, contents, documents, edited, shard_paths, write
@@ -170,14 +170,14 @@ def test_a_rerun_with_nothing_new_makes_no_request_for_each_file(s3, tmp_path, m
 def test_a_run_that_another_overtakes_removes_nothing(s3, tmp_path, monkeypatch):
     url, options = f"s3://{s3.bucket()}/out", {"output_storage_options": {"endpoint_url": s3.endpoint}}
     first, second = (write(tmp_path / f"{name}.parquet", [name]) for name in "ab")
-    screen = pipeline.validate_text
+    screen = text_pipeline.validate_text
 
-    def overtaken(*arguments):
-        monkeypatch.setattr(pipeline, "validate_text", screen)
+    def overtaken(*arguments, **keywords):
+        monkeypatch.setattr(text_pipeline, "validate_text", screen)
         shardsmith.run([first, second], url, GPT2, **options)
-        return screen(*arguments)
+        return screen(*arguments, **keywords)
 
-    monkeypatch.setattr(pipeline, "validate_text", overtaken)
+    monkeypatch.setattr(text_pipeline, "validate_text", overtaken)
     with pytest.raises(shardsmith.StorageError, match="Another run has taken over"):
         shardsmith.run(first, url, GPT2, **options)
     assert shardsmith.verify(url, input_storage_options=options["output_storage_options"]).documents == 2

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from shardsmith.build.pipeline import Flow, FlowTask, Unit, report_progress
+from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
@@ -21,15 +21,15 @@ def outline(batch: Batch) -> int:
 
 
 @dataclass(frozen=True)
-class Digesting(FlowTask[tuple[str, int | None]]):
+class Digesting(PipelineTask[tuple[str, int | None]]):
     """Sums a hash of every id of each document. It gives a unit's source and sum, or None if it cannot be read."""
 
-    flow: Flow
+    pipeline: Pipeline
 
     def process(self, unit: Unit, worker: Worker) -> tuple[str, int | None]:
         total = 0
         try:
-            for _, batch, _ in report_progress(self.flow.documents(unit, Ledger(), worker), unit, worker):
+            for _, batch, _ in self.pipeline.run(unit, Ledger(), worker):
                 data, bounds = batch.ids.astype(np.int32).data, batch.offsets.tolist()
                 total += sum(xxhash.xxh3_128_intdigest(data[start:end]) for start, end in itertools.pairwise(bounds))
         except DataError:

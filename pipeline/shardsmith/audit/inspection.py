@@ -1,4 +1,4 @@
-"""The work on one unit that ends in an account of it: send it through the rules, and keep only what they say."""
+"""The sink of `verify`: it writes nothing, and keeps only statistics and what the steps entered in the ledger."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from shardsmith.audit.digesting import outline
-from shardsmith.build.coalesce import coalesce_small_files
-from shardsmith.build.pipeline import Flow, FlowTask, Unit, report_progress
+from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
 from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Entries, Ledger
@@ -21,7 +20,6 @@ from shardsmith.steps.token_columns import count_masked_padding, unpack
 # A sample is taken once this much of it is due, from the start of each chosen document.
 _SMALLEST_SAMPLE = 1 << 13
 _SAMPLE_OF_DOCUMENT = 1 << 10
-_AGREES = "reencodes_alike"
 
 
 class Occurrence(NamedTuple):
@@ -59,27 +57,19 @@ class ShardStats:
 
 
 @dataclass(frozen=True)
-class Inspection(FlowTask[ShardStats]):
-    flow: Flow
+class Inspection(PipelineTask[ShardStats]):
+    pipeline: Pipeline
     sample: int | None
     """The tokens to re-encode in each unit. None for all."""
     seed: int
     made_from_text: bool
 
-    def prepared(self, units: list[Unit], worker: Worker) -> list[Unit]:
-        return coalesce_small_files(self.flow, units, worker, self._mark_agreeing)
-
-    def _mark_agreeing(self, batch: Batch) -> Batch:
-        agrees = np.ones(len(batch), bool)
-        agrees[[row for row, _, _ in reencode.find_differences(batch, self.flow.encoder)]] = False
-        return batch.with_column(_AGREES, agrees)
-
     def process(self, unit: Unit, worker: Worker) -> ShardStats:
-        seen, ledger, encoder = ShardStats(unit.file.source), Ledger(), self.flow.encoder
+        seen, ledger, encoder = ShardStats(unit.file.source), Ledger(), self.pipeline.encoder
         random = np.random.default_rng([self.seed, xxhash.xxh32_intdigest(unit.file.source.encode()), unit.index])
         sampled = 0.0
         try:
-            for rows, batch, share in report_progress(self.flow.documents(unit, ledger, worker), unit, worker):
+            for rows, batch, share in self.pipeline.run(unit, ledger, worker):
                 self._count(seen, rows, batch, ledger)
                 if self.made_from_text and not (unit.file.is_chat or rows.has(CHAT)):
                     framing = encoder.roles.bos, encoder.roles.eos
@@ -97,7 +87,7 @@ class Inspection(FlowTask[ShardStats]):
         return seen
 
     def _count(self, seen: ShardStats, rows: Batch, batch: Batch, ledger: Ledger) -> None:
-        recipe, opener = self.flow.recipe, self.flow.encoder.roles.opener
+        recipe, opener = self.pipeline.recipe, self.pipeline.encoder.roles.opener
         stored = pc.list_value_length(rows.rows["input_ids"]).fill_null(0) if rows.has("input_ids") else rows.lengths
         later_pieces = pc.sum(pc.greater(rows.rows["piece"], 0)).as_py() if rows.has("piece") else 0
         hidden, pad = count_masked_padding(rows)
@@ -116,12 +106,10 @@ class Inspection(FlowTask[ShardStats]):
         seen.pad = pad if seen.pad is None else seen.pad
 
     def _reencode(self, seen: ShardStats, batch: Batch) -> None:
-        encoder = self.flow.encoder
+        encoder = self.pipeline.encoder
         spelled = int(encoder.vocabulary.sizes.take(batch.ids).sum())
         seen.counts.update(reencoded=len(batch.ids), reencoded_rows=len(batch), reencoded_bytes=spelled)
         seen.counts["cut_rows"] += int(np.count_nonzero(~batch.flags(STARTS)))
-        if batch.has(_AGREES) and not batch.rows[_AGREES].false_count:
-            return
         for row, count, detail in reencode.find_differences(batch, encoder):
             garbled = reencode.is_garbled(count, int(batch.lengths[row]))
             seen.counts.update(different=count, different_rows=1, garbled_rows=garbled)

@@ -1,4 +1,4 @@
-"""How `verify` reads a packed shard: as the documents that were packed, so that the usual rules apply to them."""
+"""How `verify` reads a packed shard: as the documents that were packed, so that the usual steps apply to them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.build.pipeline import Unit
-from shardsmith.build.token_steps import TokenFlow
+from shardsmith.build.pipeline import RowChunk, Unit
+from shardsmith.build.token_source import TokenSource
 from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Flags
-from shardsmith.core.ledger import Ledger
 from shardsmith.dataset.shard_reader import REPACK, ShardReader
-from shardsmith.executors.task import SERIAL, Worker
 from shardsmith.formats.base import ShardFault
 from shardsmith.shuffle.rng import is_held_out
 from shardsmith.sources.discovery import InputFile
@@ -19,17 +17,17 @@ from shardsmith.sources.layout import Part
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackedFlow(TokenFlow):
+class PackedSource(TokenSource):
     held_out: frozenset[str] = frozenset()
     """The shards that the manifest lists for validation."""
     made_from_text: bool = False
 
     def units(self, file: InputFile) -> list[Unit]:
-        """One for the whole shard, as a document's pieces may lie anywhere in it."""
+        """Make one unit of the whole shard, as a document's pieces may lie anywhere in it."""
         units = super().units(file)
         return [replace(units[0], part=Part(file.stat.size, rows=sum(unit.part.rows or 0 for unit in units)), of=1)]
 
-    def documents(self, unit: Unit, ledger: Ledger, worker: Worker = SERIAL) -> Iterator[tuple[Batch, Batch, float]]:
+    def read(self, unit: Unit) -> Iterator[RowChunk]:
         contents = ShardReader.checked(unit.file, self.recipe)
         left = count = (
             np.count_nonzero(contents.provenance["piece"].to_numpy() == 0)
@@ -44,8 +42,9 @@ class PackedFlow(TokenFlow):
             for chat in np.unique(is_chat).tolist():
                 rows = documents if (is_chat == chat).all() else documents.take(np.flatnonzero(is_chat == chat))
                 left -= len(rows)
-                batch = self.apply(rows, replace(unit, file=replace(unit.file, is_chat=chat)), ledger)
-                yield rows.with_column(CHAT, np.ones(len(rows), bool)) if chat else rows, batch, 1 - left / count
+                if chat:
+                    rows = rows.with_column(CHAT, np.ones(len(rows), bool))
+                yield RowChunk(replace(unit, file=replace(unit.file, is_chat=chat)), rows, 1 - left / count)
 
     def _check(self, documents: Batch, is_val: bool) -> None:
         def refuse(kind: str, fault: str, wrong: Flags) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from shardsmith.audit.digesting import Digesting
 from shardsmith.audit.inspection import ShardStats
-from shardsmith.build.pipeline import Flow, Unit
+from shardsmith.build.pipeline import Pipeline, Unit
 from shardsmith.core.results import Finding
 from shardsmith.executors.selection import Executors
 
 
 def find_copies(
-    shards: Mapping[str, tuple[Unit, ShardStats]], units: list[Unit], flow: Flow, executors: Executors
+    shards: Mapping[str, tuple[Unit, ShardStats]], units: list[Unit], pipeline: Pipeline, executors: Executors
 ) -> Iterator[Finding]:
     """Only shards whose outlines agree are read a second time, to compare every id."""
     yield from _find_merged(shards)
@@ -25,7 +25,9 @@ def find_copies(
     if not suspects:
         return
     sums: dict[str, list[int | None]] = defaultdict(list)
-    for source, total in executors.run("Comparing", Digesting(flow), [u for u in units if u.file.source in suspects]):
+    for source, total in executors.run(
+        "Comparing", Digesting(pipeline), [u for u in units if u.file.source in suspects]
+    ):
         sums[source].append(total)
     originals: dict[int, str] = {}
     for source in shards:

@@ -1,7 +1,8 @@
-"""`verify`: send anyone's shards through the rules of `repair`, write nothing, and report what it would do."""
+"""`verify`: send anyone's shards through the steps of `repair`, write nothing, and report what it would do."""
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import attrs
@@ -10,12 +11,13 @@ import msgspec
 from shardsmith.audit.findings import Judge, finding_of
 from shardsmith.audit.inspection import Inspection, ShardStats
 from shardsmith.audit.origins import OriginCheck
-from shardsmith.audit.packed_source import PackedFlow
+from shardsmith.audit.packed_source import PackedSource
 from shardsmith.audit.shard_copies import find_copies
 from shardsmith.build.conversations import notes_on_masks
 from shardsmith.build.inputs import list_sources, skip_non_token_files
-from shardsmith.build.pipeline import Flow, Unit
-from shardsmith.build.token_steps import TokenFlow
+from shardsmith.build.pipeline import Pipeline, Source, Unit
+from shardsmith.build.token_source import TokenSource
+from shardsmith.build.token_steps import token_steps
 from shardsmith.chat.stored import usable_chat
 from shardsmith.config.command_line import command_line
 from shardsmith.config.commands import RepairConfig, VerifyConfig
@@ -79,10 +81,10 @@ def _verify_foreign(config: VerifyConfig, report: Verification) -> None:
         )
     encoder = load(config)
     recipe = Recipe.of(config, {}, encoder.spec.special, "int32")
-    flow = TokenFlow.of(encoder, recipe, config, config.text_column)
-    files, bystanders = skip_non_token_files(files, flow.wanted)
+    source = TokenSource.of(encoder, recipe, config)
+    files, bystanders = skip_non_token_files(files, source.options)
     report.ignored_files = ignored + bystanders
-    _inspect(files, flow, config, report, None)
+    _inspect(files, source, config, report, None)
     if not (report.tokens or report.findings):
         report.findings.append(Finding(kind="no_tokens", cause="there is no document", remedy="Check the path."))
 
@@ -97,17 +99,20 @@ def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verificati
     recipe = msgspec.structs.replace(
         manifest.recipe,
         text_column=None,
+        filters=msgspec.UNSET,
         token_rows=TokenRows(noncanonical=config.noncanonical or stated.noncanonical),
         # A document at the limit has grown by its BOS and EOS, and a padded row by more.
         max_document_bytes=1 << 31,
     )
     shards = [shard for shard in manifest.shards if all(map(output.has, shard.files))]
-    flow = TokenFlow.of(encoder, recipe, original_config(manifest, config))
+    source = TokenSource.of(encoder, recipe, attrs.evolve(original_config(manifest, config), text_column=None))
     if recipe.packing:
         held_out = frozenset(shard.path for shard in manifest.shards if shard.split == "val")
         from_text = manifest.recipe.token_rows is None
-        flow = PackedFlow(encoder, recipe, turn_rules=flow.turn_rules, held_out=held_out, made_from_text=from_text)
-    seen = _inspect(list(map(output.input, shards)), flow, config, report, output)
+        source = PackedSource(
+            source.options, encoder, recipe, source.turn_rules, held_out=held_out, made_from_text=from_text
+        )
+    seen = _inspect(list(map(output.input, shards)), source, config, report, output)
     faulty = {finding.shard for finding in report.findings}
     for shard in shards:
         if shard.path not in faulty:
@@ -187,21 +192,22 @@ def _miscounts(shard: Shard, unit: Unit, seen: ShardStats, recipe: Recipe) -> It
 
 def _inspect(
     files: list[InputFile],
-    flow: TokenFlow,
+    source: TokenSource,
     config: VerifyConfig,
     report: Verification,
     ours: DatasetReader | None,
 ) -> dict[str, tuple[Unit, ShardStats]]:
-    encoder = flow.encoder
+    encoder = source.encoder
+    pipeline = Pipeline(source, partial(token_steps, source, trusts_our_shards=True), encoder, source.recipe)
     expected = model_config.read_model(config.model_config) if config.model_config else None
     report.tokenizer, report.special_tokens, report.shards = encoder.spec.name, encoder.spec.special, len(files)
-    probed = for_each(lambda file: _units(flow, file), files, (file.location for file in files))
+    probed = for_each(lambda file: _units(source, file), files, (file.location for file in files))
     units = [unit for outcome in probed if isinstance(outcome, list) for unit in outcome]
     if probed and not ours and all(isinstance(outcome, ColumnError) for outcome in probed):
         raise ConfigError(f"Cannot use {files[0].location}: {probed[0]}")
 
     sample = None if config.deep else max(_SAMPLE_TOKENS // max(len(units), 1), _SAMPLE_OF_UNIT)
-    task = Inspection(flow, sample, config.seed, ours is not None and ours.manifest.recipe.token_rows is None)
+    task = Inspection(pipeline, sample, config.seed, ours is not None and ours.manifest.recipe.token_rows is None)
     executors = Executors(config, config.inputs)
     executors.check(units)
     shards = {unit.file.source: (unit, ShardStats(unit.file.source)) for unit in units if not unit.index}
@@ -209,14 +215,14 @@ def _inspect(
         shards[seen.source][1].add(seen)
 
     report.formats = sorted({unit.layout.kind for unit, _ in shards.values()})
-    repair = REPACK if flow.recipe.packing else _repair_command(config, [f for f in files if f.stat.size], ours)
+    repair = REPACK if source.recipe.packing else _repair_command(config, [f for f in files if f.stat.size], ours)
     for file, outcome in zip(files, probed, strict=True):
         if isinstance(outcome, DataError):
             report.findings.append(finding_of(file.source, outcome, repair))
-    findings, notes = Judge(list(shards.values()), encoder, flow.stated, repair, ours is not None).verdict()
+    findings, notes = Judge(list(shards.values()), encoder, source.stated, repair, ours is not None).verdict()
     report.findings += findings
     if not (ours or config.allow_duplicates):
-        report.findings += find_copies(shards, units, flow, executors)
+        report.findings += find_copies(shards, units, pipeline, executors)
     report.notes += encoder.spec.notes + notes
 
     whole = ShardStats("")
@@ -240,10 +246,10 @@ def _repair_command(config: VerifyConfig, files: list[InputFile], ours: DatasetR
     return command_line("repair", RepairConfig.take_from(config, **changes), names)
 
 
-def _units(flow: Flow, file: InputFile) -> list[Unit] | DataError:
+def _units(source: Source, file: InputFile) -> list[Unit] | DataError:
     try:
         try:
-            return flow.units(file)
+            return source.units(file)
         except DataError:
             # For a shard of ours, that is the cause behind whatever else is wrong.
             check_sums(file)

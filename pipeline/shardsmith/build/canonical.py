@@ -1,46 +1,29 @@
-"""What `repair` does beyond the rules of `verify`: it writes no ids that are not the tokenizer's own."""
+"""The step that `repair` adds to those of `verify`, so that it writes no ids that are not the tokenizer's own."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
 
 import numpy as np
-import pyarrow.compute as pc
 
 from shardsmith.build.pipeline import Unit
-from shardsmith.build.token_steps import TokenFlow
-from shardsmith.core.batch import ENDS, STARTS, Batch, Flags
+from shardsmith.build.token_source import TokenSource
+from shardsmith.core.batch import ENDS, STARTS, Batch
 from shardsmith.core.ledger import Ledger
 from shardsmith.formats.base import ShardFault
-from shardsmith.sources.discovery import InputFile
 from shardsmith.steps import reencode
 from shardsmith.tokenizer.encoder import Encoder
 
 # Encoding every id again takes three times as long as the rest of a repair. These sizes bound that cost.
-_SMALL_JOB_BYTES = 16 << 20
+SMALL_JOB_BYTES = 16 << 20
 _SMALL_FILE_BYTES = 256 << 10
 _FEWEST_LOSSY_ROWS = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class RepairFlow(TokenFlow):
-    is_small_job: bool = False
-    trusts_our_shards: ClassVar[bool] = False
-
-    def sized_for(self, files: Sequence[InputFile]) -> Self:
-        return replace(self, is_small_job=sum(file.stat.size for file in files) <= _SMALL_JOB_BYTES)
-
-    def apply(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
-        return check_canonical(super().apply(rows, unit, ledger), self, unit, ledger, self.is_small_job)
-
-
-def check_canonical(batch: Batch, flow: TokenFlow, unit: Unit, ledger: Ledger, whole: bool = False) -> Batch:
+def check_canonical(batch: Batch, source: TokenSource, unit: Unit, ledger: Ledger, whole: bool = False) -> Batch:
     """Fail the file if its ids do not come back when they are decoded and encoded again.
 
     In a large file, short windows are tried first, and the whole batch only if one of them differs.
     """
-    encoder, choice = flow.encoder, flow.stated.noncanonical
+    encoder, choice = source.encoder, source.stated.noncanonical
     if choice == "keep" or not len(batch.ids):
         return batch
     if choice == "drop":
@@ -53,22 +36,18 @@ def check_canonical(batch: Batch, flow: TokenFlow, unit: Unit, ledger: Ledger, w
     is_whole_file = unit.file.stat.size <= _SMALL_FILE_BYTES or (unit.conventions and unit.conventions.is_complete)
     if not (is_whole_file or len(different) >= _FEWEST_LOSSY_ROWS or encoder.is_lossless):
         different = [each for each in different if reencode.is_garbled(each.tokens, int(batch.lengths[each.row]))]
-    # A batch may hold several tiny files, and each is judged by itself.
-    sources = batch.rows["source"]
-    for source in dict.fromkeys(sources[each.row].as_py() for each in different):
-        own = np.array(pc.equal(sources, source))
-        _refuse_if_many(batch, own, [each for each in different if own[each.row]], encoder)
+    _refuse_if_many(batch, different, encoder)
     return batch
 
 
-def _refuse_if_many(batch: Batch, own: Flags, different: list[reencode.Difference], encoder: Encoder) -> None:
-    rows = int(own.sum())
-    counts = Counter(reencoded=int(batch.lengths[own].sum()), reencoded_rows=rows, different_rows=len(different))
+def _refuse_if_many(batch: Batch, different: list[reencode.Difference], encoder: Encoder) -> None:
+    rows = len(batch)
+    counts = Counter(reencoded=len(batch.ids), reencoded_rows=rows, different_rows=len(different))
     for row, tokens, _ in different:
         counts.update(different=tokens, garbled_rows=reencode.is_garbled(tokens, int(batch.lengths[row])))
-    is_closed = batch.flags(ENDS)[own].any() or encoder.roles.eos in batch.ids
-    windows = 2 * np.count_nonzero(~batch.flags(STARTS)[own]) > rows and not is_closed
-    if reencode.shows_other_tokenizer(counts, encoder.is_lossless, bool(windows)):
+    is_closed = batch.flags(ENDS).any() or encoder.roles.eos in batch.ids
+    windows = 2 * np.count_nonzero(~batch.flags(STARTS)) > rows and not is_closed
+    if different and reencode.shows_other_tokenizer(counts, encoder.is_lossless, bool(windows)):
         worst = max(different, key=lambda each: each.tokens)
         row = batch.rows["row"][worst.row].as_py()
         raise ShardFault(

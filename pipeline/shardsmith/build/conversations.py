@@ -1,14 +1,16 @@
-"""Ready a run for conversations, or refuse it before any work."""
+"""Prepare a run for conversations, or refuse it before any work."""
 
 import shlex
 from dataclasses import replace
+from functools import partial
 
 import attrs
 import msgspec
 
-from shardsmith.build.pipeline import Flow
+from shardsmith.build.pipeline import Pipeline
 from shardsmith.build.plan import Plan
-from shardsmith.build.unit_task import formats_with_masks
+from shardsmith.build.sink import formats_with_masks
+from shardsmith.build.text_pipeline import text_steps
 from shardsmith.chat.encoder import ChatEncoder
 from shardsmith.chat.setup import find_chat
 from shardsmith.chat.spec import Chat
@@ -34,17 +36,17 @@ _SETTINGS = {
 }
 
 
-def with_chat(flow: Flow, plan: Plan, config: WriteConfig, output: Location) -> tuple[Flow, Chat | None]:
-    """Also gives the template that the output is to keep, if that is not simply the tokenizer's."""
+def with_chat(pipeline: Pipeline, plan: Plan, config: WriteConfig, output: Location) -> tuple[Pipeline, Chat | None]:
+    """Add a chat encoder if any input holds conversations. Return the pipeline, and the template to store."""
     earlier = plan.finished.chats
     first = next((unit for unit in plan.units if unit.layout.columns.needs_template), None)
     if not (first or earlier):
-        return flow, find_chat(flow.encoder, config) if config.chat_template else None
-    chat = find_chat(flow.encoder, config)
-    flow = for_conversations(flow, chat, str(first.file.location if first else output))
+        return pipeline, find_chat(pipeline.encoder, config) if config.chat_template else None
+    chat = find_chat(pipeline.encoder, config)
+    pipeline = for_conversations(pipeline, chat, str(first.file.location if first else output))
     assert chat
     refuse_another_template(earlier, chat, output, command_line("run", attrs.evolve(config, dry_run=False)))
-    return flow, chat
+    return pipeline, chat
 
 
 def refuse_another_template(earlier: set[ChatRecipe], chat: Chat, output: Location, redo: str | None = None) -> None:
@@ -82,25 +84,25 @@ def notes_on_masks(output: DatasetReader, encoder: Encoder, config: TokenizerCon
     ]
 
 
-def for_conversations(flow: Flow, chat: Chat | None, where: str) -> Flow:
+def for_conversations(pipeline: Pipeline, chat: Chat | None, where: str) -> Pipeline:
     if chat is None:
         raise ConfigError(
-            f"{where} holds conversations, but {flow.encoder.spec.name} has no chat template. "
+            f"{where} holds conversations, but {pipeline.encoder.spec.name} has no chat template. "
             "Give one with --chat-template; `none` joins prompt and completion as they are, and adds EOS."
         )
-    kind = FORMATS[flow.recipe.format]
+    kind = FORMATS[pipeline.recipe.format]
     if not kind.holds_mask and chat.recipe.train_on != "all":
         raise ConfigError(
             f"The {kind.name} format holds no loss mask, so the user's turns would be trained too. "
             f"Add --train-on all if that is meant, or choose another --format: {formats_with_masks()}."
         )
-    encoder = ChatEncoder(chat, flow.encoder)
+    encoder = ChatEncoder(chat, pipeline.encoder)
     sample, fault = encoder.encode_sample({"prompt": "Hi!", "completion": "Hello."})
     if fault:
         raise ConfigError(
             f"The chat template ({chat.origin}) fails on a plain conversation: {fault}. "
             "Give another with --chat-template."
         )
-    if kind.scans_for_eos and flow.recipe.eos_id in sample.ids[:-1]:
+    if kind.scans_for_eos and pipeline.recipe.eos_id in sample.ids[:-1]:
         raise ConfigError(f"With this template, every row is {SPLIT_BY_EOS}")
-    return replace(flow, chat=encoder)
+    return replace(pipeline, steps=partial(text_steps, pipeline.encoder, pipeline.recipe, encoder), chat=chat)

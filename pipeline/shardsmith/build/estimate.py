@@ -1,9 +1,10 @@
-"""A dry run's figures: send the first batch of a few units through the real flow, and scale up."""
+"""A dry run's figures: send the first batch of a few units through the real pipeline, and scale up."""
 
+import math
 import tempfile
 
 from shardsmith.build.pipeline import Unit
-from shardsmith.build.unit_task import Job
+from shardsmith.build.sink import WriteTask
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.results import Estimate
@@ -13,15 +14,15 @@ from shardsmith.storage import Location
 _UNITS = 12
 
 
-def estimate(job: Job, units: list[Unit]) -> Estimate:
+def estimate(task: WriteTask, units: list[Unit]) -> Estimate:
     size = sum(unit.part.size for unit in units)
     sampled = 0.0
     ledger = Ledger()
     rows = tokens = shard_bytes = 0
     with tempfile.TemporaryDirectory() as scratch:
-        for unit in units[:: -(-len(units) // _UNITS) or 1]:
+        for unit in units[:: max(math.ceil(len(units) / _UNITS), 1)]:
             try:
-                share, unit_rows, writer = _sample(job, unit, Location.of(scratch), ledger)
+                share, unit_rows, writer = _sample(task, unit, Location.of(scratch), ledger)
             except DataError:
                 continue
             sampled += share * unit.part.size
@@ -35,10 +36,10 @@ def estimate(job: Job, units: list[Unit]) -> Estimate:
     return Estimate(len(units), size, rows, round(tokens * scale), round(shard_bytes * scale), rejects)
 
 
-def _sample(job: Job, unit: Unit, scratch: Location, ledger: Ledger) -> tuple[float, int, UnitWriter]:
+def _sample(task: WriteTask, unit: Unit, scratch: Location, ledger: Ledger) -> tuple[float, int, UnitWriter]:
     share, rows = 1.0, 0
-    with UnitWriter(scratch, unit.file.source, job.spec, ledger) as writer:
-        if first := next(job.flow.documents(unit, ledger), None):
+    with UnitWriter(scratch, unit.file.source, task.spec, ledger) as writer:
+        if first := next(task.pipeline.run(unit, ledger), None):
             read, batch, share = first
             rows = len(read)
             writer.write(batch)

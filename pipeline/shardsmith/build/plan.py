@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from shardsmith.build.pipeline import Flow, Unit
+from shardsmith.build.pipeline import Source, Unit
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.dataset.budget import Account
 from shardsmith.dataset.catalog import Records
@@ -35,16 +35,18 @@ def absent(listed: Input, near: Location, fingerprint: str) -> InputFile:
     return replace(file, root=listed.root, prefix=listed.prefix)
 
 
-def missing_inputs(files: list[InputFile], store: DatasetWriter) -> list[InputFile]:
+def missing_inputs(files: list[InputFile], writer: DatasetWriter) -> list[InputFile]:
     present = {file.source for file in files}
-    committed = store.manifest.inputs if store.manifest else []
+    committed = writer.manifest.inputs if writer.manifest else []
     return [
-        replace(absent(old, store.folder, old.fingerprint), root=None) for old in committed if old.source not in present
+        replace(absent(old, writer.folder, old.fingerprint), root=None)
+        for old in committed
+        if old.source not in present
     ]
 
 
-def make_plan(files: list[InputFile], store: DatasetWriter, flow: Flow, prune: bool) -> Plan:
-    committed = store.manifest.inputs if store.manifest else []
+def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, prune: bool) -> Plan:
+    committed = writer.manifest.inputs if writer.manifest else []
     order = {file.source: index for index, file in enumerate(files)}
     displaced = displaced_sources(files, committed)
     plan = Plan(Records(order))
@@ -58,7 +60,7 @@ def make_plan(files: list[InputFile], store: DatasetWriter, flow: Flow, prune: b
     done, parts = [0] * len(files), [-1] * len(files)
     edited = set(plan.changed) - displaced
     earlier, old_versions = Records(order), {old.source: old.fingerprint for old in committed if old.source in edited}
-    for record in store.records():
+    for record in writer.records():
         if old_versions.get(record.source) == record.fingerprint:
             earlier.add(record)
         if (index := order.get(record.source)) is None:
@@ -67,20 +69,20 @@ def make_plan(files: list[InputFile], store: DatasetWriter, flow: Flow, prune: b
             record.fingerprint == files[index].fingerprint
             and record.source not in displaced
             and not done[index] >> record.part & 1
-            and store.is_whole(record)
+            and writer.is_whole(record)
         ):
             plan.finished.add(record)
             done[index] |= 1 << record.part
             parts[index] = record.parts
     plan.gone = sorted(gone)
-    plan.accepted = {source: earlier.account(source) for source in earlier.by_source}
+    plan.accepted = {name: earlier.account(name) for name in earlier.by_source}
     if not prune:
-        refuse_losses(displaced, plan.gone, store)
+        refuse_losses(displaced, plan.gone, writer)
     pending = [file for file, bits, count in zip(files, done, parts, strict=True) if bits.bit_count() != count]
 
     def units_of(file: InputFile) -> list[Unit] | DataError:
         try:
-            return [unit for unit in flow.units(file) if not done[order[file.source]] >> unit.index & 1]
+            return [unit for unit in source.units(file) if not done[order[file.source]] >> unit.index & 1]
         except DataError as error:
             return error
 
@@ -109,16 +111,16 @@ def displaced_sources(files: list[InputFile], committed: list[Input]) -> set[str
     return {old.source for (_, old), tail in zip(moved, tails, strict=True) if tail != old.tail}
 
 
-def refuse_losses(displaced: set[str], gone: list[str], store: DatasetWriter) -> None:
+def refuse_losses(displaced: set[str], gone: list[str], writer: DatasetWriter) -> None:
     """A wrong glob or folder must not cost finished shards."""
     if displaced:
         raise ConfigError(
-            f"{store.folder} holds the shards of other files named {some_of(sorted(displaced), 5)}. To add inputs, "
+            f"{writer.folder} holds the shards of other files named {some_of(sorted(displaced), 5)}. To add inputs, "
             "list the earlier ones first, in their earlier order. To replace their shards, add --prune."
         )
     if gone:
         raise ConfigError(
-            f"{store.folder} holds the shards of {len(gone):,} file(s) that are no longer among the inputs: "
+            f"{writer.folder} holds the shards of {len(gone):,} file(s) that are no longer among the inputs: "
             f"{some_of(gone, 5)}. List those inputs again; or add --prune to remove their shards, "
             "or --keep-missing to keep them, which doubles whatever was only renamed."
         )

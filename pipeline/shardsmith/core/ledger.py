@@ -31,7 +31,7 @@ _WEIGHED = pa.schema([*REJECT_SCHEMA, pa.field(LINE_BYTES, pa.int64()), pa.field
 IGNORED_KEY = "ignored key "
 """A remark whose name starts so names a key that a row's messages have, and that nothing reads."""
 _MOST_KEYS = 50
-_EXCERPT_BYTES = 200
+EXCERPT_BYTES = 200
 _EXCERPT_IDS = 24
 
 
@@ -52,7 +52,7 @@ class Entries(NamedTuple):
     weighed: pa.Table | None
     """The rejects in input order, with their `LINE_BYTES` and `LINE_ROWS`."""
     repairs: dict[str, Offsets]
-    """Name -> row numbers."""
+    """The numbers of the rows that have each repair."""
     remarks: dict[str, Offsets]
 
     @property
@@ -61,24 +61,24 @@ class Entries(NamedTuple):
 
 
 class Ledger:
-    """Rules drop and repair rows only through a ledger, so no row goes unaccounted."""
+    """Steps drop, filter and repair rows only through a ledger, so no row goes unaccounted."""
 
     def __init__(self) -> None:
         self.rejects: Counter[str] = Counter()
         self.repairs: Counter[str] = Counter()
         self.remarks: Counter[str] = Counter()
         self.carried: Counter[str] = Counter()
-        """Totals that no batch shows."""
+        """Totals that the kept documents do not show, such as the `filtered` rows."""
         self.loss = Loss()
-        """Of the rejects that have been settled."""
+        """What the settled rejects held."""
         self.spelling: Callable[[str], str] = str
-        """Turns the text that rules see into the text that people know."""
+        """Turns the text that steps see into the text that people know."""
         self._dropped: list[pa.RecordBatch] = []
         self._repaired: dict[str, list[Offsets]] = {}
         self._remarked: dict[str, list[Offsets]] = {}
 
     def drop(self, batch: Batch, reason: str, details: Mapping[int, str]) -> Batch:
-        """The batch without the rows that `details` has a sentence for."""
+        """Reject each row for which `details` has a sentence, and return the others."""
         if not details:
             return batch
         indices = list(details)
@@ -106,6 +106,11 @@ class Ledger:
             batch = self.drop(batch, reason, {int(places[row]): text for row, text in details.items() if not gone[row]})
             gone[list(details)] = True
         return batch
+
+    def filter(self, batch: Batch, keep: Flags) -> Batch:
+        """Leave rows out on purpose. They are counted, but they are no rejects."""
+        self.carried["filtered"] += len(batch) - int(np.count_nonzero(keep))
+        return batch if keep.all() else batch.filter(keep)
 
     def repaired(self, batch: Batch, name: str, rows: Flags) -> None:
         _enter(self._repaired, batch, name, rows)
@@ -143,21 +148,6 @@ class Ledger:
             for name, rows in theirs.items():
                 mine.setdefault(name, []).extend(rows)
 
-    @classmethod
-    def of_rows(cls, entries: Entries, start: int, stop: int) -> "Ledger":
-        """One that holds the entries of these rows, numbered from 0."""
-
-        def own(book: dict[str, Offsets]) -> dict[str, list[Offsets]]:
-            return {name: [rows[slice(*rows.searchsorted([start, stop]))] - start] for name, rows in book.items()}
-
-        ledger = cls()
-        ledger._repaired, ledger._remarked = own(entries.repairs), own(entries.remarks)
-        if (rejects := entries.weighed) is not None:
-            first, last = (rows := rejects["row"].to_numpy()).searchsorted([start, stop])
-            place = REJECT_SCHEMA.get_field_index("row")
-            ledger.carry(rejects[first:last].set_column(place, "row", pa.array(rows[first:last] - start)))
-        return ledger
-
     def settle(self) -> Entries:
         """Count and hand over what was entered since the last call. A rejected row has no repairs."""
         rejects = pa.Table.from_batches(self._dropped).sort_by("row") if self._dropped else None
@@ -185,7 +175,7 @@ def _weights(rows: pa.RecordBatch, lengths: Offsets) -> list[pa.Array]:
 def _excerpts(texts: pa.Array) -> Sequence[str | None]:
     data, starts = raw_bytes(texts.cast(pa.large_binary()))
     spans = zip(itertools.pairwise(starts), texts.is_valid().to_pylist(), strict=True)
-    return [str(data[a:b][:_EXCERPT_BYTES].data, "utf-8", "replace") if valid else None for (a, b), valid in spans]
+    return [str(data[a:b][:EXCERPT_BYTES].data, "utf-8", "replace") if valid else None for (a, b), valid in spans]
 
 
 def _enter(book: dict[str, list[Offsets]], batch: Batch, name: str, rows: Flags) -> None:
@@ -196,7 +186,7 @@ def _enter(book: dict[str, list[Offsets]], batch: Batch, name: str, rows: Flags)
 def _of_kept(book: dict[str, list[Offsets]], rejects: pa.Table | None) -> dict[str, Offsets]:
     kept = {}
     for name, parts in sorted(book.items()):
-        # Two rules, or two pieces of a document, may enter one row under the same name.
+        # Two steps, or two pieces of a document, may enter one row under the same name.
         rows = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
         rows = rows[np.diff(rows, prepend=-1) > 0]
         if len(rows := rows if rejects is None else rows[~np.isin(rows, rejects["row"].to_numpy())]):

@@ -1,4 +1,4 @@
-"""An output folder as the driver sees it: claim it, find what is finished, commit."""
+"""The writer of an output, on the driver: it claims the folder, finds what is finished, and commits."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -55,7 +55,7 @@ class Committed(ManifestHeader, kw_only=True):
 
 
 class DatasetWriter:
-    """Opening a store reads, and refuses another recipe. It writes nothing."""
+    """Making a writer only reads the folder, and refuses an output of another recipe."""
 
     def __init__(self, folder: Location, recipe: Recipe, *, read_only: bool = False) -> None:
         self.folder = folder
@@ -94,6 +94,10 @@ class DatasetWriter:
 
         return Listing(sizes())
 
+    def refresh(self) -> None:
+        """List the folder again, to see what the workers have published."""
+        self._files = self._list()
+
     def _has(self, path: str) -> bool:
         return self._files.size(path) is not None
 
@@ -117,7 +121,7 @@ class DatasetWriter:
             raise DataError(f"{self.folder / path} is damaged ({error}). Restore it, or use a new output.") from None
 
     def _decode_if_sound(self, path: str, data: bytes | None, kind: type[_Kind]) -> _Kind | None:
-        """For files that a run can make again."""
+        """Take a damaged file for a missing one, since a run can make it again."""
         try:
             return self._decode(path, data, kind)
         except DataError:

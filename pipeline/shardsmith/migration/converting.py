@@ -1,7 +1,8 @@
 """`repair --from-tokenizer`: mend token rows under the tokenizer that made them, then give them the new one's ids."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import attrs
 import msgspec
@@ -10,8 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.build.canonical import check_canonical
-from shardsmith.build.pipeline import Flow, Unit
-from shardsmith.build.token_steps import TokenFlow
+from shardsmith.build.pipeline import Pipeline, Unit
+from shardsmith.build.text_pipeline import load_recipe
+from shardsmith.build.token_source import TokenSource
+from shardsmith.build.token_steps import token_steps
 from shardsmith.config.commands import RepairConfig
 from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order, offsets_of
 from shardsmith.core.digests import digest
@@ -20,42 +23,49 @@ from shardsmith.core.ledger import Ledger
 from shardsmith.migration.affected import AffectedRowFinder
 from shardsmith.migration.change import Change, compare
 from shardsmith.migration.decoding import decode_ids, drop_unknown
-from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.layout import ReadOptions
-from shardsmith.steps import tokens
+from shardsmith.steps import Step, tokens
 from shardsmith.steps.roundtrip import check_roundtrip
 from shardsmith.steps.text import decode_utf8
+from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.loading import load
 
 
-def converting(flow: Flow, config: RepairConfig) -> Flow:
+def conversion_pipeline(config: RepairConfig) -> Pipeline:
+    new, recipe = load_recipe(config)
     own = attrs.evolve(config, tokenizer=config.from_tokenizer, bos=None, eos=None, pad=None, chat_template=None)
     old = load(own)
-    roles = old.roles
-    recipe = msgspec.structs.replace(flow.recipe, bos_id=roles.bos, eos_id=roles.eos, pad_id=roles.pad, pad_to=None)
+    roles, change = old.roles, compare(old, new)
+    old_recipe = msgspec.structs.replace(recipe, bos_id=roles.bos, eos_id=roles.eos, pad_id=roles.pad, pad_to=None)
+    loses_text = (change.everything or change.is_partial) and old.backend.canonical_spec().pipeline["normalizer"]
+    source = (_SourceWithText if loses_text and not config.accept_decoded else TokenSource).of(old, old_recipe, own)
     origin = digest(msgspec.json.encode([old.backend.identity(), roles.bos, roles.eos], order="sorted"))
-    return ConvertingFlow(
-        flow.encoder,
-        msgspec.structs.replace(flow.recipe, converted_from=origin),
-        old=TokenFlow.of(old, recipe, own, flow.text_column),
-        change=compare(old, flow.encoder),
-        accept_decoded=config.accept_decoded,
-    )
+    recipe = msgspec.structs.replace(recipe, converted_from=origin)
+    return Pipeline(source, _Conversion(source, new, change).steps, new, recipe)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ConvertingFlow(Flow):
-    old: TokenFlow
+class _SourceWithText(TokenSource):
+    """Token rows that must come with their text, because their ids do not give it back."""
+
+    def check(self, units: Sequence[Unit]) -> None:
+        if unit := next((unit for unit in units if not unit.layout.columns.text), None):
+            raise ConfigError(
+                f"{self.encoder.spec.name} normalizes text, so the ids of {unit.file.location} may not decode to the "
+                "original. Tokenize that with `shardsmith run`, or add --accept-decoded to use what they decode to."
+            )
+        super().check(units)
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    old: TokenSource
+    encoder: Encoder
     change: Change
-    accept_decoded: bool
 
-    @property
-    def reader(self) -> Flow:
-        return self.old
-
-    @cached_property
-    def wanted(self) -> ReadOptions:
-        return self.old.wanted
+    def steps(self, unit: Unit) -> list[Step]:
+        steps, vocabulary = token_steps(self.old, unit, trusts_our_shards=True), self.encoder.vocabulary
+        if not unit.file.checksums:
+            steps.append(partial(check_canonical, source=self.old, unit=unit))
+        return [*steps, self._convert, partial(tokens.check_range, size=vocabulary.size, gaps=vocabulary.gaps)]
 
     @cached_property
     def _finder(self) -> AffectedRowFinder:
@@ -76,20 +86,8 @@ class ConvertingFlow(Flow):
         table[was.eos] = now.eos
         return table
 
-    def units(self, file: InputFile) -> list[Unit]:
-        units = self.old.units(file)
-        decodes = (self.change.everything or self.change.is_partial) and not units[0].layout.columns.text
-        if decodes and not self.accept_decoded and self.old.encoder.backend.canonical_spec().pipeline["normalizer"]:
-            raise ConfigError(
-                f"{self.old.encoder.spec.name} normalizes text, so the ids of {file.location} may not decode to the "
-                "original. Tokenize that with `shardsmith run`, or add --accept-decoded to use what they decode to."
-            )
-        return units
-
-    def apply(self, rows: Batch, unit: Unit, ledger: Ledger) -> Batch:
-        batch, was, now = self.old.apply(rows, unit, ledger), self.old.encoder.roles, self.encoder.roles
-        if not unit.file.checksums:
-            batch = check_canonical(batch, self.old, unit, ledger)
+    def _convert(self, batch: Batch, ledger: Ledger) -> Batch:
+        was, now = self.old.encoder.roles, self.encoder.roles
         # Each tokenizer has its own BOS, or none.
         opened = batch.flags(STARTS) & (batch.firsts == (-1 if was.bos is None else was.bos)) & (batch.lengths > 1)
         batch = batch.trim(opened.astype(np.int64), np.zeros(len(batch), np.int64))
@@ -108,9 +106,7 @@ class ConvertingFlow(Flow):
                 opens = part.flags(STARTS) & (part.flags("opened") | ~part.flags(CHAT, False))
                 ledger.repaired(part, "bos_added", opens & ~part.flags("opened"))
                 parts[at] = tokens.add_edges(part, np.column_stack([opens, np.zeros_like(opens)]), (now.bos, now.eos))
-        return tokens.check_range(
-            in_row_order(parts), self.encoder.vocabulary.size, self.encoder.vocabulary.gaps, ledger
-        )
+        return in_row_order(parts)
 
     def _encode_again(self, batch: Batch, ledger: Ledger) -> Batch:
         """Text is encoded in stretches, between special tokens and changes of the loss mask, so both stay in place."""

@@ -1,29 +1,31 @@
-"""The work on one unit of a migration. What holds as it is gets copied, and never read."""
+"""The sink of a migration. Shards that hold as they are get copied, and are never read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import msgspec
 
-from shardsmith.build.pipeline import Flow, Unit
-from shardsmith.build.unit_task import Job, Unreadable
+from shardsmith.build.pipeline import Unit
+from shardsmith.build.sink import WriteTask
 from shardsmith.core.digests import checksum
 from shardsmith.dataset.schema import Record, Shard, StoredFile
-from shardsmith.dataset.shard_writer import destination, publish_record
+from shardsmith.dataset.shard_writer import destination
 from shardsmith.executors.task import Worker
 from shardsmith.formats import FORMATS
-from shardsmith.formats.base import ShardSpec
-from shardsmith.migration.rewriting import EarlierUnit, MigrationFlow
+from shardsmith.migration.rewriting import EarlierUnit
 from shardsmith.storage import Location
 
 
 @dataclass(frozen=True)
-class MigrationJob(Job):
+class MigrationTask(WriteTask):
     parent: Location
     copies: bool
 
-    def process(self, unit: Unit, worker: Worker) -> Record | Unreadable:
-        if not (self.copies and isinstance(unit, EarlierUnit)):
-            return super().process(unit, worker)
+    def write(self, unit: Unit, worker: Worker) -> Record:
+        if not isinstance(unit, EarlierUnit):
+            record = super().write(unit, worker)
+            return msgspec.structs.replace(record, retokenized=record.counts.kept)
+        if not self.copies:
+            return super().write(unit, worker)
         old = unit.earlier.record
         record = msgspec.structs.replace(
             old,
@@ -32,7 +34,6 @@ class MigrationJob(Job):
             rejects=list(map(self._copy, old.rejects)),
             retokenized=0,
         )
-        publish_record(self.output, record)
         worker.advance(unit.part.size, record.counts.tokens)
         return record
 
@@ -51,10 +52,3 @@ class MigrationJob(Job):
                 sides.append(self._copy(side))
         self._copy(shard)
         return msgspec.structs.replace(shard, side_files=sides)
-
-
-def migration_job(parent: Location, flow: Flow, output: Location, spec: ShardSpec) -> Job:
-    assert isinstance(flow, MigrationFlow)
-    copies = flow.judgement.holds and not flow.judgement.change.decodes_otherwise
-    # Each unit carries its own part of the old output.
-    return MigrationJob(replace(flow, earlier={}), output, spec, parent, copies)

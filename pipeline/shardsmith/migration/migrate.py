@@ -3,13 +3,12 @@
 import time
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 
 import attrs
 import msgspec
 
+from shardsmith.build.file_job import FileJob, write_files
 from shardsmith.build.inputs import list_sources
-from shardsmith.build.job import Run, write
 from shardsmith.build.plan import absent, displaced_sources
 from shardsmith.config.commands import MigrateConfig, RepairConfig, RunConfig
 from shardsmith.core.errors import ConfigError, DataError, some_of
@@ -20,15 +19,30 @@ from shardsmith.dataset.reader import DatasetReader, is_output, overlap
 from shardsmith.dataset.schema import MANIFEST, Input, Manifest, Parent
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.executors.selection import Executors
-from shardsmith.migration.copying import migration_job
+from shardsmith.formats.base import ShardSpec
+from shardsmith.migration.converting import conversion_pipeline
+from shardsmith.migration.copying import MigrationTask
 from shardsmith.migration.migration_plan import MigrationPlan
-from shardsmith.migration.rewriting import Earlier, NeedsSource
+from shardsmith.migration.rewriting import Earlier, MigrationSource, NeedsSource
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
 from shardsmith.tokenizer.frozen import load_frozen
 
 # Such an input counts as changed, so that a run does it again once the source is back.
 _WITHOUT_SOURCE = " migrated without it"
+
+
+class _MigrationJob(FileJob):
+    old_folder: Location
+    source: MigrationSource
+    """The source without the old units, since each unit carries its own part of the old output to its worker."""
+
+    def make_task(self, spec: ShardSpec) -> MigrationTask:
+        judgement, pipeline = self.source.judgement, replace(self.pipeline, source=self.source)
+        copies = judgement.holds and not judgement.change.decodes_otherwise
+        return MigrationTask(
+            pipeline, self.writer.folder, spec, self.old_folder, copies, stages=self.writer.has_manifest
+        )
 
 
 def migrate(config: MigrateConfig) -> Comparison | Migration:
@@ -66,37 +80,30 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
             input_storage_options=config.output_storage_options,
             accept_decoded=config.accept_decoded,
         )
-        result = write(repair, parent)
+        result = write_files(repair, lambda _: conversion_pipeline(repair), parent)
         return _report(result, comparison, 0, [], [])
 
     sources = attrs.evolve(settled, inputs=config.source or old.manifest.asked.inputs)
     files, earlier, changed, missing = _inputs(old, sources, bool(config.source), output, comparison.holds)
-    job = partial(migration_job, folder)
-    run = Run(
-        sources,
-        output,
-        Executors(config, config.inputs, config.output),
-        started,
-        "Migrating",
-        parent,
-        job,
-        _accepted(earlier),
-    )
+    pipeline = replace(plan.pipeline, source=replace(plan.source, earlier=earlier))
+    executors = Executors(config, config.inputs, config.output)
+    job = _MigrationJob(sources, pipeline, files, executors, started, "Migrating", [], parent, _accepted(earlier))
+    job.old_folder, job.source = folder, plan.source
     try:
-        result = run.carry_out(replace(plan.flow, earlier=earlier), files, [])
+        result = job.run()
     except DataError as error:
-        lost = sum(failure.cause.documents for failure in run.failures if isinstance(failure.cause, NeedsSource))
+        lost = sum(failure.cause.documents for failure in job.failures if isinstance(failure.cause, NeedsSource))
         if lost:
             error.args = (
                 f"{lost:,} document(s) need their source, as their ids do not give back the original text, and it is "
-                f"not there: {some_of(sorted({failure.source for failure in run.failures}), 5)}. Name its place with "
+                f"not there: {some_of(sorted({failure.source for failure in job.failures}), 5)}. Name its place with "
                 "--source. Or add --accept-decoded, to encode such text as it was normalized "
                 "and reject such conversations.",
             )
         if isinstance(error.result, Result):
             error.result = _report(error.result, comparison, lost, changed, missing)
         raise
-    return _report(result, comparison, sum(record.needs_source for record in run.records), changed, missing)
+    return _report(result, comparison, sum(record.needs_source for record in job.records), changed, missing)
 
 
 def _accepted(earlier: dict[str, tuple[list[Earlier], bool]]) -> dict[str, Account]:
@@ -125,7 +132,8 @@ def _inputs(
     for listed in old.manifest.inputs:
         own, file = records[listed.source, listed.fingerprint], present.get(listed.source)
         if file and file.fingerprint != listed.fingerprint:
-            changed += [listed.source] * (file.fingerprint != listed.fingerprint.removesuffix(_WITHOUT_SOURCE))
+            if file.fingerprint != listed.fingerprint.removesuffix(_WITHOUT_SOURCE):
+                changed.append(listed.source)
             files.append(file)
             continue
         if not own or len(own) != own[0].parts:

@@ -1,14 +1,15 @@
 """An output beside a new tokenizer: the settings of a fresh run, and the verdict."""
 
+import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import attrs
 import msgspec
 import numpy as np
 
-from shardsmith.build.job import flow_for
-from shardsmith.build.pipeline import Flow
+from shardsmith.build.text_pipeline import encoding_steps, text_pipeline
 from shardsmith.chat.setup import find_chat
 from shardsmith.config.commands import MigrateConfig, RunConfig, VerifyConfig
 from shardsmith.config.groups import Config
@@ -19,9 +20,10 @@ from shardsmith.core.results import Comparison, Example
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import ManifestHeader
 from shardsmith.migration.decoding import decode_documents, strip_bos_eos
-from shardsmith.migration.rewriting import MigrationFlow
+from shardsmith.migration.rewriting import MigrationSource
 from shardsmith.migration.stored import stored_documents
 from shardsmith.migration.verdict import Setup, judge_change
+from shardsmith.steps import apply_steps
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.files.fetching import TEMPLATE_FILES
 from shardsmith.tokenizer.special import NoSuchToken, UndecidedToken
@@ -54,7 +56,7 @@ class MigrationPlan:
         given["chat_template"] = config.chat_template or frozen or None
         self.config = attrs.evolve(earlier, **given)
         try:
-            fresh = flow_for(self.config, may_widen=True)
+            fresh = text_pipeline(self.config, may_widen=True)
         except (NoSuchToken, UndecidedToken) as error:
             if error.option and error.option not in given:
                 raise ConfigError(f"The old run was given --{error.option}, so give it anew. {error}") from None
@@ -71,23 +73,18 @@ class MigrationPlan:
             )
         sides = Setup(old, manifest.recipe, chats[0]), Setup(fresh.encoder, fresh.recipe, chats[1])
         judgement = judge_change(manifest, *sides, will_write=bool(self.config.output))
-        self.flow = MigrationFlow(
-            fresh.encoder,
-            fresh.recipe,
-            fresh.text_column,
-            old=Flow(old, manifest.recipe),
-            judgement=judgement,
-            accept_decoded=isinstance(config, MigrateConfig) and config.accept_decoded,
-        )
+        accept_decoded = isinstance(config, MigrateConfig) and config.accept_decoded
+        self.source = MigrationSource(fresh.source.options, *sides, judgement, accept_decoded)
+        self.pipeline = replace(fresh, source=self.source)
 
     def comparison(self, with_estimate: bool = False) -> Comparison:
-        manifest, judgement = self.output.head, self.flow.judgement
+        manifest, judgement = self.output.head, self.source.judgement
         result = Comparison(
             verdict=judgement.verdict,
             holds=judgement.holds,
             path=str(self.output.folder),
             old_tokenizer=manifest.tokenizer,
-            tokenizer=self.flow.encoder.spec.name,
+            tokenizer=self.pipeline.encoder.spec.name,
             changes=judgement.reasons,
             documents=manifest.counts.kept,
         )
@@ -96,9 +93,9 @@ class MigrationPlan:
         return result
 
     def _estimate(self, result: Comparison) -> None:
-        """From the first batch of some shards, each of which stands for the shards up to the next."""
+        """Estimate from the first batch of some shards, each of which stands for the shards up to the next."""
         shards, changed = self.output.manifest.shards, 0.0
-        step = -(-len(shards) // _SAMPLED_SHARDS)
+        step = math.ceil(len(shards) / _SAMPLED_SHARDS)
         for start in range(0, len(shards), step):
             self.output.require(shards[start].files)
             batch, _ = next(stored_documents(self.output.input(shards[start]), self.output.head.recipe))
@@ -109,23 +106,26 @@ class MigrationPlan:
         result.changed_documents = round(changed)
 
     def _changed(self, batch: Batch, is_chat: bool) -> tuple[int, list[Example]]:
-        flow, old = self.flow, self.flow.old.encoder
-        affected = batch.filter(flow.affected(batch, is_chat))
+        source, old, new = self.source, self.source.old.encoder, self.source.new
+        affected = batch.filter(source.affected(batch, is_chat))
         # Without the source, only these can be tried. The others count as changed.
         known = affected.filter(affected.flags("exact", default=True) & (not is_chat))
         if not len(known):
             return len(affected), []
-        before, after = strip_bos_eos(known, old), flow.encode(decode_documents(known, old), Ledger())
+        before, after = (
+            strip_bos_eos(known, old),
+            apply_steps(encoding_steps(new.encoder, new.recipe), decode_documents(known, old), Ledger()),
+        )
         same = 0
         examples: list[Example] = []
         for at, place in enumerate(before.rows["row"].to_numpy().searchsorted(after.rows["row"].to_numpy()).tolist()):
             was, now = before.sequence(place), after.sequence(at)
-            if np.array_equal(mapped := flow.judgement.change.id_map.take(was), now):
+            if np.array_equal(mapped := source.judgement.change.id_map.take(was), now):
                 same += 1
             elif len(examples) < _EXAMPLES:
                 first = max(len(os.path.commonprefix([mapped.tolist(), now.tolist()])) - 1, 0)  # noqa: RUF071
                 sides = [
-                    _pieces(encoder, ids[first : first + _SHOWN]) for encoder, ids in ((old, was), (flow.encoder, now))
+                    _pieces(encoder, ids[first : first + _SHOWN]) for encoder, ids in ((old, was), (new.encoder, now))
                 ]
                 examples.append(Example(*(after.rows[name][at].as_py() for name in ("source", "row")), *sides))
         return len(affected) - same, examples

@@ -1,4 +1,4 @@
-"""The flow of a migration: each unit of the old output, to the documents that a fresh run would make of it."""
+"""The source of a migration: it turns each unit of the old output into what a fresh run would make of it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -10,22 +10,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.build.pipeline import Flow, Unit
+from shardsmith.build.pipeline import Chunk, Processed, Source, Unit
 from shardsmith.core.batch import Batch, Flags, Ids, in_row_order, raw_bytes
 from shardsmith.core.errors import DataError
-from shardsmith.core.ledger import REJECT_SCHEMA, Ledger
+from shardsmith.core.ledger import EXCERPT_BYTES, REJECT_SCHEMA, Ledger
 from shardsmith.dataset.damage import check_sums
 from shardsmith.dataset.schema import Record
-from shardsmith.executors.task import SERIAL, Worker
 from shardsmith.migration.affected import AffectedRowFinder
 from shardsmith.migration.decoding import SourceRows, decode_documents, drop_unknown, strip_bos_eos
 from shardsmith.migration.stored import stored_documents
-from shardsmith.migration.verdict import Judgement
+from shardsmith.migration.verdict import Judgement, Setup
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part
 from shardsmith.sources.reading import Layout, check_unchanged, probe, read
-from shardsmith.steps import tokens
+from shardsmith.steps import Step, apply_steps, tokens
+from shardsmith.steps.filters import is_filter
 
 # No tokenizer or template changes these.
 _FINAL_REASONS = ("invalid_utf8", "invalid_json", "missing_text", "invalid_messages", "unsupported_content")
@@ -58,29 +58,65 @@ class NeedsSource(DataError):
 
 def _may_be_kept_now(rejects: pa.Table, is_chat: bool) -> pa.Array:
     final = pc.is_in(rejects["reason"], pa.array([*_FINAL_REASONS, *([] if is_chat else ["too_large"])]))
-    blank = pc.and_(pc.equal(rejects["reason"], "empty"), pc.not_equal(rejects["detail"], "no tokens of text"))
-    return pc.invert(pc.or_(final, blank))
+    # An `empty` row is blank under any tokenizer if its excerpt is blank, and is its whole text.
+    excerpts = rejects["excerpt"]
+    blank = pc.and_(pc.equal(pc.utf8_trim_whitespace(excerpts), ""), pc.less(pc.binary_length(excerpts), EXCERPT_BYTES))
+    return pc.invert(pc.or_(final, pc.and_(pc.equal(rejects["reason"], "empty"), blank)))
 
 
-class _Step(NamedTuple):
+class _Rewrite(NamedTuple):
+    """A chunk of an old unit. Only some of its rows go through the steps; the others keep their tokens."""
+
+    source: "MigrationSource"
+    unit: Unit
     held: Batch
+    """The old documents that hold under the new tokenizer."""
     recovered: Batch
-    """Old documents whose text is taken from their ids."""
+    """The old documents whose text is taken from their ids."""
     from_source: list[Batch]
     replaced: Batch
     """All old documents that do not hold."""
     rejects: pa.Table
-    """Those that stay rejected."""
+    """The rows that stay rejected."""
     share: float
 
+    def process(self, steps: list[Step], ledger: Ledger) -> Processed:
+        old, is_chat = self.source.old.encoder, self.unit.layout.columns.needs_template
+        # These rows have passed the filters in the old run.
+        steps = [step for step in steps if not is_filter(step)]
+        inputs = list(self.from_source)
+        if len(self.recovered):
+            inputs.append(decode_documents(self.recovered, old))
+        made = [apply_steps(steps, rows, ledger) for rows in self.from_source]
+        if len(self.recovered):
+            made.append(apply_steps([drop_unknown, *steps], inputs[-1], ledger))
+            # Text that came from ids is the original only if they had spelled it exactly.
+            exact = self.recovered.rows["row"].filter(self.recovered.rows["exact"])
+            made[-1] = made[-1].with_column(
+                "exact", pc.and_(made[-1].rows["exact"], pc.is_in(made[-1].rows["row"], exact))
+            )
+        ledger.carried["retokenized"] += sum(map(len, made))
+        if is_chat:
+            ledger.unrepair(self.replaced.rows["row"].to_numpy())
+        else:
+            for rows, batch in zip(inputs, made, strict=True):
+                counted = rows.rows["text"].filter(pc.is_in(rows.rows["row"], self.replaced.rows["row"]))
+                ledger.carried["text_bytes"] += len(raw_bytes(batch.rows["text"])[0]) - len(raw_bytes(counted)[0])
+                ledger.repairs["special_kept_as_text"] -= int(old.spells_special(counted).sum())
+        ledger.carry(self.rejects)
+        numbers = [batch.rows["row"].to_numpy() for batch in (self.held, *inputs)] + [self.rejects["row"].to_numpy()]
+        rows = Batch.of_rows(pa.record_batch({"row": np.concatenate(numbers)}))
+        return Processed(rows, in_row_order([self.source.carry_over(self.held, is_chat, ledger), *made]), self.share)
 
-@dataclass(frozen=True, kw_only=True)
-class MigrationFlow(Flow):
-    old: Flow
+
+@dataclass(frozen=True)
+class MigrationSource(Source):
+    old: Setup
+    new: Setup
     judgement: Judgement
     accept_decoded: bool
     earlier: dict[str, tuple[list[Earlier], bool]] = field(default_factory=dict)
-    """For the driver. Source -> its old units, and whether it is there. Other files are tokenized anew."""
+    """Each source's old units, and whether the file is still there. Any other file is tokenized anew."""
 
     @cached_property
     def finder(self) -> AffectedRowFinder:
@@ -90,9 +126,9 @@ class MigrationFlow(Flow):
     def _table(self) -> Ids | None:
         """None if no stored id changes."""
         table = self.judgement.change.id_map
-        if self.old.recipe.dtype == self.recipe.dtype and ((table == np.arange(len(table))) | (table < 0)).all():
+        if self.old.recipe.dtype == self.new.recipe.dtype and ((table == np.arange(len(table))) | (table < 0)).all():
             return None
-        return table.astype(self.recipe.dtype)
+        return table.astype(self.new.recipe.dtype)
 
     def units(self, file: InputFile) -> list[Unit]:
         if file.source not in self.earlier:
@@ -110,28 +146,21 @@ class MigrationFlow(Flow):
             made.append(EarlierUnit(file, layout, part, record.part, record.parts, each, has_source))
         return made
 
-    def documents(self, unit: Unit, ledger: Ledger, worker: Worker = SERIAL) -> Iterator[tuple[Batch, Batch, float]]:
+    def chunks(self, unit: Unit, ledger: Ledger) -> Iterator[Chunk]:
         if not isinstance(unit, EarlierUnit):
-            for rows, batch, share in super().documents(unit, ledger, worker):
-                ledger.carried["retokenized"] += len(batch)
-                yield rows, batch, share
-            return
+            return self.read(unit)
         # Shards do not say what each document added to these totals.
         old = unit.earlier.record.counts
-        ledger.carried["text_bytes"] += old.text_bytes
-        is_chat = unit.layout.columns.needs_template
-        for name, count in old.repairs.items():
-            if name not in ("padded", "split") if is_chat else name == "special_kept_as_text":
-                ledger.repairs[name] += count
-        for rows, batch, share, own in worker.map(lambda step: self._finish(step, unit), self._steps(unit, ledger)):
-            ledger.take_over(own)
-            yield rows, batch, share
+        ledger.carried.update(text_bytes=old.text_bytes, filtered=old.filtered, rows=old.filtered)
+        names = old.repairs.keys() - {"padded", "split"} if unit.earlier.record.chat else {"special_kept_as_text"}
+        ledger.repairs.update({name: old.repairs.get(name, 0) for name in names})
+        return self._rewrites(unit, ledger)
 
     def _source(self, unit: EarlierUnit) -> Iterator[Batch]:
-        layout, parts = probe(unit.file, self.wanted)
+        layout, parts = probe(unit.file, self.options)
         if (layout.tail, len(parts)) != (unit.layout.tail, unit.of):
             raise DataError("it is not the file that was tokenized, though its size and time are. Check --source.")
-        yield from (rows for rows, _ in read(unit.file, layout, parts[unit.index], self.wanted))
+        yield from (rows for rows, _ in read(unit.file, layout, parts[unit.index], self.options))
         raise DataError("it has fewer rows than when it was tokenized. Check --source.")
 
     def affected(self, documents: Batch, is_chat: bool) -> Flags:
@@ -143,7 +172,7 @@ class MigrationFlow(Flow):
             affected |= ~documents.flags("exact") | unframed.holding(unframed.positions(allowed))
         return affected
 
-    def _steps(self, unit: EarlierUnit, ledger: Ledger) -> Iterator[_Step]:
+    def _rewrites(self, unit: EarlierUnit, ledger: Ledger) -> Iterator[_Rewrite]:
         """Decide each row's way, in order, as the source can only be read forwards."""
         is_chat = unit.layout.columns.needs_template
         source = SourceRows(lambda: self._source(unit))
@@ -167,7 +196,7 @@ class MigrationFlow(Flow):
                 missing += int(lost.sum())
                 recovered, due = (recovered, _with_lost(due, replaced)) if is_chat else (replaced, due)
             if self.accept_decoded or not missing:
-                yield _Step(held, recovered, from_source, replaced, due, share)
+                yield _Rewrite(self, unit, held, recovered, from_source, replaced, due, share)
         if missing and not self.accept_decoded:
             raise NeedsSource(missing)
         if source.was_read:
@@ -182,34 +211,9 @@ class MigrationFlow(Flow):
                 yield batch, (number + share) / len(shards)
         yield _NOTHING, 1.0
 
-    def _finish(self, step: _Step, unit: EarlierUnit) -> tuple[Batch, Batch, float, Ledger]:
-        ledger, is_chat = Ledger(), unit.layout.columns.needs_template
-        inputs = list(step.from_source)
-        if len(step.recovered):
-            inputs.append(decode_documents(step.recovered, self.old.encoder))
-        made = [self.apply(rows, unit, ledger) for rows in step.from_source]
-        if len(step.recovered):
-            made.append(self.apply(drop_unknown(inputs[-1], ledger), unit, ledger))
-            # Text that came from ids is the original only if they had spelled it exactly.
-            exact = step.recovered.rows["row"].filter(step.recovered.rows["exact"])
-            made[-1] = made[-1].with_column(
-                "exact", pc.and_(made[-1].rows["exact"], pc.is_in(made[-1].rows["row"], exact))
-            )
-        ledger.carried["retokenized"] += sum(map(len, made))
-        if is_chat:
-            ledger.unrepair(step.replaced.rows["row"].to_numpy())
-        for rows, batch in zip(inputs, made, strict=True) if not is_chat else ():
-            counted = rows.rows["text"].filter(pc.is_in(rows.rows["row"], step.replaced.rows["row"]))
-            ledger.carried["text_bytes"] += len(raw_bytes(batch.rows["text"])[0]) - len(raw_bytes(counted)[0])
-            ledger.repairs["special_kept_as_text"] -= int(self.old.encoder.spells_special(counted).sum())
-        ledger.carry(step.rejects)
-        numbers = [batch.rows["row"].to_numpy() for batch in (step.held, *inputs)] + [step.rejects["row"].to_numpy()]
-        rows = Batch.of_rows(pa.record_batch({"row": np.concatenate(numbers)}))
-        return rows, in_row_order([self._held(step.held, is_chat, ledger), *made]), step.share, ledger
-
-    def _held(self, batch: Batch, is_chat: bool, ledger: Ledger) -> Batch:
-        """The same tokens under their new ids, in the new frame."""
-        was, now, vocabulary = self.old.recipe, self.recipe, self.encoder.vocabulary
+    def carry_over(self, batch: Batch, is_chat: bool, ledger: Ledger) -> Batch:
+        """Give the same tokens their new ids, and the new BOS and EOS."""
+        was, now, vocabulary = self.old.recipe, self.new.recipe, self.new.encoder.vocabulary
         if not len(batch):
             return batch
         ids = batch.ids if self._table is None else self._table.take(batch.ids)

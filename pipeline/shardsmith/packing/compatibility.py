@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardsmith.build.unit_task import no_room_for_masks
+from shardsmith.build.sink import no_room_for_masks
 from shardsmith.config.commands import PackConfig
 from shardsmith.config.options import FormatName
 from shardsmith.core.errors import ConfigError, some_of

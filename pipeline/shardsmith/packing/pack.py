@@ -1,13 +1,14 @@
-"""`pack`: deal the documents of finished outputs into piles, make a shard of each, and commit."""
+"""`pack`: shuffle the documents of finished outputs into partitions, and make shards of those."""
 
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
+from shardsmith.build.job import Job, run_job
 from shardsmith.config.commands import PackConfig
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, ShardsmithError, StorageError
 from shardsmith.core.results import Packing, SplitCounts, total
@@ -42,27 +43,9 @@ def pack(config: PackConfig) -> Packing:
     output = Location.of(config.output, config.output_storage_options)
     packable = examine(config, output)
     _refuse_other_shuffle(output, packable.packing.shuffle_version)
-    store, frozen = DatasetWriter(output, packable.spec.recipe), packable.tokenizer.files
-    finished = _in_order([record for record in store.records() if store.is_whole(record)])
-    shuffle = _Shuffle(packable, output, config)
-    is_done = _is_all(finished, packable)
-    written = []
-    if not (is_done and store.is_committed(_manifest(packable, finished), finished, frozen)):
-        units = [] if is_done else shuffle.first_round()
-        is_new, had_folder = (output / RECIPE_FILE).read() is None, output.is_folder()
-        with store.claimed(frozen):
-            try:
-                written = shuffle.carry_out(units, finished) if units else []
-            except DataError:
-                # Bad input shows only when it is read, and is to leave nothing behind.
-                if is_new:
-                    _withdraw(output, frozen, had_folder)
-                raise
-            records = _in_order(finished + written)
-            if not _is_all(records, packable):
-                raise StorageError(f"The records in {output} do not add up to its inputs. Use a new output folder.")
-            store.commit(_manifest(packable, records), records)
-    return _result(packable, output, _in_order(finished + written), written, shuffle.executor, started)
+    job = _PackJob(packable, output, config)
+    run_job(job)
+    return _result(packable, output, job.records, job.written, job.executor, started)
 
 
 def _refuse_other_shuffle(output: Location, version: int) -> None:
@@ -79,52 +62,77 @@ def _refuse_other_shuffle(output: Location, version: int) -> None:
         )
 
 
-class _Shuffle:
+class _PackJob(Job):
+    records: list[Record]
+
     def __init__(self, packable: Packable, output: Location, config: PackConfig) -> None:
+        self.writer, self.tokenizer_files = DatasetWriter(output, packable.spec.recipe), packable.tokenizer.files
         self._packable, self._executors = packable, Executors(config, config.inputs, config.output)
-        self._plan = partitioning.ShufflePlan(packable.sources, packable.packing)
+        self._shuffle = partitioning.ShufflePlan(packable.sources, packable.packing)
+        self.executor = self._executors.choose([])
+        self.written: list[Record] = []
+
+    def plan(self) -> bool:
+        self.records = _in_order([record for record in self.writer.records() if self.writer.is_whole(record)])
+        self._map_units = [] if _is_all(self.records, self._packable) else self._shuffle.first_round()
+        self._executors.check(self._map_units)
+        return bool(self._map_units)
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Bad input shows only when it is read, and must not leave a new output behind."""
+        output = self.writer.folder
+        is_new, had_folder = (output / RECIPE_FILE).read() is None, output.is_folder()
+        try:
+            with self.writer.claimed(self.tokenizer_files):
+                yield
+        except DataError:
+            if is_new:
+                _withdraw(output, self.tokenizer_files, had_folder)
+            raise
+
+    def execute(self) -> None:
+        packable, shuffle, units, has_id = self._packable, self._shuffle, self._map_units, False
         heads = [each.head for each in packable.outputs]
         masked = packable.spec.masked and any(head.masked for head in heads)
-        self._spills = Spills(
-            output, packable.spec.recipe.digest(), "uint16" if heads[0].id_bits == 16 else "int32", masked
-        )
-        self.executor = self._executors.choose([])
-
-    def first_round(self) -> list[partitioning.MapUnit]:
-        units = self._plan.first_round()
-        self._executors.check(units)
-        return units
-
-    def carry_out(self, units: list[partitioning.MapUnit], finished: list[Record]) -> list[Record]:
-        packable, spills, has_id = self._packable, self._spills, False
+        dtype = "uint16" if heads[0].id_bits == 16 else "int32"
+        spills = Spills(self.writer.folder, packable.spec.recipe.digest(), dtype, masked)
         try:
             while units:
                 outputs = self._run(
                     "Shuffling", MapTask(spills, packable.packing, partitioning.WINDOW_TOKENS * 3 // 2), units
                 )
                 has_id |= any(each.has_id for each in outputs)
-                if units := self._plan.next_round(units, [each.segments for each in outputs]):
-                    spills.clear(but=self._plan.live_spills(units))
-            shards = list(self._plan.reduce_units())
+                if units := shuffle.next_round(units, [each.segments for each in outputs]):
+                    spills.clear(but=shuffle.live_spills(units))
+            shards = list(shuffle.reduce_units())
             if not any(unit.split == "train" for unit in shards):
                 raise DataError("Every document is held out, so none is left to train on. Lower --val-fraction.")
-            done = {(record.source, record.part) for record in finished}
-            reduce_task = ReduceTask(
-                spills, packable.packing, replace(packable.spec, has_id=has_id), packable.lead.head.chat
-            )
-            return self._run("Packing", reduce_task, [unit for unit in shards if (unit.split, unit.index) not in done])
+            done = {(record.source, record.part) for record in self.records}
+            task = ReduceTask(spills, packable.packing, replace(packable.spec, has_id=has_id), packable.lead.head.chat)
+            self.written = self._run("Packing", task, [unit for unit in shards if (unit.split, unit.index) not in done])
+            self.records = _in_order(self.records + self.written)
         finally:
             self._executors.ray.close()
             # After a failure of the storage, this one would hide the first.
             with suppress(ShardsmithError):
                 spills.clear()
 
-    def _run(self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit]) -> list[Outcome]:
+    def _run(self, verb: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit]) -> list[Outcome]:
         self.executor = self._executors.choose(units)
-        return self._executors.run(doing, task, units, last=isinstance(task, ReduceTask))
+        return self._executors.run(verb, task, units, last=isinstance(task, ReduceTask))
+
+    def accept(self) -> None:
+        if not _is_all(self.records, self._packable):
+            raise StorageError(
+                f"The records in {self.writer.folder} do not add up to its inputs. Use a new output folder."
+            )
+
+    def manifest(self) -> Manifest:
+        return _manifest(self._packable, self.records)
 
 
-def _withdraw(output: Location, tokenizer_files: Iterable[str], had_folder: bool) -> None:
+def _withdraw(output: Location, tokenizer_files: dict[str, bytes], had_folder: bool) -> None:
     for name in *(f"{TOKENIZER}/{name}" for name in (*tokenizer_files, DIGESTS)), CARD, RECIPE_FILE:
         (output / name).remove()
     if output.is_local:

@@ -114,7 +114,7 @@ def add_edges(batch: Batch, needed: Flags, tokens: tuple[int, int]) -> Batch:
     return Batch(batch.rows, interleaved([heads, ids, tails], bounds), offsets + bounds[0] + bounds[2], mask)
 
 
-def remark_eos_inside(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -> None:
+def remark_eos_inside(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -> Batch:
     """Count the rows that hold an EOS before their end, as packed rows and conversations do."""
     is_eos = batch.ids == eos
     is_eos[batch.offsets[1:] - 1] = False
@@ -127,6 +127,7 @@ def remark_eos_inside(batch: Batch, bos: int | None, eos: int, ledger: Ledger) -
             at = at[at + 2 < batch.offsets[batch.rows_of(at) + 1]]
             doubled = (batch.ids[at + 1] == eos) | (equal(batch.ids[at + 1], bos) & equal(batch.ids[at + 2], bos))
             ledger.remark(batch, "double_inside", batch.holding(at[doubled]))
+    return batch
 
 
 def mark_windows(batch: Batch, bos: int | None, eos: int) -> Batch:

@@ -1,4 +1,4 @@
-"""Each block of a dataset as an input file, so that it meets the readers and rules that any file does."""
+"""Each block of a dataset as an input file, so that it meets the readers and steps that any file does."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from ray.data.extensions import ArrowPythonObjectType
 from ray.exceptions import RayTaskError
 
 from shardsmith.build.conversations import for_conversations
-from shardsmith.build.pipeline import Flow, Unit
+from shardsmith.build.pipeline import Pipeline, Unit
 from shardsmith.chat.setup import find_chat
 from shardsmith.chat.spec import Chat
 from shardsmith.config.commands import EncodeConfig
@@ -52,34 +52,34 @@ class _Held(AbstractFileSystem):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Flows:
+class Pipelines:
     """Only a block shows whether a dataset holds conversations: asking for the schema would compute one twice."""
 
-    text: Flow
+    text: Pipeline
     chat: Chat | ConfigError | None
 
     @classmethod
-    def of(cls, flow: Flow, config: EncodeConfig) -> "Flows":
+    def of(cls, pipeline: Pipeline, config: EncodeConfig) -> "Pipelines":
         try:
-            return cls(flow, find_chat(flow.encoder, config))
+            return cls(pipeline, find_chat(pipeline.encoder, config))
         except ConfigError as error:
             if config.chat_template:
                 raise
-            return cls(flow, error)
+            return cls(pipeline, error)
 
     @cached_property
-    def _of_conversations(self) -> Flow:
+    def _of_conversations(self) -> Pipeline:
         if isinstance(self.chat, ConfigError):
             raise self.chat
         return for_conversations(self.text, self.chat, "The dataset")
 
-    def for_unit(self, unit: Unit) -> Flow:
+    def for_unit(self, unit: Unit) -> Pipeline:
         return self._of_conversations if unit.layout.columns.needs_template else self.text
 
     def unit(self, block: pa.Table) -> Unit:
         try:
-            _refuse_objects(block.schema, choose_columns(block.schema.names, self.text.wanted).text)
-            columns = replace(choose_in_schema(block.schema, self.text.wanted), rivals=())
+            _refuse_objects(block.schema, choose_columns(block.schema.names, self.text.source.options).text)
+            columns = replace(choose_in_schema(block.schema, self.text.source.options), rivals=())
         except ColumnError as error:
             raise ConfigError(f"Cannot use the dataset: {error}") from None
         block = block.select(columns.names).replace_schema_metadata().combine_chunks()
@@ -88,7 +88,7 @@ class Flows:
             stream.write_table(block)
         data = sink.getvalue()
         location = Location(_Held(data), PREFIX + digest(data)[:24])
-        (unit,) = self.text.units(InputFile(location.path, location, location.stat(), root=None))
+        (unit,) = self.text.source.units(InputFile(location.path, location, location.stat(), root=None))
         return replace(unit, layout=replace(unit.layout, tail=location.path))
 
 

@@ -7,25 +7,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.core.ledger import Ledger
-from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.reader import as_input
 from shardsmith.dataset.schema import Record
 from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.dataset.shard_writer import UnitWriter, publish_record
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.formats.base import ShardSpec
-from shardsmith.storage import Location
 
 
-def repeated(
-    names: list[tuple[str, str]], output: Location, recipe: Recipe, tokenizer: str, stages: bool
+def write_repeats(
+    names: list[tuple[str, str]], dataset: DatasetWriter, tokenizer: str, stages: bool
 ) -> Iterator[Record]:
     """Write each finished source of these pairs again, under the other name."""
-    if not names:
-        return
-    wanted = {first for first, _ in names}
-    store = DatasetWriter(output, recipe)
-    firsts = {record.source: record for record in store.records() if record.source in wanted}
+    output, recipe, wanted = dataset.folder, dataset.recipe, {first for first, _ in names}
+    firsts = {record.source: record for record in dataset.records() if record.source in wanted}
     for name, source in names:
         first, ledger = firsts[name], Ledger()
         with UnitWriter(output, source, ShardSpec(recipe, tokenizer, first.masked), ledger, stages) as writer:
@@ -33,7 +28,7 @@ def repeated(
                 rejects = pq.read_table(pa.BufferReader((output / file.path).read_range(0, file.bytes)))
                 ledger.carry(rejects.set_column(0, "source", pa.repeat(source, len(rejects))))
             for shard in first.shards:
-                for documents in ShardReader(as_input(output, store.located(shard)), recipe).documents():
+                for documents in ShardReader(as_input(output, dataset.located(shard)), recipe).documents():
                     writer.write(documents.with_column("source", pa.repeat(source, len(documents))))
             writer.finish()
         for shard in writer.shards:

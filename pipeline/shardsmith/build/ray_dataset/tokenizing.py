@@ -9,11 +9,11 @@ import msgspec
 import pyarrow as pa
 import ray.data
 
-from shardsmith.build.job import flow_for
 from shardsmith.build.manifest import refuse_nothing_kept
-from shardsmith.build.pipeline import FlowTask, Unit
-from shardsmith.build.ray_dataset.blocks import Flows, map_blocks, own_errors
-from shardsmith.build.unit_task import counted
+from shardsmith.build.pipeline import PipelineTask, Unit
+from shardsmith.build.ray_dataset.blocks import Pipelines, map_blocks, own_errors
+from shardsmith.build.sink import drain
+from shardsmith.build.text_pipeline import text_pipeline
 from shardsmith.config.commands import TokenizeConfig
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError, DataError, some_of
@@ -51,29 +51,29 @@ class _Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Tokenizing(FlowTask[_Outcome]):
-    flows: Flows
+class _Tokenizing(PipelineTask[_Outcome]):
+    pipelines: Pipelines
     rejects_poison_rows: ClassVar[bool] = True
 
     def process(self, unit: Unit, worker: Worker) -> _Outcome:
-        flow, ledger = self.flows.for_unit(unit), Ledger()
-        spec = ShardSpec(flow.recipe, flow.encoder.spec.name, unit.layout.has_mask)
+        pipeline, ledger = self.pipelines.for_unit(unit), Ledger()
+        spec = ShardSpec(pipeline.recipe, pipeline.encoder.spec.name, unit.layout.has_mask)
         schema = provenance.table_schema(spec)
         tokens: list[pa.RecordBatch] = []
         rejects = [REJECT_SCHEMA.empty_table()]
 
         def keep(documents: Batch) -> Batch:
             if len(documents):
-                tokens.extend(parquet.table(rows, schema) for rows in as_stored(documents, flow.recipe, ledger))
+                tokens.extend(parquet.table(rows, schema) for rows in as_stored(documents, pipeline.recipe, ledger))
             if (dropped := ledger.settle().rejects) is not None:
                 rejects.append(dropped)
             return documents
 
-        counts = counted(flow, unit, ledger, worker, keep)
+        counts = drain(pipeline, unit, ledger, worker, keep)
         return _Outcome(pa.Table.from_batches(tokens, schema), pa.concat_tables(rejects), counts, ledger.loss)
 
     def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
-        unit = self.flows.unit(block)
+        unit = self.pipelines.unit(block)
         tokens, rejects, counts, loss = process(unit)
         others = block.drop_columns(unit.layout.columns.main).replace_schema_metadata()
         ours = {name: tokens[name] for name in tokens.column_names if name not in _NOT_GIVEN}
@@ -109,10 +109,10 @@ def _side(block: pa.Table, rejected: bool, names: list[str]) -> pa.Table:
 
 
 def tokenize(config: TokenizeConfig) -> Tokenized:
-    flow = flow_for(config)
+    pipeline = text_pipeline(config)
     with own_errors():
         # Two datasets that branch from a lazy one would each compute it.
-        both = map_blocks(config.dataset, _Tokenizing(Flows.of(flow, config)), config.workers).materialize()
+        both = map_blocks(config.dataset, _Tokenizing(Pipelines.of(pipeline, config)), config.workers).materialize()
         abouts = both.map_batches(lambda block: block.select([_ABOUT]).drop_null(), **_WHOLE).take_all()
     blocks = [msgspec.json.decode(row[_ABOUT], type=_About) for row in abouts]
     counts = total(block.counts for block in blocks)
@@ -123,7 +123,7 @@ def tokenize(config: TokenizeConfig) -> Tokenized:
         rows: ray.data.Dataset = both.map_batches(_side, fn_args=[rejected, list(dict.fromkeys(names))], **_WHOLE)
         return rows
 
-    result = Tokenized(side(False), side(True), counts, flow.encoder.spec.special, flow.encoder.spec.notes)
+    result = Tokenized(side(False), side(True), counts, pipeline.encoder.spec.special, pipeline.encoder.spec.notes)
     look = "The error's `result.rejects` has each row's cause."
     try:
         refuse_nothing_kept(counts, look)

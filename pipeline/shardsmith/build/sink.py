@@ -1,4 +1,4 @@
-"""The work on one unit that ends in published files."""
+"""The sink that writes an output: it publishes the shards of each unit, and then its record."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,8 +8,7 @@ from typing import ClassVar
 import msgspec
 import numpy as np
 
-from shardsmith.build.coalesce import coalesce_small_files
-from shardsmith.build.pipeline import Flow, FlowTask, Unit, report_progress
+from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
 from shardsmith.core.batch import Batch, raw_bytes
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger, Loss
@@ -33,10 +32,8 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
-class Job(FlowTask[Record | Unreadable]):
-    """What every worker is sent once."""
-
-    flow: Flow
+class WriteTask(PipelineTask[Record | Unreadable]):
+    pipeline: Pipeline
     output: Location
     spec: ShardSpec
     stages: bool = field(default=False, kw_only=True)
@@ -49,11 +46,17 @@ class Job(FlowTask[Record | Unreadable]):
     def metrics(self, outcome: Record | Unreadable) -> Counter[Metric]:
         return metrics_of(outcome.counts) if isinstance(outcome, Record) else Counter()
 
-    def prepared(self, units: list[Unit], worker: Worker) -> list[Unit]:
-        return coalesce_small_files(self.flow, units, worker)
-
     def process(self, unit: Unit, worker: Worker) -> Record | Unreadable:
-        """Publish a unit's shards and rejects, then its record. Doing so twice gives the same files."""
+        """Doing this twice gives the same files."""
+        try:
+            record = self.write(unit, worker)
+        except DataError as error:
+            return Unreadable(unit.file.source, error)
+        publish_record(self.output, record)
+        return record
+
+    def write(self, unit: Unit, worker: Worker) -> Record:
+        """Publish a unit's shards, rejects and repairs, and return the record that lists them."""
         ledger = Ledger()
         histogram = length_histogram(np.empty(0, np.int64))
 
@@ -66,18 +69,15 @@ class Job(FlowTask[Record | Unreadable]):
             histogram[:] += length_histogram(batch.lengths)
             return batch
 
-        try:
-            with UnitWriter(self.output, unit.file.source, self.spec, ledger, self.stages) as writer:
-                counts = counted(self.flow, unit, ledger, worker, keep)
-                writer.finish()
-        except DataError as error:
-            return Unreadable(unit.file.source, error)
-        if counts.rows != sum(shard.documents for shard in writer.shards) + counts.rejected:
+        with UnitWriter(self.output, unit.file.source, self.spec, ledger, self.stages) as writer:
+            counts = drain(self.pipeline, unit, ledger, worker, keep)
+            writer.finish()
+        if counts.rows != sum(shard.documents for shard in writer.shards) + counts.rejected + counts.filtered:
             raise AssertionError(f"rows of {unit.file.source} are unaccounted for: {counts}")
-        chat = self.flow.chat.chat.recipe if self.flow.chat and unit.layout.columns.needs_template else None
+        chat = self.pipeline.chat.recipe if self.pipeline.chat and unit.layout.columns.needs_template else None
         for shard in writer.shards:
             shard.chat = bool(chat) or unit.file.is_chat
-        record = Record(
+        return Record(
             format_version=FORMAT_VERSION,
             recipe=self.spec.recipe.digest(),
             source=unit.file.source,
@@ -103,14 +103,12 @@ class Job(FlowTask[Record | Unreadable]):
             loss=msgspec.UNSET if ledger.loss == Loss() else ledger.loss,
             ignored_keys=ledger.ignored_keys() or msgspec.UNSET,
         )
-        publish_record(self.output, record)
-        return record
 
 
-def counted(flow: Flow, unit: Unit, ledger: Ledger, worker: Worker, keep: Callable[[Batch], Batch]) -> Counts:
-    """Hand each batch of a unit's documents to `keep`, which settles the ledger and returns what it kept."""
+def drain(pipeline: Pipeline, unit: Unit, ledger: Ledger, worker: Worker, keep: Callable[[Batch], Batch]) -> Counts:
+    """Run a pipeline on a unit, and count. `keep` takes each batch, settles the ledger and returns what it kept."""
     counts = Counts()
-    for rows, documents, _ in report_progress(flow.documents(unit, ledger, worker), unit, worker):
+    for rows, documents, _ in pipeline.run(unit, ledger, worker):
         batch = keep(documents)
         counts.rows += len(rows)
         counts.kept += len(batch)
@@ -120,10 +118,12 @@ def counted(flow: Flow, unit: Unit, ledger: Ledger, worker: Worker, keep: Callab
             counts.text_bytes += len(raw_bytes(batch.rows["text"])[0])
         if batch.has("exact"):
             counts.normalized += batch.rows["exact"].false_count
-        counts.unknown_tokens += len(batch.positions(flow.encoder.unknown))
+        counts.unknown_tokens += len(batch.positions(pipeline.encoder.unknown))
     counts.rejected, counts.eos_inside = ledger.rejects.total(), ledger.remarks["eos_inside"]
     counts.rejects, counts.repairs = (dict(sorted((+tally).items())) for tally in (ledger.rejects, ledger.repairs))
     counts.text_bytes += ledger.carried["text_bytes"]
+    counts.rows += ledger.carried["rows"]
+    counts.filtered = ledger.carried["filtered"]
     return counts
 
 

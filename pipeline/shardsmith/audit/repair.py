@@ -1,0 +1,31 @@
+"""`repair`: send anyone's token shards through the steps of `verify`, and write what those leave."""
+
+from functools import partial
+
+from shardsmith.build.canonical import SMALL_JOB_BYTES, check_canonical
+from shardsmith.build.file_job import write_files
+from shardsmith.build.pipeline import Pipeline, Unit
+from shardsmith.build.text_pipeline import load_recipe
+from shardsmith.build.token_source import TokenSource
+from shardsmith.build.token_steps import token_steps
+from shardsmith.config.commands import RepairConfig
+from shardsmith.core.results import Result
+from shardsmith.migration.converting import conversion_pipeline
+from shardsmith.sources.discovery import InputFile
+from shardsmith.steps import Step
+
+
+def repair(config: RepairConfig) -> Result:
+    def make_pipeline(files: list[InputFile]) -> Pipeline:
+        if config.from_tokenizer:
+            return conversion_pipeline(config)
+        encoder, recipe = load_recipe(config)
+        source = TokenSource.of(encoder, recipe, config)
+        is_small = sum(file.stat.size for file in files) <= SMALL_JOB_BYTES
+        return Pipeline(source, partial(_repair_steps, source, is_small), encoder, recipe)
+
+    return write_files(config, make_pipeline)
+
+
+def _repair_steps(source: TokenSource, is_small_job: bool, unit: Unit) -> list[Step]:
+    return [*token_steps(source, unit), partial(check_canonical, source=source, unit=unit, whole=is_small_job)]
