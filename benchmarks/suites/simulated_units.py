@@ -9,16 +9,16 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from shardsmith.build.inputs import list_sources
 from shardsmith.build.file_job import FileJob
-from shardsmith.build.text_pipeline import text_pipeline
-from dataclasses import replace
+from shardsmith.build.inputs import list_sources
 from shardsmith.build.pipeline import Source, Unit
 from shardsmith.build.sink import WriteTask
+from shardsmith.build.text_pipeline import text_pipeline
 from shardsmith.config.commands import RunConfig
 from shardsmith.core.digests import digest
 from shardsmith.core.process import libraries, tune_process

@@ -16,7 +16,6 @@ from tests.support import (
     LLAMA3_EOS,
     LLAMA3_PAD,
     MATERIAL,
-    contents,
     documents,
     faults,
     framed,
@@ -35,7 +34,10 @@ FILES = 48
 
 def assert_same_content(one, other):
     def content(output):
-        rows = [{**row, "input_ids": row["input_ids"].tolist(), "id": row.get("id")} for row in shardsmith.open_dataset(output)]
+        rows = [
+            {**row, "input_ids": row["input_ids"].tolist(), "id": row.get("id")}
+            for row in shardsmith.open_dataset(output)
+        ]
         logs = [
             [row for file in manifest(output)[name] for row in pq.read_table(output / file["path"]).to_pylist()]
             for name in ("rejects", "repairs")

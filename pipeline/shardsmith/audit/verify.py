@@ -21,6 +21,7 @@ from shardsmith.build.token_steps import token_steps
 from shardsmith.chat.stored import usable_chat
 from shardsmith.config.command_line import command_line
 from shardsmith.config.commands import RepairConfig, VerifyConfig
+from shardsmith.config.groups import TokenRowConfig
 from shardsmith.core.errors import ConfigError, DataError, redact
 from shardsmith.core.recipe import Recipe, TokenRows
 from shardsmith.core.results import Finding, Verification
@@ -242,7 +243,7 @@ def _repair_command(config: VerifyConfig, files: list[InputFile], ours: DatasetR
     formats = (format_of(file.files) for file in files if is_token_file(file.location.path))
     if (kind := next(formats, None)) and kind.writer:
         changes["format"] = kind.name
-    names = "format", *_FRAMING, "allow_special", "text_column", *TokenRows.__struct_fields__
+    names = "format", *_FRAMING, "allow_special", "text_column", *attrs.fields_dict(TokenRowConfig)
     return command_line("repair", RepairConfig.take_from(config, **changes), names)
 
 

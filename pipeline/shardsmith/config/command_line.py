@@ -9,7 +9,7 @@ from shardsmith.config.options import Option, options_of
 from shardsmith.core.redaction import redact
 
 # Storage options may hold secrets.
-_LEFT_OUT = ("inputs", "output", "tokenizer", "input_storage_options", "output_storage_options")
+_LEFT_OUT = ("config", "inputs", "output", "tokenizer", "input_storage_options", "output_storage_options")
 
 
 def command_line(command: str, config: WriteConfig | VerifyConfig, names: Iterable[str] | None = None) -> str:
