@@ -10,7 +10,8 @@ import xxhash
 
 from shardsmith.audit.digesting import outline
 from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
-from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch
+from shardsmith.core.batch import Batch
+from shardsmith.core.columns import CHAT, ENDS, STARTS
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Entries, Ledger
 from shardsmith.executors.task import Worker

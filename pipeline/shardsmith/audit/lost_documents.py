@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from shardsmith.core.batch import CHAT, Batch, Flags
+from shardsmith.core.batch import Batch, Flags
+from shardsmith.core.columns import CHAT
 from shardsmith.core.lazy import lazy
 from shardsmith.dataset.document_hashes import Hashes, hash_documents, shards_by_source
 from shardsmith.dataset.lineage import Lineage

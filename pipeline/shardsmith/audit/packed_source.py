@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from shardsmith.build.pipeline import RowChunk, Unit
 from shardsmith.build.token_source import TokenSource
-from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Flags
+from shardsmith.core.batch import Batch, Flags
+from shardsmith.core.columns import CHAT, ENDS, STARTS
 from shardsmith.dataset.shard_reader import REPACK, ShardReader
 from shardsmith.formats.base import ShardFault
 from shardsmith.shuffle.rng import is_held_out

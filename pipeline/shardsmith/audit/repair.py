@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import pyarrow as pa
+
 from shardsmith.build.canonical import SMALL_JOB_BYTES, check_canonical
 from shardsmith.build.file_job import write_files
 from shardsmith.build.pipeline import Pipeline, Unit
@@ -16,10 +18,10 @@ from shardsmith.steps import Step
 
 
 def repair(config: RepairConfig) -> Result:
-    def make_pipeline(files: list[InputFile]) -> Pipeline:
+    def make_pipeline(files: list[InputFile], metadata: pa.Schema) -> Pipeline:
         if config.from_tokenizer:
-            return conversion_pipeline(config)
-        encoder, recipe = load_recipe(config)
+            return conversion_pipeline(config, metadata)
+        encoder, recipe = load_recipe(config, metadata)
         source = TokenSource.of(encoder, recipe, config)
         is_small = sum(file.stat.size for file in files) <= SMALL_JOB_BYTES
         return Pipeline(source, partial(_repair_steps, source, is_small), encoder, recipe)

@@ -6,7 +6,8 @@ import numpy as np
 
 from shardsmith.build.pipeline import Unit
 from shardsmith.build.token_source import TokenSource
-from shardsmith.core.batch import ENDS, STARTS, Batch
+from shardsmith.core.batch import Batch
+from shardsmith.core.columns import ENDS, STARTS
 from shardsmith.core.ledger import Ledger
 from shardsmith.formats.base import ShardFault
 from shardsmith.steps import reencode

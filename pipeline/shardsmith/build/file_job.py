@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 import attrs
 import msgspec
+import pyarrow as pa
 
 from shardsmith.build.conversations import with_chat
 from shardsmith.build.estimate import estimate
 from shardsmith.build.input_copies import refuse_copies
 from shardsmith.build.inputs import choose_sources, skip_non_token_files
 from shardsmith.build.job import Job, run_job
+from shardsmith.build.kept_columns import kept_from_files
 from shardsmith.build.manifest import build_manifest, refuse_rejects, refuse_unreadable
 from shardsmith.build.pipeline import Pipeline
 from shardsmith.build.plan import Plan, make_plan, missing_inputs
@@ -35,9 +37,9 @@ from shardsmith.storage import Location
 
 
 def write_files(
-    config: WriteConfig, make_pipeline: Callable[[list[InputFile]], Pipeline], parent: Parent | None = None
+    config: WriteConfig, make_pipeline: Callable[[list[InputFile], pa.Schema], Pipeline], parent: Parent | None = None
 ) -> Result:
-    """List the inputs, make the pipeline for those files, and run it."""
+    """List the inputs, make the pipeline for those files and their kept columns, and run it."""
     started, of_tokens = time.monotonic(), isinstance(config, RepairConfig)
     output = Location.of(config.output, config.output_storage_options)
     files, ignored = choose_sources(config, output, of_tokens)
@@ -46,7 +48,7 @@ def write_files(
         # A first run surely has work, so Ray can start while the tokenizer loads.
         if config.executor == "ray" and not (ray.address or config.dry_run) and (output / RECIPE_FILE).read() is None:
             ray.start()
-        pipeline = make_pipeline(files)
+        pipeline = make_pipeline(files, kept_from_files(config.keep_columns, files, output))
         files, others = skip_non_token_files(files, pipeline.source.options)
         verb = "Repairing" if of_tokens else "Tokenizing"
         return FileJob(config, pipeline, files, executors, started, verb, ignored + others, parent).run()

@@ -124,6 +124,7 @@ def read_options(recipe: Recipe, encoder: Encoder, text_column: str | None) -> R
         prompt_columns=tuple(recipe.prompt_column),
         completion_column=recipe.completion_column,
         system_column=recipe.system_column,
+        metadata=recipe.metadata,
     )
 
 

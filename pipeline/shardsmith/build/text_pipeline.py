@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+import pyarrow as pa
+
 from shardsmith.build.pipeline import Pipeline, RowChunk, Source, Unit, read_options
 from shardsmith.chat.encoder import ChatEncoder, Limits
 from shardsmith.config.commands import EncodeConfig
@@ -12,6 +14,7 @@ from shardsmith.config.groups import DocumentConfig, ShardConfig
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.ledger import Ledger
+from shardsmith.core.metadata import NO_METADATA
 from shardsmith.core.recipe import Recipe
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import id_bits
@@ -30,8 +33,8 @@ _SMALL_FILES, _LARGE_FILES = 32, 2
 _SMALL_BYTES = 1 << 20
 
 
-def text_pipeline(config: EncodeConfig, may_widen: bool = False) -> Pipeline:
-    encoder, recipe = load_recipe(config, may_widen)
+def text_pipeline(config: EncodeConfig, metadata: pa.Schema = NO_METADATA, may_widen: bool = False) -> Pipeline:
+    encoder, recipe = load_recipe(config, metadata, may_widen)
     check = TextCheck.of(encoder, config.text_column, config.keep_special_text)
     source = TextSource(read_options(recipe, encoder, config.text_column), check)
     return Pipeline(source, partial(text_steps, encoder, recipe, None), encoder, recipe)
@@ -72,9 +75,11 @@ def _note_special_text(batch: Batch, ledger: Ledger) -> Batch:
     return batch
 
 
-def load_recipe(config: DocumentConfig, may_widen: bool = False) -> tuple[Encoder, Recipe]:
+def load_recipe(config: DocumentConfig, metadata: pa.Schema, may_widen: bool = False) -> tuple[Encoder, Recipe]:
     """Load the tokenizer, and fix the recipe. With `may_widen`, a wish for 16-bit ids yields to a larger vocabulary."""
-    encoder, shards = load(config), ShardConfig.take_from(config)
+    shards = ShardConfig.take_from(config)
+    FORMATS[shards.format].check_padding(shards.pad_to)
+    encoder = load(config)
     size = encoder.backend.size
     if config.model_config and (
         faults := too_few_rows(read_model(config.model_config), size - 1, "The tokenizer's", size)
@@ -82,7 +87,7 @@ def load_recipe(config: DocumentConfig, may_widen: bool = False) -> tuple[Encode
         raise ConfigError(f"{faults[0].fact} {faults[0].fix}")
     asked = None if may_widen and shards.dtype == "uint16" and id_bits(size) > 16 else shards.dtype
     dtype = FORMATS[shards.format].dtype_for(size, asked)
-    return encoder, Recipe.of(config, encoder.backend.identity(), encoder.spec.special, dtype)
+    return encoder, Recipe.of(config, encoder.backend.identity(), encoder.spec.special, dtype).with_metadata(metadata)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from shardsmith.build.pipeline import Source, Unit, read_options
 from shardsmith.build.sink import no_room_for_masks
 from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.config.groups import DocumentConfig
-from shardsmith.core.batch import CHAT, STARTS, Batch, Offsets
+from shardsmith.core.batch import Batch, Offsets
+from shardsmith.core.columns import CHAT, STARTS
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe, TokenRows

@@ -9,7 +9,8 @@ from shardsmith.build.pipeline import Unit
 from shardsmith.build.token_source import TokenSource
 from shardsmith.chat.literal_stops import replace_literal_stops
 from shardsmith.chat.stored import check_messages
-from shardsmith.core.batch import CHAT, Batch
+from shardsmith.core.batch import Batch
+from shardsmith.core.columns import CHAT, OWN_EOS, OWN_TRAILER
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps import Step, labels, padding, tokens, turns
 from shardsmith.steps.filters import filter_steps
@@ -63,8 +64,8 @@ def _strip_masked(batch: Batch, source: TokenSource, unit: Unit, ledger: Ledger)
     if not unit.file.is_chat:
         in_range = replace(batch, ids=np.where((batch.ids >= 0) & (batch.ids < vocabulary.size), batch.ids, 0))
         is_chat = turns.mark_conversations(in_range, rules, roles.eos, vocabulary).flags(CHAT, False)
-    batch = batch.with_column(padding.OWN_EOS, is_chat & rules.opens_with_eos)
-    return batch.with_column(padding.OWN_TRAILER, is_chat & has_trailer)
+    batch = batch.with_column(OWN_EOS, is_chat & rules.opens_with_eos)
+    return batch.with_column(OWN_TRAILER, is_chat & has_trailer)
 
 
 def _mark_cuts_and_conversations(batch: Batch, source: TokenSource, is_chat: bool, ledger: Ledger) -> Batch:

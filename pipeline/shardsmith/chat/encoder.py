@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.chat.masking import mask_turns
-from shardsmith.chat.rendering import EXAMPLE, Renderer
+from shardsmith.chat.rendering import Renderer
 from shardsmith.chat.sentinels import find_sentinels
 from shardsmith.chat.spec import Chat
 from shardsmith.chat.stored import turn_rules
-from shardsmith.core.batch import CHAT, Batch, raw_bytes
+from shardsmith.core.batch import Batch, raw_bytes
+from shardsmith.core.columns import CHAT, EXAMPLE
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps import tokens
 from shardsmith.steps.roundtrip import check_roundtrip

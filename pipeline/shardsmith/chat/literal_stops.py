@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from shardsmith.core.batch import CHAT, ENDS, Batch, Ids, among, offsets_of
+from shardsmith.core.batch import Batch, Ids, among, offsets_of
+from shardsmith.core.columns import CHAT, ENDS
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps.labels import span_bounds
 from shardsmith.steps.turns import TurnRules

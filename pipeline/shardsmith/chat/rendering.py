@@ -28,12 +28,11 @@ from shardsmith.chat.sandbox import LimitExceeded
 from shardsmith.chat.sentinels import LEAD
 from shardsmith.chat.spec import Chat
 from shardsmith.core.batch import Batch, Flags
+from shardsmith.core.columns import EXAMPLE
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import IGNORED_KEY, Ledger
 from shardsmith.tokenizer.pattern_search import MultiPatternSearch
 
-EXAMPLE = "is_example"
-"""The column that marks the first row of each trace in a batch, and every row that has no trace."""
 # A set of tools is traced once it has come this often in a batch.
 _USUAL_TOOLS = 8
 _LEAD_BYTES = LEAD.encode()

@@ -14,7 +14,8 @@ from shardsmith.chat.sentinels import SENTINEL
 from shardsmith.chat.setup import find_chat
 from shardsmith.chat.spec import Chat
 from shardsmith.config.groups import TokenizerConfig
-from shardsmith.core.batch import CHAT, ENDS, Batch, offsets_of
+from shardsmith.core.batch import Batch, offsets_of
+from shardsmith.core.columns import CHAT, ENDS
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps.labels import span_bounds

@@ -66,6 +66,7 @@ class WriteConfig(
     groups.BudgetConfig,
     groups.FilesConfig,
     groups.ShardConfig,
+    groups.MetadataConfig,
     groups.DocumentConfig,
 ):
     """What `run` and `repair` have in common."""

@@ -179,13 +179,13 @@ class ShardConfig(LengthConfig):
     dtype: Annotated[Dtype | None, DTYPE] = None
     shard_bytes: Annotated[Count, Help("bytes of input in a unit of work", "N")] = 32 * MIB
 
-    def validate(self) -> None:
-        super().validate()
-        if self.pad_to and self.format != "parquet":
-            raise ConfigError(
-                f"The {self.format} format holds no attention mask, so its trainer would learn the padding. "
-                "Drop --pad-to, or use --format parquet."
-            )
+
+@frozen(kw_only=True, slots=False)
+class MetadataConfig(Config):
+    heading: ClassVar[str] = "shards"
+    keep_columns: Annotated[list[str], Help("store these columns of the input beside the ids", "NAME")] = field(
+        default=None, converter=to_list
+    )
 
 
 @frozen(kw_only=True, slots=False)

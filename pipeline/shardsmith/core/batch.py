@@ -1,4 +1,4 @@
-"""The one batch type that moves through the flow."""
+"""The one batch type that moves through the steps, and the array helpers that go with it."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,20 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardsmith.core.columns import without_transient
 from shardsmith.core.lazy import lazy
+from shardsmith.core.metadata import conform
 
 Ids = NDArray[np.integer[Any]]
 """Stored ids keep their own type, so that none is cast before its range is checked."""
 Offsets = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-STARTS, ENDS = "starts_document", "ends_document"
-"""Columns that are false where a row was cut from a longer document. Rules leave a cut edge alone."""
 
-CHAT = "is_chat"
-"""A column that is true for a conversation, which is framed by its template."""
-
-_KEPT = ("source", "row", "id", "exact", STARTS, ENDS, CHAT)
 # Values looked at in one step of `run_lengths`.
 _RUN_STEP = 1 << 20
 
@@ -41,47 +37,47 @@ def flatten(sequences: Sequence[Ids]) -> tuple[Ids, Offsets]:
 
 
 def raw_bytes(values: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
-    """The bytes of a large string or binary array, and where each value starts in them. No copy."""
+    """Return the bytes of a large string or binary array, and where each value starts. Nothing is copied."""
     _, offsets, data = values.buffers()
     bounds = np.frombuffer(offsets, np.int64)[values.offset : values.offset + len(values) + 1]
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
 def as_binary(values: NDArray[Any], offsets: Offsets) -> pa.Array:
-    """The inverse of `raw_bytes`: the bytes of these values, cut before these of them."""
+    """View each run `values[offsets[i]:offsets[i + 1]]` as one binary value. This is the inverse of `raw_bytes`."""
     buffers = [None, pa.py_buffer(offsets * values.itemsize), pa.py_buffer(np.ascontiguousarray(values).view(np.uint8))]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
 def as_texts(data: NDArray[np.uint8], offsets: Offsets) -> pa.Array:
-    """For bytes that are known to be UTF-8."""
+    """View runs of bytes as strings. The bytes must be known to be UTF-8."""
     return as_binary(data, offsets).view(pa.large_string())
 
 
 def portion_bounds(offsets: Offsets, tokens: int) -> Offsets:
-    """The rows at which to cut so that about this many tokens lie between cuts, with the first and the end."""
+    """Return the rows at which portions of about this many tokens start, followed by the number of rows."""
     return np.unique(np.append(offsets.searchsorted(np.arange(0, offsets[-1], tokens)), [0, len(offsets) - 1]))
 
 
 def _runs(values: NDArray[Any], offsets: Offsets, rows: Offsets) -> NDArray[Any]:
-    """Arrow copies a string at a time, where NumPy would need an index for each value."""
+    """Take the runs of these rows. Arrow copies a run at a time, where NumPy would need an index for each value."""
     return raw_bytes(as_binary(values, offsets).take(rows))[0].view(values.dtype)
 
 
 def interleaved(arrays: Sequence[NDArray[Any]], offsets: Sequence[Offsets]) -> NDArray[Any]:
-    """The first run of each array, then the second of each, and so on. It takes a third of the time of `np.insert`."""
+    """Join the first run of each array, then the second of each, and so on. `np.insert` takes three times as long."""
     joined = pc.binary_join_element_wise(*map(as_binary, arrays, offsets), pa.scalar(b"", pa.large_binary()))
     return raw_bytes(joined)[0].view(arrays[0].dtype)
 
 
 def equal(ids: Ids, id: int | None) -> Flags:
-    """NumPy would compare with None one Python object at a time."""
+    """Compare ids with an id or None. NumPy would compare with None one Python object at a time."""
     flags: Flags = np.zeros(len(ids), bool) if id is None else ids == id
     return flags
 
 
 def among(ids: Ids, wanted: Ids | Sequence[int]) -> Flags:
-    """`np.isin`, for wanted ids that are rare and sit close together: two comparisons cost far less."""
+    """Do what `np.isin` does, but far faster if the wanted ids are rare and close together."""
     if not len(wanted):
         return np.zeros(len(ids), bool)
     lowest, highest = int(np.min(wanted)), int(np.max(wanted))
@@ -94,7 +90,7 @@ def among(ids: Ids, wanted: Ids | Sequence[int]) -> Flags:
 
 
 def run_lengths(values: NDArray[Any], at: Offsets, step: int, most: Offsets, wanted: Flags) -> Offsets:
-    """How often each wanted `values[at]` stands in a row, counting in the direction `step`, up to `most`."""
+    """Count how often each wanted `values[at]` stands in a row, in the direction `step`, up to `most`."""
     runs = (wanted & (most > 0)).astype(np.int64)
     if not (wanted := wanted & (most > 1)).any():
         return runs
@@ -115,7 +111,7 @@ def run_lengths(values: NDArray[Any], at: Offsets, step: int, most: Offsets, wan
 class Batch:
     """Sequence `i` is `ids[offsets[i]:offsets[i + 1]]`, and `rows[i]` says where it came from.
 
-    `rows` always has `source` and `row`. It may have `id`, `text`, `exact`, `piece`, `STARTS` and `ENDS`.
+    `rows` always has `source` and `row`, and `core.columns` declares the other columns.
     Text that is not yet encoded is a batch of empty sequences.
     """
 
@@ -140,7 +136,7 @@ class Batch:
 
     @lazy
     def firsts(self) -> Ids:
-        """Each row's first id. For an empty row it means nothing."""
+        """Each row's first id. For an empty row the value means nothing."""
         return self.ids_at(self.offsets[:-1])
 
     @lazy
@@ -149,14 +145,14 @@ class Batch:
 
     @property
     def trained(self) -> Flags | None:
-        """The loss mask, or without one, whatever is no padding."""
+        """The ids that are trained: those of the loss mask if there is one, and otherwise all but the padding."""
         return self.attention if self.mask is None else self.mask
 
     def sequence(self, index: int) -> Ids:
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
 
     def ids_at(self, positions: Offsets) -> Ids:
-        """One id for each row. Where a position lies outside its row, the id means nothing."""
+        """Take one id for each row. Where a position lies outside its row, the id means nothing."""
         return self.ids.take(positions, mode="clip") if len(self.ids) else np.full(len(positions), -1)
 
     def has(self, name: str) -> bool:
@@ -166,6 +162,11 @@ class Batch:
         if not self.has(name):
             return np.full(len(self), default)
         return np.array(self.rows[name].fill_null(default), bool)
+
+    def columns(self, schema: pa.Schema) -> pa.RecordBatch:
+        """Return the columns of this schema, with nulls for those that the batch lacks."""
+        arrays = [self.rows[each.name] if self.has(each.name) else pa.nulls(len(self), each.type) for each in schema]
+        return pa.record_batch(list(map(conform, arrays, schema)), schema=schema)
 
     def with_column(self, name: str, values: object) -> "Batch":
         rows = self.rows.drop_columns([name]) if self.has(name) else self.rows
@@ -180,7 +181,7 @@ class Batch:
         return self._with_tokens(self.rows.slice(start, count), slice(offsets[0], offsets[-1]), offsets - offsets[0])
 
     def take(self, rows: Offsets) -> "Batch":
-        """These rows, in this order."""
+        """Return these rows, in this order."""
         offsets = offsets_of(self.lengths[rows])
         mask, attention = (
             None if flags is None else _runs(flags, self.offsets, rows) for flags in (self.mask, self.attention)
@@ -192,7 +193,7 @@ class Batch:
         return (self.slice(start, stop - start) for start, stop in itertools.pairwise(bounds))
 
     def heads(self, rows: Offsets, most: int) -> "Batch":
-        """The first `most` ids of each of these rows."""
+        """Return the first `most` ids of each of these rows."""
         lengths = np.minimum(self.lengths[rows], most)
         offsets = offsets_of(lengths)
         tokens = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], lengths)
@@ -206,7 +207,7 @@ class Batch:
         return self._with_tokens(self.rows, keep, offsets_of(self.count(keep)))
 
     def between(self, heads: Offsets, tails: Offsets) -> Flags:
-        """For each id, whether it is none of the first `heads` and the last `tails` of its row."""
+        """Flag each id that is not among the first `heads` or the last `tails` of its row."""
         spans = np.column_stack([heads, self.lengths - heads - tails, tails]).ravel()
         return np.repeat(np.tile([False, True, False], len(self)), spans)
 
@@ -216,14 +217,14 @@ class Batch:
         return self._with_tokens(self.rows, self.between(heads, tails), offsets_of(self.lengths - heads - tails))
 
     def count(self, flags: Flags) -> Offsets:
-        """For each row, how many of its ids have this flag."""
+        """Count the flagged ids of each row."""
         counts = np.zeros(len(self), np.int64)
         filled = self.lengths > 0
         counts[filled] = np.add.reduceat(flags, self.offsets[:-1][filled], dtype=np.int32)
         return counts
 
     def positions(self, wanted: Ids) -> Offsets:
-        """Where in `ids` any of these ids stands."""
+        """Find the positions in `ids` at which a wanted id stands."""
         # Special ids are mostly the highest, and text has none.
         if not len(wanted) or self._highest < wanted.min():
             return np.empty(0, np.int64)
@@ -234,7 +235,7 @@ class Batch:
         return int(self.ids.max(initial=0))
 
     def stretches(self, singles: Offsets) -> Offsets:
-        """Offsets that also cut rows around each of these positions, and wherever the loss mask changes."""
+        """Return offsets that also cut rows around each of these positions, and wherever the loss mask changes."""
         changes = [] if self.mask is None else [np.flatnonzero(self.mask[1:] != self.mask[:-1]) + 1]
         return np.unique(np.concatenate([self.offsets, singles, singles + 1, *changes]))
 
@@ -242,19 +243,19 @@ class Batch:
         return np.searchsorted(self.offsets, positions, "right") - 1
 
     def holding(self, positions: Offsets) -> Flags:
-        """For each row, whether one of these positions lies in it."""
+        """Flag the rows that hold one of these positions."""
         flags = np.zeros(len(self), bool)
         flags[self.rows_of(positions)] = True
         return flags
 
     def first_in_row(self, positions: Offsets) -> dict[int, int]:
-        """Row -> the first of these ascending positions that lies in it."""
+        """Map each row that holds one of these ascending positions to the first of them."""
         rows, first = np.unique(self.rows_of(positions), return_index=True)
         return dict(zip(rows.tolist(), positions[first].tolist(), strict=True))
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
-    """They must have the same columns, and ids that are in range."""
+    """Join batches, which must have the same columns, and ids that are in range."""
     widest = max((batch.ids.dtype for batch in batches), key=lambda dtype: dtype.itemsize)
     masks = (np.ones(len(batch.ids), bool) if batch.mask is None else batch.mask for batch in batches)
     return Batch(
@@ -266,15 +267,10 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
 
 def in_row_order(batches: Sequence[Batch]) -> Batch:
-    """One batch of them all, by `row`, with only the columns that a shard keeps."""
+    """Join batches in the order of `row`, without their transient columns. A column that one batch lacks is null."""
     batches = [batch for batch in batches if len(batch)] or batches[:1]
-    kinds = {name: batch.rows.schema.field(name).type for name in _KEPT for batch in batches if batch.has(name)}
-
-    def kept(batch: Batch) -> pa.RecordBatch:
-        nulls = {name: pa.nulls(len(batch), kind) for name, kind in kinds.items()}
-        return pa.record_batch({name: batch.rows[name] if batch.has(name) else nulls[name] for name in kinds})
-
-    batches = [replace(batch, rows=kept(batch)) for batch in batches]
+    schema = pa.unify_schemas([without_transient(batch.rows).schema for batch in batches])
+    batches = [replace(batch, rows=batch.columns(schema)) for batch in batches]
     if len(batches) == 1:
         return batches[0]
     whole = concatenate(batches)

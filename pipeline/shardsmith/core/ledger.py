@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from shardsmith.core.batch import Batch, Flags, Offsets, raw_bytes
+from shardsmith.core.columns import LINE_BYTES, LINE_ROWS
 
 REJECT_SCHEMA = pa.schema(
     {
@@ -22,8 +23,6 @@ REJECT_SCHEMA = pa.schema(
         "excerpt": pa.string(),
     }
 )
-LINE_BYTES, LINE_ROWS = "line_bytes", "line_rows"
-"""A reader fills these columns for a line that it rejects: the line's size, and how many rows it stands for."""
 TYPICAL_ROW_BYTES = 10_000
 TOKEN_BYTES = 4
 """A token stands for about this much text."""

@@ -9,11 +9,13 @@ from typing import Any, Literal
 
 import attrs
 import msgspec
+import pyarrow as pa
 
 from shardsmith.config.commands import RunConfig
 from shardsmith.config.groups import FILTERS, DocumentConfig, TokenRowConfig
 from shardsmith.config.options import Count, Dtype, FormatName, Strategy
 from shardsmith.core.digests import digest
+from shardsmith.core.metadata import Feature, from_features, to_features
 from shardsmith.core.results import SpecialTokens
 
 # Format version 1 digests these fields even when they have their defaults. Never add to this set.
@@ -96,6 +98,15 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     system_column: str | None = None
     filters: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
     """The setting of each filter that is on, by the name of its option."""
+    kept_columns: list[Feature] | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def metadata(self) -> pa.Schema:
+        """The user's columns that the shards hold."""
+        return from_features(self.kept_columns or [])
+
+    def with_metadata(self, schema: pa.Schema) -> "Recipe":
+        return msgspec.structs.replace(self, kept_columns=to_features(schema) or msgspec.UNSET)
 
     @property
     def seq_len(self) -> int | None:
@@ -151,6 +162,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
     def _flat(self) -> dict[str, Any]:
         values: dict[str, Any] = msgspec.structs.asdict(self) | {"filters": self.filters or {}}
+        del values["kept_columns"]
+        values["keep_columns"] = [f"{field.name}: {field.type}" for field in self.metadata]
         rows, values["the digest of --from-tokenizer"] = values.pop("token_rows"), values.pop("converted_from")
         if packing := values.pop("packing"):
             values |= msgspec.structs.asdict(packing)

@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import ENDS, STARTS, Batch, Flags, Offsets, concatenate, offsets_of, portion_bounds
+from shardsmith.core.batch import Batch, Flags, Offsets, concatenate, offsets_of, portion_bounds
+from shardsmith.core.columns import ENDS, PER_TOKEN, SEQ_LENGTHS, STARTS
 from shardsmith.core.lazy import lazy
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.damage import check_sums, damaged, open_parquet
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardFault
-from shardsmith.formats.provenance import SEQ_LENGTHS
 from shardsmith.sources.discovery import InputFile
-from shardsmith.steps.token_columns import PER_TOKEN, unpack
+from shardsmith.steps.token_columns import unpack
 
 Query = Mapping[str, Sequence[str | int | None]]
 """For each column, the values of which a matching row has one."""

@@ -13,11 +13,11 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from shardsmith.core.batch import Batch
+from shardsmith.core.columns import IGNORED_LABEL
 from shardsmith.core.errors import ConfigError, redact
 from shardsmith.dataset.damage import check_size, check_sum, damaged, explain_damage
 from shardsmith.dataset.reader import DatasetReader, as_input
 from shardsmith.dataset.shard_reader import ShardReader
-from shardsmith.steps.token_columns import IGNORED_LABEL
 from shardsmith.storage import Location
 
 Item = dict[str, Any]

@@ -227,8 +227,15 @@ class Format:
     mixes_widths: bool = False
     """Whether the trainer takes the width of the ids from each shard."""
 
+    def check_padding(self, pad_to: int | None) -> None:
+        if pad_to and self.is_flat:
+            raise ConfigError(
+                f"The {self.name} format holds no attention mask, so its trainer would learn the padding. "
+                "Drop --pad-to, or use --format parquet."
+            )
+
     def dtype_for(self, vocabulary_size: int, asked: Dtype | None) -> Dtype:
-        fits = vocabulary_size <= 1 << 16
+        fits = id_bits(vocabulary_size) == 16
         if asked == "uint16" and not fits:
             raise ConfigError(
                 f"The tokenizer's highest id, {vocabulary_size - 1:,}, does not fit in uint16. Use --dtype {self.wide}."

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from shardsmith.core.batch import Offsets, offsets_of
+from shardsmith.core.columns import PROVENANCE
 from shardsmith.formats.base import Files, Format, Guide, Index, NewFile, Output, ShardSpec, Stream, bad_index
 from shardsmith.formats.flat import FlatWriter
 from shardsmith.formats.nanogpt import describe_saved_array
@@ -25,7 +26,9 @@ class _Writer(FlatWriter):
         offsets = offsets_of(lengths)
         if self.spec.recipe.seq_len:
             # A line stands for a packed row, and names its first piece.
-            rows = pa.table({name: pc.list_element(rows[name], 0) for name in rows.schema.names if name != "tokens"})
+            rows = pa.table(
+                {name: pc.list_element(rows[name], 0) for name in rows.schema.names if name in PROVENANCE.names}
+            )
         ids = rows["id"] if self.spec.has_id else pa.nulls(len(rows), pa.string())
         columns = [offsets[:-1], offsets[1:], _inert(ids), _inert(rows["source"]), pc.add(rows["row"], 1)]
         # With no name and no time in its header, the file is repeatable.

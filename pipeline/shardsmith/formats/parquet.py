@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.core.batch import Batch
+from shardsmith.core.columns import IGNORED_LABEL
 from shardsmith.formats import parquet_card, provenance
 from shardsmith.formats.base import GROUP_TOKENS, File, Format, NewFile, ShardSpec
-from shardsmith.steps.token_columns import IGNORED_LABEL
 
 
 def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:

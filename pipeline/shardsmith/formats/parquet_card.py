@@ -12,13 +12,13 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 import yaml
 from fsspec.utils import glob_translate
 
 from shardsmith.core.errors import some_of
+from shardsmith.core.metadata import to_features
 from shardsmith.formats import provenance
-from shardsmith.formats.base import Faults, Guide, ListedShard, Output, ShardFault, ShardSpec
+from shardsmith.formats.base import Faults, Guide, ListedShard, Output, ShardFault
 from shardsmith.storage import Location
 
 _CARD = "README.md"
@@ -71,7 +71,12 @@ def make_guide(output: Output) -> Guide:
     lines = ["---", "configs:", "- config_name: default", "  data_files:"]
     for name, shards in _splits(output).items():
         lines += [f"  - split: {name}", "    path:", *(f"    - {shard.path}" for shard in shards)]
-    lines += ["dataset_info:", f"  features: {json.dumps(_features(output.spec))}", "---", "\n"]
+    lines += [
+        "dataset_info:",
+        f"  features: {json.dumps(to_features(provenance.table_schema(output.spec)))}",
+        "---",
+        "\n",
+    ]
     return Guide("", "For TRL's `SFTTrainer`, set `max_length=None` and leave `packing` off.", "\n".join(lines))
 
 
@@ -79,15 +84,6 @@ def _splits(output: Output) -> dict[str, list[ListedShard]]:
     """Return the shards of each split that has any, under the name that `datasets` gives the split."""
     named = {"train": output.shards_of("train"), "validation": output.shards_of("val")}
     return {name: shards for name, shards in named.items() if shards}
-
-
-def _features(spec: ShardSpec) -> list[dict[str, Any]]:
-    return [
-        {"name": field.name, "list": str(field.type.value_type)}
-        if pa.types.is_list(field.type)
-        else {"name": field.name, "dtype": str(field.type)}
-        for field in provenance.table_schema(spec)
-    ]
 
 
 def check_card(output: Output, _: dict[str, object], shards_with_id: set[bool]) -> tuple[Faults, list[str]]:
@@ -202,7 +198,8 @@ def _check_columns(config: _Config, info: _Info, output: Output, shards_with_id:
             raise _WrongCard("the card states no features, and only some of the shards have the column `id`")
         return
     found = _types_by_name(features)
-    expected = _types_by_name(_features(replace(output.spec, has_id=True in shards_with_id or "id" in found)))
+    spec = replace(output.spec, has_id=True in shards_with_id or "id" in found)
+    expected = _types_by_name(to_features(provenance.table_schema(spec)))
     if wrong := [name for name in expected | found if found.get(name) != expected.get(name)]:
         raise _WrongCard(f"the card's features differ from the shards' columns in {some_of(wrong)}")
 
@@ -213,9 +210,11 @@ def _types_by_name(features: list[dict[str, Any]]) -> dict[str, str]:
 
 def _type_of(feature: Any) -> str:
     """Return one spelling for the several in which `datasets` takes a type."""
+    if isinstance(feature, list):
+        return str(_types_by_name([each for each in feature if isinstance(each, dict)]))
     if not isinstance(feature, dict):
         return str(feature).removeprefix("large_")
     for key in "list", "sequence", "large_list":
         if key in feature:
             return f"list of {_type_of(feature[key])}"
-    return _type_of(feature.get("dtype"))
+    return _type_of(feature.get("dtype", feature.get("struct")))

@@ -1,18 +1,20 @@
 """The columns that say where each row came from: part of a Parquet shard, and a side file of any other."""
 
+from dataclasses import replace
+
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch
+from shardsmith.core.batch import Batch
+from shardsmith.core.columns import CHAT, ENDS, PADDING, PROVENANCE, SEQ_LENGTHS, STARTS, is_metadata
 from shardsmith.formats.base import File, ShardFault, ShardSpec
 
 SUFFIX = ".provenance.parquet"
-SEQ_LENGTHS = "seq_lengths"
-"""In a packed row: the length of each piece, and then that of the padding if there is any."""
-PADDING = "padding"
-"""From `read`, for packed rows: how many of their last ids are padding."""
-_CARRIED = {"id": pa.string(), "piece": pa.int32(), STARTS: pa.bool_(), ENDS: pa.bool_(), "tokens": pa.int64()}
+
+
+# What stays true of a row when its shard becomes the source.
+_STILL_TRUE = [*map(PROVENANCE.field, ["id", "piece", STARTS, ENDS]), pa.field("tokens", pa.int64())]
 
 
 def table_schema(spec: ShardSpec) -> pa.Schema:
@@ -26,38 +28,25 @@ def table_schema(spec: ShardSpec) -> pa.Schema:
 
 
 def fields(spec: ShardSpec) -> dict[str, pa.DataType]:
-    if not spec.recipe.seq_len:
-        return of_piece(spec)
-    return {name: pa.list_(kind) for name, kind in ({SEQ_LENGTHS: pa.int32()} | of_piece(spec)).items()}
-
-
-def of_piece(spec: ShardSpec) -> dict[str, pa.DataType]:
+    """Return the provenance and the metadata that a shard stores. A column that could not vary is left out."""
     recipe = spec.recipe
     has_pieces = recipe.max_length or recipe.seq_len
     may_be_cut = has_pieces or recipe.token_rows
-    columns = {
-        "origin": pa.int32() if recipe.packing else None,
-        "source": pa.string(),
-        "row": pa.int64(),
-        "id": pa.string() if spec.has_id else None,
-        "piece": pa.int32() if has_pieces else None,
-        STARTS: pa.bool_() if may_be_cut else None,
-        ENDS: pa.bool_() if may_be_cut else None,
-        "exact": pa.bool_(),
-        CHAT: pa.bool_() if recipe.packing else None,
-    }
-    return {name: kind for name, kind in columns.items() if kind is not None}
+    varies = {"id": spec.has_id, "piece": has_pieces, STARTS: may_be_cut, ENDS: may_be_cut}
+    varies |= {"origin": bool(recipe.packing), CHAT: bool(recipe.packing)}
+    columns = {field.name: field.type for field in (*PROVENANCE, *recipe.metadata) if varies.get(field.name, True)}
+    if not recipe.seq_len:
+        return columns
+    return {name: pa.list_(kind) for name, kind in ({SEQ_LENGTHS: pa.int32()} | columns).items()}
 
 
 def table(batch: Batch, schema: pa.Schema, **own: pa.Array) -> pa.RecordBatch:
-    def column(field: pa.Field) -> pa.Array:
-        if field.name in own:
-            return own[field.name]
-        if field.name in (STARTS, ENDS) and field.type == pa.bool_():
-            return pa.array(batch.flags(field.name))
-        return batch.rows[field.name] if batch.has(field.name) else pa.nulls(len(batch), field.type)
-
-    return pa.record_batch(list(map(column, schema)), schema=schema)
+    """Return the columns of the schema, from `own` or else from the batch. An edge that is not marked is whole."""
+    for name in STARTS, ENDS:
+        if name in schema.names and schema.field(name).type == pa.bool_():
+            own[name] = pa.array(batch.flags(name))
+    columns = dict(zip(batch.rows.schema.names, batch.rows.columns, strict=True)) | own
+    return replace(batch, rows=pa.record_batch(columns)).columns(schema)
 
 
 def count(file: File) -> int:
@@ -66,9 +55,9 @@ def count(file: File) -> int:
 
 
 def read(file: File) -> pa.Table:
-    """The columns of a side file that a later command carries on. It is as small as its shard is."""
+    """Read a side file for a command that takes its shard as an input, so that its rows get a new origin."""
     parquet = pq.ParquetFile(pa.BufferReader(file.head(file.size)))
-    names = [field.name for field in parquet.schema_arrow if _CARRIED.get(field.name) == field.type]
+    names = [field.name for field in parquet.schema_arrow if is_metadata(field.name) or field in _STILL_TRUE]
     rows = parquet.read(names, use_threads=False).combine_chunks()
     if "tokens" not in names or rows["tokens"].null_count:
         raise ShardFault("bad_index", f"{file.name} does not give each row's `tokens`", "Restore or remove it.")
@@ -83,5 +72,5 @@ def read(file: File) -> pa.Table:
 
 
 def packed_edges(count: int) -> pa.Array:
-    """A packed row is no document, so to the rules both of its edges are cuts."""
+    """A packed row is no document, so to the steps both of its edges are cuts."""
     return pa.repeat(False, count)

@@ -16,7 +16,8 @@ from shardsmith.build.text_pipeline import load_recipe
 from shardsmith.build.token_source import TokenSource
 from shardsmith.build.token_steps import token_steps
 from shardsmith.config.commands import RepairConfig
-from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Ids, among, in_row_order, offsets_of
+from shardsmith.core.batch import Batch, Ids, among, in_row_order, offsets_of
+from shardsmith.core.columns import CHAT, ENDS, STARTS
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
@@ -30,8 +31,8 @@ from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.loading import load
 
 
-def conversion_pipeline(config: RepairConfig) -> Pipeline:
-    new, recipe = load_recipe(config)
+def conversion_pipeline(config: RepairConfig, metadata: pa.Schema) -> Pipeline:
+    new, recipe = load_recipe(config, metadata)
     own = attrs.evolve(config, tokenizer=config.from_tokenizer, bos=None, eos=None, pad=None, chat_template=None)
     old = load(own)
     roles, change = old.roles, compare(old, new)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.core.batch import ENDS, STARTS, Batch, Offsets, raw_bytes
+from shardsmith.core.batch import Batch, Offsets, raw_bytes
+from shardsmith.core.columns import ENDS, STARTS
 from shardsmith.core.ledger import Ledger
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.vocabulary import UNKNOWN, without_first_space
@@ -26,8 +27,7 @@ def decode_ids(batch: Batch, encoder: Encoder) -> pa.Array:
 
 
 def decode_documents(documents: Batch, encoder: Encoder) -> Batch:
-    rows = documents.rows.select([name for name in ("source", "row", "id") if documents.has(name)])
-    return Batch.of_rows(rows.append_column("text", decode_ids(strip_bos_eos(documents, encoder), encoder)))
+    return Batch.of_rows(documents.rows.append_column("text", decode_ids(strip_bos_eos(documents, encoder), encoder)))
 
 
 def drop_unknown(rows: Batch, ledger: Ledger) -> Batch:

@@ -80,7 +80,7 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
             input_storage_options=config.output_storage_options,
             accept_decoded=config.accept_decoded,
         )
-        result = write_files(repair, lambda _: conversion_pipeline(repair), parent)
+        result = write_files(repair, lambda _, metadata: conversion_pipeline(repair, metadata), parent)
         return _report(result, comparison, 0, [], [])
 
     sources = attrs.evolve(settled, inputs=config.source or old.manifest.asked.inputs)

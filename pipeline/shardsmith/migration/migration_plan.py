@@ -56,7 +56,7 @@ class MigrationPlan:
         given["chat_template"] = config.chat_template or frozen or None
         self.config = attrs.evolve(earlier, **given)
         try:
-            fresh = text_pipeline(self.config, may_widen=True)
+            fresh = text_pipeline(self.config, manifest.recipe.metadata, may_widen=True)
         except (NoSuchToken, UndecidedToken) as error:
             if error.option and error.option not in given:
                 raise ConfigError(f"The old run was given --{error.option}, so give it anew. {error}") from None

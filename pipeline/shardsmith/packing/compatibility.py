@@ -9,6 +9,7 @@ from shardsmith.build.sink import no_room_for_masks
 from shardsmith.config.commands import PackConfig
 from shardsmith.config.options import FormatName
 from shardsmith.core.errors import ConfigError, some_of
+from shardsmith.core.metadata import unify
 from shardsmith.core.recipe import PackRecipe, TokenRows
 from shardsmith.dataset.lineage import inputs_digest
 from shardsmith.dataset.reader import DatasetReader, overlap
@@ -68,7 +69,7 @@ def examine(config: PackConfig, target: Location) -> Packable:
         dtype=kind.dtype_for(lead.head.vocabulary_size, dtype),
         token_rows=TokenRows() if any(head.recipe.token_rows for head in heads) else None,
         packing=packing,
-    )
+    ).with_metadata(unify((str(output.folder), output.head.recipe.metadata) for output in outputs))
     masked = kind.holds_mask and (bool(packing.seq_len) or any(head.masked for head in heads))
     return Packable(outputs, lead, sources, tokenizer, packing, ShardSpec(recipe, tokenizer.name, masked))
 

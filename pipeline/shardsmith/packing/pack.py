@@ -96,7 +96,7 @@ class _PackJob(Job):
         heads = [each.head for each in packable.outputs]
         masked = packable.spec.masked and any(head.masked for head in heads)
         dtype = "uint16" if heads[0].id_bits == 16 else "int32"
-        spills = Spills(self.writer.folder, packable.spec.recipe.digest(), dtype, masked)
+        spills = Spills(self.writer.folder, packable.spec.recipe.digest(), dtype, masked, packable.spec.recipe.metadata)
         try:
             while units:
                 outputs = self._run(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from shardsmith.core.batch import CHAT, Batch
+from shardsmith.core.batch import Batch
+from shardsmith.core.columns import CHAT
 from shardsmith.core.metrics import Metric, metrics_of
 from shardsmith.core.process import libraries
 from shardsmith.core.recipe import ChatRecipe, PackRecipe

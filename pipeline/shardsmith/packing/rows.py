@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.core.batch import Batch, Offsets, offsets_of, portion_bounds
+from shardsmith.core.columns import SEQ_LENGTHS
 from shardsmith.core.recipe import PackRecipe
 from shardsmith.formats.base import GROUP_TOKENS
-from shardsmith.formats.provenance import SEQ_LENGTHS
 from shardsmith.packing.best_fit import best_fit
 from shardsmith.shuffle.rng import permutation
 from shardsmith.steps.padding import pad_right

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.config.options import Split
-from shardsmith.core.batch import CHAT, Batch, Flags, Offsets, concatenate, offsets_of
+from shardsmith.core.batch import Batch, Flags, Offsets, concatenate, offsets_of
+from shardsmith.core.columns import CHAT
 from shardsmith.core.errors import DataError
 from shardsmith.core.recipe import PackRecipe
 from shardsmith.dataset.damage import check_sums, damaged
@@ -17,7 +18,7 @@ from shardsmith.executors.task import Task, Worker
 from shardsmith.formats import provenance
 from shardsmith.shuffle.partitioning import InputShard, MapUnit
 from shardsmith.shuffle.rng import is_held_out, permutation, random_bits
-from shardsmith.shuffle.spill import CARRIED, SEGMENT, Segments, Spills
+from shardsmith.shuffle.spill import SEGMENT, Segments, Spills
 from shardsmith.sources.reading import check_unchanged
 
 _SPILLS_PER_UNIT = 1 << 20
@@ -104,7 +105,9 @@ class MapTask(Task[MapUnit, MapOutput]):
                     mask = np.ones(len(batch.ids), bool) if batch.mask is None else batch.mask
                 ids = batch.ids.astype(self.spills.dtype, casting="same_value", copy=False)
                 tokens += len(ids)
-                rows = provenance.table(batch, CARRIED, **{name: pa.array(values) for name, values in own.items()})
+                rows = provenance.table(
+                    batch, self.spills.schema, **{name: pa.array(values) for name, values in own.items()}
+                )
                 yield replace(batch, rows=rows, ids=ids, mask=mask)
             check_unchanged(file)
             if tokens != source.tokens:

@@ -14,7 +14,8 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, offsets_of
+from shardsmith.core.batch import Batch, offsets_of
+from shardsmith.core.columns import PROVENANCE
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError, StorageError
 from shardsmith.dataset.shard_writer import require_visible
@@ -26,20 +27,6 @@ SEGMENT = np.dtype(
     [(name, "u8" if name == "hash" else "i8") for name in ("spill", "window", "start", "bytes", "tokens", "hash")]
 )
 
-CARRIED = pa.schema(
-    {
-        "origin": pa.int32(),
-        "source": pa.string(),
-        "row": pa.int64(),
-        "id": pa.string(),
-        STARTS: pa.bool_(),
-        ENDS: pa.bool_(),
-        "exact": pa.bool_(),
-        CHAT: pa.bool_(),
-    }
-)
-_STORED = CARRIED.append(pa.field("tokens", pa.int64()))
-
 
 @dataclass(frozen=True)
 class Spills:
@@ -49,6 +36,12 @@ class Spills:
     recipe: str
     dtype: str
     masked: bool
+    metadata: pa.Schema
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns of a whole document."""
+        return pa.schema([field for field in (*PROVENANCE, *self.metadata) if field.name != "piece"])
 
     def check_node(self) -> None:
         require_visible(self.folder)
@@ -77,6 +70,7 @@ class Spills:
         bounds = offsets_of(segments["tokens"])
         ids = np.empty(bounds[-1], self.dtype)
         mask = np.empty(len(ids), bool) if self.masked else None
+        stored = self.schema.append(pa.field("tokens", pa.int64()))
 
         def load(number: int) -> pa.RecordBatch:
             data, at = self._read_segment(segments[number]), 0
@@ -84,7 +78,7 @@ class Spills:
                 own = values[bounds[number] : bounds[number + 1]]
                 own[:] = np.frombuffer(data, own.dtype, len(own), at)
                 at += own.nbytes
-            return pa.ipc.read_record_batch(pa.py_buffer(data[at:]), _STORED)
+            return pa.ipc.read_record_batch(pa.py_buffer(data[at:]), stored)
 
         rows = pa.concat_batches(for_each(load, range(len(segments)), [self.folder]))
         return Batch(rows.drop_columns(["tokens"]), ids, offsets_of(rows["tokens"].to_numpy()), mask)

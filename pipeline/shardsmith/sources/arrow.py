@@ -1,7 +1,7 @@
 """Arrow input: the files of a folder that `datasets` saved."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
@@ -36,6 +36,10 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
     return columns, [Part(file.seek(0, io.SEEK_END))]
 
 
+def read_schema(file: io.BufferedReader, names: Sequence[str], sample_bytes: int) -> pa.Schema:
+    return _open(file)[0]
+
+
 def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
     return evenly(_read(file, columns, part))
 
@@ -44,7 +48,7 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     is_stream = not file.peek(len(_FILE_MAGIC)).startswith(_FILE_MAGIC)
     for batch in filter(len, _open(file)[1]):
         # Arrow trusts a file's offsets and indices.
-        for name in columns.names:
+        for name in columns.all_names:
             _as_bytes(batch[name]).validate(full=True)
         for selected in select(batch, columns):
             yield selected, file.tell() / part.size

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
-from shardsmith.core.batch import ENDS, STARTS
+from shardsmith.core.columns import ENDS, PER_TOKEN, STARTS
 from shardsmith.core.errors import DataError, did_you_mean, some_of
 from shardsmith.sources.layout import ReadOptions
-from shardsmith.steps.token_columns import PER_TOKEN
 
 TEXT_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 PAIR = {"prompt": "prompt", "completion": "completion"}
@@ -51,6 +50,8 @@ class Columns:
     """Other columns that are named like text. A row whose text is null is not empty if one of these is filled."""
     may_gain_text: bool = False
     """Whether token rows may yet turn out to have `text` or `messages`, to be compared with."""
+    metadata: tuple[str, ...] = ()
+    """The columns to keep that the file has. One of them may have one of the roles above as well."""
 
     @property
     def main(self) -> list[str]:
@@ -74,6 +75,10 @@ class Columns:
         names += self.rivals
         return list(dict.fromkeys(name for name in names if name))
 
+    @property
+    def all_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.names, *self.metadata]))
+
 
 def choose_columns(names: Collection[str], options: ReadOptions) -> Columns:
     ids = sorted((name for name in names if name.lower() == "id"), reverse=True)
@@ -87,7 +92,9 @@ def choose_columns(names: Collection[str], options: ReadOptions) -> Columns:
     main = _the_one(names, options.tokens.ids_column, _IDS_NAMES, "ids")
     checked = not options.tokens.ignore_text and (options.text_column or "text" in names)
     text = _the_one(names, options.text_column, TEXT_NAMES, "text") if checked else None
-    chat = {"messages": "messages"} if "messages" in names and not options.tokens.ignore_text else {}
+    # In a shard of ours, messages are metadata, and may hold turns that were cut from the ids.
+    has_messages = "messages" in names and not {"source", "row", "exact"} <= set(names)
+    chat = {"messages": "messages"} if has_messages and not options.tokens.ignore_text else {}
     return Columns(text, id, main, tuple(name for name in (*PER_TOKEN, *_PER_ROW) if name in names), chat=chat)
 
 
@@ -119,7 +126,9 @@ def _with_optional_parts(columns: Columns, names: Collection[str], options: Read
     if options.system_column:
         chat["system"] = _the_one(names, options.system_column, (), "system")
     columns = replace(columns, chat=chat, media=tuple(name for name in MEDIA_NAMES if name in names))
-    return replace(columns, unused=tuple(name for name in names if name not in columns.names))
+    return replace(
+        columns, unused=tuple(name for name in names if name not in (*columns.names, *options.metadata.names))
+    )
 
 
 def _chat_columns(names: Collection[str], options: ReadOptions) -> dict[str, str]:
@@ -163,7 +172,8 @@ def choose_in_schema(schema: pa.Schema, options: ReadOptions) -> Columns:
     columns = replace(columns, more_prompts=tuple(name for name in columns.more_prompts if name in schema.names))
     strings = [each.name for each in schema if each.type in TEXT_AS_BYTES and schema.names.count(each.name) == 1]
     columns = replace(columns, rivals=tuple(name for name in columns.rivals if name in strings))
-    for name in columns.names:
+    columns = replace(columns, metadata=tuple(name for name in options.metadata.names if name in schema.names))
+    for name in columns.all_names:
         if schema.names.count(name) > 1:
             raise ColumnError(f"it has two columns named {name!r}. Rename one of them.")
     if columns.text:
@@ -192,7 +202,7 @@ def choose_in_schema(schema: pa.Schema, options: ReadOptions) -> Columns:
             nested = is_list(kind) and is_list(kind.value_type)
             remedy = "Tokenize without return_tensors, or flatten it." if nested else "Cast it, or name another."
             raise ColumnError(f"its column {name!r} holds {kind}, not lists of integers. {remedy}")
-    unused = tuple(name for name in lists if name not in (columns.token_ids, *others))
+    unused = tuple(name for name in lists if name not in (columns.token_ids, *others, *columns.metadata))
     return replace(columns, others=tuple(others), unused=unused)
 
 

@@ -9,25 +9,27 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.core.batch import ENDS, STARTS, offsets_of
+from shardsmith.core.batch import offsets_of
+from shardsmith.core.columns import ENDS, LINE_BYTES, LINE_ROWS, PER_TOKEN, STARTS
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError
-from shardsmith.core.ledger import LINE_BYTES, LINE_ROWS, TYPICAL_ROW_BYTES
+from shardsmith.core.ledger import TYPICAL_ROW_BYTES
 from shardsmith.sources.columns import MEDIA_NAMES, TEXT_NAMES, Columns, choose_columns, no_columns
 from shardsmith.sources.jsonl_chat import conversation_json, plain_conversations
-from shardsmith.sources.jsonl_lines import Lines, as_str, batches
+from shardsmith.sources.jsonl_lines import Lines, as_str, as_text, batches, parse
+from shardsmith.sources.jsonl_metadata import infer_schema, with_metadata
 from shardsmith.sources.jsonl_text import plain_documents
 from shardsmith.sources.layout import Part, ReadOptions, Rows
 from shardsmith.sources.selecting import media_fault, rival_fault
-from shardsmith.steps.token_columns import PER_TOKEN
 
 SUFFIXES: tuple[str, ...] = (".jsonl", ".ndjson", ".json")
 MAGIC: tuple[bytes, ...] = ()
 BUFFER_BYTES = 8 << 20
+read_schema = infer_schema
+
 _JSON_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
 _PROBE_ROWS = 100
 _SKETCH_ROWS = 2
@@ -44,15 +46,6 @@ _OTHER_FIELDS = 16 << 20
 _MISSING = object()
 _FAULT = {"reason": pa.string(), "detail": pa.string(), LINE_BYTES: pa.int64(), LINE_ROWS: pa.int64()}
 _SCHEMA = pa.schema({"text": pa.large_binary(), "id": pa.string(), **_FAULT})
-
-
-def _parse(line: bytes) -> Any:
-    try:
-        return msgspec.json.decode(line)
-    except (ValueError, RecursionError):
-        # The fast parser is strict. A NaN in another field, a raw tab, or the BOM of a file
-        # that was appended to another is no reason to lose a document.
-        return json.loads(as_str(line), strict=False)
 
 
 def _syntax(error: Exception) -> str:
@@ -73,7 +66,7 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
         if _is_binary(first) or _JSON_ARRAY.match(first):
             break
         try:
-            row = _parse(line)
+            row = parse(line)
         except (ValueError, RecursionError) as error:
             fault = fault or f"line {number}: {_syntax(error)}"
             if first.strip() == "{":
@@ -94,7 +87,11 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
     columns = choose_columns(names, options)
     if columns.token_ids:
         others = tuple(name for name in columns.others if names[name])
-        unused = tuple(name for name, is_list in names.items() if is_list and name not in (columns.token_ids, *others))
+        unused = tuple(
+            name
+            for name, is_list in names.items()
+            if is_list and name not in (columns.token_ids, *others, *options.metadata.names)
+        )
         may_gain_text = not (options.tokens and options.tokens.ignore_text)
         columns = replace(columns, others=others, unused=unused, may_gain_text=may_gain_text)
     # An id or an image may first appear on any line.
@@ -130,7 +127,7 @@ def _not_json_lines(first: str, fault: str) -> str:
 def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
     limit = _ESCAPED * options.max_bytes + _OTHER_FIELDS
     for lines in batches(file, limit):
-        yield _batch(lines, columns, limit), file.tell() / part.size
+        yield with_metadata(_batch(lines, columns, limit), lines, options.metadata), file.tell() / part.size
 
 
 class _Row(NamedTuple):
@@ -150,7 +147,7 @@ def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
     if len(line) > limit:
         return _unparsed(number, line, columns, "too_large", f"over {limit:,} bytes (--max-document-bytes)")
     try:
-        row = _parse(line)
+        row = parse(line)
     except (ValueError, RecursionError) as error:
         return _unparsed(number, line, columns, "invalid_json", _syntax(error))
     if not isinstance(row, dict):
@@ -160,7 +157,7 @@ def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
         columns = replace(columns, text=columns.text or "text", chat=columns.chat or chat_columns)
     text, id = (
         row.get(columns.text, None if columns.token_ids or columns.chat else _MISSING),
-        _as_text(row.get(columns.document_id)),
+        as_text(row.get(columns.document_id)),
     )
     if text is not None and not isinstance(text, str):
         fault = _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
@@ -231,12 +228,6 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value)
 
 
-def _as_text(id: Any) -> str | None:
-    if id is None or (isinstance(id, str) and id.isascii()):
-        return id
-    return (id if isinstance(id, str) else json.dumps(id)).encode(errors="backslashreplace").decode()
-
-
 def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
     id = columns.document_id or "id"
     # Only its last line can be longer than a batch, and so be over the limit.
@@ -250,7 +241,7 @@ def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
         ]
         [batch] = pa.concat_tables(tables, promote_options="default").combine_chunks().to_batches()
     elif plain := plain_conversations(lines.values.to_pylist(), columns):
-        batch = pa.record_batch({"chat": plain[0], "id": pa.array(map(_as_text, plain[1]), pa.string())})
+        batch = pa.record_batch({"chat": plain[0], "id": pa.array(map(as_text, plain[1]), pa.string())})
     else:
         batch = _one_by_one(lines, columns, limit)
     return batch.drop_columns(["id"]) if batch["id"].null_count == len(batch) else batch

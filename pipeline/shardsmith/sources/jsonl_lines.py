@@ -3,11 +3,13 @@
 import codecs
 import gzip
 import io
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -44,6 +46,22 @@ class Lines:
 def as_str(line: bytes) -> str:
     """Decode a line. A stray byte is kept, because it costs a row only if it stands in a field that is used."""
     return line.decode("utf-8-sig", "surrogateescape")
+
+
+def parse(line: bytes) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except (ValueError, RecursionError):
+        # The fast parser is strict. A NaN in another field, a raw tab, or the BOM of a file
+        # that was appended to another is no reason to lose a document.
+        return json.loads(as_str(line), strict=False)
+
+
+def as_text(value: Any) -> str | None:
+    """Return a string as valid text, and any other value as its JSON."""
+    if value is None or (isinstance(value, str) and value.isascii()):
+        return value
+    return (value if isinstance(value, str) else json.dumps(value)).encode(errors="backslashreplace").decode()
 
 
 def batches(file: io.BufferedReader, limit: int, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:

@@ -2,7 +2,10 @@
 
 import io
 import re
+from collections.abc import Sequence
 from typing import Protocol
+
+import pyarrow as pa
 
 from shardsmith.formats import FORMATS
 from shardsmith.sources import arrow, jsonl, parquet
@@ -21,6 +24,9 @@ class InputKind(Protocol):
 
     def probe(self, file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[Part]]:
         """Choose the file's columns, and divide it into parts. This runs on the driver, so it should read little."""
+
+    def read_schema(self, file: io.BufferedReader, names: Sequence[str], sample_bytes: int) -> pa.Schema:
+        """Return the file's columns. If only rows show their types, read that much of them, for those `names`."""
 
     def read(self, file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
         """Read the rows of one part. `selecting.select` gives a table's columns the names that the steps know."""

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.core.batch import Offsets
+from shardsmith.core.metadata import NO_METADATA
 from shardsmith.core.recipe import TokenRows
 
 BATCH_BYTES = 4 << 20
@@ -35,6 +36,8 @@ class ReadOptions:
     prompt_columns: tuple[str, ...] = ()
     completion_column: str | None = None
     system_column: str | None = None
+    metadata: pa.Schema = NO_METADATA
+    """The user's columns to keep, with the types that the output gives them."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -59,6 +60,10 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
     return columns, parts or [Part(0, 0, 0)]
 
 
+def read_schema(file: io.BufferedReader, names: Sequence[str], sample_bytes: int) -> pa.Schema:
+    return pq.ParquetFile(file).schema_arrow
+
+
 class _Size(NamedTuple):
     stored: int
     text: int
@@ -107,12 +112,12 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     rows = size = 0
     # A column of the dictionary type keeps its values short until `select`, and joining batches would merge them.
     schema = parquet.schema_arrow
-    expanded = [name for name in columns.names if not pa.types.is_dictionary(schema.field(name).type)]
+    expanded = [name for name in columns.all_names if not pa.types.is_dictionary(schema.field(name).type)]
     most = _rows_in_step(file, parquet, expanded, part)
-    may_join = not any(has_dictionary(schema.field(name).type) for name in columns.names)
+    may_join = not any(has_dictionary(schema.field(name).type) for name in columns.all_names)
     # No row is larger than all the text together.
     first = min(most, max(BATCH_BYTES // max(part.text_bytes, 1), _FIRST_ROWS))
-    for batch in parquet.iter_batches(first, list(part.row_groups), columns.names, use_threads=False):
+    for batch in parquet.iter_batches(first, list(part.row_groups), columns.all_names, use_threads=False):
         held.append(batch)
         rows, size = rows + len(batch), size + (batch_bytes := batch.nbytes)
         step = len(batch) * BATCH_BYTES // max(batch_bytes, 1) if may_join else most

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.core.batch import Batch
+from shardsmith.core.columns import LOSS_MASKS
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError
 from shardsmith.formats.base import ShardFault
@@ -18,7 +19,6 @@ from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part, ReadOptions
 from shardsmith.sources.shards import documents, probing
 from shardsmith.sources.shards.grouping import is_token_file, token_file_of
-from shardsmith.steps.token_columns import LOSS_MASKS
 
 _TAIL_BYTES = 16 << 10
 _PROBE_BUFFER = 64 << 10
@@ -78,19 +78,32 @@ def probe(file: InputFile, options: ReadOptions) -> tuple[Layout, list[Part]]:
     return Layout(kind, columns, tail_digest(file), None, has_mask), parts
 
 
+def read_schema(file: InputFile, names: list[str], sample_bytes: int) -> pa.Schema:
+    """Return the columns of a file. Those of a flat shard are in its provenance, if it has any."""
+    table = file.sides.get("provenance") if is_token_file(file.location.path) else file.files["data"]
+    if table is None:
+        return pa.schema([])
+    with _bad_content(), table.location.open(table.size, _PROBE_BUFFER) as stream:
+        kind = kinds.kind_of(table.name, stream.peek(kinds.MAGIC_BYTES))
+        return kinds.KINDS[kind].read_schema(stream, names, sample_bytes)
+
+
 def read(
     file: InputFile, layout: Layout, part: Part, options: ReadOptions, batch_tokens: int = documents.BATCH_TOKENS
 ) -> Generator[tuple[Batch, float]]:
     """Yield the rows of a part in batches, each with the share of the part that has been read so far."""
-    row = part.first_row
+    row, kept = part.first_row, options.metadata
     with _bad_content():
         if layout.binary:
             batches = documents.read(file.files, layout.binary, part, options, batch_tokens)
         else:
             batches = _table_rows(file, layout, part, options)
         for batch, share in batches:
-            rows = batch.rows.append_column("source", pa.repeat(file.source, len(batch)))
-            yield replace(batch, rows=rows.append_column("row", pa.array(np.arange(row, row + len(batch))))), share
+            batch = batch.with_column("source", pa.repeat(file.source, len(batch)))
+            batch = batch.with_column("row", np.arange(row, row + len(batch)))
+            for name, values in zip(kept.names, batch.columns(kept).columns, strict=True):
+                batch = batch.with_column(name, values)
+            yield batch, share
             row += len(batch)
     if part.rows is not None and row - part.first_row != part.rows:
         raise DataError(

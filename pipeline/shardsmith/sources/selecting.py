@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.core.batch import Offsets, offsets_of
+from shardsmith.core.columns import PER_TOKEN
 from shardsmith.formats.provenance import packed_edges
 from shardsmith.sources.columns import TEXT_AS_BYTES, Columns, is_list
 from shardsmith.sources.layout import as_text, cut_by_size
-from shardsmith.steps.token_columns import PER_TOKEN
 
 PROMPT_SEPARATOR = "\n\n"
 _STRINGS = *TEXT_AS_BYTES, *TEXT_AS_BYTES.values()
@@ -28,7 +28,7 @@ def rival_fault(column: str) -> tuple[str, str]:
 
 def select(table: pa.RecordBatch, columns: Columns) -> Iterator[pa.RecordBatch]:
     """A dictionary can repeat one large text many times, so such a batch is decoded a piece at a time."""
-    encoded = [table[name] for name in columns.names if has_dictionary(table[name].type)]
+    encoded = [table[name] for name in columns.all_names if has_dictionary(table[name].type)]
     row_bytes = sum(map(_decoded_bytes, encoded), np.zeros(len(table), np.int64))
     for piece in cut_by_size(table, row_bytes) if encoded and len(table) else [table]:
         yield _select(piece, columns)
@@ -62,7 +62,7 @@ def _decoded_type(kind: pa.DataType) -> pa.DataType:
 
 
 def _select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
-    selected = {}
+    selected = {name: _decoded_text(table[name]) for name in columns.metadata}
     if columns.text:
         text = table[columns.text]
         if pa.types.is_dictionary(text.type):
@@ -85,6 +85,13 @@ def _select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
         else:
             selected[name] = packed_edges(len(table)) if is_list(table[name].type) else table[name]
     return pa.record_batch(selected)
+
+
+def _decoded_text(values: pa.Array) -> pa.Array:
+    """Decode the dictionaries of a kept column. Bad UTF-8 in it would make the shard unreadable, so it is escaped."""
+    if has_dictionary(values.type):
+        values = values.cast(_decoded_type(values.type))
+    return as_text(values) if values.type in TEXT_AS_BYTES else values
 
 
 def _conversations(table: pa.RecordBatch, columns: Columns) -> pa.Array:

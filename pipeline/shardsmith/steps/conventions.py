@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsmith.core.batch import ENDS, Batch, among, equal, run_lengths
+from shardsmith.core.batch import Batch, among, equal, run_lengths
+from shardsmith.core.columns import ENDS
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import TokenRows
 from shardsmith.steps.filler import FillerRun

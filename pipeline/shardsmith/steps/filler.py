@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsmith.core.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets, among, equal, run_lengths
+from shardsmith.core.batch import Batch, Flags, Ids, Offsets, among, equal, run_lengths
+from shardsmith.core.columns import BEFORE_FILLER, ENDS, STARTS
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps.padding import dedicated_pad
 from shardsmith.steps.reencode import can_repeat
 from shardsmith.tokenizer.encoder import Encoder
-
-BEFORE_FILLER = "before_filler"
-"""A column that is true for the last document of a file if the reader has left out filler after it."""
 
 _NOTHING = -(1 << 62)
 _MOST_ROUNDS = 8

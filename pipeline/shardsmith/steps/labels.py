@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Flags, Offsets
+from shardsmith.core.batch import Batch, Flags, Offsets
+from shardsmith.core.columns import CHAT, ENDS, STARTS
 from shardsmith.core.ledger import Ledger
 
 

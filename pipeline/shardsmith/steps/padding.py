@@ -5,16 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsmith.core.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets, among, equal, run_lengths
+from shardsmith.core.batch import Batch, Flags, Ids, Offsets, among, equal, run_lengths
+from shardsmith.core.columns import ENDS, OWN_EOS, OWN_TRAILER, PADDED_AS_WANTED, STARTS
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import TokenRows
 from shardsmith.tokenizer.encoder import Roles
 
-OWN_EOS = "opens_with_own_eos"
-"""The column that marks conversations whose template writes an EOS first. That EOS is no padding."""
-OWN_TRAILER = "ends_with_own_token"
-"""The column that marks conversations whose template writes a special token after EOS. That token is no padding."""
-_AS_WANTED = "padded_as_wanted"
 _MOST_ROUNDS = 16
 _MOST_SPACING = 16
 
@@ -58,7 +54,7 @@ def strip_masked(batch: Batch, roles: Roles, pad_to: int | None, ledger: Ledger)
         row: f"attention_mask hides id {batch.ids[at]} at token {at - first[row]:,}, in the middle of the row"
         for row, at in batch.first_in_row(holes[unclear]).items()
     }
-    batch = replace(batch.with_column(_AS_WANTED, as_wanted), attention=None).keep_tokens(keep)
+    batch = replace(batch.with_column(PADDED_AS_WANTED, as_wanted), attention=None).keep_tokens(keep)
     return ledger.drop(batch, "invalid_mask", details)
 
 
@@ -146,7 +142,7 @@ def _heads(batch: Batch, most: Offsets, roles: Roles, pad_spec: PadSpec | None, 
 
 
 def pad(batch: Batch, length: int, pad_id: int, ledger: Ledger) -> Batch:
-    ledger.repaired(batch, "padded", (batch.lengths < length) & ~batch.flags(_AS_WANTED, False))
+    ledger.repaired(batch, "padded", (batch.lengths < length) & ~batch.flags(PADDED_AS_WANTED, False))
     return pad_right(batch, length, pad_id)
 
 

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.core.batch import Batch, raw_bytes
-from shardsmith.core.ledger import LINE_BYTES, LINE_ROWS, Ledger
+from shardsmith.core.columns import LINE_BYTES, LINE_ROWS
+from shardsmith.core.ledger import Ledger
 
 
 def validate_text(batch: Batch, max_bytes: int, ledger: Ledger) -> Batch:

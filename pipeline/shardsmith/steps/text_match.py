@@ -5,11 +5,12 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.core.batch import ENDS, STARTS, Batch, Ids
+from shardsmith.core.batch import Batch, Ids
+from shardsmith.core.columns import ENDS, MAY_GO_ON, STARTS
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps.roundtrip import check_roundtrip
 from shardsmith.steps.text import decode_utf8
-from shardsmith.steps.tokens import MAY_GO_ON, edge_runs
+from shardsmith.steps.tokens import edge_runs
 from shardsmith.tokenizer.encoder import Encoder
 
 

@@ -9,11 +9,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardsmith.core.batch import Batch, Flags, Offsets, offsets_of
+from shardsmith.core.columns import IGNORED_LABEL, LOSS_MASKS, PER_TOKEN
 from shardsmith.core.ledger import Ledger
-
-IGNORED_LABEL = -100
-LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
-PER_TOKEN = ("attention_mask", "labels", *LOSS_MASKS)
 
 
 def unpack(batch: Batch, ledger: Ledger) -> Batch:

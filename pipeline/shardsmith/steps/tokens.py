@@ -5,23 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.core.batch import (
-    CHAT,
-    ENDS,
-    STARTS,
-    Batch,
-    Flags,
-    Ids,
-    Offsets,
-    equal,
-    interleaved,
-    offsets_of,
-    run_lengths,
-)
+from shardsmith.core.batch import Batch, Flags, Ids, Offsets, equal, interleaved, offsets_of, run_lengths
+from shardsmith.core.columns import CHAT, ENDS, MAY_GO_ON, STARTS
 from shardsmith.core.ledger import Ledger
-
-MAY_GO_ON = "text_may_go_on"
-"""The column that marks rows of exactly the truncation length, whose text may be longer than their ids."""
 
 
 def check_range(batch: Batch, size: int, gaps: Ids, ledger: Ledger) -> Batch:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow.compute as pc
 
-from shardsmith.core.batch import CHAT, ENDS, STARTS, Batch, Flags, Ids, Offsets, among, offsets_of, run_lengths
+from shardsmith.core.batch import Batch, Flags, Ids, Offsets, among, offsets_of, run_lengths
+from shardsmith.core.columns import CHAT, ENDS, STARTS
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps.labels import span_bounds

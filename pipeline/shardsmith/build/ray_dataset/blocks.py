@@ -82,7 +82,7 @@ class Pipelines:
             columns = replace(choose_in_schema(block.schema, self.text.source.options), rivals=())
         except ColumnError as error:
             raise ConfigError(f"Cannot use the dataset: {error}") from None
-        block = block.select(columns.names).replace_schema_metadata().combine_chunks()
+        block = block.select(columns.all_names).replace_schema_metadata().combine_chunks()
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, block.schema) as stream:
             stream.write_table(block)

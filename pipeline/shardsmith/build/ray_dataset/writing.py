@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from shardsmith.build.conversations import refuse_another_template
 from shardsmith.build.file_job import FileJob
+from shardsmith.build.kept_columns import kept_columns
 from shardsmith.build.pipeline import PipelineTask, Unit
 from shardsmith.build.plan import refuse_losses
 from shardsmith.build.ray_dataset.blocks import PREFIX, Pipelines, map_blocks, own_errors
@@ -33,6 +34,8 @@ from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
+
+_SAMPLED_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,16 @@ def write_dataset(config: RunConfig) -> Result:
         )
     # A dataset may repeat a block on purpose, as a union with itself does.
     config = attrs.evolve(config, allow_duplicates=True)
-    return _DatasetJob(
-        config, text_pipeline(config), [], Executors(config, [], config.output), started, "Tokenizing"
-    ).run()
+    output = Location.of(config.output, config.output_storage_options)
+    metadata = kept_columns(config.keep_columns, lambda: [("the dataset", _first_schema(config.dataset))], output)
+    executors = Executors(config, [], config.output)
+    return _DatasetJob(config, text_pipeline(config, metadata), [], executors, started, "Tokenizing").run()
+
+
+def _first_schema(dataset: Any) -> pa.Schema:
+    """Find the types of a dataset's columns. This computes its first rows a second time."""
+    batches = dataset.limit(_SAMPLED_ROWS).iter_batches(batch_size=_SAMPLED_ROWS, batch_format="pyarrow")
+    return next(iter(batches), pa.table({})).schema
 
 
 class _DatasetJob(FileJob):

@@ -6,15 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.core.batch import ENDS, STARTS, Batch, Flags, Ids, Offsets
+from shardsmith.core.batch import Batch, Flags, Ids, Offsets
+from shardsmith.core.columns import BEFORE_FILLER, ENDS, IGNORED_LABEL, PADDING, STARTS
 from shardsmith.core.errors import DataError
 from shardsmith.formats import provenance
 from shardsmith.formats.base import Files, ShardFault
 from shardsmith.sources.layout import Part, ReadOptions, as_text
 from shardsmith.sources.shards.edges import Grid
 from shardsmith.sources.shards.probing import Binary, index_of
-from shardsmith.steps.filler import BEFORE_FILLER
-from shardsmith.steps.token_columns import IGNORED_LABEL
 from shardsmith.steps.tokens import describe_oversize
 
 BATCH_TOKENS = 1 << 20
@@ -52,9 +51,9 @@ def _mask(files: Files, shard: Binary, ids: Ids, start: int) -> Flags | None:
 
 def _batch(files: Files, shard: Binary, rows: pa.RecordBatch, ids: Ids, start: int, ends: Offsets) -> Batch:
     batch = Batch(rows, ids, np.append(0, ends - start), _mask(files, shard, ids, start))
-    if not batch.has(provenance.PADDING):
+    if not batch.has(PADDING):
         return batch
-    padding = np.minimum(rows[provenance.PADDING].to_numpy(), batch.lengths)
+    padding = np.minimum(rows[PADDING].to_numpy(), batch.lengths)
     return replace(batch, attention=batch.between(np.zeros_like(padding), padding))
 
 
@@ -79,8 +78,7 @@ def _by_index(files: Files, shard: Binary, part: Part, options: ReadOptions, mos
             to = max(int(ends.searchsorted(token + most, "right")), at + 1)
             rows, end = entries.slice(at, to - at), int(ends[to - 1])
             if detail := describe_oversize(end - token, options.max_bytes):
-                fault = {"reason": ["too_large"], "detail": [detail]}
-                yield Batch.of_rows(pa.RecordBatch.from_pydict(rows.to_pydict() | fault)), end
+                yield Batch.of_rows(rows).with_column("reason", ["too_large"]).with_column("detail", [detail]), end
             else:
                 yield _batch(files, shard, rows, _ids(files, shard, token, end - token), token, ends[at:to]), end
             at, token = to, end

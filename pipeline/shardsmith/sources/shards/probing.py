@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.core.batch import Ids
+from shardsmith.core.columns import IGNORED_LABEL
 from shardsmith.formats import FORMATS, foreign, format_of, provenance
 from shardsmith.formats.base import BY_EOS, INDEX_ROWS, Files, Format, Index, ShardFault, Stream, bad_index, wrong_width
 from shardsmith.sources.layout import Part, ReadOptions
 from shardsmith.sources.shards.edges import Edges, Flat, find_edges
-from shardsmith.steps.token_columns import IGNORED_LABEL
 
 _SAMPLE_BYTES = 1 << 17
 # Read as pairs, 16-bit ids of real text are far above any vocabulary.
