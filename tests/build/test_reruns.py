@@ -102,7 +102,7 @@ def test_the_loser_of_two_runs_on_s3_leaves_no_document_twice(s3, tmp_path, monk
     prefix, options = f"{s3.bucket()}/out", {"output_storage_options": {"endpoint_url": s3.endpoint}, "prune": True}
     if not is_first_run:
         run(write(tmp_path / "old.parquet", ["a"]), f"s3://{prefix}", **options)
-    screen = text_pipeline.screen
+    screen = text_pipeline.validate_text
 
     def overtaken(*arguments, **keywords):
         monkeypatch.setattr(text_pipeline, "validate_text", screen)

@@ -138,7 +138,7 @@ def test_reordered_inputs_that_look_alike_are_not_mistaken_for_each_other(tmp_pa
 
 
 def test_a_second_run_on_a_local_output_is_turned_away(corpus, out, monkeypatch):
-    screen, outcomes = text_pipeline.screen, []
+    screen, outcomes = text_pipeline.validate_text, []
 
     def meanwhile(*arguments, **keywords):
         outcomes.append(cli("run", corpus / "part-0.parquet", "-o", out, "-t", GPT2))
@@ -159,7 +159,7 @@ def test_a_rerun_restores_a_damaged_tokenizer(corpus, out):
 
 
 def test_a_file_that_changes_while_it_is_read_gets_no_record(corpus, out, monkeypatch):
-    screen = text_pipeline.screen
+    screen = text_pipeline.validate_text
 
     def touching(*arguments, **keywords):
         (corpus / "part-1.parquet").touch()
