@@ -1,9 +1,8 @@
-"""Judge what was seen in each shard, and put it in words."""
+"""Turn the statistics of each shard into the findings and notes that `verify` reports."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from shardsmith.audit import outliers
 from shardsmith.audit.inspection import Occurrence, ShardStats
@@ -17,7 +16,7 @@ from shardsmith.formats.base import ShardFault
 from shardsmith.steps.reencode import shows_other_tokenizer
 from shardsmith.tokenizer.encoder import Encoder
 
-# What a rule would repair or remark -> the finding's kind, and what such documents do.
+# For each repair or remark of a step: the kind of its finding, and what is wrong with the documents.
 _FAULTS = {
     "eos_appended": ("missing_eos", "do not end in EOS {eos}"),
     "bos_added": ("missing_bos", "do not start with BOS {bos}, which the tokenizer adds to every prompt"),
@@ -36,6 +35,7 @@ _FAULTS = {
     "padding_stripped": ("wrong_padding", "are not padded as the recipe says"),
     "wrong_length": ("wrong_length", "do not have the length that the recipe says"),
 }
+# What `verify` says about a repair or remark that is no fault.
 _NOTES = {
     "eos_inside": "hold an EOS before their end, as packed and chat rows do",
     "double_inside": "hold two EOS or two BOS in a row before their end",
@@ -47,125 +47,120 @@ _NOTES = {
 
 
 def finding_of(shard: str | None, error: DataError, repair: str | None = None) -> Finding:
+    """Turn an error into a finding. If some options let the `repair` command read the shard, the remedy shows it."""
+    remedy = error.remedy or "Correct this, then verify again."
     if not isinstance(error, ShardFault):
-        cause, _, remedy = str(error).rpartition(". ")
-        return Finding(kind="unreadable", shard=shard, cause=cause or remedy, remedy=remedy)
-    remedy = error.remedy
+        return Finding(kind="unreadable", shard=shard, cause=error.cause.removesuffix("."), remedy=remedy)
     if error.flags and repair:
-        # The value that the user gave may be the very fault.
+        # The width that the user gave may be the very fault.
         repair = re.sub(r" --input-dtype \S+", "", repair) if "--input-dtype" in error.flags else repair
         remedy += f" For example: {repair} {error.flags}"
     return Finding(kind=error.kind, shard=shard, document=error.document, cause=error.cause, remedy=remedy)
 
 
-@dataclass(frozen=True)
-class Judge:
-    shards: outliers.Shards
-    encoder: Encoder
-    stated: TokenRows
-    repair: str
-    """The command that mends them."""
-    ours: bool
+def build_findings(
+    shards: outliers.Shards, encoder: Encoder, stated: TokenRows, repair: str, ours: bool
+) -> tuple[list[Finding], list[str]]:
+    """Return the faults of these shards, and notes on what is unusual but no fault.
 
-    def verdict(self) -> tuple[list[Finding], list[str]]:
-        """The faults, and notes on what is none."""
-        findings: list[Finding] = []
-        tolerated: dict[str, list[tuple[str, Occurrence]]] = {}
-        everything = [seen for _, seen in self.shards]
-        # Tiny shards may each have too few differences to tell, and yet be enough together.
-        pooled = self._differs(everything) and not any(self._differs([seen]) for seen in everything)
-        for unit, seen in self.shards:
-            findings += self._of_files(unit, seen)
-            for name, mark in sorted(seen.marks.items(), key=lambda item: item[1].first):
-                if self._is_fault(name, unit, seen, pooled):
-                    findings.append(self._of_mark(name, mark, unit, seen))
-                elif name in _NOTES and not (name == "eos_inside" and seen.counts["conversations"]):
-                    tolerated.setdefault(name, []).append((seen.source, mark))
-        notes = [
-            f"{sum(mark.rows for _, mark in marks):,} document(s) {_NOTES[name]}. "
-            f"The first is document {marks[0][1].first:,} of {marks[0][0]}."
-            for name, marks in tolerated.items()
-        ]
-        if not (self.ours or self.stated.windows) and self.encoder.roles.bos is None:
-            findings += outliers.odd_openings(self.shards, self.encoder, self.repair)
-        findings += outliers.odd_layouts(self.shards, self.repair)
-        return findings, [*notes, *self._closed_pile_ups()[:1], *outliers.notes(self.shards)]
+    `stated` is what the user said about the shards, and `repair` is the command that mends them.
+    """
+    findings: list[Finding] = []
+    tolerated: dict[str, list[tuple[str, Occurrence]]] = {}
+    differs = [_shows_other_tokenizer([stats], encoder) for _, stats in shards]
+    # Tiny shards may each have too few differences to tell, and yet have enough together.
+    if not any(differs) and _shows_other_tokenizer([stats for _, stats in shards], encoder):
+        differs = [True] * len(shards)
+    for (unit, stats), is_different in zip(shards, differs, strict=True):
+        doubts = ambiguities(unit.conventions, encoder, stated, even_slight=True)
+        findings += [finding_of(stats.source, fault, repair) for fault in (stats.error, *doubts) if fault]
+        findings += _file_findings(unit, stated, repair)
+        command = f"{repair} (with the option that settles the doubt above)" if doubts else repair
+        for name, mark in sorted(stats.marks.items(), key=lambda item: item[1].first):
+            # Padding and the seams of windows also give other ids, so such doubts must be settled first.
+            if name == "different_ids" and is_different and not doubts and stated.noncanonical != "keep":
+                findings.append(_tokenizer_finding(mark, stats))
+            elif _is_fault(name, unit, stats, ours):
+                findings.append(_document_finding(name, stats, encoder, command, ours))
+            elif name in _NOTES and not (name == "eos_inside" and stats.counts["conversations"]):
+                tolerated.setdefault(name, []).append((stats.source, mark))
+    notes = [
+        f"{sum(mark.rows for _, mark in marks):,} document(s) {_NOTES[name]}. "
+        f"The first is document {marks[0][1].first:,} of {marks[0][0]}."
+        for name, marks in tolerated.items()
+    ]
+    if not (ours or stated.windows) and encoder.roles.bos is None:
+        findings += outliers.find_odd_openings(shards, encoder, repair)
+    findings += outliers.find_odd_layouts(shards, repair)
+    return findings, [*notes, *outliers.describe_oddities(shards)]
 
-    def _closed_pile_ups(self) -> list[str]:
-        return [
-            f"A pile-up at one length: {spike.rows:,} of the first {spike.sample_rows:,} rows of {seen.source} "
-            f"have exactly {spike.length:,} tokens. If they were cut there, their EOS ends no document."
-            for unit, seen in self.shards
-            if unit.conventions and (spike := unit.conventions.spike) and not spike.is_open
-        ]
 
-    def _doubts(self, unit: Unit) -> list[ShardFault]:
-        return ambiguities(unit.conventions, self.encoder, self.stated, even_slight=True)
+def _file_findings(unit: Unit, stated: TokenRows, repair: str) -> Iterator[Finding]:
+    if (shard := unit.layout.binary) is None:
+        return
+    if shard.stream.has_numpy_header and stated.header_bytes is None:
+        trainer = FORMATS[shard.format].trainer
+        cause = f"it starts with a NumPy header of {shard.stream.start} bytes, which {trainer} would read as ids"
+        yield Finding(kind="numpy_header", shard=unit.file.source, cause=cause, remedy=repair)
+    if not shard.tokens:
+        cause = "it holds no tokens, and trainers that map their shards into memory crash on an empty one"
+        remedy = "Remove it with its side files, and take it out of any list of shards."
+        yield Finding(kind="empty_shard", shard=unit.file.source, cause=cause, remedy=remedy)
 
-    def _of_files(self, unit: Unit, seen: ShardStats) -> Iterator[Finding]:
-        for fault in seen.error, *self._doubts(unit):
-            if fault:
-                yield finding_of(seen.source, fault, self.repair)
-        if (shard := unit.layout.binary) is None:
-            return
-        if shard.stream.has_numpy_header and self.stated.header_bytes is None:
-            trainer = FORMATS[shard.format].trainer
-            cause = f"it starts with a NumPy header of {shard.stream.start} bytes, which {trainer} would read as ids"
-            yield Finding(kind="numpy_header", shard=seen.source, cause=cause, remedy=self.repair)
-        if not shard.tokens:
-            cause = "it holds no tokens, and trainers that map their shards into memory crash on an empty one"
-            remedy = "Remove it with its side files, and take it out of any list of shards."
-            yield Finding(kind="empty_shard", shard=seen.source, cause=cause, remedy=remedy)
 
-    def _is_fault(self, name: str, unit: Unit, seen: ShardStats, pooled: bool) -> bool:
-        if name == "different_ids":
-            if self.stated.noncanonical == "keep":
-                return False
-            # Padding and seams differ too, so those doubts come first.
-            return (pooled or self._differs([seen])) and not self._doubts(unit)
-        if name.endswith("_inside") and name in _NOTES:
-            return False
-        if self.ours:
-            return True
-        shard = unit.layout.binary
-        starts_with_eos = "leading_eos_removed" in seen.marks and not seen.marks["leading_eos_removed"].first
-        is_opened = shard and (FORMATS[shard.format].eos_first or shard.edges.opens_with_bos or starts_with_eos)
-        if shard and is_opened and not shard.indexed:
-            # There the next delimiter, or the end of the data, closes a document.
-            return name not in ("eos_appended", "leading_eos_removed", "empty", "padding_stripped")
-        return name not in ("empty", "padding_stripped") and not (
-            name == "leading_eos_removed" and outliers.is_opened(seen)
-        )
+def _is_fault(name: str, unit: Unit, stats: ShardStats, ours: bool) -> bool:
+    """Return whether a repair, a remark or a reject reason is a fault in this shard."""
+    if name in ("different_ids", "eos_inside", "double_inside"):
+        return False
+    if ours:
+        return True
+    if name in ("empty", "padding_stripped"):
+        return False
+    shard, leading = unit.layout.binary, stats.marks.get("leading_eos_removed")
+    starts_with_eos = leading is not None and leading.first == 0
+    if (
+        shard
+        and not shard.indexed
+        and (FORMATS[shard.format].eos_first or shard.edges.opens_with_bos or starts_with_eos)
+    ):
+        # The delimiter opens each document, so the next delimiter or the end of the file closes it.
+        return name not in ("eos_appended", "leading_eos_removed")
+    return not (name == "leading_eos_removed" and outliers.starts_with_bos(stats))
 
-    def _differs(self, shards: list[ShardStats]) -> bool:
-        counts = sum((seen.counts for seen in shards), Counter[str]())
-        windows = 2 * counts["cut_rows"] > counts["reencoded_rows"] and not counts["closed"]
-        return shows_other_tokenizer(counts, counts["different"] > 0 and self.encoder.is_lossless, windows)
 
-    def _of_mark(self, name: str, mark: Occurrence, unit: Unit, seen: ShardStats) -> Finding:
-        special, rows, remedy = self.encoder.spec.special, seen.counts["rows"], self.repair
-        if name == "different_ids":
-            kind, rows = "wrong_tokenizer", seen.counts["reencoded_rows"]
-            cause = f"that were decoded give other ids when encoded again; {mark.detail}"
-            remedy = (
-                "Another tokenizer or split rule made them, or they were overwritten. If the model uses another "
-                "tokenizer, verify with that; otherwise tokenize the text again with `shardsmith run`. If the ids are "
-                "meant to be so, as when a model sampled them, add --noncanonical keep."
-            )
-        elif name in _FAULTS:
-            kind, words = _FAULTS[name]
-            tokens = {"bos": special.bos or special.eos, "eos": special.eos}
-            cause = words.format_map({role: f"{token.text!r} = {token.id}" for role, token in tokens.items()})
-            if name == "bos_added" and mark.rows >= outliers.NEARLY_ALL * rows and not self.ours:
-                remedy += " (or, if the model is never to see BOS, verify with --no-bos)"
-        else:
-            kind, cause = name, f"are `{name}`: {mark.detail}"
-            remedy = f"To drop them: {remedy}"
-            if name in ("id_out_of_range", "text_mismatch") and 2 * mark.rows > rows:
-                remedy = f"Check that -t is the tokenizer that made them. {remedy}"
-            if name == "labels_mismatch" and 2 * mark.rows > rows:
-                remedy = "Write each label as its own id, unshifted; or, to train every token, drop the column."
-        if self.repair in remedy and self._doubts(unit):
-            remedy += " (with the option that settles the doubt above)"
-        cause = f"{mark.rows:,} of {rows:,} documents {cause}"
-        return Finding(kind=kind, shard=seen.source, document=mark.first, count=mark.rows, cause=cause, remedy=remedy)
+def _shows_other_tokenizer(shards: list[ShardStats], encoder: Encoder) -> bool:
+    counts = sum((stats.counts for stats in shards), Counter[str]())
+    windows = 2 * counts["cut_rows"] > counts["reencoded_rows"] and not counts["closed"]
+    return shows_other_tokenizer(counts, counts["different"] > 0 and encoder.is_lossless, windows)
+
+
+def _tokenizer_finding(mark: Occurrence, stats: ShardStats) -> Finding:
+    cause = f"that were decoded give other ids when encoded again; {mark.detail}"
+    remedy = (
+        "Another tokenizer or split rule made them, or they were overwritten. If the model uses another "
+        "tokenizer, verify with that; otherwise tokenize the text again with `shardsmith run`. If the ids are "
+        "meant to be so, as when a model sampled them, add --noncanonical keep."
+    )
+    return _counted_finding("wrong_tokenizer", stats.source, mark, stats.counts["reencoded_rows"], cause, remedy)
+
+
+def _document_finding(name: str, stats: ShardStats, encoder: Encoder, remedy: str, ours: bool) -> Finding:
+    mark, rows, special = stats.marks[name], stats.counts["rows"], encoder.spec.special
+    if name in _FAULTS:
+        kind, words = _FAULTS[name]
+        tokens = {"bos": special.bos or special.eos, "eos": special.eos}
+        cause = words.format_map({role: f"{token.text!r} = {token.id}" for role, token in tokens.items()})
+        if name == "bos_added" and mark.rows >= outliers.NEARLY_ALL * rows and not ours:
+            remedy += " (or, if the model is never to see BOS, verify with --no-bos)"
+        return _counted_finding(kind, stats.source, mark, rows, cause, remedy)
+    remedy = f"To drop them: {remedy}"
+    if name in ("id_out_of_range", "text_mismatch") and 2 * mark.rows > rows:
+        remedy = f"Check that -t is the tokenizer that made them. {remedy}"
+    if name == "labels_mismatch" and 2 * mark.rows > rows:
+        remedy = "Write each label as its own id, unshifted; or, to train every token, drop the column."
+    return _counted_finding(name, stats.source, mark, rows, f"are `{name}`: {mark.detail}", remedy)
+
+
+def _counted_finding(kind: str, shard: str, mark: Occurrence, rows: int, cause: str, remedy: str) -> Finding:
+    cause = f"{mark.rows:,} of {rows:,} documents {cause}"
+    return Finding(kind=kind, shard=shard, document=mark.first, count=mark.rows, cause=cause, remedy=remedy)

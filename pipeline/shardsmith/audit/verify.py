@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from shardsmith.audit.findings import Judge, finding_of
+from shardsmith.audit.findings import build_findings, finding_of
 from shardsmith.audit.inspection import Inspection, ShardStats
 from shardsmith.audit.origins import OriginCheck
 from shardsmith.audit.packed_source import PackedSource
@@ -220,7 +220,7 @@ def _inspect(
     for file, outcome in zip(files, probed, strict=True):
         if isinstance(outcome, DataError):
             report.findings.append(finding_of(file.source, outcome, repair))
-    findings, notes = Judge(list(shards.values()), encoder, source.stated, repair, ours is not None).verdict()
+    findings, notes = build_findings(list(shards.values()), encoder, source.stated, repair, ours is not None)
     report.findings += findings
     if not (ours or config.allow_duplicates):
         report.findings += find_copies(shards, units, pipeline, executors)

@@ -25,9 +25,11 @@ class ShardsmithError(Exception):
     result: Result | Verification | Tokenized | None = None
     """What the command had done or found when it failed, if it got as far as counting."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        """Give the `remedy` separately where `verify` may report the error, since a finding has a field for it."""
         # Any message may quote a URL, so the credentials are removed in this one place.
-        super().__init__(redact(message))
+        self.cause, self.remedy = redact(cause), redact(remedy)
+        super().__init__(f"{self.cause}. {self.remedy}" if remedy else self.cause)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Errors travel through Ray, and a subclass's constructor may take more than the message.

@@ -29,8 +29,8 @@ class ShardFault(DataError):
     """A shard's files contradict each other or their content."""
 
     def __init__(self, kind: str, cause: str, remedy: str, document: int | None = None, flags: str = "") -> None:
-        super().__init__(f"{cause}. {remedy}")
-        self.kind, self.cause, self.remedy, self.document = kind, cause, remedy, document
+        super().__init__(cause, remedy)
+        self.kind, self.document = kind, document
         self.flags = flags
         """The options with which `repair` can read the shard, if any."""
 
@@ -66,7 +66,7 @@ class File:
         end = start + count * np.dtype(dtype).itemsize
         data = self.location.read_range(start, end) if count and end <= self.size else b""
         if len(data) != end - start:
-            raise DataError(f"{self.name} ends before byte {end:,}. Run again once it is no longer being written.")
+            raise DataError(f"{self.name} ends before byte {end:,}", "Run again once it is no longer being written.")
         return np.frombuffer(data, dtype)
 
 

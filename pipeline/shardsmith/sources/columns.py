@@ -142,7 +142,7 @@ def _chat_columns(names: Collection[str], options: ReadOptions) -> dict[str, str
     if chat and "text" in names and not options.chat_column:
         column = chat.get("messages", "completion")
         raise ColumnError(
-            f"it has both 'text' and {column!r}. Choose with --text-column text or --chat-column {column}."
+            f"it has both 'text' and {column!r}", f"Choose with --text-column text or --chat-column {column}."
         )
     return chat
 
@@ -151,9 +151,8 @@ def _the_one(names: Collection[str], given: str | None, usual: tuple[str, ...], 
     found = some_of(map(repr, names), 20)
     if given is not None:
         if given not in names:
-            raise ColumnError(
-                f"it has no column {given!r}, only {found}.{did_you_mean(given, names)} Correct --{what}-column."
-            )
+            remedy = f"{did_you_mean(given, names)} Correct --{what}-column.".lstrip()
+            raise ColumnError(f"it has no column {given!r}, only {found}", remedy)
         return given
     likely = [usual[0]] if usual[0] in names else [name for name in names if name.strip().lower() in usual]
     if len(likely) == 1:
@@ -164,7 +163,7 @@ def _the_one(names: Collection[str], given: str | None, usual: tuple[str, ...], 
         remedy += f" Or change the command: {other[1]}."
     elif what == "text":
         remedy += " For questions and answers, give --prompt-column and --completion-column."
-    raise ColumnError(f"it is not clear which of its columns holds the {what}: {found}. {remedy}")
+    raise ColumnError(f"it is not clear which of its columns holds the {what}: {found}", remedy)
 
 
 def choose_in_schema(schema: pa.Schema, options: ReadOptions) -> Columns:
@@ -175,18 +174,18 @@ def choose_in_schema(schema: pa.Schema, options: ReadOptions) -> Columns:
     columns = replace(columns, metadata=tuple(name for name in options.metadata.names if name in schema.names))
     for name in columns.all_names:
         if schema.names.count(name) > 1:
-            raise ColumnError(f"it has two columns named {name!r}. Rename one of them.")
+            raise ColumnError(f"it has two columns named {name!r}", "Rename one of them.")
     if columns.text:
         kind = schema.field(columns.text).type
         values = kind.value_type if pa.types.is_dictionary(kind) else kind
         if values not in (*TEXT_AS_BYTES, *TEXT_AS_BYTES.values(), pa.null()):
             remedy = "Name another with --text-column" + (", or add --ignore-text." if columns.token_ids else ".")
-            raise ColumnError(f"its column {columns.text!r} holds {kind}, not text. {remedy}")
+            raise ColumnError(f"its column {columns.text!r} holds {kind}, not text", remedy)
     if columns.more_prompts:
         for name in columns.chat["prompt"], *columns.more_prompts:
             if pa.types.is_nested(kind := schema.field(name).type):
                 raise ColumnError(
-                    f"its column {name!r} holds {kind}, and only text is joined. Correct --prompt-column."
+                    f"its column {name!r} holds {kind}, and only text is joined", "Correct --prompt-column."
                 )
     if not columns.token_ids:
         return columns
@@ -201,7 +200,7 @@ def choose_in_schema(schema: pa.Schema, options: ReadOptions) -> Columns:
         if not _holds_integers(kind := schema.field(name).type, is_mask=name not in (columns.token_ids, "labels")):
             nested = is_list(kind) and is_list(kind.value_type)
             remedy = "Tokenize without return_tensors, or flatten it." if nested else "Cast it, or name another."
-            raise ColumnError(f"its column {name!r} holds {kind}, not lists of integers. {remedy}")
+            raise ColumnError(f"its column {name!r} holds {kind}, not lists of integers", remedy)
     unused = tuple(name for name in lists if name not in (columns.token_ids, *others, *columns.metadata))
     return replace(columns, others=tuple(others), unused=unused)
 

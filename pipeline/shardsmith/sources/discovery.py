@@ -245,10 +245,10 @@ def _saved_files(folder: Location, listed: dict[str, str]) -> set[str]:
     try:
         names = {entry["filename"] for entry in json.loads(state.read() or b"")["_data_files"]}
     except (ValueError, KeyError, TypeError):
-        raise DataError(f"{state} does not list the dataset's files. Save the dataset again.") from None
+        raise DataError(f"{state} does not list the dataset's files", "Save the dataset again.") from None
     for name in sorted(names):
         if (folder / name).path not in listed:
-            raise DataError(f"{state} lists {name}, which is missing. Restore the file, or save the dataset again.")
+            raise DataError(f"{state} lists {name}, which is missing", "Restore the file, or save the dataset again.")
     return names
 
 

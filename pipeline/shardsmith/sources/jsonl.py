@@ -81,7 +81,7 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
         if len(first_rows) == _SKETCH_ROWS and (size >= _PROBE_BYTES or is_settled):
             break
     if first and not names:
-        raise DataError(_not_json_lines(first, fault))
+        raise DataError(*_not_json_lines(first, fault))
     if not first:
         return no_columns(options), [Part(file_bytes)]
     columns = choose_columns(names, options)
@@ -110,18 +110,19 @@ def _is_binary(first_line: str) -> bool:
     return "\0" in (first_line[:4] if first_line.lstrip().startswith("{") else first_line)
 
 
-def _not_json_lines(first: str, fault: str) -> str:
+def _not_json_lines(first: str, fault: str) -> tuple[str, str]:
+    """Return the cause and the remedy for a file with this first line."""
     if first.startswith(("\udcff\udcfe", "\udcfe\udcff", "{\0", "\0{")):
-        return "it is UTF-16 or UTF-32, and JSON Lines must be UTF-8. Save it as UTF-8."
+        return "it is UTF-16 or UTF-32, and JSON Lines must be UTF-8", "Save it as UTF-8."
     if first.encode(errors="surrogateescape")[257:262] == b"ustar" or first.startswith("PK\3\4"):
-        return "it is a tar or zip archive. Extract it, and name the files that it holds."
+        return "it is a tar or zip archive", "Extract it, and name the files that it holds."
     if first.lstrip().startswith("[") or first.strip() == "{":
-        return "it is JSON, but not one object on each line. Convert it to JSON Lines, or leave it out."
+        return "it is JSON, but not one object on each line", "Convert it to JSON Lines, or leave it out."
     if first.lstrip().startswith("{") and fault:
-        return f"its lines are not valid JSON ({fault}). Write each row with a JSON library, and nothing after it."
+        return f"its lines are not valid JSON ({fault})", "Write each row with a JSON library, and nothing after it."
     if first.startswith("version https://git-lfs"):
-        return "it is a Git LFS pointer, not the data. Run `git lfs pull`."
-    return "it is not Parquet, Arrow or JSON Lines (plain, gzip or zstd). Convert it, or leave it out."
+        return "it is a Git LFS pointer, not the data", "Run `git lfs pull`."
+    return "it is not Parquet, Arrow or JSON Lines (plain, gzip or zstd)", "Convert it, or leave it out."
 
 
 def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:

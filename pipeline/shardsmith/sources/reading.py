@@ -43,12 +43,12 @@ def _bad_content() -> Iterator[None]:
     try:
         yield
     except MemoryError:
-        raise DataError("it is damaged, or one block of it does not fit in memory. Write it again.") from None
+        raise DataError("it is damaged, or one block of it does not fit in memory", "Write it again.") from None
     except (pa.ArrowException, OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())[:200].rstrip(".")
         if "too much memory for decoding" in cause:
-            raise DataError("its zstd window is over 128 MiB. Compress it again without --long.") from None
-        raise DataError(f"it is damaged or cut short ({cause}). Replace it, or leave it out.") from None
+            raise DataError("its zstd window is over 128 MiB", "Compress it again without --long.") from None
+        raise DataError(f"it is damaged or cut short ({cause})", "Replace it, or leave it out.") from None
 
 
 def tail_digest(file: InputFile) -> str:
@@ -70,7 +70,7 @@ def probe(file: InputFile, options: ReadOptions) -> tuple[Layout, list[Part]]:
     if options.tokens and (owner := token_file_of(file.source)):
         raise ShardFault("missing_shard", f"its token file {owner} is missing", "Restore that, or remove this one.")
     if not file.stat.size and not file.source.endswith(kinds.TEXTUAL_SUFFIXES):
-        raise DataError("it is empty, or a pipe and not a file. Replace it, or leave it out.")
+        raise DataError("it is empty, or a pipe and not a file", "Replace it, or leave it out.")
     with _bad_content(), file.location.open(file.stat.size, _PROBE_BUFFER) as stream:
         kind = kinds.kind_of(file.source, stream.peek(kinds.MAGIC_BYTES))
         columns, parts = kinds.KINDS[kind].probe(stream, options)
@@ -108,14 +108,15 @@ def read(
     if part.rows is not None and row - part.first_row != part.rows:
         raise DataError(
             f"its footer promises {part.rows:,} rows from row {part.first_row:,} on, "
-            f"but {row - part.first_row:,} were read. Replace it, or leave it out."
+            f"but {row - part.first_row:,} were read",
+            "Replace it, or leave it out.",
         )
     check_unchanged(file)
 
 
 def check_unchanged(file: InputFile) -> None:
     if not file.is_snapshot and any(each.location.stat() != each.stat for each in file.files.values()):
-        raise DataError("it changed while it was read. Run again once it is no longer being written.")
+        raise DataError("it changed while it was read", "Run again once it is no longer being written.")
 
 
 def snapshot(file: InputFile) -> InputFile:

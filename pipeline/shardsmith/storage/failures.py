@@ -63,4 +63,4 @@ def translate(error: Exception, attempt: str, fs: Any, path: str, refused: type[
         kind, remedy = ConfigError, "Check the path, the credentials and the storage options."
     else:
         kind, remedy = StorageError, "Check the storage, then run again; finished work is kept."
-    return kind(f"{attempt}: {describe_cause(error, path, fs.storage_options)}. {remedy}")
+    return kind(f"{attempt}: {describe_cause(error, path, fs.storage_options)}", remedy)

@@ -157,7 +157,7 @@ class Location:
                     return file.read(end - start)
             data = bytes(self._request("read", "cat_file", start=start, end=end))
         if len(data) > end - start:
-            raise DataError(f"The server of {self} does not send parts of a file. Copy it to other storage.")
+            raise DataError(f"The server of {self} does not send parts of a file", "Copy it to other storage.")
         return data
 
     def _read_into(self, start: int, buffer: memoryview) -> int:

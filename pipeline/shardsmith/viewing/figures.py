@@ -8,18 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardsmith.core.outliers import FEWEST_SHARDS, usual_range
 from shardsmith.dataset.schema import Manifest, Record
 from shardsmith.viewing.views import Outlier
 
-# A shard stands out if it is this many times the median, or the margin beyond the middle 90% of the shards.
-# The first finds a large group that is far off. The second finds a few among shards that are much alike,
-# and spares a corpus that mixes kinds of text.
-_FACTOR, _MARGIN = 2, 1.25
-# Books and posts differ this much for good reasons.
-_LENGTH_FACTOR = 20
+# How far the bytes per token of a shard may lie beyond those of the middle 90% of the shards.
+_MARGIN = 1.25
 # Below this, a ratio says more about a few words than about a shard.
 _FEWEST_TOKENS = 200
-_FEWEST_SHARDS = 3
 
 
 class Share(NamedTuple):
@@ -101,19 +97,17 @@ def spread(records: list[Record]) -> Spread:
     shards = [(record, shard) for record in records for shard in record.shards]
     if any(record.counts.text_bytes for record in records):
         measure, pairs = "bytes per token", [(record.counts.text_bytes, record.counts.tokens) for record, _ in shards]
-        factor, margin = _FACTOR, _MARGIN
+        margin = _MARGIN
     else:
-        factor = margin = _LENGTH_FACTOR
+        margin = None
         measure, pairs = "tokens per document", [(shard.tokens, shard.documents) for _, shard in shards]
     values = np.array([above / below if above and below else np.nan for above, below in pairs])
     known = ~np.isnan(values)
     judged = known & np.array([shard.tokens >= _FEWEST_TOKENS for _, shard in shards])
-    if judged.sum() < _FEWEST_SHARDS:
+    if judged.sum() < FEWEST_SHARDS:
         return Spread(measure, values, float(np.median(values[known])), None, [])
-    ordered = np.sort(values[judged])
-    median, edge = float(np.median(ordered)), -(-len(ordered) // 20)
-    low, high = max(median / factor, ordered[edge] / margin), min(median * factor, ordered[-1 - edge] * margin)
+    low, median, high = usual_range(measure, values[judged].tolist(), margin)
     odd = np.flatnonzero(judged & ((values < low) | (values > high)))
     odd = odd[np.argsort(-np.abs(np.log(values[odd] / median)), kind="stable")]
     outliers = [Outlier(shards[at][1].path, at, shards[at][0].source, float(values[at])) for at in odd.tolist()]
-    return Spread(measure, values, median, (float(low), float(high)), outliers)
+    return Spread(measure, values, median, (low, high), outliers)

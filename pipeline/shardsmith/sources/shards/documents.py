@@ -66,7 +66,7 @@ def _by_index(files: Files, shard: Binary, part: Part, options: ReadOptions, mos
         entries = entries.slice(0, stop - row)
         ends = entries["end"].to_numpy()
         if len(ends) and (ends[0] < token or ends[-1] > shard.tokens):
-            raise DataError("its index changed while it was read. Run again once it is no longer being written.")
+            raise DataError("its index changed while it was read", "Run again once it is no longer being written.")
         if own is not None:
             columns = {name: own[name].slice(row, len(ends)).combine_chunks() for name in own.schema.names}
             entries = pa.record_batch(columns | {"end": ends})
