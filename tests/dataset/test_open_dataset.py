@@ -209,7 +209,7 @@ def test_a_damaged_file_gives_no_item(out, name, suffix, words):
     with serve(out) as web:
         for data in open_dataset(out), open_dataset(web.url):
             for read in data.__getitem__, data.__getitem__, lambda _: next(iter(data)):  # noqa: B023
-                with pytest.raises(DataError, match=f"{path.name} .*{words}"):
+                with pytest.raises(DataError, match=f"{path.name}.* {words}"):
                     read(0)
             assert len(data[-1]["input_ids"])
 

@@ -1,15 +1,14 @@
 """Digests of a shard's documents, which do not depend on its format, its division into units or their order."""
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 
 from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
+from shardsmith.dataset.document_hashes import hash_documents
 from shardsmith.executors.task import Worker
 
 
@@ -30,8 +29,7 @@ class Digesting(PipelineTask[tuple[str, int | None]]):
         total = 0
         try:
             for _, batch, _ in self.pipeline.run(unit, Ledger(), worker):
-                data, bounds = batch.ids.astype(np.int32).data, batch.offsets.tolist()
-                total += sum(xxhash.xxh3_128_intdigest(data[start:end]) for start, end in itertools.pairwise(bounds))
+                total += sum(hash_documents(batch, []).tolist())
         except DataError:
             return unit.file.source, None
         return unit.file.source, total

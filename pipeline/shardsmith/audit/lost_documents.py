@@ -1,24 +1,21 @@
 """Compare the documents of an output with those that its origin has now, by their content."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
 from shardsmith.core.batch import Batch, Flags
 from shardsmith.core.columns import CHAT
-from shardsmith.core.lazy import lazy
-from shardsmith.dataset.document_hashes import Hashes, hash_documents, shards_by_source
+from shardsmith.dataset.document_hashes import Hashes, hash_documents, read_sources
 from shardsmith.dataset.lineage import Lineage
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import ManifestHeader, Shard
 from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.migration.decoding import decode_ids, strip_bos_eos
-from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.frozen import load_frozen
 
 # The hash of a document whose content cannot be compared.
@@ -33,18 +30,12 @@ _TOKENIZER_REJECTS = (
 )
 
 
-class Place(NamedTuple):
-    shard: str
-    sequence: int
-    source: str
-    row: int
-
-
 @dataclass(frozen=True)
 class Losses:
     count: int
     """At least this many documents of the output are no longer in the origin."""
-    first: Place | None
+    first: dict[str, Any] | None
+    """The `shard`, `sequence`, `source` and `row` of one of them, if it is known which they are."""
     uncompared: int
     """The documents that could only be counted, as the two outputs give them different ids."""
 
@@ -53,28 +44,17 @@ def find_losses(
     output: DatasetReader, origin: DatasetReader, lineage: Lineage, suspects: set[str], unchanged: set[str]
 ) -> Losses:
     """Look for the documents of the `suspects` in all sources of the origin but the `unchanged` ones."""
-    ours, theirs = _Hasher(output, origin.head), _Hasher(origin, output.head)
-    shards = output.manifest.shards
-    if lineage.command != "pack":
-        shards = [shard for name, own in shards_by_source(output.manifest).items() if name in suspects for shard in own]
 
-    names = pa.array(list(suspects), pa.string())
-
-    def suspect_documents(shard: Shard) -> Iterator[Batch]:
-        for documents in _read(output, shard, as_rows=False):
+    def suspect_documents() -> Iterator[tuple[Shard, Batch]]:
+        for shard, documents in _read(output, suspects, as_pieces=False):
             if lineage.command == "pack":
-                is_suspect = np.array(pc.is_in(documents.rows["source"], names), bool)
-                documents = documents.filter(is_suspect & (documents.rows["origin"].to_numpy() == lineage.number))
-            if len(documents):
-                yield documents
+                documents = documents.filter(documents.rows["origin"].to_numpy() == lineage.number)
+            yield shard, documents
 
-    by_shard = [ours.hash(suspect_documents(shard)) for shard in shards]
-    held = _joined(by_shard)
-    others = [
-        shard for name, own in shards_by_source(origin.manifest).items() if name not in unchanged for shard in own
-    ]
+    held = _hash_all(output, origin.head, suspect_documents())
+    others = {file.source for file in origin.manifest.inputs} - unchanged
     # `repair` takes each row of a shard for a document, even if --max-length cut it from a longer one.
-    present = _joined([theirs.hash(_read(origin, shard, as_rows=lineage.command == "repair")) for shard in others])
+    present = _hash_all(origin, output.head, _read(origin, others, as_pieces=lineage.command == "repair"))
 
     is_lost = _unmatched(held, present) & (held != _UNKNOWN)
     # A document that cannot be compared may stand for any one of the other output.
@@ -87,56 +67,45 @@ def find_losses(
     if count != is_lost.sum():
         return Losses(count, None, 0)
     at = int(is_lost.argmax())
-    for shard, hashes in zip(shards, by_shard, strict=True):
-        if at < len(hashes):
-            return Losses(count, _place(shard, suspect_documents(shard), at), 0)
-        at -= len(hashes)
+    for shard, documents in suspect_documents():
+        if at < len(documents):
+            return Losses(count, documents.rows.slice(at, 1).to_pylist()[0] | {"shard": shard.path}, 0)
+        at -= len(documents)
     raise AssertionError("a lost document is in no shard")
 
 
-def _read(output: DatasetReader, shard: Shard, as_rows: bool) -> Iterator[Batch]:
-    output.require(shard.files)
-    contents = ShardReader.checked(output.input(shard), output.head.recipe)
-    for batch in contents.pieces() if as_rows else contents.documents():
-        yield batch if batch.has(CHAT) else batch.with_column(CHAT, np.full(len(batch), shard.chat))
+def _read(output: DatasetReader, sources: set[str], as_pieces: bool) -> Iterator[tuple[Shard, Batch]]:
+    names = pa.array(list(sources), pa.string())
+    # In a packed output, every source has the same range.
+    for number in sorted(set().union(*set(output.find_shards(sources).values()))):
+        shard = output.manifest.shards[number]
+        output.require(shard.files)
+        for batch in read_sources(ShardReader.checked(output.input(shard), output.head.recipe), names, as_pieces):
+            yield shard, batch
 
 
-class _Hasher:
-    """Hashes the documents of one output so that they can be compared with those of another.
+def _hash_all(output: DatasetReader, other: ManifestHeader, batches: Iterable[tuple[Shard, Batch]]) -> Hashes:
+    """Hash the documents of one output so that they can be compared with those of another.
 
     With the same tokenizer, ids and loss masks are compared. With another tokenizer, the text is compared, which is
     known only for plain text that the ids spell exactly.
     """
-
-    def __init__(self, output: DatasetReader, other: ManifestHeader) -> None:
-        self._output, self._recipes = output, [output.head.recipe, other.recipe]
-        self._has_same_ids = output.head.recipe.tokenizer == other.recipe.tokenizer
-        chats = [head.chat for head in (output.head, other) if head.chat]
-        self._has_same_template = len({chat.template for chat in chats}) < 2
-
-    @lazy
-    def _encoder(self) -> Encoder:
-        return load_frozen(self._output)
-
-    def hash(self, batches: Iterator[Batch]) -> Hashes:
-        return _joined([self._hash(documents) for documents in batches])
-
-    def _hash(self, documents: Batch) -> Hashes:
-        if self._has_same_ids:
-            hashes = hash_documents(documents, self._recipes, with_mask=True)
-            if not self._has_same_template:
-                hashes[documents.flags(CHAT)] = _UNKNOWN
-            return hashes
-        is_text = np.array(documents.rows["exact"].fill_null(False), bool) & ~documents.flags(CHAT)
-        hashes = np.full(len(documents), _UNKNOWN, np.uint64)
-        if is_text.any():
-            texts = decode_ids(strip_bos_eos(documents.filter(is_text), self._encoder), self._encoder).to_pylist()
-            hashes[is_text] = np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64)
-        return hashes
-
-
-def _joined(parts: list[Hashes]) -> Hashes:
-    return np.concatenate([np.empty(0, np.uint64), *parts])
+    head, parts = output.head, [np.empty(0, np.uint64)]
+    encoder = None if head.recipe.tokenizer == other.recipe.tokenizer else load_frozen(output)
+    for shard, documents in batches:
+        is_chat = documents.flags(CHAT, default=shard.chat)
+        if encoder is None:
+            hashes = hash_documents(documents, [head.recipe, other.recipe], with_mask=True)
+            if head.chat and other.chat and head.chat.template != other.chat.template:
+                hashes[is_chat] = _UNKNOWN
+        else:
+            is_text = documents.flags("exact", default=False) & ~is_chat
+            hashes = np.full(len(documents), _UNKNOWN, np.uint64)
+            if is_text.any():
+                texts = decode_ids(strip_bos_eos(documents.filter(is_text), encoder), encoder).to_pylist()
+                hashes[is_text] = np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64)
+        parts.append(hashes)
+    return np.concatenate(parts)
 
 
 def _unmatched(held: Hashes, present: Hashes) -> Flags:
@@ -155,8 +124,3 @@ def _rejects_mended(output: ManifestHeader, origin: ManifestHeader) -> int:
     if output.chat:
         reasons |= origin.counts.rejects.keys() - {"empty", "invalid_utf8", "invalid_json", "missing_text"}
     return sum(max(origin.counts.rejects.get(name, 0) - output.counts.rejects.get(name, 0), 0) for name in reasons)
-
-
-def _place(shard: Shard, batches: Iterator[Batch], at: int) -> Place:
-    rows = pa.concat_batches([batch.rows.select(["sequence", "source", "row"]) for batch in batches])
-    return Place(shard.path, **rows.slice(at, 1).to_pylist()[0])

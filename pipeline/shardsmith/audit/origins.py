@@ -10,7 +10,6 @@ from typing import Any
 from shardsmith.audit.lost_documents import find_losses
 from shardsmith.core.errors import ShardsmithError
 from shardsmith.core.results import Finding
-from shardsmith.dataset.document_hashes import shards_by_source
 from shardsmith.dataset.lineage import Lineage, inputs_digest, lineages, url_of
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import Input
@@ -25,6 +24,8 @@ _REMEDIES = {
 
 @dataclass
 class OriginCheck:
+    """Walks from an output to its origins, and collects the findings and notes."""
+
     storage_options: dict[str, Any]
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -65,10 +66,11 @@ class OriginCheck:
         """Return the output's sources that the origin no longer has as they were, and the origin's that it does."""
         files = [file for file in lineage.inputs if file.kept]
         if lineage.command == "repair":
-            listed, read = {shard.path for shard in origin.manifest.shards}, set(lineage.shards.values())
+            paths = [shard.path for shard in origin.manifest.shards]
+            listed, read = set(paths), set(lineage.shards.values())
             suspects = {file.source for file in files if lineage.shards[file.source] not in listed}
-            by_source = {} if origin.head.recipe.packing else shards_by_source(origin.manifest)
-            return suspects, {name for name, own in by_source.items() if all(each.path in read for each in own)}
+            by_source = {} if origin.head.recipe.packing else origin.find_shards()
+            return suspects, {name for name, numbers in by_source.items() if all(paths[n] in read for n in numbers)}
         with_counts = lineage.command == "pack" and output.head.recipe.tokenizer == origin.head.recipe.tokenizer
         versions = {_version(file, with_counts) for file in origin.manifest.inputs}
         unchanged = {file.source for file in files if _version(file, with_counts) in versions}
@@ -106,8 +108,8 @@ class OriginCheck:
         cause = f"{losses.count:,} document(s) have since been removed or changed in {origin.folder}"
         finding = Finding(kind="origin_changed", count=losses.count, cause=cause, remedy=_REMEDIES[lineage.command])
         if first := losses.first:
-            finding.shard, finding.document = first.shard, first.sequence
-            finding.cause += f", such as {first.source}, row {first.row:,}"
+            finding.shard, finding.document = first["shard"], first["sequence"]
+            finding.cause += f", such as {first['source']}, row {first['row']:,}"
         return finding
 
 

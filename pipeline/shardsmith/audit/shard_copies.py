@@ -14,13 +14,13 @@ from shardsmith.executors.selection import Executors
 def find_copies(
     shards: Mapping[str, tuple[Unit, ShardStats]], units: list[Unit], pipeline: Pipeline, executors: Executors
 ) -> Iterator[Finding]:
-    """Only shards whose outlines agree are read a second time, to compare every id."""
+    """Yield a finding for each copy. Only shards whose outlines agree are read a second time, to compare every id."""
     yield from _find_merged(shards)
     alike: dict[Hashable, list[str]] = defaultdict(list)
-    for source, (_, seen) in shards.items():
+    for source, (_, stats) in shards.items():
         # Files of one document each repeat as documents do, and that is no fault of the folder.
-        if seen.counts["kept"] > 1 and not seen.error:
-            alike[seen.counts["kept"], seen.outline].append(source)
+        if stats.counts["kept"] > 1 and not stats.error:
+            alike[stats.counts["kept"], stats.outline].append(source)
     suspects = {source for group in alike.values() if _may_be_copies(group, shards) for source in group}
     if not suspects:
         return
@@ -46,14 +46,14 @@ def find_copies(
 
 
 def _find_merged(shards: Mapping[str, tuple[Unit, ShardStats]]) -> Iterator[Finding]:
-    """Outlines are sums over documents, so that of a merged shard is the sum of those of its parts."""
-    seen = {source: each for source, (unit, each) in shards.items() if each.counts["kept"] and not unit.file.checksums}
-    if len(seen) < 3:
+    """Find a shard that holds all the others. An outline is a sum over documents, so the outlines then add up."""
+    stats = {source: each for source, (unit, each) in shards.items() if each.counts["kept"] and not unit.file.checksums}
+    if len(stats) < 3:
         return
-    merged = max(seen, key=lambda source: seen[source].counts["kept"])
-    count, parts = seen[merged].counts["kept"], [each for source, each in seen.items() if source != merged]
+    merged = max(stats, key=lambda source: stats[source].counts["kept"])
+    count, parts = stats[merged].counts["kept"], [each for source, each in stats.items() if source != merged]
     outline = sum(part.outline for part in parts) % (1 << 64)
-    if count == sum(part.counts["kept"] for part in parts) and outline == seen[merged].outline:
+    if count == sum(part.counts["kept"] for part in parts) and outline == stats[merged].outline:
         yield Finding(
             kind="duplicate_shard",
             shard=merged,
@@ -65,6 +65,6 @@ def _find_merged(shards: Mapping[str, tuple[Unit, ShardStats]]) -> Iterator[Find
 
 
 def _may_be_copies(sources: list[str], shards: Mapping[str, tuple[Unit, ShardStats]]) -> bool:
-    """The shards of one output of ours come from different inputs, which were judged when it was written."""
+    """Return False for the shards of one output of ours, whose inputs were compared when it was written."""
     files = [shards[source][0].file for source in sources]
     return len({posixpath.dirname(f.location.path) if f.checksums else f.source for f in files}) > 1

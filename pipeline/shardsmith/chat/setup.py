@@ -20,10 +20,10 @@ from shardsmith.config.groups import ChatConfig, TokenizerConfig
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, redact
 from shardsmith.core.recipe import ChatRecipe
+from shardsmith.core.tokenizer_files import TEMPLATE_FILES
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.encoder import Encoder
-from shardsmith.tokenizer.files.fetching import TEMPLATE_FILES
 from shardsmith.tokenizer.special import turn_ends
 
 MASKING_VERSION = 2

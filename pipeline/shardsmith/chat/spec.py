@@ -9,7 +9,7 @@ from shardsmith.chat.messages import Conversation
 from shardsmith.chat.sentinels import Sentinels
 from shardsmith.chat.template import Template, TemplateSource
 from shardsmith.core.recipe import ChatRecipe
-from shardsmith.tokenizer.files.fetching import TEMPLATE_FILES
+from shardsmith.core.tokenizer_files import TEMPLATE_FILES
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,10 @@ def damaged(cause: str, kind: str = "checksum_mismatch") -> ShardFault:
 def check_size(file: File) -> None:
     found = file.location.files().get(file.location.path)
     if found is None:
-        raise damaged(f"{file.location} is missing", "missing_shard")
+        raise damaged(f"Cannot read {file.location}: it is missing", "missing_shard")
     if found.size != file.size:
-        raise damaged(f"{file.location} has {found.size:,} bytes, and the manifest lists {file.size:,}", "wrong_size")
+        cause = f"{file.location} is damaged: it has {found.size:,} bytes, and the manifest lists {file.size:,}"
+        raise damaged(cause, "wrong_size")
 
 
 def check_sum(file: File, expected: str | None) -> None:
@@ -48,7 +49,7 @@ def explain_damage(shard: InputFile) -> Iterator[None]:
     except Exception:
         for file in shard.files.values():
             check_size(file)
-        check_sums(shard)
+            check_sum(file, shard.checksums.get(file.name))
         raise
 
 

@@ -1,32 +1,27 @@
 """Recognize the same document in two outputs, whatever their formats and framing."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
 from shardsmith.core.batch import Batch, among
 from shardsmith.core.recipe import Recipe
-from shardsmith.dataset.schema import Manifest, Shard
+from shardsmith.dataset.shard_reader import ShardReader
 
 Hashes = NDArray[np.uint64]
 
 
-def shards_by_source(manifest: Manifest) -> dict[str, list[Shard]]:
-    """Return the shards of each input file of an output that is not packed.
-
-    The manifest lists inputs and shards in the same order, and a shard holds the documents of one input file.
-    """
-    shards, found = iter(manifest.shards), {}
-    for file in manifest.inputs:
-        own, documents = [], 0
-        while documents < file.kept and (shard := next(shards, None)):
-            own.append(shard)
-            documents += shard.documents
-        found[file.source] = own
-    return found
+def read_sources(shard: ShardReader, sources: pa.Array, as_pieces: bool) -> Iterator[Batch]:
+    """Yield a shard's documents, or its pieces, that came from these input files."""
+    for batch in shard.pieces() if as_pieces else shard.documents():
+        is_wanted = np.asarray(pc.is_in(batch.rows["source"], sources))
+        if is_wanted.any():
+            yield batch if is_wanted.all() else batch.filter(is_wanted)
 
 
 def hash_documents(documents: Batch, recipes: Collection[Recipe], with_mask: bool = False) -> Hashes:

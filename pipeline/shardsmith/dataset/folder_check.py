@@ -4,12 +4,11 @@ import posixpath
 
 from shardsmith.dataset.damage import check_sums, damaged, open_parquet
 from shardsmith.dataset.reader import RERUN, DatasetReader, miscounted
-from shardsmith.dataset.schema import MANIFEST, PENDING, StoredFile
+from shardsmith.dataset.schema import MANIFEST, PENDING, SHARD_FOLDERS, SHARDS, StoredFile
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.storage import for_each
 
-_SHARD_FOLDERS = ("shards", "shards/train", "shards/val")
 _SHARD_SUFFIXES = tuple(suffix for each in FORMATS.values() for suffix in (each.suffix, *each.side_suffixes))
 
 
@@ -22,11 +21,11 @@ def broken_files(output: DatasetReader) -> list[StoredFile]:
 def stray_files(output: DatasetReader) -> list[str]:
     """Return the files that the manifest does not list, but that a glob or a recursive reader would find."""
     unlisted = output.listing.keys() - {file.path for file in output.manifest.shard_files}
-    return sorted(path for path in unlisted if path.startswith("shards/") and _may_be_read(output, path))
+    return sorted(path for path in unlisted if path.startswith(f"{SHARDS}/") and _may_be_read(output, path))
 
 
 def _may_be_read(output: DatasetReader, path: str) -> bool:
-    is_likely = posixpath.dirname(path) in _SHARD_FOLDERS or path.endswith(_SHARD_SUFFIXES)
+    is_likely = posixpath.dirname(path) in SHARD_FOLDERS or path.endswith(_SHARD_SUFFIXES)
     file = File(output.folder / path, output.listing[path])
     return FORMATS[output.head.recipe.format].reads_stray(path, file, is_likely)
 

@@ -8,9 +8,9 @@ from typing import Literal
 import msgspec
 
 from shardsmith.core.digests import digest
-from shardsmith.dataset.schema import Input, Manifest, is_ours
+from shardsmith.dataset.schema import SHARD_FOLDERS, Input, Manifest, is_ours
 
-_SHARD = re.compile(r"(?P<output>.*)/(?P<shard>shards/(train/|val/)?[^/]+)")
+_SHARD = re.compile(f"(?P<output>.*)/(?P<shard>({'|'.join(SHARD_FOLDERS)})/[^/]+)")
 
 
 @dataclass
@@ -44,7 +44,7 @@ def lineages(manifest: Manifest) -> list[Lineage]:
 
 
 def _repaired_from(manifest: Manifest) -> list[Lineage]:
-    """`repair` lists the shards that it read as its inputs, and the names of our own shards have a pattern."""
+    """Find the origins of a repair among its inputs, which are shards. The names of our own shards have a pattern."""
     found: dict[str, Lineage] = {}
     for file in manifest.inputs:
         match = _SHARD.fullmatch(url_of(file, manifest) or "")

@@ -1,17 +1,21 @@
 """Open a complete output: read its manifest, and find the files that the manifest lists."""
 
 import posixpath
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
+from itertools import accumulate
 from typing import TypeVar
 
 from shardsmith.core.digests import checksum
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, some_of
 from shardsmith.dataset.damage import damaged
 from shardsmith.dataset.schema import (
+    LOGS,
     MANIFEST,
     PENDING,
     RECIPE_FILE,
+    SHARDS,
     Manifest,
     ManifestHeader,
     RecipeFile,
@@ -99,7 +103,7 @@ class DatasetReader:
     @cached_property
     def listing(self) -> dict[str, Stat]:
         """The shards and logs that are in storage, by path. The records are as many again, and are not listed."""
-        names = ["shards", *(name for name in ("rejects", "repairs") if getattr(self.manifest, name))]
+        names = [SHARDS, *(name for name in LOGS if getattr(self.manifest, name))]
         if any(shard.path.startswith(f"{PENDING}/") for shard in self.manifest.shards):
             names.append(PENDING)
         start = len(self.folder.path)
@@ -117,6 +121,19 @@ class DatasetReader:
     def input(self, file: StoredFile) -> InputFile:
         """Return a shard or a log with the sizes and versions that the listing found."""
         return as_input(self.folder, file, self.listing)
+
+    def find_shards(self, sources: Container[str] | None = None) -> dict[str, range]:
+        """For these input files, or for all, return the numbers of the shards that may hold their documents.
+
+        Unless an output is packed, its documents follow the order of its inputs, so the manifest's counts tell.
+        """
+        manifest, numbers, found = self.manifest, range(len(self.manifest.shards)), {}
+        ends = list(accumulate(shard.documents for shard in manifest.shards))
+        for file, end in zip(manifest.inputs, accumulate(file.kept for file in manifest.inputs), strict=True):
+            if sources is None or file.source in sources:
+                own = numbers[bisect_right(ends, end - file.kept) : bisect_left(ends, end) + 1 if file.kept else 0]
+                found[file.source] = numbers if manifest.recipe.packing else own
+        return found
 
     def require_usable_by(self, command: str) -> None:
         """Check that a command can derive another output from all shards of this one."""

@@ -25,12 +25,16 @@ MANIFEST = "manifest.json"
 RECORDS = "records.json"
 CARD = "README.md"
 TOKENIZER = "tokenizer"
+SHARDS = "shards"
+SHARD_FOLDERS = (SHARDS, f"{SHARDS}/train", f"{SHARDS}/val")
+LOGS = ("rejects", "repairs")
+RECORD_FOLDER = "records"
 PENDING = "pending"
 """A rerun writes its shards below this folder, so that `shards/` never holds an old and a new version together."""
+FOLDERS = (TOKENIZER, PENDING, SHARDS, *LOGS, RECORD_FOLDER)
 
-_OURS = re.compile(
-    r"(shards|shards/train|shards/val|pending/shards|rejects|repairs|records)/[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}"
-)
+_NAMED_FOLDERS = "|".join([*SHARD_FOLDERS, f"{PENDING}/{SHARDS}", *LOGS, RECORD_FOLDER])
+_OURS = re.compile(rf"({_NAMED_FOLDERS})/[\w-]+-\d{{10,}}-[0-9a-f]{{16}}(\.\w+){{1,2}}")
 _FIRST_ROW = re.compile(r"-(\d{10,})-[0-9a-f]{16}\.")
 _MUCH_PADDING = 0.05
 
@@ -107,7 +111,7 @@ class Record(Versioned, kw_only=True):
     @property
     def path(self) -> str:
         version = digest(f"{self.recipe}\0{self.source}\0{self.fingerprint}\0{self.part}".encode())
-        return file_name("records", self.source, self.first_row, version, ".json")
+        return file_name(RECORD_FOLDER, self.source, self.first_row, version, ".json")
 
     @property
     def files(self) -> list[StoredFile]:

@@ -11,11 +11,13 @@ import msgspec
 from shardsmith.core.digests import checksum
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, ShardsmithError, StorageError, some_of
 from shardsmith.core.recipe import Recipe
+from shardsmith.core.tokenizer_files import DIGESTS, FILE_NAMES, TEMPLATE_FILES, digests_file
 from shardsmith.dataset import card
 from shardsmith.dataset.catalog import Listing
 from shardsmith.dataset.lease import hold_lease
 from shardsmith.dataset.schema import (
     CARD,
+    FOLDERS,
     FORMAT_VERSION,
     MANIFEST,
     PENDING,
@@ -37,13 +39,11 @@ from shardsmith.dataset.schema import (
 from shardsmith.dataset.serialization import as_json, bundle_pieces, bundled, manifest_pieces
 from shardsmith.formats import FORMATS
 from shardsmith.storage import SCRATCH_PREFIX, Location, for_each, is_scratch, scratch_name
-from shardsmith.tokenizer.files.fetching import FILE_NAMES, TEMPLATE_FILES
-from shardsmith.tokenizer.frozen import DIGESTS, digests_file
 
 _Kind = TypeVar("_Kind", bound=Versioned)
-_OWN_FOLDERS = {TOKENIZER, PENDING, "shards", "rejects", "repairs", "records"}
+
 _TRAINER_FILES = [name for each in FORMATS.values() for name in each.trainer_files]
-_OWN_NAMES = {RECIPE_FILE, CARD, MANIFEST, RECORDS, *_TRAINER_FILES, *_OWN_FOLDERS}
+_OWN_NAMES = {RECIPE_FILE, CARD, MANIFEST, RECORDS, *_TRAINER_FILES, *FOLDERS}
 _REQUESTS_AT_A_TIME = 4096
 _BUNDLE_BUFFER = 16 << 20
 

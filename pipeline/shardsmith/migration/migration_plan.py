@@ -17,15 +17,14 @@ from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.results import Comparison, Example
+from shardsmith.core.tokenizer_files import TEMPLATE_FILES
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import ManifestHeader
 from shardsmith.migration.decoding import decode_documents, strip_bos_eos
-from shardsmith.migration.rewriting import MigrationSource
-from shardsmith.migration.stored import stored_documents
+from shardsmith.migration.rewriting import MigrationSource, stored_documents
 from shardsmith.migration.verdict import Setup, judge_change
 from shardsmith.steps import apply_steps
 from shardsmith.tokenizer.encoder import Encoder
-from shardsmith.tokenizer.files.fetching import TEMPLATE_FILES
 from shardsmith.tokenizer.special import NoSuchToken, UndecidedToken
 
 _SAMPLED_SHARDS = 12

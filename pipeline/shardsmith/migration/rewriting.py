@@ -12,13 +12,15 @@ import pyarrow.parquet as pq
 
 from shardsmith.build.pipeline import Chunk, Processed, Source, Unit
 from shardsmith.core.batch import Batch, Flags, Ids, in_row_order, raw_bytes
+from shardsmith.core.columns import CHAT, without_transient
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import EXCERPT_BYTES, REJECT_SCHEMA, Ledger
+from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.damage import check_sums
 from shardsmith.dataset.schema import Record
+from shardsmith.dataset.shard_reader import BLOCK_TOKENS, ShardReader
 from shardsmith.migration.affected import AffectedRowFinder
 from shardsmith.migration.decoding import SourceRows, decode_documents, drop_unknown, strip_bos_eos
-from shardsmith.migration.stored import stored_documents
 from shardsmith.migration.verdict import Judgement, Setup
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
@@ -246,3 +248,13 @@ def _read_rejects(files: list[InputFile]) -> pa.Table:
         check_sums(file)
         tables.append(pq.read_table(pa.BufferReader(file.files["data"].head(file.stat.size))))
     return pa.concat_tables(tables)
+
+
+def stored_documents(file: InputFile, recipe: Recipe) -> Iterator[tuple[Batch, float]]:
+    """Yield a shard's documents as they were before they were stored, with the share of the shard that is read."""
+    shard = ShardReader.checked(file, recipe)
+    # A Parquet row group may hold more than a batch should.
+    for batch in (part for documents in shard.documents() for part in documents.portions(BLOCK_TOKENS)):
+        share = (batch.rows["sequence"][-1].as_py() + 1) / shard.sequences
+        batch = replace(batch, rows=without_transient(batch.rows))
+        yield batch.with_column(CHAT, np.ones(len(batch), bool)) if file.is_chat else replace(batch, mask=None), share

@@ -1,4 +1,4 @@
-"""The outputs that `pack` is given: whether they go together, and what they make."""
+"""Check that the inputs of `pack` go together, and work out the recipe of the packed output."""
 
 import shlex
 from dataclasses import dataclass
@@ -25,9 +25,11 @@ from shardsmith.tokenizer.frozen import load_frozen
 
 @dataclass(frozen=True)
 class Packable:
+    """The checked inputs of `pack`, and the description of the shards to write."""
+
     outputs: list[DatasetReader]
     lead: DatasetReader
-    """The one whose tokenizer files and chat settings are passed on."""
+    """The input whose tokenizer files and chat settings the packed output takes."""
     sources: list[InputShard]
     tokenizer: Spec
     packing: PackRecipe

@@ -11,10 +11,12 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from shardsmith.core.errors import ConfigError
+import pyarrow as pa
+
+from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.damage import explain_damage
-from shardsmith.dataset.document_hashes import hash_documents, shards_by_source
+from shardsmith.dataset.document_hashes import hash_documents, read_sources
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import Input, Shard
 from shardsmith.dataset.shard_reader import ShardReader
@@ -79,8 +81,10 @@ def _look_alikes(outputs: list[DatasetReader]) -> list[_File]:
     """Return the files that share a trait with a file of another input. No other file is read."""
     files = []
     for origin, output in enumerate(outputs):
-        shards = shards_by_source(output.manifest)
-        files += [_File(origin, output, entry, shards[entry.source]) for entry in output.manifest.inputs if entry.kept]
+        numbers, shards = output.find_shards(), output.manifest.shards
+        for entry in output.manifest.inputs:
+            if entry.kept:
+                files.append(_File(origin, output, entry, [shards[number] for number in numbers[entry.source]]))
     origins = defaultdict(set)
     for file in files:
         for trait in _traits(file):
@@ -99,18 +103,24 @@ def _name(path: str) -> str:
 
 
 def _sample(file: _File, recipes: list[Recipe]) -> None:
-    recipe = file.output.head.recipe
+    file.documents = _hash_first(file, recipes, as_pieces=False)
+    if file.output.head.recipe.max_length:
+        file.pieces = _hash_first(file, recipes, as_pieces=True)
+
+
+def _hash_first(file: _File, recipes: list[Recipe], as_pieces: bool) -> list[int]:
+    hashes: list[int] = []
     for shard in file.shards:
-        stored = file.output.input(shard).held()
-        contents = ShardReader(stored, recipe)
-        with explain_damage(stored):
-            if recipe.max_length and not file.pieces:
-                file.pieces = hash_documents(next(contents.pieces()).slice(0, _SAMPLE_DOCUMENTS), recipes).tolist()
-            for documents in contents.documents():
-                wanted = documents.slice(0, _SAMPLE_DOCUMENTS - len(file.documents))
-                file.documents += hash_documents(wanted, recipes).tolist()
-                if len(file.documents) == _SAMPLE_DOCUMENTS:
-                    return
+        reader = ShardReader(file.output.input(shard).held(), file.output.head.recipe)
+        try:
+            with explain_damage(reader.file):
+                for batch in read_sources(reader, pa.array([file.entry.source]), as_pieces):
+                    hashes += hash_documents(batch.slice(0, _SAMPLE_DOCUMENTS - len(hashes)), recipes).tolist()
+                    if len(hashes) == _SAMPLE_DOCUMENTS:
+                        return hashes
+        except DataError as error:
+            raise DataError(f"Cannot pack {reader.file.location}: {error}") from None
+    return hashes
 
 
 def _pairs(files: list[_File]) -> Iterator[tuple[_File, _File]]:

@@ -12,6 +12,7 @@ from shardsmith.build.job import Job, run_job
 from shardsmith.config.commands import PackConfig
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, ShardsmithError, StorageError
 from shardsmith.core.results import Packing, SplitCounts, total
+from shardsmith.core.tokenizer_files import DIGESTS
 from shardsmith.dataset import card
 from shardsmith.dataset.catalog import explain_scratch_errors
 from shardsmith.dataset.schema import (
@@ -34,7 +35,6 @@ from shardsmith.shuffle import partitioning
 from shardsmith.shuffle.map_stage import MapTask
 from shardsmith.shuffle.spill import Spills
 from shardsmith.storage import Location
-from shardsmith.tokenizer.frozen import DIGESTS
 
 
 @explain_scratch_errors()

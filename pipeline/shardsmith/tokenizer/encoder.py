@@ -13,9 +13,10 @@ from shardsmith.core.batch import Batch, Flags, Ids, Offsets, flatten
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.results import SpecialTokens
+from shardsmith.core.tokenizer_files import SETTINGS_FILE
 from shardsmith.tokenizer.backend import Backend, Files
 from shardsmith.tokenizer.failures import LibraryError
-from shardsmith.tokenizer.files.ranks import SETTINGS_FILE, Definition
+from shardsmith.tokenizer.files.ranks import Definition
 from shardsmith.tokenizer.pattern_search import MultiPatternSearch
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary

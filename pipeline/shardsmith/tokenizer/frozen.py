@@ -1,17 +1,10 @@
-"""The frozen tokenizer of an output: load it, and check its files against the digests that are stored with them.
-
-The recipe covers only what decides the ids. A trainer also reads the config, the generation config and the chat
-template, so `tokenizer/digests.json` covers these. An output of the first release has no such file.
-"""
-
-import json
-from typing import Any
+"""The frozen tokenizer of an output: load it, and check that its files have not changed."""
 
 import msgspec
 
 from shardsmith.config.groups import TokenizerConfig
-from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError
+from shardsmith.core.tokenizer_files import DIGESTS, FILE_NAMES, digest_file, parse_json
 from shardsmith.dataset.damage import damaged
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import MANIFEST, TOKENIZER
@@ -20,11 +13,9 @@ from shardsmith.storage import Location
 from shardsmith.tokenizer import special
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.encoder import Encoder
-from shardsmith.tokenizer.files.fetching import FILE_NAMES, read_folder
-from shardsmith.tokenizer.files.tokenizer_json import parsed, sections_of
+from shardsmith.tokenizer.files.fetching import read_folder
 from shardsmith.tokenizer.loading import OpenedTokenizer, encoder_for, open_tokenizer
 
-DIGESTS = "digests.json"
 # transformers reads these files if they are there, and no run freezes them.
 _NEVER_FROZEN = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "config.json")
 _TEMPLATES = "additional_chat_templates/"
@@ -55,28 +46,6 @@ def load_frozen(output: DatasetReader, pad: str | None = None) -> Encoder:
     return encoder_for(opened, chosen, output.head.recipe.allow_special)
 
 
-def digests_file(files: Files) -> bytes:
-    digests = {name: _digest_of(name, data) for name, data in files.items()}
-    return json.dumps(digests, indent=1, sort_keys=True).encode() + b"\n"
-
-
-def _digest_of(name: str, data: bytes) -> str:
-    """Digest what a file means, so that another JSON layout or other line endings make no difference."""
-    if not name.endswith(".json"):
-        return digest(data.replace(b"\r\n", b"\n"))
-    # The recipe covers the rest of tokenizer.json, whose vocabulary is slow to parse.
-    value = parsed(sections_of(data), "post_processor") if name == "tokenizer.json" else _parse(data)
-    return digest(json.dumps(value, sort_keys=True).encode())
-
-
-def _parse(data: bytes) -> Any:
-    try:
-        # NaN stays text, because as a number it would differ from itself.
-        return json.loads(data, parse_constant=str)
-    except ValueError:
-        return None
-
-
 def tokenizer_fault(cause: str) -> ShardFault:
     remedy = f"Restore the file. Or remove the folder {TOKENIZER}/ and repeat the command that made this output."
     return ShardFault("bad_tokenizer", cause, remedy)
@@ -101,7 +70,7 @@ def tokenizer_faults(output: Location, refrozen: Files) -> list[tuple[str, Shard
     for name, expected in (digests or {}).items():
         if name not in stored:
             causes[name] = "it is missing"
-        elif name not in causes and _changed(name, stored[name], expected):
+        elif name not in causes and digest_file(name, stored[name]) != expected:
             causes[name] = "it has changed since the tokenizer was frozen"
     for name in names:
         if _is_foreign(name, digests):
@@ -112,17 +81,10 @@ def tokenizer_faults(output: Location, refrozen: Files) -> list[tuple[str, Shard
 def _differing_keys(name: str, stored: bytes, expected: bytes) -> list[str]:
     if stored == expected or not name.endswith(".json"):
         return []
-    found, wanted = _parse(stored), _parse(expected)
+    found, wanted = parse_json(stored), parse_json(expected)
     if not isinstance(found, dict):
         return ["damaged JSON"]
     return [f"`{key}`" for key in sorted(found | wanted) if found.get(key) != wanted.get(key)]
-
-
-def _changed(name: str, data: bytes, expected: str) -> bool:
-    try:
-        return _digest_of(name, data) != expected
-    except ValueError:
-        return True
 
 
 def _read_digests(folder: Location) -> dict[str, str] | None:

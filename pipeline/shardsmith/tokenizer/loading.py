@@ -9,6 +9,7 @@ from shardsmith.config.options import TiktokenSettings
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.redaction import redact_url
 from shardsmith.core.results import SpecialTokens
+from shardsmith.core.tokenizer_files import SETTINGS_FILE, TEMPLATE_FILES
 from shardsmith.tokenizer import special
 from shardsmith.tokenizer.backend import MAX_ID, Backend, Files
 from shardsmith.tokenizer.encoder import Encoder, Spec
@@ -61,7 +62,7 @@ def open_tokenizer(
     )
     notes: list[str] = []
     try:
-        if not isinstance(given, str) or ranks.SETTINGS_FILE in found:
+        if not isinstance(given, str) or SETTINGS_FILE in found:
             definition = ranks.Definition.from_files(found) if isinstance(given, str) else ranks.define(given)
             definition = replace(definition, convert=definition.convert and for_bulk)
             backend, files = _tiktoken(definition, allowed, claims, notes)
@@ -81,10 +82,10 @@ def open_tokenizer(
 
 def encoder_for(opened: OpenedTokenizer, tokens: SpecialTokens, allowed: list[str]) -> Encoder:
     backend, claims = opened.backend, opened.claims
-    copied = (*fetching.TEMPLATE_FILES.values(), "generation_config.json")
+    copied = (*TEMPLATE_FILES.values(), "generation_config.json")
     files = opened.files | {file: opened.found[file] for file in copied if file in opened.found}
     opening = [tokens.bos] if tokens.bos else []
-    stated = [] if ranks.SETTINGS_FILE in files else claims.before
+    stated = [] if SETTINGS_FILE in files else claims.before
     if "tokenizer.json" in files and stated != [token.id for token in opening]:
         # The stored tokenizer must add the same BOS as the shards have, or prompts would differ from training text.
         closing = special.from_ids(backend, claims.after, "")

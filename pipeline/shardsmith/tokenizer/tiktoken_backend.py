@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from shardsmith.core.batch import Ids, Offsets, flatten
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError
+from shardsmith.core.tokenizer_files import RANKS_FILE
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.canonical_spec import CanonicalSpec
 from shardsmith.tokenizer.failures import LibraryError, library_errors
 from shardsmith.tokenizer.files.conversion import as_json
-from shardsmith.tokenizer.files.ranks import RANKS_FILE, Definition
+from shardsmith.tokenizer.files.ranks import Definition
 from shardsmith.tokenizer.kernels import library
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary

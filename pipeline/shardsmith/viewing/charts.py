@@ -1,4 +1,4 @@
-"""A report's charts, as SVG to put straight into the page. This is the only module that imports Matplotlib."""
+"""Draw a report's charts as inline SVG. This is the only module that imports Matplotlib."""
 
 import io
 import re
@@ -25,7 +25,7 @@ _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "svg.hashsalt": "shardsmith",
-    # It would take dots for a line that goes nowhere, and drop them.
+    # Simplifying would take dots for a line that goes nowhere, and drop them.
     "path.simplify": False,
     "font.size": 9,
     "font.family": "DejaVu Sans",
@@ -44,7 +44,7 @@ _STYLE: dict[Any, Any] = {
     "ytick.major.size": 0,
     "xtick.major.pad": 6,
 }
-# In inches. The page scales each chart to its column.
+# These sizes are in inches. The page scales each chart to its column.
 _WIDTH, _BAR_HEIGHT, _LETTER = 10, 0.24, 0.075
 _LONGEST_LABEL = 44
 _NAMED_OUTLIERS = 5
@@ -53,7 +53,7 @@ _ROUND = [1, 2, 5, 10]
 
 
 def tokens_per_source(shares: list[Share], rest: Share | None, title: str) -> Markup:
-    """The rest gets no bar if that would be the longest, and flatten the others."""
+    """Draw a bar for each source. The `rest` gets no bar if it would be the longest, and so flatten the others."""
     bars = [*shares, rest] if rest else shares
     labels = [_shortened(visible(share.name)) for share in bars]
     whole, longest = max(sum(share.tokens for share in bars), 1), max(shares[0].tokens, 1)
@@ -71,7 +71,7 @@ def tokens_per_source(shares: list[Share], rest: Share | None, title: str) -> Ma
 
 
 def all_sources(shares: list[Share]) -> Markup:
-    """Too many for a name each: their sizes as one curve, with the largest first."""
+    """Draw the sizes of more sources than can be named as one curve, with the largest first."""
     ranks = np.unique(np.linspace(0, len(shares) - 1, _CURVE_STEPS).astype(int))
     with _axes(1.9, 0.7, 0.5) as axes:
         axes.stairs([shares[rank].tokens for rank in ranks], [*ranks, len(shares)], fill=True, color=_MAIN)
@@ -136,12 +136,12 @@ def shards(spread: Spread) -> Markup:
 
 @contextmanager
 def _axes(height: float, left: float, bottom: float) -> Iterator[Axes]:
-    """Margins are in inches. They are fixed, as fitting them takes longer than all the drawing."""
+    """Make the axes of a chart. The margins are fixed, in inches, as fitting them takes longer than drawing."""
     with BORROWING, matplotlib.rc_context(), warnings.catch_warnings():
         # The caller's own style may ask for LaTeX, or for white on white.
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
-        # It only measures text with its font. The browser draws it.
+        # Matplotlib only measures text with its font. The browser draws it.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         figure = Figure((_WIDTH, height), facecolor="none")
         yield figure.add_axes((left / _WIDTH, bottom / height, 0.975 - left / _WIDTH, 1 - (bottom + 0.05) / height))
@@ -173,7 +173,7 @@ def _short(number: float) -> str:
 
 
 def _shortened(label: str) -> str:
-    """Paths differ at both ends, so the middle goes."""
+    """Cut the middle out of a long label, since paths differ at both ends."""
     keep = _LONGEST_LABEL
     short = label
     while columns(short) > _LONGEST_LABEL:

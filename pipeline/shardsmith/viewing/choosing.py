@@ -1,4 +1,4 @@
-"""From the options of `show` to the documents that they mean. The manifest narrows the search where it can."""
+"""Find the documents that the options of `show` ask for. The manifest narrows the search where it can."""
 
 import posixpath
 import random
@@ -18,21 +18,23 @@ from shardsmith.dataset.shard_reader import Query, ShardReader
 from shardsmith.storage import for_each
 from shardsmith.viewing.escaping import counted
 
-# Remote shards that are searched at a time.
-_WAVE = 32
+# The most remote shards that are searched at a time.
+_CONCURRENT_SHARDS = 32
 
 
 class Chosen(NamedTuple):
-    place: int
-    """Of the shard in the manifest."""
+    """A document to show, known by one of its pieces."""
+
+    number: int
+    """The shard's number in the manifest."""
     shard: ShardReader
     piece: int
     offset: int | None = None
-    """Of the token to mark, in the shard."""
+    """The offset in the shard of the token to mark."""
 
 
-def sources_named(names: list[str], known: Collection[str]) -> list[str]:
-    """A source goes by its name, by a longer path that ends in it, or by an end of it that no other has."""
+def resolve_sources(names: list[str], known: Collection[str]) -> list[str]:
+    """Accept a source's name, a longer path that ends in that name, or an end of the name that no other has."""
     found = []
     for name in names:
         if name in known:
@@ -49,7 +51,7 @@ def sources_named(names: list[str], known: Collection[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def wanted_by(config: ShowConfig, sources: list[str]) -> Query:
+def build_query(config: ShowConfig, sources: list[str]) -> Query:
     if re.search("[\ud800-\udfff]", config.id or ""):
         raise ConfigError(f"--id {config.id!r} is not UTF-8, and every stored id is. Check the spelling.")
     values: Query = {"source": sources, "row": [config.row], "id": [config.id]}
@@ -58,24 +60,24 @@ def wanted_by(config: ShowConfig, sources: list[str]) -> Query:
 
 def choose(output: DatasetReader, config: ShowConfig, sources: list[str]) -> list[Chosen]:
     manifest, count = output.manifest, config.count
-    places = _shards_named(manifest, config.shard)
+    numbers = _shards_named(manifest, config.shard)
     if config.offset is not None:
-        return [_at_offset(output, places, config.offset, config.shard)]
-    wanted = wanted_by(config, sources)
-    is_random = config.random or not (wanted or config.shard is not None)
+        return [_at_offset(output, numbers, config.offset, config.shard)]
+    query = build_query(config, sources)
+    is_random = config.random or not (query or config.shard is not None)
     is_packed = manifest.recipe.packing is not None
     if sources and not is_packed:
-        places = sorted(_shards_of(manifest, set(sources), config.row).intersection(places))
+        numbers = sorted(_shards_of(output, set(sources), config.row).intersection(numbers))
     if named := set(sources):
         # The search can end when all are found, and an input has each row once.
         kept = [each.kept for each in manifest.inputs if each.source in named]
         count = min(count, sum(kept) if config.row is None else len(kept))
-    seeded = random.Random(config.seed) if is_random else None
-    if seeded and not (sources and is_packed):
-        return _at_random(output, places, count, seeded)
-    if seeded:
-        seeded.shuffle(places)
-    return list(islice(_search(output, places, wanted, count, seeded), count))
+    rng = random.Random(config.seed) if is_random else None
+    if rng and not (sources and is_packed):
+        return _at_random(output, numbers, count, rng)
+    if rng:
+        rng.shuffle(numbers)
+    return list(islice(_search(output, numbers, query, count, rng), count))
 
 
 def _shards_named(manifest: Manifest, name: str | None) -> list[int]:
@@ -83,85 +85,82 @@ def _shards_named(manifest: Manifest, name: str | None) -> list[int]:
     if name is None:
         return list(range(len(shards)))
     if re.fullmatch("[0-9]{1,18}", name):
-        places = [int(name)] if int(name) < len(shards) else []
+        numbers = [int(name)] if int(name) < len(shards) else []
     else:
-        # A trainer may know it by a full path, by a side file or, as Megatron does, without a suffix.
+        # A trainer may know a shard by a full path, by a side file or, as Megatron does, without a suffix.
         stem = posixpath.basename(name).partition(".")[0]
-        places = [
-            place
-            for place, shard in enumerate(shards)
+        numbers = [
+            number
+            for number, shard in enumerate(shards)
             if name == shard.split or stem == posixpath.basename(shard.path).partition(".")[0]
         ]
-    if not places:
+    if not numbers:
         raise ConfigError(
             f"The output has no shard {redact(name)!r}. Give a place from 0 to {len(shards) - 1}, "
             f"or a name from its manifest, such as {posixpath.basename(shards[0].path)}."
         )
-    return places
+    return numbers
 
 
-def _shards_of(manifest: Manifest, sources: set[str], row: int | None) -> set[int]:
-    """Unless they are packed, shards follow the inputs' order, and each one's name holds its first row."""
-    starts = [0, *accumulate(shard.documents for shard in manifest.shards)]
+def _shards_of(output: DatasetReader, sources: set[str], row: int | None) -> set[int]:
+    """Narrow the search in an output that is not packed. The name of a shard holds its first row."""
     found: set[int] = set()
-    for each, end in zip(manifest.inputs, accumulate(each.kept for each in manifest.inputs), strict=True):
-        if each.source in sources and each.kept:
-            places = range(bisect_right(starts, end - each.kept) - 1, bisect_right(starts, end - 1))
-            if row is not None:
-                firsts = [first_row_of(manifest.shards[place].path) for place in places]
-                places = places[: bisect_right(firsts, row)][-1:]
-            found.update(places)
+    for numbers in output.find_shards(sources).values():
+        if row is not None:
+            at = bisect_right([first_row_of(output.manifest.shards[number].path) for number in numbers[1:]], row)
+            numbers = numbers[at : at + 1]
+        found.update(numbers)
     return found
 
 
-def _open(output: DatasetReader, place: int) -> ShardReader:
-    return ShardReader(as_input(output.folder, output.manifest.shards[place]), output.manifest.recipe)
+def _open(output: DatasetReader, number: int) -> ShardReader:
+    return ShardReader(as_input(output.folder, output.manifest.shards[number]), output.manifest.recipe)
 
 
-def _find(output: DatasetReader, place: int, query: Query) -> tuple[ShardReader, list[int]]:
+def _find(output: DatasetReader, number: int, query: Query) -> tuple[ShardReader, list[int]]:
     """Open a shard, and return it with the first piece of each matching document."""
-    shard = _open(output, place)
+    shard = _open(output, number)
     with explain_damage(shard.file):
         return shard, shard.find_documents(query).tolist()
 
 
-def _at_offset(output: DatasetReader, places: list[int], offset: int, name: str | None) -> Chosen:
+def _at_offset(output: DatasetReader, numbers: list[int], offset: int, name: str | None) -> Chosen:
     manifest = output.manifest
-    starts = [0, *accumulate(manifest.shards[place].stored_ids(manifest.recipe) for place in places)]
+    starts = [0, *accumulate(manifest.shards[number].stored_ids(manifest.recipe) for number in numbers)]
     if offset >= starts[-1]:
         whose = "the output" if name is None else f"--shard {redact(name)}"
-        padded = ", counting padding" if starts[-1] > sum(manifest.shards[place].tokens for place in places) else ""
+        padded = ", counting padding" if starts[-1] > sum(manifest.shards[number].tokens for number in numbers) else ""
         raise ConfigError(
             f"--offset {offset} is past the end of {whose}, which has {counted(starts[-1], 'token')}{padded}. "
             f"Give an offset from 0 to {starts[-1] - 1}."
         )
     at = bisect_right(starts, offset) - 1
-    shard, offset = _open(output, places[at]), offset - starts[at]
+    shard, offset = _open(output, numbers[at]), offset - starts[at]
     with explain_damage(shard.file):
-        return Chosen(places[at], shard, shard.piece_at(offset), offset)
+        return Chosen(numbers[at], shard, shard.piece_at(offset), offset)
 
 
-def _at_random(output: DatasetReader, places: list[int], count: int, seeded: random.Random) -> list[Chosen]:
-    """Every document is as likely, whatever the size of its shard."""
-    starts = [0, *accumulate(output.manifest.shards[place].documents for place in places)]
-    opened = cache(lambda place: _find(output, place, {}))
+def _at_random(output: DatasetReader, numbers: list[int], count: int, rng: random.Random) -> list[Chosen]:
+    """Draw documents with equal chances, whatever the sizes of their shards."""
+    starts = [0, *accumulate(output.manifest.shards[number].documents for number in numbers)]
+    opened = cache(lambda number: _find(output, number, {}))
     chosen = []
-    for number in sorted(seeded.sample(range(starts[-1]), min(count, starts[-1]))):
-        at = bisect_right(starts, number) - 1
-        shard, firsts = opened(places[at])
+    for drawn in sorted(rng.sample(range(starts[-1]), min(count, starts[-1]))):
+        at = bisect_right(starts, drawn) - 1
+        shard, firsts = opened(numbers[at])
         with explain_damage(shard.file):
-            chosen.append(Chosen(places[at], shard, firsts[number - starts[at]]))
+            chosen.append(Chosen(numbers[at], shard, firsts[drawn - starts[at]]))
     return chosen
 
 
 def _search(
-    output: DatasetReader, places: list[int], wanted: Query, most: int, seeded: random.Random | None
+    output: DatasetReader, numbers: list[int], query: Query, most: int, rng: random.Random | None
 ) -> Iterator[Chosen]:
     # The first shard often has all that is asked for.
     start, step = 0, 1
-    while wave := places[start : start + step]:
-        found = for_each(lambda place: _find(output, place, wanted), wave, [output.folder])
-        for place, (shard, pieces) in zip(wave, found, strict=True):
-            for piece in seeded.sample(pieces, min(most, len(pieces))) if seeded else pieces:
-                yield Chosen(place, shard, piece)
-        start, step = start + step, min(2 * step, _WAVE)
+    while group := numbers[start : start + step]:
+        found = for_each(lambda number: _find(output, number, query), group, [output.folder])
+        for number, (shard, pieces) in zip(group, found, strict=True):
+            for piece in rng.sample(pieces, min(most, len(pieces))) if rng else pieces:
+                yield Chosen(number, shard, piece)
+        start, step = start + step, min(2 * step, _CONCURRENT_SHARDS)

@@ -1,4 +1,4 @@
-"""Users' text made fit to look at, in a terminal or on a page."""
+"""Format users' text and numbers for a terminal or a page."""
 
 import unicodedata
 
@@ -6,12 +6,12 @@ from shardsmith.core.errors import printable
 
 
 def visible(text: str) -> str:
-    """One line, in which each control, bidi or otherwise unseen character is spelled as an escape."""
+    """Return the text on one line, with each control, bidi or other invisible character escaped."""
     return text if text.isprintable() else printable(text).replace("\n", "\\n")
 
 
 def columns(text: str) -> int:
-    """About how wide visible text is, in Latin letters."""
+    """Estimate how many columns of a terminal the text takes."""
     if text.isascii():
         return len(text)
     return sum(1 + (unicodedata.east_asian_width(char) in "WF") - bool(unicodedata.combining(char)) for char in text)
@@ -22,7 +22,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def percent(part: float, whole: float) -> str:
-    """Never 0% for some, nor 100% for not all."""
+    """Format a share so that it reads 0% only for none, and 100% only for all."""
     share = 100 * part / whole if whole else 0
     if share in (0, 100):
         return f"{share:.0f}%"

@@ -1,4 +1,4 @@
-"""What a report says, worked out from the records."""
+"""Compute the figures of a report from the manifest and the records."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _FEWEST_TOKENS = 200
 
 
 class Share(NamedTuple):
-    """A source, or several together."""
+    """The counts of one source, or the sums of several."""
 
     name: str
     rows: int
@@ -29,18 +29,18 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Spread:
-    """One value for each shard, in the manifest's order. It is NaN where the records do not give one."""
+    """A measure's value for each shard, in the manifest's order. A value is NaN if the records do not give it."""
 
     measure: str
     values: NDArray[np.float64]
     median: float
     usual: tuple[float, float] | None
-    """None if too few shards are large enough to compare."""
+    """The range outside which a shard is an outlier. None if too few shards are large enough to compare."""
     outliers: list[Outlier]
 
 
 def sources(manifest: Manifest) -> list[Share]:
-    """The largest first. Those of several packed outputs may share names, so each is put under its output's."""
+    """Return the sources, the largest first. If several outputs were packed, a name starts with its output's."""
     paths = [origin.path.split("/") for origin in manifest.origins]
     shared = next((depth for depth, names in enumerate(zip(*paths, strict=False)) if len(set(names)) > 1), 0)
     folders = {root: "/".join([*path[shared:], ""]) for root, path in enumerate(paths) if len(paths) > 1}
@@ -52,7 +52,7 @@ def sources(manifest: Manifest) -> list[Share]:
 
 
 def splits(manifest: Manifest) -> dict[str, tuple[int, int]]:
-    """Split -> its documents and tokens."""
+    """Return the documents and tokens of each split."""
     sums: dict[str, tuple[int, int]] = {}
     for shard in manifest.shards:
         documents, tokens = sums.get(shard.split, (0, 0))
@@ -60,13 +60,13 @@ def splits(manifest: Manifest) -> dict[str, tuple[int, int]]:
     return sums
 
 
-def together(name: str, shares: list[Share]) -> Share:
+def add_up(name: str, shares: list[Share]) -> Share:
     _, *numbers = zip(*shares, strict=True)
     return Share(name, *map(sum, numbers))
 
 
 def by_folder(shares: list[Share], most: int) -> list[Share]:
-    """Sources grouped by their folders, as deep as gives at most this many groups, but more than one if any does."""
+    """Group sources by folder, at the deepest level that gives at most `most` groups, or else at least two."""
     groups: dict[str, list[Share]] = {}
     paths = [share.name.split("/")[:-1] for share in shares]
     for depth in range(1, max(map(len, paths)) + 1):
@@ -76,7 +76,7 @@ def by_folder(shares: list[Share], most: int) -> list[Share]:
         if len(deeper) > most and len(groups) > 1:
             break
         groups = deeper
-    return sorted((together(f"{name}/", group) for name, group in groups.items()), key=lambda share: -share.tokens)
+    return sorted((add_up(f"{name}/", group) for name, group in groups.items()), key=lambda share: -share.tokens)
 
 
 def length_histogram(records: list[Record]) -> list[int]:
@@ -84,7 +84,7 @@ def length_histogram(records: list[Record]) -> list[int]:
 
 
 def worst_sources(records: list[Record]) -> dict[str, tuple[str, int]]:
-    """Reason -> the source with the most rejects for it, and their number."""
+    """For each reason, return the source with the most such rejects, and their number."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for record in records:
         for reason, count in record.counts.rejects.items():
@@ -93,7 +93,7 @@ def worst_sources(records: list[Record]) -> dict[str, tuple[str, int]]:
 
 
 def spread(records: list[Record]) -> Spread:
-    """Bytes are counted by unit, so the shards of one unit share a value. Packed or repaired ones may have none."""
+    """Measure the shards. Bytes are counted for a whole unit, and not at all in packed shards or token rows."""
     shards = [(record, shard) for record in records for shard in record.shards]
     if any(record.counts.text_bytes for record in records):
         measure, pairs = "bytes per token", [(record.counts.text_bytes, record.counts.tokens) for record, _ in shards]

@@ -1,4 +1,4 @@
-"""What a report says first: which files are not as the manifest lists them, and what is worth a look."""
+"""Write the notes that open a report: which files differ from the manifest, and what else is worth a look."""
 
 from shardsmith.core.errors import some_of, tally
 from shardsmith.dataset.schema import Manifest

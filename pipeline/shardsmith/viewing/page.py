@@ -1,4 +1,4 @@
-"""A report as one HTML page, with no script and nothing to fetch."""
+"""Render a report as one HTML page, which has no script and fetches nothing."""
 
 from importlib import resources
 from typing import Any
@@ -20,7 +20,7 @@ _BARS = 16
 _MANY_SOURCES = 64
 _OUTLIER_ROWS = 10
 _FOLDED_ROWS = 500
-# These have rows of their own, in words.
+# These fields of the recipe have table rows of their own.
 _NOT_SETTINGS = {"tokenizer", "bos_id", "eos_id", "pad_id", "format", "dtype", "packing"}
 
 
@@ -57,14 +57,14 @@ def render(report: Report, manifest: Manifest, records: list[Record], spread: Sp
 
 
 def _finalize(value: Any) -> Any:
-    """Every value passes here before it is escaped, so no bidi character can reorder the page."""
+    """Format each value before Jinja escapes it, so that no bidi character can reorder the page."""
     if isinstance(value, int):
         return f"{value:,}"
     return value if isinstance(value, Markup) else visible(str(value))
 
 
 def _overview(sources: list[Share]) -> Markup | None:
-    """What to show first, where the largest files would say little about the whole."""
+    """Draw a chart of all sources, if there are so many that the largest would say little about the whole."""
     if len(sources) > _BARS + 1 and len(folders := figures.by_folder(sources, _BARS)) > 1:
         return _bars(folders, "folder")
     return charts.all_sources(sources) if len(sources) > _MANY_SOURCES else None
@@ -72,7 +72,7 @@ def _overview(sources: list[Share]) -> Markup | None:
 
 def _bars(shares: list[Share], noun: str) -> Markup:
     shown, others = (shares, []) if len(shares) <= _BARS + 1 else (shares[:_BARS], shares[_BARS:])
-    rest = figures.together(counted(len(others), f"other {noun}"), others) if others else None
+    rest = figures.add_up(counted(len(others), f"other {noun}"), others) if others else None
     return charts.tokens_per_source(shown, rest, f"Tokens per {noun}")
 
 
@@ -95,7 +95,7 @@ def _recipe(manifest: Manifest) -> dict[str, str]:
 
 
 def _in_words(settings: dict[str, Any]) -> str:
-    """The settings that are set, with those of a group beside the others."""
+    """List the settings that have a value, and flatten nested groups."""
     words = (
         _in_words(value) if isinstance(value, dict) else f"{name}={value}"
         for name, value in settings.items()

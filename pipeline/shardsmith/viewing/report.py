@@ -6,15 +6,14 @@ from shardsmith.config.commands import ReportConfig
 from shardsmith.core.errors import ConfigError
 from shardsmith.dataset.folder_check import broken_files, stray_files
 from shardsmith.dataset.reader import DatasetReader
-from shardsmith.dataset.schema import TOKENIZER
+from shardsmith.dataset.schema import FOLDERS
 from shardsmith.storage import Location
 from shardsmith.viewing import figures, notes
 from shardsmith.viewing.records import committed_records, output_folder
-from shardsmith.viewing.rejects import by_reason
+from shardsmith.viewing.rejects import list_rejects
 from shardsmith.viewing.views import Report
 
 _EXAMPLES = 3
-_OWN_FOLDERS = ("shards", "rejects", "repairs", "records", TOKENIZER)
 
 
 def report(config: ReportConfig) -> Report:
@@ -41,7 +40,7 @@ def report(config: ReportConfig) -> Report:
         for record in records
         if record.rejects
     ]
-    rejects = by_reason(folder, readable, _EXAMPLES)
+    rejects = list_rejects(folder, readable, _EXAMPLES)
     # Matplotlib loads only once there is something to draw.
     from shardsmith.viewing.page import render
 
@@ -50,12 +49,12 @@ def report(config: ReportConfig) -> Report:
 
 
 def _refuse_target(target: Location, folder: Location) -> None:
-    """No file of an output, and no input, is named like a page. So a slip after -o cannot replace one."""
+    """Accept only the name of a page, so that a slip after -o cannot replace an input or a file of the output."""
     if not target.path.lower().endswith((".html", ".htm")) or target.is_folder():
         raise ConfigError(f"{target} is not a name for a page. Give -o a file that ends in .html.")
     target.files()  # It refuses a missing bucket, which some servers would create.
-    parent = target.at(target.path.rpartition("/")[0] or "/")
-    for name in _OWN_FOLDERS:
+    parent = target.at(target.parent.path or "/")
+    for name in FOLDERS:
         if f"{parent.real_path()}/".startswith(f"{(folder / name).real_path()}/"):
             raise ConfigError(
                 f"{target} would lie among the output's own files, where its readers would meet it. "

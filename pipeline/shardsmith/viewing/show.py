@@ -10,16 +10,16 @@ from shardsmith.dataset.damage import explain_damage
 from shardsmith.dataset.reader import DatasetReader, IncompleteOutput
 from shardsmith.dataset.schema import Manifest, Record
 from shardsmith.storage import Location
-from shardsmith.viewing.choosing import choose, sources_named, wanted_by
+from shardsmith.viewing.choosing import build_query, choose, resolve_sources
 from shardsmith.viewing.escaping import counted
-from shardsmith.viewing.excerpts import excerpt
+from shardsmith.viewing.excerpts import build_excerpt
 from shardsmith.viewing.records import committed_records, latest_records, output_folder
-from shardsmith.viewing.rejects import by_reason, searched
-from shardsmith.viewing.token_text import Speller
+from shardsmith.viewing.rejects import list_rejects, search_rejects
+from shardsmith.viewing.token_text import TokenDecoder
 from shardsmith.viewing.views import Reason, Showing
 
 _OF_SHARDS = ("shard", "offset", "random")
-# An option -> those that would choose something else.
+# For each option, the options that would choose something else to show.
 _CONFLICTS = {
     "rejects": _OF_SHARDS,
     "reason": _OF_SHARDS,
@@ -54,7 +54,7 @@ def _refuse_conflicts(config: ShowConfig) -> None:
 def _add_documents(result: Showing, output: DatasetReader, config: ShowConfig) -> None:
     manifest = output.manifest
     known = dict.fromkeys(each.source for each in manifest.inputs)
-    sources = sources_named(config.source, known)
+    sources = resolve_sources(config.source, known)
     if config.row is not None and not sources and config.shard is None:
         if len(known) > 1:
             raise ConfigError(
@@ -62,10 +62,10 @@ def _add_documents(result: Showing, output: DatasetReader, config: ShowConfig) -
             )
         sources = list(known)
     if chosen := choose(output, config, sources):
-        speller = Speller(output)
+        decoder = TokenDecoder(output)
         for each in chosen:
             with explain_damage(each.shard.file):
-                result.documents.append(excerpt(each, manifest, speller, config.max_tokens))
+                result.documents.append(build_excerpt(each, manifest, decoder, config.max_tokens))
         result.masked, result.pad = manifest.masked, manifest.special_tokens.pad.text
         return
     if manifest.rejects and config.shard is None:
@@ -111,7 +111,7 @@ def _add_rejects(result: Showing, folder: Location, config: ShowConfig) -> None:
     if (reason := config.reason) is not None and reason not in reasons:
         hint = did_you_mean(reason, reasons) or f" The output's reasons are: {some_of(reasons, 20)}."
         raise ConfigError(f"No row was rejected as {reason!r}.{hint}")
-    sources = sources_named(config.source, dict.fromkeys(record.source for record in records))
+    sources = resolve_sources(config.source, dict.fromkeys(record.source for record in records))
     result.rejects = _rejects(folder, records, config, sources)
     if not result.rejects and (config.row is not None or config.id is not None):
         name = "id" if config.row is None else "row"
@@ -129,6 +129,6 @@ def _rejects(folder: Location, records: list[Record], config: ShowConfig, source
         and (reason is None or reason in record.counts.rejects)
         and (row is None or 0 <= row - record.first_row < record.counts.rows)
     ]
-    if wanted := wanted_by(config, []):
-        return searched(folder, records, {**wanted, "reason": [reason]} if reason else wanted, config.count)
-    return by_reason(folder, records, config.count, reason)
+    if query := build_query(config, []):
+        return search_rejects(folder, records, {**query, "reason": [reason]} if reason else query, config.count)
+    return list_rejects(folder, records, config.count, reason)

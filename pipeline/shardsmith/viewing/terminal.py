@@ -1,4 +1,4 @@
-"""What `show` and `report` print. Every word of the data passes through `visible` on its way."""
+"""Print the results of `show` and `report`. All text from the data is escaped by `visible`."""
 
 import os
 import shutil
@@ -11,12 +11,12 @@ from typing import NamedTuple
 from shardsmith.viewing.escaping import columns, counted, visible
 from shardsmith.viewing.views import Document, Reason, Report, Showing, Stretch
 
-# Each gives both its colours, so that it reads on a dark terminal and on a light one. Neighbours take turns.
+# Each style sets both colours, so that it suits dark and light terminals. Neighbouring tokens alternate.
 _TRAINED = "38;5;16;48;5;153", "38;5;16;48;5;194"
 _UNTRAINED = "38;5;250;48;5;236", "38;5;250;48;5;239"
 _SPECIAL, _UNTRAINED_SPECIAL = "1;38;5;231;48;5;91", "1;38;5;177;48;5;234"
 _MARKED, _BOLD, _FAINT = "1;38;5;231;48;5;160", "1", "2"
-# The data's own are escaped, so that no text can pass for a boundary, a special token or a mask.
+# These signs are escaped in the data, so that no text can pass for a boundary, a special token or a mask.
 _SIGNS = {ord(sign): ascii(sign)[1:-1] for sign in "│⟨⟩⟦⟧▶◀◌↵"}
 _INDENT = "    "
 _NARROWEST = 40
@@ -83,14 +83,16 @@ class _Printer:
         if self.colour:
             keys = [self._styled("to", _TRAINED[0]) + self._styled("kens", _TRAINED[1])]
             keys.append(self._styled("special", _SPECIAL))
-            keys += [self._styled("not trained", _UNTRAINED[1])] * self.result.masked
         else:
-            keys = ["to│kens", "⟨special⟩", *["⟦trained⟧"] * self.result.masked]
-        keys += ["◌ part of the next character"] * any("" in stretch.tokens for stretch in stretches)
+            keys = ["to│kens", "⟨special⟩"]
+        if self.result.masked:
+            keys.append(self._styled("not trained", _UNTRAINED[1]) if self.colour else "⟦trained⟧")
+        if any("" in stretch.tokens for stretch in stretches):
+            keys.append("◌ part of the next character")
         return "Key: " + "  ".join(keys)
 
     def _document(self, document: Document) -> Iterator[str]:
-        yield self._styled(_origin(document.source, document.row, document.id), _BOLD)
+        yield self._styled(_heading(document.source, document.row, document.id), _BOLD)
         if document.origin:
             yield visible(f"  packed from {document.origin}")
         size = counted(document.length, "token") + (f" in {document.pieces:,} pieces" if document.pieces > 1 else "")
@@ -120,22 +122,22 @@ class _Printer:
         for at, (token, special, trained) in enumerate(
             zip(stretch.tokens, stretch.special, stretch.trained, strict=True)
         ):
-            text = _inert(token) or "◌"
+            text = _escape(token) or "◌"
             style = (_TRAINED if trained else _UNTRAINED)[at % 2]
             if special:
                 text, style = text if self.colour else f"⟨{text}⟩", _SPECIAL if trained else _UNTRAINED_SPECIAL
             if stretch.offset + at == marked:
                 text, style = f"▶{text}◀", _MARKED
             if trained and self.result.masked and not self.colour:
-                text = "⟦" * (not edged[at]) + text + "⟧" * (not edged[at + 2])
+                text = ("" if edged[at] else "⟦") + text + ("" if edged[at + 2] else "⟧")
             yield _Cell(text, style, "\n" in token)
         if stretch.padding:
-            text = f"⟨padding: {stretch.padding:,} × {_inert(self.result.pad or '')}⟩"
+            text = f"⟨padding: {stretch.padding:,} × {_escape(self.result.pad or '')}⟩"
             is_marked = marked is not None and 0 <= marked - stretch.offset - len(stretch.ids) < stretch.padding
             yield _Cell(f"▶{text}◀", _MARKED) if is_marked else _Cell(text, _UNTRAINED_SPECIAL)
 
     def _wrapped(self, cells: Iterator[_Cell]) -> Iterator[str]:
-        """Lines break between tokens. Each is indented, so that none can pass for a heading."""
+        """Break lines between tokens, and indent each line so that it cannot pass for a heading."""
         boundary = "" if self.colour else "│"
         line, used = "", 0
         for cell in cells:
@@ -150,17 +152,17 @@ class _Printer:
     def _reason(self, reason: Reason) -> Iterator[str]:
         yield self._styled(visible(f"{reason.name}: {counted(reason.count, 'row')}"), _BOLD)
         for reject in reason.examples:
-            yield f"  {_origin(reject.source, reject.row, reject.id)}: {visible(reject.detail)}"
+            yield f"  {_heading(reject.source, reject.row, reject.id)}: {visible(reject.detail)}"
             if reject.excerpt.strip():
-                yield _INDENT + self._styled(_inert(reject.excerpt), _FAINT)
+                yield _INDENT + self._styled(_escape(reject.excerpt), _FAINT)
         if more := reason.count - len(reason.examples):
             yield self._styled(f"  … {more:,} more; --count shows them", _FAINT)
 
 
-def _inert(text: str) -> str:
+def _escape(text: str) -> str:
     return visible(text.translate(_SIGNS).replace("\n", "↵"))
 
 
-def _origin(source: str, row: int, id: str | None) -> str:
-    """Numbers have no commas, so that they can be given back as options."""
+def _heading(source: str, row: int, id: str | None) -> str:
+    """Name a row. Its number has no commas, so that it can be pasted into --row."""
     return visible(f"{source}, row {row}" + ("" if id is None else f", id {id}"))

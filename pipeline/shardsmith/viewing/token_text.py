@@ -1,4 +1,4 @@
-"""Ids as text, one token at a time, by an output's frozen tokenizer."""
+"""Decode ids for display, one token at a time, with an output's frozen tokenizer."""
 
 import codecs
 
@@ -9,7 +9,7 @@ from shardsmith.dataset.reader import DatasetReader
 from shardsmith.tokenizer.frozen import open_frozen
 
 
-class Speller:
+class TokenDecoder:
     def __init__(self, output: DatasetReader) -> None:
         self._backend = backend = open_frozen(output, for_bulk=False).backend
         self._vocabulary = backend.build_vocabulary()
@@ -20,7 +20,7 @@ class Speller:
         return id in self._special
 
     def tokens(self, ids: Ids) -> list[str]:
-        """A character goes to the token that completes it. Bytes that complete none are spelled as escapes."""
+        """Return each token's text. A character goes to the token that completes it, and stray bytes are escaped."""
         decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         texts = [""]
         for id, piece in zip(ids.tolist(), self._pieces(ids), strict=True):
@@ -39,7 +39,7 @@ class Speller:
         return (ids >= 0) & (ids < self._vocabulary.size) & ~among(ids, self._vocabulary.gaps)
 
     def _pieces(self, ids: Ids) -> list[bytes | None]:
-        """None for a token that goes by its name. In WordPiece all do, as `##` is what says where words start."""
+        """Return each token's bytes, or None if its name is shown. WordPiece needs all names, for their `##`."""
         plain = self._known(ids) & ~among(ids, sorted(self._special)) & self._backend.joins_pieces
         pieces = self._vocabulary.decode_bytes(np.where(plain, ids, 0), np.arange(len(ids) + 1)).to_pylist()
         return [piece if is_plain else None for piece, is_plain in zip(pieces, plain.tolist(), strict=True)]

@@ -24,15 +24,15 @@ class Reason(Struct):
 
 
 class Stretch(Struct, kw_only=True):
-    """Tokens of a document that follow one another in one stored row. The lists have an item for each."""
+    """Consecutive tokens of a document in one sequence. Each list has an item for each token."""
 
     piece: int
     sequence: int
     """The row of the shard, from 0."""
     offset: int
-    """Of its first token in the shard, counting padding."""
+    """The index of the first token in the shard, counting padding."""
     position: int
-    """Of its first token in the document."""
+    """The index of the first token in the document."""
     ids: list[int]
     tokens: list[str]
     """A character belongs to the token that has its last byte, so a token with only earlier bytes is empty."""
@@ -44,13 +44,13 @@ class Stretch(Struct, kw_only=True):
 
 
 class Mark(Struct, kw_only=True):
-    """The token at `offset`."""
+    """The token that --offset points at."""
 
     offset: int
-    """In its shard."""
+    """The index of the token in its shard."""
     sequence: int
     position: int | None
-    """In the document. None for padding, which goes with the document before it."""
+    """The index of the token in its document. None for padding, which is shown with the document before it."""
     id: int
     token: str
     trained: bool
@@ -65,11 +65,11 @@ class Document(Struct, kw_only=True):
     exact: bool | None
     shard: str
     place: int
-    """Of its shard among the manifest's, from 0."""
+    """The number of its shard in the manifest, from 0."""
     split: Split | None
     """None unless the output has a validation split."""
     length: int
-    """In tokens, whether shown or not, without padding."""
+    """The number of its tokens, whether shown or not, without padding."""
     pieces: int
     stretches: list[Stretch]
     mark: Mark | None
@@ -84,20 +84,20 @@ class Showing(Struct, kw_only=True):
     """Whether the shards hold a loss mask."""
     pad: str | None = None
     color: Literal["auto", "always", "never"]
-    """The setting, for whoever prints this."""
+    """The `color` option, for the code that prints this result."""
 
 
 class Outlier(Struct):
     shard: str
     place: int
-    """Among the manifest's shards, from 0."""
+    """The number of the shard in the manifest, from 0."""
     source: str
     value: float
 
 
 class Report(Struct, kw_only=True):
     path: str
-    """Of the output that the page is about."""
+    """The output that the page describes."""
     page: str
     verdict: Literal["complete", "damaged"]
     """`damaged` if a file that the manifest lists is missing or has another size."""
@@ -106,4 +106,4 @@ class Report(Struct, kw_only=True):
     counts: Counts
     shards: int
     outliers: list[Outlier]
-    """The furthest from the median first."""
+    """The shards that stand out, the furthest from the median first."""

@@ -6,22 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.core.errors import ConfigError, ShardsmithError, StorageError, passed_through
+from shardsmith.core.tokenizer_files import FILE_NAMES, SETTINGS_FILE
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.files.downloads import hub_snapshot
-from shardsmith.tokenizer.files.ranks import RANKS_FILE, SETTINGS_FILE
 
-TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-FILE_NAMES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "config.json",
-    "generation_config.json",
-    *TEMPLATE_FILES.values(),
-    SETTINGS_FILE,
-    RANKS_FILE,
-)
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
 _FORMS = "Give a Hub id, a folder, a tokenizer.json or tiktoken:NAME."
 

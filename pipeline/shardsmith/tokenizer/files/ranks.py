@@ -8,13 +8,11 @@ import msgspec
 
 from shardsmith.config.options import TiktokenSettings
 from shardsmith.core.errors import ConfigError, StorageError, did_you_mean, passed_through
+from shardsmith.core.tokenizer_files import RANKS_FILE, SETTINGS_FILE
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import MAX_ID, Files
 from shardsmith.tokenizer.failures import library_errors
 from shardsmith.tokenizer.files.downloads import named_encoding
-
-SETTINGS_FILE = "tiktoken.json"
-RANKS_FILE = "ranks.tiktoken"
 
 
 class _Stored(msgspec.Struct):
