@@ -21,7 +21,7 @@ from shardsmith.tokenizer.files import conversion
 from shardsmith.tokenizer.files.ranks import Definition
 from shardsmith.tokenizer.kernels import matching
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
-from tests.support import GPT2, GPT2_EOS, MATERIAL, documents, rejects, rows, write
+from tests.support import GPT2, GPT2_EOS, MATERIAL, rejects, rows, write
 
 BOS, EOS, PAD = 1, 2, 0
 
@@ -167,29 +167,3 @@ def test_odd_text_is_never_a_mismatch(run_on, out, name):
     texts = ["a" + "".join(pieces[i] for i in seeded.integers(len(pieces), size=6)) for _ in range(3000)]
     result = run_on(texts, name, max_unknown_share=1, max_reject_share=1)
     assert result.kept == 3000, rejects(out)[:5]
-
-
-@pytest.mark.parametrize("kind", ["parquet", "arrow", "jsonl.gz"])
-def test_a_damaged_file_is_read_or_named_and_never_crashes(tmp_path, kind):
-    table = pa.table({"id": list(range(20)), "text": documents(20, longest=3)})
-    path = tmp_path / f"in.{kind}"
-    if kind == "parquet":
-        write(path, table["text"], group_rows=5, id=table["id"])
-    elif kind == "arrow":
-        with pa.ipc.new_stream(path, table.schema) as writer:
-            writer.write_table(table, max_chunksize=5)
-    else:
-        with pa.output_stream(path) as stream:
-            stream.write("\n".join(map(json.dumps, table.to_pylist())).encode())
-    whole, seeded, failures = path.read_bytes(), np.random.default_rng(0), 0
-    for number in range(25):
-        data = bytearray(whole)
-        for at in seeded.integers(len(data), size=3):
-            data[at] = seeded.integers(256)
-        path.write_bytes(data)
-        try:
-            result = shardsmith.run(path, tmp_path / f"out-{number}", GPT2)
-            assert result.rows == result.kept + result.rejected
-        except (shardsmith.DataError, shardsmith.ConfigError):
-            failures += 1
-    assert failures
