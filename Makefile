@@ -1,15 +1,20 @@
 PYTHON ?= python3
 PINNED = --quiet --constraint requirements/constraints.txt
-# `datasets` comes with the tests, and datatrove with the oracle that fetches the material.
-PEERS = .venv/installed-for-tests .cache/material/ready .cache/gigatoken/installed
+# Each file stays in one process, so that its fixtures are made once. tests/conftest.py orders the files.
+PARALLEL = --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# `datasets` comes with the tests, and datatrove and TRL with the oracle environment.
+PEERS = .venv/installed-for-tests .cache/material/ready .venv-oracle/installed .cache/gigatoken/installed
 
-.PHONY: demo test lint bench race wide
+.PHONY: demo test test-fast lint bench race wide
 
 demo: .venv/installed .cache/sample
 	.venv/bin/shardsmith run --config configs/demo.yaml
 
-test: .venv/installed-for-tests .cache/material/ready
-	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+test: .venv/installed-for-tests .cache/material/ready .venv-oracle/installed
+	.venv/bin/pytest $(PARALLEL) $(ARGS)
+
+test-fast: .venv/installed-for-tests .cache/material/ready
+	.venv/bin/pytest $(PARALLEL) -m 'not (ray or s3 or oracle or slow)' $(ARGS)
 
 lint: .venv/installed-for-tests
 	.venv/bin/ruff check .
@@ -50,6 +55,11 @@ wide: .venv/installed .cache/material/ready
 	.cache/gigatoken/bin/pip install --quiet --requirement requirements/peers.txt
 	touch $@
 
-.cache/material/ready: .venv-oracle/installed requirements/material.txt tests/support/oracle/material.py
-	.venv-oracle/bin/python tests/support/oracle/material.py requirements/material.txt .cache/material
+# transformers converts two of the tokenizers. It does that without torch, in an environment that is then removed.
+.cache/material/ready: requirements/material.txt tests/support/material.py
+	$(PYTHON) -m venv --clear .cache/converter
+	.cache/converter/bin/pip install --quiet --no-compile --constraint requirements/oracle.txt \
+		transformers protobuf sentencepiece tiktoken
+	.cache/converter/bin/python -P tests/support/material.py requirements/material.txt .cache/material
+	rm -r .cache/converter
 	touch $@

@@ -1,4 +1,4 @@
-"""Fetch the tokenizers that tests and benchmarks use into one folder. Runs in the oracle environment."""
+"""Fetch the tokenizers that tests and benchmarks use into one folder. The Makefile runs this script."""
 
 import json
 import shutil
