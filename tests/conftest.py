@@ -1,17 +1,24 @@
+"""The fixtures that all folders share, and the hooks that mark and order the tests."""
+
+import compileall
 import functools
+import gc
 import http.server
 import json
 import os
 import subprocess
 import threading
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import shardsmith
-from tests.support import GPT2, MATERIAL, ROOT, write
+from tests.support import GPT2, MATERIAL, ORACLE_PYTHON, ROOT, write
+from tests.support.golden import copy_golden
 from tests.support.ray_cluster import Cluster
 from tests.support.s3 import S3Server, keep_off_real_clouds
+from tests.support.tokenizer_cache import share_tokenizers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -19,14 +26,57 @@ settings.load_profile("seeded")
 keep_off_real_clouds()
 
 
+# A test that uses one of these fixtures gets the marker. pyproject.toml says what each marker means.
+_MARKER_OF_FIXTURE = {
+    "cluster": "ray",
+    "head": "ray",
+    "s3": "s3",
+    "oracle": "oracle",
+    "trainers": "oracle",
+    "opened": "slow",
+}
+
+
 def pytest_sessionstart():
     if not (MATERIAL / "ready").exists():
-        pytest.exit("The test tokenizers are missing. Run `make test`, which fetches them.", 1)
+        pytest.exit("The test tokenizers are missing. Run `make test-fast` or `make test`, which fetch them.", 1)
+    # Where Python may not cache bytecode, each of the many subprocesses would otherwise compile the package again.
+    compileall.compile_dir(ROOT / "pipeline", quiet=2)
+    # Vocabularies make many objects and no garbage.
+    gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for fixture in _MARKER_OF_FIXTURE.keys() & item.fixturenames:
+            item.add_marker(_MARKER_OF_FIXTURE[fixture])
+    # The files that start Ray take longest. If they ran last, one process would finish long after the other.
+    ray_tests = Counter(item.path for item in items if item.get_closest_marker("ray"))
+    items.sort(key=lambda item: -ray_tests[item.path])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("oracle") and not ORACLE_PYTHON.exists():
+        pytest.fail("This test needs .venv-oracle. Run `make test`, which installs it.", pytrace=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_tokenizers():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        share_tokenizers(monkeypatch)
+        yield
 
 
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def golden(tmp_path):
+    """A copy of the outputs that the release wrote."""
+    return copy_golden(tmp_path / "golden")
 
 
 @pytest.fixture
@@ -44,7 +94,7 @@ def run_on(tmp_path, out):
 @pytest.fixture(scope="session")
 def oracle():
     """transformers, with its own older tokenizers, in another environment."""
-    command = [ROOT / ".venv-oracle/bin/python", ROOT / "tests/support/oracle/encode.py"]
+    command = [ORACLE_PYTHON, ROOT / "tests/support/oracle/encode.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def ask(folder, texts, add_special_tokens=False):
@@ -58,7 +108,7 @@ def oracle():
 def trainers(tmp_path_factory):
     """The functions of oracle/trainers.py, by keyword. What a tool raises there is a RuntimeError here."""
     script = ROOT / "tests/support/oracle/trainers.py"
-    command = [ROOT / ".venv-oracle/bin/python", script, MATERIAL, tmp_path_factory.mktemp("trainers")]
+    command = [ORACLE_PYTHON, script, MATERIAL, tmp_path_factory.mktemp("trainers")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def ask(name, /, **arguments):

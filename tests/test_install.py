@@ -4,9 +4,12 @@ import shutil
 import subprocess
 import venv
 
+import pytest
+
 from tests.support import GPT2, GPT2_EOS, ROOT, ids, write
 
 
+@pytest.mark.ray
 def test_the_main_job_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     def run(*command, cwd=tmp_path):
         subprocess.run(command, cwd=cwd, check=True)

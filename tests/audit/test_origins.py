@@ -11,15 +11,10 @@ import pytest
 import shardsmith
 from shardsmith.audit import lost_documents
 from tests.support import GPT2, cli, contents, faults, manifest, prose, shard_paths
-from tests.support.golden import copy_golden, point_at_copy
+from tests.support.golden import point_at_copy
 from tests.support.packing import pieces, stored_rows
 
 A, B, C = prose(30, seed=1), prose(20, seed=2), prose(10, seed=3)
-
-
-@pytest.fixture
-def golden(tmp_path):
-    return copy_golden(tmp_path / "golden")
 
 
 def write_lines(path, texts):

@@ -12,13 +12,8 @@ import yaml
 
 import shardsmith
 from tests.support import MATERIAL, ROOT, cli, contents, edited, faults, manifest, prose, shard_paths, write
-from tests.support.golden import ANSWERS, TEXTS, copy_golden, spell
+from tests.support.golden import ANSWERS, TEXTS, spell
 from tests.support.packing import stored_rows
-
-
-@pytest.fixture
-def golden(tmp_path):
-    return copy_golden(tmp_path / "golden")
 
 
 def found(output):

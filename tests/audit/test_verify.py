@@ -372,6 +372,7 @@ def test_a_jobs_config_verifies_its_output(ours, out, tmp_path):
     assert shardsmith.verify(config=tmp_path / "job.yaml").documents == 60
 
 
+@pytest.mark.ray
 def test_ray_finds_what_threads_find(tmp_path, clean):
     write_megatron(tmp_path / "a", [*clean, [5, 6]])
     write_flat(tmp_path / "flat/b.bin", [5, 6, 7])

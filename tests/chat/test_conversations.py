@@ -508,6 +508,7 @@ def test_trls_collator_reads_the_output_as_it_is(chat, out, trainers):
     assert batch["input_ids"] == [row + [2] * (width - len(row)) for row in ids(out)]
 
 
+@pytest.mark.ray
 def test_ray_gives_the_same_bytes(tmp_path, out):
     for part in range(3):
         write_chat(tmp_path / f"in/{part}.jsonl", conversations(50, seed=part))

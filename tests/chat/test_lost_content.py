@@ -10,6 +10,8 @@ from tests.support import edited, ids, rows, write_rows
 from tests.support.chat import SMOL, talk, write_chat
 from tests.support.templates import calling, result
 
+pytestmark = pytest.mark.oracle
+
 
 @pytest.fixture
 def chat(tmp_path):

@@ -19,6 +19,8 @@ from tests.support.templates import (
     try_template,
 )
 
+pytestmark = pytest.mark.oracle
+
 NAMES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja"))
 # It ends an answer with `<\s>`, which is no token.
 WITHOUT_STOP_TOKEN = ("llava_next", "llava_next_training")

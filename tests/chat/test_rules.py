@@ -16,6 +16,8 @@ from tests.support import LLAMA3, MATERIAL, cli, ids, kinds, rejects, rows, writ
 from tests.support.chat import CHATML, SMOL, talk, write_chat
 from tests.support.templates import TOOLS, TRL_TEMPLATES, added_ids, calling, marked, result, stand_in
 
+pytestmark = pytest.mark.oracle
+
 END = "<|im_end|>"
 HI = {"role": "user", "content": "Hi"}
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "ARG1"}}\n</tool_call>'

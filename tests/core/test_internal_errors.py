@@ -162,6 +162,7 @@ def test_a_driver_without_memory_is_no_bug(source, tmp_path, out):
     assert (done.returncode, "Traceback" in done.stderr, "out of memory" in done.stderr) == (3, False, True)
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize(
     "target",
     [

@@ -16,7 +16,7 @@ from shardsmith.formats import parquet
 from shardsmith.packing import compatibility
 from shardsmith.shuffle import partitioning
 from tests.support import ROOT, cli, contents, ids, manifest, rejects, shard_paths, write, write_rows
-from tests.support.golden import ANSWERS, CONVERSATIONS, CONVERTED, REPAIRED, TEXTS, copy_golden, documents_of
+from tests.support.golden import ANSWERS, CONVERSATIONS, CONVERTED, REPAIRED, TEXTS, documents_of
 from tests.support.packing import pieces
 
 # The command, inputs, tokenizer and options of each output that `run` or `repair` continues.
@@ -44,11 +44,6 @@ DOCUMENTS = dict.fromkeys([*CONTINUED, *PACKS], TEXTS) | {
     "converted": CONVERTED,
     "packed": TEXTS | CONVERSATIONS,
 }
-
-
-@pytest.fixture
-def golden(tmp_path):
-    return copy_golden(tmp_path / "golden")
 
 
 def continue_output(golden, name, like=None):

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 import shardsmith
 from tests.support import GPT2, cli, cli_json, contents, ids, rejects, write
 from tests.support.ray_cluster import poisoned
@@ -10,6 +12,7 @@ from tests.support.ray_cluster import poisoned
 ENV = poisoned(dict(os.environ))
 
 
+@pytest.mark.ray
 def test_a_document_that_always_kills_its_worker_is_a_reject_on_either_executor(tmp_path, out):
     texts = ["a"] * 700
     texts[300], texts[699] = "b SEGFAULT-HERE", "KILLED-HERE"

@@ -88,6 +88,7 @@ def test_a_stopped_run_leaves_no_process_on_the_cluster(s3, cluster, large, numb
     assert_undisturbed(s3, output, calm)
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize("on_ray", [False, True])
 def test_errors_throttling_and_cut_connections_are_outlasted(s3, small, on_ray):
     (arguments, calm), output = small, f"{s3.bucket()}/out"

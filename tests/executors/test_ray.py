@@ -16,6 +16,8 @@ import shardsmith
 from shardsmith.executors.ray import actor_pool
 from tests.support import COMMAND, GPT2, MATERIAL, cli, cli_json, contents, documents, write
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):

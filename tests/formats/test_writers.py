@@ -191,6 +191,7 @@ def test_split_documents_stay_as_they_are(run_on, tmp_path, out, name, bos):
     assert shardsmith.verify(tmp_path / "again").tokens == first.tokens
 
 
+@pytest.mark.ray
 def test_repair_writes_the_same_bytes_on_ray(tmp_path, out):
     source = write_rows(tmp_path / "in.parquet", [[5 + row, 6, 7] + [E] * (row % 3) for row in range(50)])
     for folder, executor in (out, "ray"), (tmp_path / "local", "local"):

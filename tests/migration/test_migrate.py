@@ -378,6 +378,7 @@ def test_a_new_template_spares_text_and_needs_the_conversations_source(tmp_path,
     assert (result.kept, result.rejects) == (10, {"needs_source": 5})
 
 
+@pytest.mark.ray
 def test_ray_migrates_as_threads_do(source, tmp_path, out):
     shardsmith.run(source, out, MATERIAL / "neox", shard_bytes=3000)
     tokenizer = edited("neox", tmp_path / "t", edit=adding("river"))

@@ -63,6 +63,7 @@ def refused(error, words, inputs, out, **options):
     assert not out.exists()
 
 
+@pytest.mark.ray
 def test_the_bytes_are_the_same_at_any_worker_count_and_on_ray(tokens, packed, tmp_path):
     shardsmith.pack(tokens, tmp_path / "threads", workers=5, **OPTIONS)
     done = cli("pack", tokens, "-o", tmp_path / "ray", "--executor", "ray", "--workers", 2, *FLAGS, "--json")

@@ -214,7 +214,7 @@ def test_outputs_inside_the_input_folder_are_never_read(tmp_path):
         LINES.rstrip(),
         LINES.replace(b"\n", b"\r"),
         LINES.replace(b'{"id"', b'\xef\xbb\xbf{"score": NaN, "note": "\xff", "id"'),
-        gzip.compress(LINES[:30]) + gzip.compress(LINES[30:]),
+        gzip.compress(LINES[:30], mtime=0) + gzip.compress(LINES[30:], mtime=0),
         pa.compress(LINES[:30], "zstd", asbytes=True) + pa.compress(LINES[30:], "zstd", asbytes=True),
     ],
 )

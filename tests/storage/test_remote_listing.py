@@ -12,6 +12,7 @@ LINE = b'{"text": "a"}\n'
 KEYS = ["x.jsonl", "/x.jsonl", "p1/", "p1/y.jsonl", "p2.jsonl", "p2.jsonl/z.jsonl", "q/notes.txt"]
 
 
+@pytest.mark.s3
 @pytest.mark.parametrize(
     ("pattern", "sources"),
     [

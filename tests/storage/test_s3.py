@@ -35,6 +35,7 @@ def stored(s3, prefix):
     return {path.removeprefix(f"{prefix}/"): s3.fs.cat_file(path) for path in s3.fs.find(prefix)}
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize("executor", ["local", "ray"])
 def test_s3_to_s3_gives_the_bytes_of_a_local_run(s3, corpus, out, executor):
     bucket = uploaded(s3, corpus)
@@ -61,6 +62,7 @@ def test_a_replaced_object_is_done_again(s3, tmp_path):
     assert [new] != old
 
 
+@pytest.mark.ray
 def test_input_and_output_have_their_own_options_and_no_secret_is_stored(s3, corpus):
     bucket = uploaded(s3, corpus)
     key, secret = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]

@@ -19,6 +19,9 @@ import shardsmith
 
 ROOT = Path(__file__).parents[2]
 MATERIAL = ROOT / ".cache/material"
+ORACLE_PYTHON = ROOT / ".venv-oracle/bin/python"
+# Test files must import without the oracle environment, so a missing folder is no error here.
+ORACLE_PACKAGES = next(ROOT.glob(".venv-oracle/lib/python*/site-packages"), ROOT / ".venv-oracle/lib")
 COMMAND = [sys.executable, "-m", "shardsmith"]
 GPT2 = MATERIAL / "gpt2"
 GPT2_EOS = 50256

@@ -7,9 +7,9 @@ import os
 import re
 
 import shardsmith
-from tests.support import ROOT, added_token, rejects, rows
+from tests.support import ORACLE_PACKAGES, added_token, rejects, rows
 
-(TRL_TEMPLATES,) = (ROOT / ".venv-oracle").glob("lib/*/site-packages/trl/chat_templates")
+TRL_TEMPLATES = ORACLE_PACKAGES / "trl/chat_templates"
 BOS, EOS = "<|bos|>", "<|eos|>"
 CONTROL = re.compile(
     r"<[|｜][^<>\s'\"{}]+>|<[^<>\s'\"{}]+[|｜]>|\[/?[A-Z_]{4,}\]|<(?:start|end|beginning)_of_\w+>"

@@ -17,6 +17,7 @@ from tests.support import (
     GPT2,
     GPT2_EOS,
     MATERIAL,
+    ORACLE_PACKAGES,
     ROOT,
     added_token,
     contents,
@@ -33,7 +34,7 @@ from tests.support import (
 )
 from tests.support.chat import CHATML, conversations, write_chat
 
-ORACLE_PACKAGES = next(ROOT.glob(".venv-oracle/lib/python*/site-packages"))
+pytestmark = pytest.mark.oracle
 
 
 @pytest.fixture(scope="module")
