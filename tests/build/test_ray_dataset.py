@@ -201,3 +201,13 @@ def run_in_chunks(output):
 
 def test_a_block_is_the_same_however_arrow_holds_it(cluster, out):
     assert cluster.call(run_in_chunks, out).rows == 2
+
+
+def write_with_kept_columns(blocks, output):
+    shardsmith.run(dataset_of(*blocks), output, GPT2, keep_columns=["url", "n"])
+
+
+def test_run_keeps_the_columns_of_a_dataset(cluster, out):
+    blocks = [{"text": ["a", ""], "url": ["u", "v"], "n": [1, 2]}, {"text": ["b"], "url": [None], "n": [3]}]
+    cluster.call(write_with_kept_columns, blocks, out)
+    assert [(row["input_ids"][0], row["url"], row["n"]) for row in rows(out)] == [(64, "u", 1), (65, None, 3)]
