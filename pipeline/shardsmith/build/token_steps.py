@@ -14,8 +14,8 @@ from shardsmith.core.columns import CHAT, OWN_EOS, OWN_TRAILER
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps import Step, labels, padding, tokens, turns
 from shardsmith.steps.filters import filter_steps
+from shardsmith.steps.roundtrip import check_text
 from shardsmith.steps.text import drop_unparsed
-from shardsmith.steps.text_match import check_text
 from shardsmith.steps.token_columns import unpack
 
 

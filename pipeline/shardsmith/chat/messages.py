@@ -44,6 +44,8 @@ class Rejected(Exception):
 
 
 class ReasoningLost(Rejected):
+    """The template leaves out the reasoning of the last turn, which `--drop-reasoning` permits."""
+
     def __init__(self, message: int) -> None:
         super().__init__(
             "content_lost",

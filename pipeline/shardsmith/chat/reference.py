@@ -85,12 +85,10 @@ class ReferenceRenderer:
             # Some templates raise an error for reasoning that they have no place for.
             if not (self._drop_reasoning and (isinstance(error, ReasoningLost) or error.reason == "template_error")):
                 raise
-            messages = [
-                self._outliner.without_reasoning(message)
-                if message["role"] == "assistant" and (not isinstance(error, ReasoningLost) or at == error.message)
-                else message
-                for at, message in enumerate(conversation.messages)
-            ]
+            messages = list(conversation.messages)
+            for at in [error.message] if isinstance(error, ReasoningLost) else range(len(messages)):
+                if messages[at]["role"] == "assistant":
+                    messages[at] = self._outliner.without_reasoning(messages[at])
             if messages == conversation.messages:
                 raise
         rendered = self._render(replace(conversation, messages=messages))

@@ -185,10 +185,7 @@ class Renderer:
         return True
 
     def _agrees(self, conversation: Conversation | Rejected, text: bytes, ending: str) -> bool:
-        """Compare a fast path's text with Jinja's.
-
-        If one row of a trace differs, Jinja renders all rows of that trace.
-        """
+        """Compare a fast path's text with Jinja's. If one row differs, Jinja renders all rows of its trace."""
         if isinstance(conversation, Rejected):
             return False
         shown = self._chat.sentinels.show(text.decode().removesuffix(ending))

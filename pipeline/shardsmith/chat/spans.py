@@ -203,7 +203,7 @@ class SpanFinder:
         return min(at, first.start)
 
     def _past_implied_header(self, at: int, first: FieldPlace) -> int:
-        """A template that knows no generation prompt leaves it to the caller to write the header."""
+        """Skip the header if the template has no generation prompt, since its caller then writes the header."""
         if self._delimiters.implies_header and (found := self._text.find(self._header, at, first.start)) >= 0:
             rest = self._delimiters.header.lstrip()
             return found + len(os.path.commonprefix([rest, self._text[found : found + len(rest)]]))  # noqa: RUF071

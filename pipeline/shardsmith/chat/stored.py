@@ -19,8 +19,7 @@ from shardsmith.core.columns import CHAT, ENDS
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps.labels import span_bounds
-from shardsmith.steps.openings import SPECIAL, Openings
-from shardsmith.steps.turns import TurnRules
+from shardsmith.steps.turns import SPECIAL, Openings, TurnRules
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.special import turn_ends
 
@@ -177,7 +176,7 @@ def _squeeze(text: str) -> str:
 
 
 def _is_said(text: str, said: str) -> bool:
-    """A span may hold its header too, and a template may drop the reasoning before an answer."""
+    """Return whether a span matches a message. The span may include its header, or lack the message's reasoning."""
     text, answer = _squeeze(text), _squeeze(text.rpartition("</think>")[2])
     return bool(answer and answer in said) or (text.endswith(said) and bool(said) == bool(text))
 

@@ -23,7 +23,7 @@ def join(merge: Merge, prefix: str) -> str:
 
 
 def _sorted_by_token(merges: list[Merge], prefix: str) -> list[Merge]:
-    """Of the merges that make one token, only one can ever apply, so their order among themselves is free."""
+    """Sort adjacent merges that make the same token. Only one of them can ever apply, so their order is free."""
     return [merge for _, group in itertools.groupby(merges, lambda m: join(m, prefix)) for merge in sorted(group)]
 
 

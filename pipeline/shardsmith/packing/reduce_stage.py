@@ -23,6 +23,8 @@ from shardsmith.shuffle.spill import Spills
 
 @dataclass(frozen=True)
 class ReduceTask(Task[ReduceUnit, Record]):
+    """Reads the partitions of one shard from the spills, and writes that shard."""
+
     spills: Spills
     recipe: PackRecipe
     spec: ShardSpec

@@ -83,8 +83,8 @@ def _find_common_pad(batch: Batch, roles: Roles, windows: bool) -> PadSpec | Non
     even = (np.append(same, False) | np.append(False, same)) & (lengths > 2)
     for left, edge, step in (False, batch.offsets[1:] - 1, -1), (True, batch.offsets[:-1], 1):
         ids = batch.firsts if left else batch.lasts
-        framing = (ids == roles.eos) | equal(ids, roles.opener if left else None)
-        runs = run_lengths(batch.ids, edge, step, lengths, ~framing & (even if left else lengths > 2))
+        is_bos_eos = (ids == roles.eos) | equal(ids, roles.opener if left else None)
+        runs = run_lengths(batch.ids, edge, step, lengths, ~is_bos_eos & (even if left else lengths > 2))
         beside_eos = (runs < lengths) & (batch.ids_at(edge - runs) == roles.eos)
         closed, after_eos = beside_eos & (not left), beside_eos & ~among(ids, roles.spacing)
         in_run = (runs > 1) & (even | (after_eos & (not left)))
@@ -122,7 +122,7 @@ def _find_common_pad(batch: Batch, roles: Roles, windows: bool) -> PadSpec | Non
 
 
 def _find_padded_side(batch: Batch, id: int) -> PadSpec:
-    """A document may well start with an ordinary id, so the start is stripped only where that is the padded side."""
+    """Decide which side a known pad id is on. A document may well start with that id, so the default is the right."""
     opened = batch.firsts == id
     closed = batch.lasts == id
     doubled = opened & (batch.ids_at(batch.offsets[:-1] + 1) == id)

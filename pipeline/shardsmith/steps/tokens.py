@@ -31,13 +31,13 @@ def check_size(batch: Batch, limit: int, ledger: Ledger) -> Batch:
     return ledger.drop(batch, "too_large", {row: detail for row, detail in details.items() if detail})
 
 
-def check_inside(batch: Batch, forbidden: Ids, ledger: Ledger, framed: tuple[int | None, int] | None = None) -> Batch:
-    """Drop rows that hold a special token. `framed` gives a BOS and an EOS that may stand at a row's edges."""
+def check_inside(batch: Batch, forbidden: Ids, ledger: Ledger, edges: tuple[int | None, int] | None = None) -> Batch:
+    """Drop rows that hold a special token. `edges` gives a BOS and an EOS that may stand at a row's edges."""
     at = batch.positions(forbidden)
-    if framed:
+    if edges:
         rows, ids = batch.rows_of(at), batch.ids[at]
-        opens = equal(ids, framed[0]) & (at == batch.offsets[rows]) & batch.flags(STARTS)[rows]
-        closes = (ids == framed[1]) & (at == batch.offsets[rows + 1] - 1) & batch.flags(ENDS)[rows]
+        opens = equal(ids, edges[0]) & (at == batch.offsets[rows]) & batch.flags(STARTS)[rows]
+        closes = (ids == edges[1]) & (at == batch.offsets[rows + 1] - 1) & batch.flags(ENDS)[rows]
         at = at[~(opens | closes)]
     return ledger.drop(batch, "special_token_inside", _details(batch, at, "is a special token"))
 

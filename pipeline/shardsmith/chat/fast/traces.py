@@ -105,7 +105,7 @@ class TraceCache:
             return None
 
     def _guard(self, value: Any) -> Any:
-        """An outline's own data becomes part of the template's text, where it must not pass for a special token."""
+        """Give up if an outline's own data, which joins the template's text, could pass for a special token."""
 
         def checked(text: str) -> str:
             if self._sentinels.token_pattern.search(text) or LEAD in text or WORD in text:

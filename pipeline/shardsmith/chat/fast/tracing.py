@@ -112,7 +112,7 @@ class Tracer(Sandbox):
         return placeholder
 
     def render(self, conversation: Conversation, prompting: bool) -> str:
-        """Raises `Untraceable` if the result depends on the fields, and `Rejected` if the template fails."""
+        """Render with holes. Raise `Untraceable` if the result depends on a field, and `Rejected` on a failure."""
         if self._escapes:
             raise Untraceable
         return self._template.render(conversation, prompting)

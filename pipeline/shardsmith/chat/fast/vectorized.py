@@ -52,6 +52,8 @@ def _whitespace() -> str:
 
 
 class BatchRenderer:
+    """Renders the plain rows of a batch by gathering template text and message contents from one Arrow array."""
+
     def __init__(self, traces: TraceCache) -> None:
         self._traces = traces
         self._reasoning_ends = list(traces.outliner.reasoning_tags.values())
@@ -135,6 +137,8 @@ _NOTHING = _FlatTrace([], _NONE, [], _NONE, _NONE.reshape(0, 3))
 
 
 class _Contents:
+    """The contents of a batch's messages, with each trimmed form that a trace has asked for."""
+
     def __init__(self, contents: pa.Array) -> None:
         self._trimmed: dict[Steps, pa.Array] = {(): contents}
 
