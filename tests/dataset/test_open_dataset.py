@@ -10,10 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-import xxhash
 
 import shardsmith
 from shardsmith import ConfigError, DataError, open_dataset
@@ -94,7 +91,7 @@ def test_indices_work_as_those_of_a_list():
     assert [data[index]["row"] for index in (-1, -8, np.int64(2), np.uint8(7), np.int8(-5))] == [3, 0, 4, 3, 5]
     assert [item["row"] for item in data[2:100:2]] == [4, 0, 2]
     for index in 8, -9:
-        with pytest.raises(IndexError, match=f"no row {index} in the train split, which has 8"):
+        with pytest.raises(IndexError, match=f"no sequence {index} in the train split, which has 8"):
             data[index]
     for index in 1.0, "input_ids":
         with pytest.raises(TypeError):
@@ -110,15 +107,24 @@ def test_changing_an_item_does_not_change_the_dataset():
     assert plain(data[0]) == before
 
 
-def test_a_column_that_the_reader_does_not_know_is_passed_on(out):
-    shutil.copytree(GOLDEN / "parquet", out)
-    listed = manifest(out)
-    path = out / listed["shards"][0]["path"]
-    pq.write_table(pq.read_table(path).append_column("tags", pa.array([["a", "b"], [], None, ["c"]])), path)
-    stored = path.read_bytes()
-    listed["shards"][0] |= {"bytes": len(stored), "checksum": f"xxh3-128:{xxhash.xxh3_128_hexdigest(stored)}"}
-    (out / "manifest.json").write_text(json.dumps(listed, indent=1))
-    assert [item["tags"] for item in open_dataset(out)[:4]] == [["a", "b"], [], None, ["c"]]
+@pytest.mark.parametrize("format", ["parquet", "olmo"])
+def test_kept_columns_are_plain_values_and_are_lists_once_packed(tmp_path, out, format):
+    source = write(tmp_path / "in.parquet", ["one", "two words"], tags=[["a", "b"], None], score=[0.5, 2.0])
+    shardsmith.run(source, out, GPT2, format=format, keep_columns=["tags", "score"])
+    assert [(item["tags"], item["score"]) for item in open_dataset(out)] == [(["a", "b"], 0.5), (None, 2.0)]
+    shardsmith.pack(out, tmp_path / "packed", seq_len=8)
+    [item] = open_dataset(tmp_path / "packed")
+    assert sorted(zip(item["row"], item["score"], item["tags"], strict=True)) == [(0, 0.5, ["a", "b"]), (1, 2.0, None)]
+    assert item["attention_mask"].tolist() == [1, 1, 1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("name", "split"), [("padded", "train"), ("packed", "validation")])
+def test_the_items_are_those_of_datasets(tmp_path, name, split):
+    import datasets
+
+    theirs = datasets.load_dataset(str(GOLDEN / name), split=split, cache_dir=tmp_path)
+    # `datasets` gives a null `id` to the shards that have none.
+    assert [{"id": None} | plain(item) for item in open_dataset(GOLDEN / name, split)] == list(theirs)
 
 
 def test_threads_read_across_blocks_and_shards_with_a_tiny_cache(large, monkeypatch):
@@ -150,22 +156,34 @@ def test_a_remote_index_fetches_only_its_block(large):
         assert sum(fetched) == size
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_used_dataset_works_after_pickling_and_forking(large):
+def read_in_fork(data, index):
     context = multiprocessing.get_context("fork")
+    answers = context.Queue()
+    worker = context.Process(target=lambda: answers.put(plain(data[index])))
+    worker.start()
+    try:
+        return answers.get(timeout=60)
+    finally:
+        worker.kill()
+        worker.join()
+
+
+def test_a_used_dataset_works_after_pickling_and_forking(large):
     with serve(large) as web:
         for data in open_dataset(large), open_dataset(web.url):
             assert data[0]["row"] == 0
             assert len(pickled := pickle.dumps(data)) < 10_000
             assert pickle.loads(pickled)[2999]["row"] == 2999
-            answers = context.Queue()
-            worker = context.Process(target=lambda: answers.put([data[2999]["row"], data[-1]["source"]]))  # noqa: B023
-            worker.start()
-            try:
-                assert answers.get(timeout=60) == [2999, "c.parquet"]
-            finally:
-                worker.kill()
-                worker.join()
+            assert read_in_fork(data, 2999)["row"] == 2999
+
+
+def test_s3_is_read_with_the_storage_options_in_a_forked_worker_too(s3):
+    s3.fs.put(str(GOLDEN / "concatenated"), url := f"s3://{s3.bucket()}/out", recursive=True)
+    data = open_dataset(url, storage_options={"endpoint_url": s3.endpoint})
+    expected = expected_items(GOLDEN / "concatenated")
+    assert list(map(plain, data)) == expected
+    assert plain(data[0]) == expected[0]
+    assert read_in_fork(data, -1) == expected[-1]
 
 
 def test_a_relative_path_survives_a_change_of_directory(tmp_path, monkeypatch):

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
-from shardsmith.audit.digesting import outline
 from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
 from shardsmith.core.batch import Batch
 from shardsmith.core.columns import CHAT, ENDS, STARTS
@@ -77,7 +76,7 @@ class Inspection(PipelineTask[ShardStats]):
                     batch = tokens.check_inside(batch, encoder.forbidden, ledger, framing)
                 _enter(seen, entries := ledger.settle())
                 _mark_filler_rows(seen, rows, entries)
-                seen.outline = (seen.outline + outline(batch)) % (1 << 64)
+                seen.outline = (seen.outline + _outline(batch)) % (1 << 64)
                 if self.sample is None:
                     self._reencode(seen, batch)
                 elif (due := self.sample * (share - sampled)) >= _SMALLEST_SAMPLE or not sampled or share == 1:
@@ -115,6 +114,13 @@ class Inspection(PipelineTask[ShardStats]):
             garbled = reencode.is_garbled(count, int(batch.lengths[row]))
             seen.counts.update(different=count, different_rows=1, garbled_rows=garbled)
             seen.mark("different_ids", Occurrence(1, batch.rows["row"][row].as_py(), detail))
+
+
+def _outline(batch: Batch) -> int:
+    """Sum a hash of each document's length and middle id. Shards whose sums differ hold different documents."""
+    middles = batch.ids_at(batch.offsets[:-1] + (batch.lengths >> 1))
+    values = (batch.lengths << 32 | middles.astype(np.int64)).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return int((values ^ values >> np.uint64(29)).sum())
 
 
 def _enter(seen: ShardStats, entries: Entries) -> None:

@@ -3,12 +3,32 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
 
-from shardsmith.audit.digesting import Digesting
 from shardsmith.audit.inspection import ShardStats
-from shardsmith.build.pipeline import Pipeline, Unit
+from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
+from shardsmith.core.errors import DataError
+from shardsmith.core.ledger import Ledger
 from shardsmith.core.results import Finding
+from shardsmith.dataset.document_hashes import hash_documents
 from shardsmith.executors.selection import Executors
+from shardsmith.executors.task import Worker
+
+
+@dataclass(frozen=True)
+class _HashTask(PipelineTask[tuple[str, int | None]]):
+    """Returns a unit's source and the sum of its documents' hashes. The sum is None if the unit cannot be read."""
+
+    pipeline: Pipeline
+
+    def process(self, unit: Unit, worker: Worker) -> tuple[str, int | None]:
+        total = 0
+        try:
+            for _, batch, _ in self.pipeline.run(unit, Ledger(), worker):
+                total += sum(hash_documents(batch, []).tolist())
+        except DataError:
+            return unit.file.source, None
+        return unit.file.source, total
 
 
 def find_copies(
@@ -26,7 +46,7 @@ def find_copies(
         return
     sums: dict[str, list[int | None]] = defaultdict(list)
     for source, total in executors.run(
-        "Comparing", Digesting(pipeline), [u for u in units if u.file.source in suspects]
+        "Comparing", _HashTask(pipeline), [u for u in units if u.file.source in suspects]
     ):
         sums[source].append(total)
     originals: dict[int, str] = {}

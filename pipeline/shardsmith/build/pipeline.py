@@ -93,7 +93,7 @@ class Source:
     def units(self, file: InputFile) -> list[Unit]:
         """A `DataError` gives the cause, and leaves naming the file to the caller."""
         if file.former_place:
-            raise DataError("it is gone, and so are some of its shards. Restore it, or drop it with --prune.")
+            raise DataError("it is gone, and so are some of its shards", "Restore it, or drop it with --prune.")
         layout, parts = probe(file, self.options)
         return [Unit(file, layout, part, index, len(parts)) for index, part in enumerate(parts)]
 

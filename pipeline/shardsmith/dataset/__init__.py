@@ -17,7 +17,7 @@ def open_dataset(
         len(data)  # 1000
         data[7]    # {'input_ids': array([15496, 995, 50256]), 'source': 'a.parquet', 'row': 7, 'exact': True}
 
-    An item is one stored row: a document, a piece of one after `max_length`, or a packed row after `seq_len`.
+    An item is one stored sequence: a document, a piece of one after `max_length`, or a packed one after `seq_len`.
     `split` is "train", or "val" for what `pack` held out. `storage_options` go to fsspec.
     """
     # The import is here so that `import shardsmith` loads neither NumPy nor Arrow.

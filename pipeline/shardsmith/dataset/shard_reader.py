@@ -17,6 +17,7 @@ from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.damage import check_sums, damaged, open_parquet
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardFault
+from shardsmith.formats.provenance import padding_of
 from shardsmith.sources.discovery import InputFile
 from shardsmith.steps.token_columns import unpack
 
@@ -78,10 +79,9 @@ class ShardReader:
         stored = self._read_stored(block, self._column_names)
         if not (self._is_flat and self._recipe.seq_len):
             return stored
-        lengths, pieces = stored.rows[SEQ_LENGTHS], stored.rows["row"]
-        last_lengths = lengths.flatten().to_numpy()[pc.list_value_length(lengths).to_numpy().cumsum() - 1]
-        is_padded = pc.list_value_length(lengths).to_numpy() > pc.list_value_length(pieces).to_numpy()
-        return replace(stored, attention=stored.between(np.zeros(len(stored), np.int64), last_lengths * is_padded))
+        # A flat shard stores no attention mask.
+        padding = padding_of(stored.rows)
+        return replace(stored, attention=stored.between(np.zeros_like(padding), padding))
 
     @lazy
     def provenance(self) -> pa.RecordBatch:

@@ -1,4 +1,4 @@
-"""What `open_dataset` returns: the stored rows of one split, as a sequence of dictionaries."""
+"""What `open_dataset` returns: the sequences of one split, each as a dictionary."""
 
 import itertools
 import operator
@@ -30,7 +30,7 @@ _CHECKED_LOCAL_BYTES, _CHECKED_REMOTE_BYTES = 128 << 20, 256 << 10
 
 
 class TokenDataset:
-    """The rows of one split, in the manifest's order. Threads may share it, and it can be pickled or forked."""
+    """The sequences of one split, in the manifest's order. Threads may share it, and it can be pickled or forked."""
 
     def __init__(self, url: str, split: str, storage_options: dict[str, Any]) -> None:
         output = DatasetReader(Location.of(url, storage_options))
@@ -52,7 +52,7 @@ class TokenDataset:
         self._state: _ProcessState | None = None
 
     def __repr__(self) -> str:
-        return f"<TokenDataset of {len(self):,} rows: the {self._split} split of {redact(self._url)}>"
+        return f"<TokenDataset of {len(self):,} sequences: the {self._split} split of {redact(self._url)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_state": None, "_checked": set()}
@@ -69,7 +69,7 @@ class TokenDataset:
             return [self[each] for each in range(len(self))[index]]
         index = operator.index(index)
         if not -len(self) <= index < len(self):
-            raise IndexError(f"There is no row {index:,} in the {self._split} split, which has {len(self):,}.")
+            raise IndexError(f"There is no sequence {index:,} in the {self._split} split, which has {len(self):,}.")
         index %= len(self)
         number = bisect_right(self._starts, index) - 1
         state = self._process_state()
@@ -97,9 +97,10 @@ class TokenDataset:
         return self._state
 
     def _open(self, number: int, whole: bool) -> ShardReader:
-        """Open a shard, and check each file that will be read `whole` or is small. Others have their size checked."""
+        """Open a shard. Check the checksum of each file that is small or is read whole, and the size of the others."""
         listed, folder = self._shards[number], self._process_state().folder
         file = as_input(folder, listed)
+        # The other side files are for trainers, and are not read.
         file = replace(file, sides={role: file.sides[role] for role in ("mask", "provenance") if role in file.sides})
         limit = _CHECKED_LOCAL_BYTES if folder.is_local else _CHECKED_REMOTE_BYTES
         with explain_damage(file):
@@ -148,7 +149,7 @@ class _ProcessState:
 
 
 def _items(rows: Batch) -> Iterator[Item]:
-    """Yield each row with arrays of its own, as int64, which is the type that PyTorch's losses need."""
+    """Yield each sequence with arrays of its own. They are int64, the type that PyTorch's losses need."""
     spans = itertools.starmap(slice, itertools.pairwise(rows.offsets.tolist()))
     for span, columns in zip(spans, rows.rows.to_pylist(), strict=True):
         item = {"input_ids": rows.ids[span].astype(np.int64)}

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import Batch
+from shardsmith.core.batch import Batch, Offsets
 from shardsmith.core.columns import CHAT, ENDS, PADDING, PROVENANCE, SEQ_LENGTHS, STARTS, is_metadata
 from shardsmith.formats.base import File, ShardFault, ShardSpec
 
@@ -63,12 +64,16 @@ def read(file: File) -> pa.Table:
         raise ShardFault("bad_index", f"{file.name} does not give each row's `tokens`", "Restore or remove it.")
     if SEQ_LENGTHS not in parquet.schema_arrow.names:
         return rows
-    lists = parquet.read([SEQ_LENGTHS, "row"], use_threads=False)
-    lengths, pieces = (pc.list_value_length(column).to_numpy() for column in lists.columns)
-    padding = pc.list_flatten(lists[SEQ_LENGTHS]).to_numpy()[lengths.cumsum() - 1] * (lengths > pieces)
+    padding = padding_of(parquet.read([SEQ_LENGTHS, "row"], use_threads=False))
     return pa.table(
         {"tokens": rows["tokens"], PADDING: padding, STARTS: packed_edges(len(rows)), ENDS: packed_edges(len(rows))}
     )
+
+
+def padding_of(rows: pa.Table | pa.RecordBatch) -> Offsets:
+    """Return how many padding ids end each packed row. A padded row has one more length than it has pieces."""
+    lengths, pieces = (pc.list_value_length(rows[name]).to_numpy() for name in (SEQ_LENGTHS, "row"))
+    return np.where(lengths > pieces, pc.list_flatten(rows[SEQ_LENGTHS]).to_numpy()[lengths.cumsum() - 1], 0)
 
 
 def packed_edges(count: int) -> pa.Array:

@@ -12,7 +12,7 @@ from shardsmith.core.batch import Batch, Flags, Offsets, concatenate, offsets_of
 from shardsmith.core.columns import CHAT
 from shardsmith.core.errors import DataError
 from shardsmith.core.recipe import PackRecipe
-from shardsmith.dataset.damage import check_sums, damaged
+from shardsmith.dataset.damage import damaged
 from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.executors.task import Task, Worker
 from shardsmith.formats import provenance
@@ -97,8 +97,7 @@ class MapTask(Task[MapUnit, MapOutput]):
     def _read_shard(self, source: InputShard) -> Iterator[Batch]:
         file, tokens = source.file, 0
         try:
-            check_sums(file := file.held())
-            for batch in ShardReader(file, source.recipe).documents():
+            for batch in ShardReader.checked(file, source.recipe).documents():
                 own = {"origin": np.full(len(batch), source.origin, np.int32), CHAT: np.full(len(batch), file.is_chat)}
                 mask = None
                 if self.spills.masked:
