@@ -1,49 +1,68 @@
 """The frozen tokenizer of an output: load it, and check that its files have not changed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import msgspec
 
 from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.errors import ConfigError
-from shardsmith.core.tokenizer_files import DIGESTS, FILE_NAMES, digest_file, parse_json
+from shardsmith.core.tokenizer_files import DIGESTS, FILE_NAMES, SETTINGS_FILE, digest_file, parse_json
 from shardsmith.dataset.damage import damaged
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import MANIFEST, TOKENIZER
 from shardsmith.formats.base import ShardFault
 from shardsmith.storage import Location
 from shardsmith.tokenizer import special
-from shardsmith.tokenizer.backend import Files
-from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.backend import Backend, Files
+from shardsmith.tokenizer.encoder import Encoder, open_backend
+from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.files.fetching import read_folder
-from shardsmith.tokenizer.loading import OpenedTokenizer, encoder_for, open_tokenizer
+from shardsmith.tokenizer.loading import encoder_for, open_tokenizer
 
 # transformers reads these files if they are there, and no run freezes them.
 _NEVER_FROZEN = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "config.json")
 _TEMPLATES = "additional_chat_templates/"
 
 
-def open_frozen(output: DatasetReader, *, for_bulk: bool = True) -> OpenedTokenizer:
-    """Parse the tokenizer that is stored in an output, and check that it is the one of the recipe."""
-    head, folder = output.head, output.folder / TOKENIZER
-    try:
-        opened = open_tokenizer(head.tokenizer, head.recipe.allow_special, read_folder(folder), for_bulk=for_bulk)
-    except ConfigError:
-        raise damaged(f"{folder} holds no tokenizer that loads", "bad_tokenizer") from None
-    identity, listed = opened.backend.identity(), head.recipe.tokenizer
-    # Another major version of the library may serialize the same file differently.
-    if identity != listed and identity["library"] == listed.get("library"):
-        raise damaged(f"{folder} is not the tokenizer of the recipe", "bad_tokenizer")
-    return opened
-
-
 def load_frozen(output: DatasetReader, pad: str | None = None) -> Encoder:
     """Load the tokenizer that is stored in an output. `pad` overrides its pad token."""
-    opened, chosen = open_frozen(output), output.head.special_tokens
+    head, chosen = output.head, output.head.special_tokens
+    with _reading(output) as files:
+        opened = open_tokenizer(head.tokenizer, head.recipe.allow_special, files)
+    _check_identity(output, opened.backend)
     if any(token and opened.backend.token_to_id(token.text) != token.id for token in msgspec.structs.astuple(chosen)):
         raise damaged(f"the special tokens of {MANIFEST} are not the tokenizer's", "bad_manifest")
     if pad is not None:
         config = TokenizerConfig(bos=False, eos=chosen.eos.text, pad=pad)
         chosen = msgspec.structs.replace(chosen, pad=special.resolve(opened.backend, opened.claims, config).pad)
-    return encoder_for(opened, chosen, output.head.recipe.allow_special)
+    return encoder_for(opened, chosen, head.recipe.allow_special)
+
+
+def load_decoder(output: DatasetReader) -> Backend:
+    """Load only as much of the stored tokenizer as decoding needs, which is faster."""
+    with _reading(output) as files:
+        if SETTINGS_FILE in files:
+            # The fast form of a tiktoken encoding takes a second or two to load, and only helps to encode.
+            files.pop("tokenizer.json", None)
+        backend = open_backend(files, [])
+    _check_identity(output, backend)
+    return backend
+
+
+@contextmanager
+def _reading(output: DatasetReader) -> Iterator[Files]:
+    try:
+        yield read_folder(output.folder / TOKENIZER)
+    except (ConfigError, LibraryError):
+        raise damaged(f"{output.folder / TOKENIZER} holds no tokenizer that loads", "bad_tokenizer") from None
+
+
+def _check_identity(output: DatasetReader, backend: Backend) -> None:
+    identity, listed = backend.identity(), output.head.recipe.tokenizer
+    # Another major version of the library may serialize the same file differently.
+    if identity != listed and identity["library"] == listed.get("library"):
+        raise damaged(f"{output.folder / TOKENIZER} is not the tokenizer of the recipe", "bad_tokenizer")
 
 
 def tokenizer_fault(cause: str) -> ShardFault:

@@ -6,12 +6,12 @@ import numpy as np
 
 from shardsmith.core.batch import Flags, Ids, among
 from shardsmith.dataset.reader import DatasetReader
-from shardsmith.tokenizer.frozen import open_frozen
+from shardsmith.tokenizer.frozen import load_decoder
 
 
 class TokenDecoder:
     def __init__(self, output: DatasetReader) -> None:
-        self._backend = backend = open_frozen(output, for_bulk=False).backend
+        self._backend = backend = load_decoder(output)
         self._vocabulary = backend.build_vocabulary()
         special = {*backend.special.values(), backend.unknown_id, output.head.recipe.bos_id, output.head.recipe.eos_id}
         self._special = {id for id in special if id is not None}
