@@ -46,8 +46,9 @@ class Counts(Struct, kw_only=True, omit_defaults=True):
     """The tokens that have a label, which is all of them unless there is a loss mask."""
     eos_inside: int = _zero()
     """The kept token rows that hold an EOS before their end."""
-    rejects: dict[str, int] = field(default_factory=dict)
-    repairs: dict[str, int] = field(default_factory=dict)
+    # With `dict` itself as the factory, `omit_defaults` would leave an empty one out of the manifest.
+    rejects: dict[str, int] = field(default_factory=lambda: {})  # noqa: PIE807
+    repairs: dict[str, int] = field(default_factory=lambda: {})  # noqa: PIE807
 
 
 _NUMBERS = [each.name for each in structs.fields(Counts) if each.type is int]
