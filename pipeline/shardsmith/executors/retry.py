@@ -4,10 +4,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import Any, Generic
 
-from shardsmith.core.errors import ShardsmithError, StorageError, redact
+from shardsmith.core.errors import StorageError, redact
 from shardsmith.executors.isolation import Isolation, KeepsCrashing
 from shardsmith.executors.task import AnyUnit, Outcome, Task, Worker
 from shardsmith.storage import Stalled
@@ -15,7 +14,6 @@ from shardsmith.storage import Stalled
 _log = logging.getLogger(__name__)
 # The storage client has its own quick retries. These pauses, in seconds, outlast a restart or a spell of throttling.
 _PAUSES = (1, 4)
-_PREPARED_UNITS = 64
 
 
 class _RetriedWorker(Worker):
@@ -49,16 +47,6 @@ class Attempts(Generic[AnyUnit, Outcome]):
         self.cores = threading.Semaphore(cores)
         """A thread holds this while it computes, or while a child process computes for it."""
         self._isolation = Isolation(task)
-
-    def process_all(self, units: list[AnyUnit], worker: Worker) -> list[Outcome]:
-        outcomes = []
-        for start in range(0, len(units), _PREPARED_UNITS):
-            some = units[start : start + _PREPARED_UNITS]
-            # Whatever goes wrong here will do so again for one unit, and is dealt with there.
-            with suppress(ShardsmithError, MemoryError):
-                some = some if self._isolate else self.task.prepared(some, worker)
-            outcomes += [self.process(unit, worker) for unit in some]
-        return outcomes
 
     def process(self, unit: AnyUnit, worker: Worker) -> Outcome:
         retried = _RetriedWorker(worker)

@@ -55,10 +55,6 @@ class Task(Generic[AnyUnit, Outcome]):
         """Do the work on one unit. This may be called twice for a unit, and from several threads at once."""
         raise NotImplementedError
 
-    def prepared(self, units: list[AnyUnit], worker: Worker) -> list[AnyUnit]:
-        """Return the same units, with any work done that is cheaper for all at once. This may publish nothing."""
-        return units
-
     def check_node(self) -> None:
         """Raise if this machine cannot do the work."""
 

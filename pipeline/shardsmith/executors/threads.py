@@ -60,9 +60,12 @@ def run_in_threads(
     finished: queue.SimpleQueue[Future[list[Outcome]]] = queue.SimpleQueue()
     attempts, pool = Attempts(task, isolate, workers), ThreadPoolExecutor(threads)
 
+    def process(some: list[AnyUnit]) -> list[Outcome]:
+        return [attempts.process(unit, worker) for unit in some]
+
     def submit(count: int) -> None:
         for some in itertools.islice(waiting, count):
-            pool.submit(attempts.process_all, some, worker).add_done_callback(finished.put)
+            pool.submit(process, some).add_done_callback(finished.put)
 
     with closing(attempts), task.limit_threads(), ThreadPoolExecutor(workers) as spare_threads:
         worker = _SharedWorker(workers, attempts.cores, spare_threads, progress, len(bundles))

@@ -127,7 +127,7 @@ class Actor:
         try:
             attempts = self._state.attempts()
             worker = _ActorWorker(attempts.cores)
-            outcomes = attempts.process_all(deserialize(bundle), worker)
+            outcomes = [attempts.process(unit, worker) for unit in deserialize(bundle)]
             metrics = Counter({UNITS: len(outcomes), INPUT_BYTES: worker.input_bytes})
             for outcome in outcomes:
                 metrics += attempts.task.metrics(outcome)
