@@ -14,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shardsmith
-from tests.support import GPT2, MATERIAL, ORACLE_PYTHON, ROOT, write
+from tests.support import CLEAN_TEXTS, GPT2, GPT2_EOS, MATERIAL, ORACLE_PYTHON, ROOT, framed, write
 from tests.support.golden import copy_golden
 from tests.support.ray_cluster import Cluster
 from tests.support.s3 import S3Server, keep_off_real_clouds
@@ -81,7 +81,7 @@ def golden(tmp_path):
 
 @pytest.fixture
 def run_on(tmp_path, out):
-    """Run on one Parquet file of these texts, into `out`."""
+    """A function that writes texts to one Parquet file, and tokenizes that file into `out`."""
 
     def run(texts, tokenizer=GPT2, **options):
         named = isinstance(tokenizer, str) and ":" not in tokenizer
@@ -93,7 +93,7 @@ def run_on(tmp_path, out):
 
 @pytest.fixture(scope="session")
 def oracle():
-    """transformers, with its own older tokenizers, in another environment."""
+    """A function that encodes texts with transformers, which runs in the oracle environment."""
     command = [ORACLE_PYTHON, ROOT / "tests/support/oracle/encode.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
@@ -104,9 +104,21 @@ def oracle():
         yield ask
 
 
+@pytest.fixture
+def clean(oracle):
+    """The GPT-2 ids of each of `CLEAN_TEXTS`, with EOS."""
+    return framed(oracle, "gpt2", CLEAN_TEXTS, GPT2_EOS)
+
+
+@pytest.fixture
+def with_bos(oracle):
+    """The Mistral ids of each of `CLEAN_TEXTS`, with BOS and EOS."""
+    return framed(oracle, "mistral", CLEAN_TEXTS, eos=2, bos=1)
+
+
 @pytest.fixture(scope="session")
 def trainers(tmp_path_factory):
-    """The functions of oracle/trainers.py, by keyword. What a tool raises there is a RuntimeError here."""
+    """A proxy for support/oracle/trainers.py. Calls take keywords, and a tool's error becomes a RuntimeError."""
     script = ROOT / "tests/support/oracle/trainers.py"
     command = [ORACLE_PYTHON, script, MATERIAL, tmp_path_factory.mktemp("trainers")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

@@ -16,6 +16,7 @@ import pytest
 
 import shardsmith
 from tests.support import (
+    CLEAN_TEXTS,
     GPT2,
     GPT2_EOS,
     MATERIAL,
@@ -25,7 +26,6 @@ from tests.support import (
     ids,
     joined,
     kinds,
-    prose,
     rejects,
     repaired,
     rows,
@@ -40,17 +40,6 @@ from tests.support.filler import saved_array, unknown_headers, write_litdata, wr
 
 E = GPT2_EOS
 MISTRAL = MATERIAL / "mistral"
-TEXTS = prose(30)
-
-
-@pytest.fixture
-def clean(oracle):
-    return framed(oracle, "gpt2", TEXTS, E)
-
-
-@pytest.fixture
-def with_bos(oracle):
-    return framed(oracle, "mistral", TEXTS, 2, 1)
 
 
 def test_a_litgpt_header_is_read(tmp_path, out, with_bos):
@@ -182,7 +171,7 @@ def test_an_mds_folder_is_named_by_run_too(tmp_path, out):
     [("gpt2", E, None, "<u2"), ("gpt2", E, None, "<u4"), ("mistral", 2, 1, "<u2"), ("smollm", 0, None, "<u2")],
 )
 def test_unknown_headers_are_refused_until_their_size_is_given(tmp_path, out, oracle, name, eos, bos, dtype):
-    lists = framed(oracle, name, TEXTS, eos, bos)
+    lists = framed(oracle, name, CLEAN_TEXTS, eos, bos)
     headers = unknown_headers(lists, dtype)
     for kind, header in headers.items():
         write_flat(tmp_path / f"in/{kind}.bin", joined(lists), dtype, header)
@@ -277,13 +266,13 @@ def test_shards_that_differ_in_one_id_or_hold_one_document_are_no_copies(tmp_pat
 
 def test_an_output_of_ours_may_hold_the_same_documents_from_two_sources(tmp_path, out):
     for name in "ab":
-        write(tmp_path / f"in/{name}.parquet", TEXTS)
+        write(tmp_path / f"in/{name}.parquet", CLEAN_TEXTS)
     shardsmith.run(tmp_path / "in", out, GPT2, allow_duplicates=True)
     assert shardsmith.verify(out).documents == 60
 
 
 def test_another_tokenizers_ids_are_not_written(tmp_path, out, oracle):
-    path = write_megatron(tmp_path / "a", framed(oracle, "smollm", TEXTS, E))
+    path = write_megatron(tmp_path / "a", framed(oracle, "smollm", CLEAN_TEXTS, E))
     done = cli("repair", path, "-o", out, "-t", GPT2)
     assert (done.returncode, "another tokenizer's" in done.stderr, "--from-tokenizer" in done.stderr) == (1, True, True)
     assert not (out / "manifest.json").exists()

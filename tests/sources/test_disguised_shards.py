@@ -7,6 +7,7 @@ import pytest
 
 import shardsmith
 from tests.support import (
+    CLEAN_TEXTS,
     GPT2,
     GPT2_EOS,
     MATERIAL,
@@ -14,7 +15,6 @@ from tests.support import (
     framed,
     joined,
     kinds,
-    prose,
     repaired,
     write_flat,
     write_megatron,
@@ -24,17 +24,6 @@ from tests.support.filler import write_litdata
 
 E = GPT2_EOS
 MISTRAL = MATERIAL / "mistral"
-TEXTS = prose(30)
-
-
-@pytest.fixture
-def clean(oracle):
-    return framed(oracle, "gpt2", TEXTS, E)
-
-
-@pytest.fixture
-def with_bos(oracle):
-    return framed(oracle, "mistral", TEXTS, 2, 1)
 
 
 def kinds_by_shard(*arguments):
@@ -43,7 +32,7 @@ def kinds_by_shard(*arguments):
 
 @pytest.mark.parametrize(("name", "eos"), [("gpt2", E), ("neox", 0)])
 def test_numbers_before_between_and_after_documents(tmp_path, out, oracle, name, eos):
-    lists = framed(oracle, name, TEXTS, eos)
+    lists = framed(oracle, name, CLEAN_TEXTS, eos)
     records = [np.array(row, "<u2").tobytes() for row in lists]
     data = b"".join(records)
     files = {
@@ -68,7 +57,7 @@ def test_numbers_before_between_and_after_documents(tmp_path, out, oracle, name,
 
 
 def test_a_first_document_that_reads_as_a_small_number_is_text(tmp_path, out, oracle):
-    lists = framed(oracle, "gpt2", ["5! is 120.", *TEXTS], E)
+    lists = framed(oracle, "gpt2", ["5! is 120.", *CLEAN_TEXTS], E)
     assert lists[0][:2] == [20, 0]
     assert repaired(write_flat(tmp_path / "a.bin", joined(lists)), out) == lists
 
@@ -131,7 +120,7 @@ def test_joined_rows_that_are_padded_with_spaces(tmp_path, out, clean):
 
 
 def test_a_run_of_text_that_spans_windows_is_no_padding(tmp_path, out, oracle):
-    stream = joined(framed(oracle, "gpt2", [TEXTS[0], "He said" + " no" * 300 + " and left.", TEXTS[1]], E))
+    stream = joined(framed(oracle, "gpt2", [CLEAN_TEXTS[0], "He said" + " no" * 300 + " and left.", CLEAN_TEXTS[1]], E))
     windows = [stream[start : start + 32] for start in range(0, len(stream), 32)]
     assert repaired(write_rows(tmp_path / "a.parquet", windows), out, windows=True) == windows
 

@@ -10,6 +10,7 @@ import shardsmith
 from shardsmith.audit import verify
 from shardsmith.build import text_pipeline
 from tests.support import (
+    CLEAN_TEXTS,
     GPT2,
     GPT2_EOS,
     LLAMA3,
@@ -33,13 +34,7 @@ from tests.support.filler import MODELS, RUNS, write_faulty, write_litgpt
 
 E = GPT2_EOS
 B3, E3, P3 = LLAMA3_BOS, LLAMA3_EOS, LLAMA3_PAD
-TEXTS = prose(30)
 CODE = [block for block in inspect.getsource(textwrap).split("\n\n") if len(block) > 40 and "<" not in block]
-
-
-@pytest.fixture
-def clean(oracle):
-    return framed(oracle, "gpt2", TEXTS, E)
 
 
 @pytest.fixture
@@ -60,7 +55,7 @@ def one_tokenizer(monkeypatch):
 @pytest.mark.usefixtures("one_tokenizer")
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_repair_refuses_or_writes_exactly_the_documents_that_went_in(tmp_path, oracle, model):
-    pool, tokenizer = framed(oracle, model.name, TEXTS + CODE, model.eos, model.bos), MATERIAL / model.name
+    pool, tokenizer = framed(oracle, model.name, CLEAN_TEXTS + CODE, model.eos, model.bos), MATERIAL / model.name
     pool, written = [row for row in pool if len(row) > 8], 0
     for seed in range(60):
         seeded, folder = random.Random(seed), tmp_path / str(seed)
@@ -81,7 +76,7 @@ def test_repair_refuses_or_writes_exactly_the_documents_that_went_in(tmp_path, o
 @pytest.mark.usefixtures("one_tokenizer")
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_text_with_long_runs_of_one_token_is_accepted(tmp_path, oracle, model):
-    runs, others = (framed(oracle, model.name, texts, model.eos, model.bos) for texts in (RUNS, TEXTS + CODE))
+    runs, others = (framed(oracle, model.name, texts, model.eos, model.bos) for texts in (RUNS, CLEAN_TEXTS + CODE))
     tokenizer, seeded = MATERIAL / model.name, random.Random(0)
     writers = [
         lambda path, lists: write_flat(path, joined(lists), model.dtype),
@@ -105,7 +100,7 @@ def test_text_with_long_runs_of_one_token_is_accepted(tmp_path, oracle, model):
     [("gpt2", E, None, 0), ("gpt2", E, None, 220), ("mistral", 2, 1, 1), ("mistral", 2, 1, 0), ("smollm", 0, None, 9)],
 )
 def test_a_filled_tail_fails_and_is_dropped(tmp_path, out, oracle, name, eos, bos, filler):
-    lists = framed(oracle, name, TEXTS, eos, bos)
+    lists = framed(oracle, name, CLEAN_TEXTS, eos, bos)
     path = write_flat(tmp_path / "train.bin", joined(lists) + [filler] * 3_000_000)
     assert [(each.kind, each.document) for each in faults(path, MATERIAL / name)] == [("padding_unmasked", 29)]
     result = shardsmith.repair(path, out, MATERIAL / name)

@@ -1,4 +1,4 @@
-"""What the tests share: inputs to write, ways to run, and plain readers of an output."""
+"""Helpers that write inputs, run shardsmith, and read an output without shardsmith's own code."""
 
 import functools
 import json
@@ -36,6 +36,7 @@ def write(path, texts, group_rows=None, **columns):
 
 
 def cli(*arguments, **options):
+    """Run the command in a new process, and assert that it prints no traceback."""
     done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
     assert "Traceback" not in done.stderr, done.stderr
     return done
@@ -68,7 +69,7 @@ def contents(folder, pattern="**/*"):
 
 
 def edited(name, folder, file="tokenizer.json", edit=None, **changes):
-    """A copy of a real tokenizer with one file changed."""
+    """Copy a real tokenizer to `folder`, and change one of its JSON files."""
     if not folder.exists():
         shutil.copytree(MATERIAL / name, folder)
     content = json.loads((folder / file).read_text()) | changes
@@ -92,6 +93,7 @@ FOREIGN = ["Привет", "日本語の文章", "한국어", "مرحبا", "न
 
 
 def documents(count, words=WORDS + FOREIGN, seed=0, longest=60):
+    """Make distinct texts of up to `longest` words that are hard to tokenize."""
     seeded = random.Random(seed)
     return [
         seeded.choice(["", " ", "\n"]) + " ".join([f"n{number}", *seeded.choices(words, k=seeded.randint(1, longest))])
@@ -103,19 +105,24 @@ PROSE = ["the", "river", "runs", "past", "an", "old", "mill,", "and", "It's", "q
 
 
 def prose(count, seed=0, longest=60):
-    """Texts that every tokenizer and tool keeps as they are: Dolma, for one, strips their edges."""
+    """Make texts that no tokenizer or tool changes. They have no outer whitespace, which Dolma would strip."""
     return [f"{text.strip()} end" for text in documents(count, PROSE, seed, longest)]
+
+
+CLEAN_TEXTS = prose(30)
 
 
 @functools.cache
 def gpt2_words():
-    """The ids of whole words with a space before them. In any order, they are what GPT-2 gives for their text."""
+    """Return GPT-2's ids of whole words with a leading space. Any sequence of these ids survives a round trip."""
     vocabulary = json.loads((GPT2 / "tokenizer.json").read_text())["model"]["vocab"]
     return sorted(id for piece, id in vocabulary.items() if re.fullmatch("Ġ[a-z]{3,}", piece))
 
 
 def framed(oracle, name, texts, eos, bos=None):
-    return [[bos] * (bos is not None) + ids + [eos] for ids in oracle(name, texts)["ids"]]
+    """Return the oracle's ids for each text, between BOS and EOS."""
+    opening = [] if bos is None else [bos]
+    return [[*opening, *ids, eos] for ids in oracle(name, texts)["ids"]]
 
 
 def write_rows(path, input_ids, **columns):
@@ -171,14 +178,14 @@ def repairs(output):
 
 
 def repaired(path, out, tokenizer=GPT2, **options):
-    """The documents of a repair that must reject nothing and pass `verify --deep`."""
+    """Repair `path`, assert that no row is rejected and that `verify --deep` passes, and return the ids."""
     assert shardsmith.repair(path, out, tokenizer, **options).rejected == 0
     assert shardsmith.verify(out, deep=True).ok
     return ids(out)
 
 
 def faults(*arguments, **options):
-    """The findings of a verification that must fail."""
+    """Run `verify`, assert that it fails, and return its findings."""
     with pytest.raises(shardsmith.DataError) as caught:
         shardsmith.verify(*arguments, **options)
     return caught.value.result.findings

@@ -1,4 +1,7 @@
-"""Answer `[name, arguments, options]` on stdin with `shardsmith.NAME(...)`, under whichever tokenizers is first."""
+"""Serve shardsmith's API from another process, so that a test can give it another version of `tokenizers`.
+
+Each line of stdin is `[name, arguments, options]`. The answer is one line of JSON on stdout.
+"""
 
 import json
 import sys

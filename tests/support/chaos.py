@@ -19,7 +19,8 @@ def running(processes):
     found = []
     for process in processes:
         with suppress(psutil.Error):
-            found += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+            if process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
     return found
 
 
@@ -27,18 +28,19 @@ def actors(process):
     found = []
     for child in process.children(recursive=True):
         with suppress(psutil.Error):
-            found += [child] * ("MapWorker" in " ".join(child.cmdline()))
+            if "MapWorker" in " ".join(child.cmdline()):
+                found.append(child)
     return found
 
 
 def stored(s3, folder):
-    """Every file of an output, by its path there."""
+    """Return the bytes of every file of an output on S3, by relative path."""
     files = s3.fs.cat([path for path, info in s3.fs.find(folder, detail=True).items() if info["type"] == "file"])
     return {path.removeprefix(f"{folder}/"): data for path, data in files.items()}
 
 
 def _kill(victim, run, cluster, seeded):
-    """Whether there was one to kill."""
+    """Kill one victim of this kind. Return False if none is running."""
     if victim == "node":
         if not actors(cluster.process):
             return False
@@ -51,7 +53,10 @@ def _kill(victim, run, cluster, seeded):
 
 
 def storm(arguments, cluster, victims, seed, seconds, ready=lambda: True):
-    """Each kill comes up to `seconds` after `ready`. Gives the last result, the kills, and how each run ended."""
+    """Run until a run succeeds, and kill each victim up to `seconds` after `ready` returns True.
+
+    Return the last result, the count of each kind of kill, and the exit code of each run.
+    """
     seeded, waiting, kills, endings = random.Random(seed), list(victims), Counter(), []
     command = [*COMMAND, "run", *map(str, arguments), "--json", "--ray-address", cluster.address]
     while not endings or endings[-1] != 0:

@@ -130,7 +130,7 @@ def conversations(count, seed=0, pieces=PIECES):
 
 
 def write_chat(path, messages, column="messages", **columns):
-    """As JSON Lines or Parquet, by the path's suffix."""
+    """Write conversations as JSON Lines or Parquet, as the path's suffix says."""
     path.parent.mkdir(parents=True, exist_ok=True)
     columns = {column: messages, **columns}
     if path.suffix == ".jsonl":
@@ -149,7 +149,7 @@ def ids_and_masks(output):
 
 
 def trained_texts(trainers, tokenizer, output):
-    """For each row, what transformers' library decodes its trained spans to."""
+    """Decode the trained spans of each row with the oracle's `tokenizers`."""
     spans = [
         [list(span) for trained, span in itertools.groupby(row["labels"], lambda label: label != -100) if trained]
         for row in rows(output)

@@ -11,6 +11,8 @@ from tests.support import joined, write_datatrove, write_flat, write_llmc, write
 
 
 class Model(NamedTuple):
+    """A tokenizer's special ids, and the type in which its ids are stored."""
+
     name: str
     bos: int | None
     eos: int
@@ -64,7 +66,7 @@ def write_litdata(path, items):
 
 
 def unknown_headers(lists, dtype):
-    """Headers that no format of ours has, by name."""
+    """Return headers that belong to no supported format, by name."""
     lengths, width = np.array([len(ids) for ids in lists]), np.dtype(dtype).itemsize
     count, ends = int(lengths.sum()), np.cumsum([0, *lengths])
     described = json.dumps({"dtype": dtype, "tokens": count}).encode().ljust(64)

@@ -14,7 +14,7 @@ import psutil
 _METRICS_PORT = 8080
 UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 _NSENTER = ["nsenter", "--net", *(["--user", "--preserve-credentials"] if os.geteuid() else [])]
-# `ip link set lo up`, without iproute2. Then it holds the namespace open until its stdin closes.
+# This program does `ip link set lo up` without iproute2. It then holds the namespace open until its stdin closes.
 _HOLD = """
 import fcntl, socket, struct, sys
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -38,7 +38,7 @@ def wait_for(condition, seconds=180):
 
 
 class Head:
-    """`env` is a client's environment. The head has that and its own `variables`."""
+    """A running Ray head. `env` is the environment for a client, and the head also gets `variables`."""
 
     def __init__(self, folder: Path, **variables):
         self.folder = folder
@@ -89,7 +89,7 @@ class Head:
         return self._fetch(_METRICS_PORT, "/metrics")
 
     def descendants(self, word):
-        """Live processes of this cluster that have the word in their command line."""
+        """Return the live processes of this cluster that have the word in their command line."""
         found = []
         for process in self.process.children(recursive=True):
             with suppress(psutil.Error):

@@ -21,7 +21,7 @@ def adding(text, special=False, **rules):
 def merging(left, right, at=None):
     def edit(spec):
         model = spec["model"]
-        # Or a new added token would be numbered as the library likes.
+        # List the added tokens in the vocabulary, or the library would renumber them.
         model["vocab"] |= {token["content"]: token["id"] for token in spec["added_tokens"]}
         model["vocab"].setdefault(left + right, next_id(spec))
         merge = f"{left} {right}" if isinstance(model["merges"][0], str) else [left, right]
@@ -56,7 +56,7 @@ def splitting_digits(spec):
 
 
 def stored(output):
-    """Every row of an output in any format, with its provenance."""
+    """Return the data and provenance of an output in any format, for comparison with another output."""
     found = []
     for path in shard_paths(output):
         if path.suffix == ".parquet":

@@ -13,7 +13,7 @@ PER_PIECE = ("origin", "source", "row", "id", "piece", "starts_document", "ends_
 
 
 def stored_rows(output, split=None):
-    """The rows of any format as those of Parquet, each with its `shard`."""
+    """Read the rows of any format as Parquet rows, and add the name of the `shard` to each."""
     listed = manifest(output)
     found = []
     for shard in listed["shards"]:
@@ -52,7 +52,7 @@ def pieces(output, split=None):
 
 
 def unpacked(output, split=None, column="input_ids"):
-    """(origin, source, row) -> the document, put together from its pieces."""
+    """Join each document from its pieces. The keys are `(origin, source, row)`."""
     documents = defaultdict(list)
     for piece in sorted(pieces(output, split), key=lambda piece: piece["piece"]):
         documents[piece["origin"], piece["source"], piece["row"]] += piece[column]
@@ -60,7 +60,7 @@ def unpacked(output, split=None, column="input_ids"):
 
 
 def textbook_rows(lengths, capacity):
-    """How full each row is under best-fit-decreasing, in ascending order."""
+    """Pack with best-fit-decreasing, and return the number of tokens in each row, in ascending order."""
     items = [min(capacity, length - start) for length in lengths for start in range(0, length, capacity)]
     rows = []
     for item in sorted(items, reverse=True):

@@ -16,12 +16,13 @@ _session = {}
 
 
 def poisoned(env):
+    """Return an environment whose processes crash on the words in poison/sitecustomize.py."""
     folders = [str(HERE / "poison"), str(HERE.parents[1]), env.get("PYTHONPATH")]
     return env | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 class Cluster:
-    """`env` is for a client of `address`."""
+    """A running cluster. A client joins it at `address`, with the environment `env`."""
 
     def __init__(self, env=None):
         command = [sys.executable, "-c", "from tests.support.ray_cluster import serve; serve()"]
@@ -53,7 +54,7 @@ def replace_node(index):
 
 
 def hide_from_one_node(folder):
-    """The last node gets an empty disk of its own at this path."""
+    """Give the last node an empty disk of its own at this path. Return False if the system does not allow it."""
     new_mount_namespace = 0x20000
     if ctypes.CDLL(None).unshare(new_mount_namespace):
         return False

@@ -19,7 +19,7 @@ from tests.support import MATERIAL
 
 
 def keep_off_real_clouds():
-    """No test may reach a real cloud or cluster, whatever the developer's shell holds."""
+    """Replace the shell's AWS, Ray and fsspec variables, so that no test can reach a real cloud or cluster."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "FSSPEC_"))]:
         del os.environ[name]
     os.environ.update(
@@ -39,7 +39,7 @@ def free_ports(count):
 
 
 class S3Server:
-    """SeaweedFS where it is installed, else moto."""
+    """An S3 server for the length of a `with` block: SeaweedFS if it is installed, and otherwise moto."""
 
     def __init__(self, folder):
         self.checks_keys = bool(weed := shutil.which("weed"))
@@ -94,7 +94,7 @@ FAULTS = ["500", "slow_down", "cut_before", "cut_after", "cut_in_body"]
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`fault(method, path)` names what is to go wrong with a request: one of `FAULTS`, or None."""
+    """A proxy for an S3 server. `fault(method, path)` returns one of `FAULTS` to spoil a request, or None."""
 
     request_queue_size = 256
 

@@ -64,8 +64,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Web(http.server.ThreadingHTTPServer):
-    """`files` maps a path with its query, or `*`, to bytes. The paths in `healthy` are exempt from the `manner`.
+    """A web server for the length of a `with` block.
 
+    `files` maps a path with its query, or `*`, to bytes. The paths in `healthy` are exempt from the `manner`.
     The manner is healthy, silent, stalling (in mid-body), trickling (20 B/s) or slow (40 kB/s).
     """
 

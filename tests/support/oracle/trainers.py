@@ -43,7 +43,7 @@ def read_megatron(prefix, multimodal=False):
 
 
 def sample_megatron_blend(blend_file, seq_len, eos, samples):
-    """Each sample has seq_len + 1 ids: the inputs and the last label."""
+    """Draw samples from a blend. Each sample has seq_len + 1 ids: the inputs and the last label."""
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.utils import get_blend_from_list
@@ -73,7 +73,10 @@ def sample_megatron_blend(blend_file, seq_len, eos, samples):
 
 
 def write_megatron(prefix, documents, dtype, modes=None):
-    """`[]` is a document without sequences and `[[]]` one with an empty sequence. `modes` has one per sequence."""
+    """Write documents with Megatron's builder. `modes` holds one mode for each sequence.
+
+    `[]` is a document without sequences, and `[[]]` is a document with one empty sequence.
+    """
     import torch
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
@@ -108,7 +111,7 @@ def read_datatrove_documents(path, token_size):
 
 
 def check_datatrove(folder, tokenizer_json, eos, chunk_size=None):
-    """`eos` is the token's text. The tool takes every token to be two bytes wide."""
+    """Run datatrove's checker, which assumes 16-bit ids. `eos` is the token's text."""
     from datatrove.io import get_datafolder
     from datatrove.tools.check_dataset import check_dataset
 
@@ -210,7 +213,7 @@ def write_dolma(folder, texts, tokenizer, eos, bos=None, dtype="uint16", max_siz
 
 
 def apply_chat_template(tokenizer, conversations, template=None, tools=None, sanitize=False, **variables):
-    """Ids, and the assistant's mask if the template has markers. `sanitize` keeps special tokens as text."""
+    """Return the ids, and the assistant's mask if the template has markers. `sanitize` keeps special tokens as text."""
     from transformers import PreTrainedTokenizerFast
 
     loaded = PreTrainedTokenizerFast.from_pretrained(MATERIAL / tokenizer, local_files_only=True)
@@ -221,7 +224,7 @@ def apply_chat_template(tokenizer, conversations, template=None, tools=None, san
 
 
 def render_chat(template, messages, tools=None, with_spans=False, **variables):
-    """The text, or None if the template fails. `with_spans` adds the ranges of its `generation` markers."""
+    """Return the text, or None if the template fails. `with_spans` adds the ranges of its `generation` markers."""
     from datetime import datetime
     from unittest import mock
 
@@ -250,7 +253,7 @@ def collate_with_trl(folder, pad):
 
 
 def train_with_trl(folder, steps):
-    """The loss of each step, that of the validation split, and the ids, labels and positions that the model got."""
+    """Train a tiny model. Return each step's loss, the validation loss, and the inputs that the model got."""
     import torch
     from datasets import load_dataset
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
