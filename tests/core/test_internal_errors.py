@@ -88,7 +88,7 @@ def test_a_bug_in_preparing_a_shortcut_is_not_passed_over(run_on, monkeypatch):
 @pytest.mark.parametrize("command", ["verify", "show"])
 @pytest.mark.parametrize(
     ("target", "kind"),
-    [("tokenizer.tokenizers_backend._sentencepiece_decoder", KeyError), ("output.finished.decode", ValueError)],
+    [("tokenizer.tokenizers_backend._sentencepiece_decoder", KeyError), ("dataset.reader.decode", ValueError)],
 )
 def test_a_bug_in_opening_an_output_is_no_finding(target, kind, command, finished, monkeypatch):
     plant(monkeypatch, target, kind)

@@ -127,7 +127,7 @@ def test_two_packings_never_mix(source, tokens, packed, tmp_path, out):
 
 
 def test_a_changed_scratch_file_is_never_packed(tokens, packed, out, monkeypatch):
-    process = reduce_stage.Filling.process
+    process = reduce_stage.ReduceTask.process
 
     def after_damage(*arguments):
         for path in out.glob(".shardsmith-*"):
@@ -135,7 +135,7 @@ def test_a_changed_scratch_file_is_never_packed(tokens, packed, out, monkeypatch
         return process(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="was removed or changed"):
-        patch.setattr(reduce_stage.Filling, "process", after_damage)
+        patch.setattr(reduce_stage.ReduceTask, "process", after_damage)
         shardsmith.pack(tokens, out, workers=1, **OPTIONS)
     assert not list(out.glob(".shardsmith-*"))
     shardsmith.pack(tokens, out, **OPTIONS)
