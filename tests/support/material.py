@@ -43,7 +43,9 @@ def llama3(ranks, folder):
 def main(requirements, target):
     shutil.rmtree(target, ignore_errors=True)
     for name, repo in HUB.items():
-        shutil.copytree(snapshot_download(repo, allow_patterns=FILES), target / name)
+        # The cached snapshot may hold other files too, from the developer's own downloads.
+        snapshot = snapshot_download(repo, allow_patterns=FILES)
+        shutil.copytree(snapshot, target / name, ignore=lambda _, names: set(names) - set(FILES))
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "-d", name, "-r", requirements]
