@@ -58,6 +58,8 @@ class ShardStats:
 
 @dataclass(frozen=True)
 class Inspection(PipelineTask[ShardStats]):
+    """The task of `verify`: run the steps of `repair` on a unit, and report what they find without writing."""
+
     pipeline: Pipeline
     sample: int | None
     """The tokens to re-encode in each unit. None for all."""
@@ -134,7 +136,7 @@ def _enter(seen: ShardStats, entries: Entries) -> None:
 
 
 def _mark_filler_rows(seen: ShardStats, rows: Batch, entries: Entries) -> None:
-    """An empty document is its BOS and EOS. A longer row with no text is filler, which a trainer reads."""
+    """Report rows that have no text, but more ids than BOS and EOS. A trainer would read that filler."""
     if entries.rejects is None or not len(empty := entries.rejects.filter(pc.field("reason") == "empty")["row"]):
         return
     rows = unpack(rows.filter(np.isin(rows.rows["row"].to_numpy(), empty.to_numpy())), Ledger())

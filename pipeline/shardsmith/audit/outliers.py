@@ -47,7 +47,7 @@ def find_odd_openings(shards: Shards, encoder: Encoder, repair: str) -> Iterator
 
 
 def find_odd_layouts(shards: Shards, repair: str) -> Iterator[Finding]:
-    """The shards of a folder must agree, because most trainers are told one format and one width for all."""
+    """Find the folders whose shards differ in format or width, since most trainers take one of each for all."""
     folders: dict[tuple[str, str], dict[str, str]] = {}
     for unit, stats in shards:
         if (shard := unit.layout.binary) and shard.tokens:

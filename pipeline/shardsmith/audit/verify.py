@@ -164,7 +164,7 @@ def _has_other_template(manifest: ManifestHeader, encoder: Encoder, config: Veri
 
 
 def _compare(output: DatasetReader, encoder: Encoder, config: VerifyConfig, report: Verification) -> None:
-    """The shards are checked with the tokenizer that made them. Whether they suit another is `migrate`'s question."""
+    """Check whether the shards also suit another tokenizer than the one that made them, as `migrate` would."""
     config = attrs.evolve(config, tokenizer=config.tokenizer or str(output.folder / TOKENIZER))
     comparison = MigrationPlan(output, encoder, config).comparison()
     report.verdict, changes = comparison.verdict, "; ".join(comparison.changes)

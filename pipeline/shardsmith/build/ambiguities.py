@@ -1,4 +1,4 @@
-"""What token rows leave open, in words: `repair` stops on these, and `verify` reports them."""
+"""Describe what token rows leave ambiguous. `repair` stops on an ambiguity, and `verify` reports it."""
 
 from shardsmith.core.recipe import TokenRows
 from shardsmith.formats.base import ShardFault

@@ -70,7 +70,7 @@ def refuse_copies(files: list[InputFile], plan: Plan, wanted: ReadOptions) -> No
 
 
 def _refuse_merged(files: _Group, pending: set[str], wanted: ReadOptions) -> None:
-    """A file that is exactly as large as all the others together may have been merged from them."""
+    """Refuse a file that is as large as all the others together, if it starts with the rows of one of them."""
     present = sorted((file for file in files if not file.former_place), key=lambda file: file.stat.size)
     if len(present) < 3 or not pending or 2 * present[-1].stat.size != sum(file.stat.size for file in present):
         return
@@ -97,7 +97,7 @@ def _grouped(keyed: Iterable[tuple[Hashable, InputFile]]) -> list[_Group]:
 
 
 def _refuse_renamed(group: _Group, pending: set[str]) -> None:
-    """A file that is gone cannot be compared, so a strong sign has to do."""
+    """Refuse a new file that looks like a missing one. The rows cannot be compared, so the likeness must do."""
     gone = next((file for file in group if file.former_place), None)
     new = next((file for file in group if file.source in pending), None)
     if gone and new:

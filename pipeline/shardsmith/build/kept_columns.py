@@ -23,7 +23,7 @@ _LEAST_SAMPLE_BYTES = 1 << 20
 
 
 def kept_from_files(names: list[str], files: list[InputFile], output: Location) -> pa.Schema:
-    """Without `names`, keep the metadata that the outputs of shardsmith among the inputs have."""
+    """Return the schema of the named columns, or by default of the metadata in inputs that shardsmith wrote."""
     if not names:
         one_of_each_output = {posixpath.dirname(file.location.path): file for file in files if file.checksums}
         files = list(one_of_each_output.values())
@@ -32,7 +32,7 @@ def kept_from_files(names: list[str], files: list[InputFile], output: Location) 
 
 
 def kept_columns(names: list[str], read_schemas: Callable[[], Schemas], output: Location) -> pa.Schema:
-    """An output that has shards keeps its types, so only a first run reads the schemas of the inputs."""
+    """Return the schema of the kept columns. Only a first run reads the inputs' types, which the output then keeps."""
     # A document's id is stored anyway.
     names = [name for name in dict.fromkeys(names) if name.lower() != "id"]
     if not names:

@@ -1,4 +1,4 @@
-"""Whether a run's records may become a manifest, and the manifest that they make."""
+"""Decide whether a run's records may be committed, and build their manifest."""
 
 from collections.abc import Mapping
 

@@ -91,7 +91,7 @@ class Source:
     options: ReadOptions
 
     def units(self, file: InputFile) -> list[Unit]:
-        """A `DataError` gives the cause, and leaves naming the file to the caller."""
+        """Divide a file into units. A `DataError` gives only the cause, and the caller names the file."""
         if file.former_place:
             raise DataError("it is gone, and so are some of its shards", "Restore it, or drop it with --prune.")
         layout, parts = probe(file, self.options)
@@ -130,6 +130,8 @@ def read_options(recipe: Recipe, encoder: Encoder, text_column: str | None) -> R
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A source of batches, and the steps that are applied to each batch."""
+
     source: Source
     steps: Callable[[Unit], list[Step]]
     """Gives the steps for a unit, which depend on whether it holds text, conversations or token rows."""

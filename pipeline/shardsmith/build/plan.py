@@ -112,7 +112,7 @@ def displaced_sources(files: list[InputFile], committed: list[Input]) -> set[str
 
 
 def refuse_losses(displaced: set[str], gone: list[str], writer: DatasetWriter) -> None:
-    """A wrong glob or folder must not cost finished shards."""
+    """Refuse a run that would remove or replace finished shards, as a wrong glob or folder would."""
     if displaced:
         raise ConfigError(
             f"{writer.folder} holds the shards of other files named {some_of(sorted(displaced), 5)}. To add inputs, "

@@ -33,6 +33,8 @@ class Unreadable:
 
 @dataclass(frozen=True)
 class WriteTask(PipelineTask[Record | Unreadable]):
+    """Runs the pipeline on a unit, and publishes its shards and its record."""
+
     pipeline: Pipeline
     output: Location
     spec: ShardSpec

@@ -36,6 +36,8 @@ _EDGE_TOKENS = 256
 
 @dataclass(frozen=True)
 class TokenSource(Source):
+    """Reads rows that are already ids, and infers how each file was padded and cut."""
+
     encoder: Encoder
     """The tokenizer that says what the input's ids mean."""
     recipe: Recipe
@@ -126,7 +128,7 @@ class TokenSource(Source):
         return sum(each.tokens for each in reencode.find_differences(heads, self.encoder))
 
     def _refuse_header(self, batch: Batch) -> None:
-        """A header that is read as ids makes the first document, and no other, differ when it is encoded again."""
+        """Refuse an unknown header. Read as ids, it makes only the first document differ when encoded again."""
         if len(batch) < 2 or batch.firsts[0] == self.encoder.roles.bos or self.stated.noncanonical == "keep":
             return
         first = batch.sequence(0)
@@ -137,7 +139,7 @@ class TokenSource(Source):
             raise foreign.unknown_header("its first ids, unlike the later ones, are not what any text gives")
 
     def _refuse_footer(self, batch: Batch, unit: Unit) -> None:
-        """In a file that closes each document, only the last row can lack its EOS."""
+        """Refuse an unknown footer. Read as ids, it is a last row that lacks EOS and that no text gives."""
         shard, last = unit.layout.binary, len(batch) - 1
         if not (shard and shard.edges.may_have_footer) or self.stated.noncanonical == "keep":
             return

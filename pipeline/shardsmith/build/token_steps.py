@@ -20,7 +20,7 @@ from shardsmith.steps.token_columns import unpack
 
 
 def token_steps(source: TokenSource, unit: Unit, trusts_our_shards: bool = False) -> list[Step]:
-    """With `trusts_our_shards`, an output of shardsmith is taken to be free of filler, as its writer left it."""
+    """List the steps for token rows. With `trusts_our_shards`, shards of shardsmith are not searched for filler."""
     encoder, recipe, rules, is_chat = source.encoder, source.recipe, source.turn_rules, unit.file.is_chat
     roles, vocabulary = encoder.roles, encoder.vocabulary
     steps: list[Step] = [drop_unparsed, *filter_steps(recipe), unpack, partial(source.watch_lengths, unit=unit)]

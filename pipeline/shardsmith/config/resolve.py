@@ -1,4 +1,4 @@
-"""From flags, Python keywords and a YAML file to a checked config."""
+"""Turn flags, Python keywords and a YAML file into a checked config."""
 
 import re
 import sys

@@ -11,7 +11,7 @@ def digest(data: bytes) -> str:
 
 
 class Checksum:
-    """Of the pieces that were added so far."""
+    """The checksum of data that arrives in pieces."""
 
     def __init__(self) -> None:
         self._state = xxhash.xxh3_128()

@@ -96,13 +96,13 @@ def printable(text: str) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
-    """A sentence that suggests the nearest choice, with a leading space, or nothing."""
+    """Return a sentence that suggests the nearest choice, with a leading space, or an empty text."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=likeness)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def some_of(names: Iterable[str], most: int = 10) -> str:
-    """A list for a message, cut short when it is long."""
+    """Join names for a message, and cut a long list short."""
     items = list(names)
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return (", ".join(items[:most]) or "none") + more

@@ -73,6 +73,8 @@ class PackRecipe(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """The settings that decide the bytes of the shards. Shards of two recipes never share an output."""
+
     tokenizer: dict[str, str]
     """The library with its major version, and a digest of each part of the tokenizer."""
     bos_id: int | None
@@ -150,7 +152,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         return digest(msgspec.json.encode(_digested(self), order="sorted"))
 
     def differences(self, stored: "Recipe") -> list[str]:
-        """One phrase for each thing that this recipe does differently from a stored one."""
+        """Describe each way in which this recipe differs from a stored one."""
         now, was = self._flat(), stored._flat()
         parts_now, parts_was = now.pop("tokenizer"), was.pop("tokenizer")
         if parts_now.get("library") != parts_was.get("library"):

@@ -158,7 +158,7 @@ class SplitCounts(Struct):
 
 
 class Packing(Result, kw_only=True):
-    """Its `rows` are the documents of the inputs, and all of them are kept."""
+    """The result of `pack`. Its `rows` are the documents of the inputs, and all of them are kept."""
 
     origins: list[str]
     seed: int

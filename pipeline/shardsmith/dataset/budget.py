@@ -56,6 +56,8 @@ def _add_up(accounts: Iterable[Account]) -> Account:
 
 @dataclass(frozen=True)
 class Budget:
+    """The limit on rejected rows, beyond which a run fails."""
+
     rows: int
     share: float
     advice: str
@@ -109,7 +111,7 @@ class Budget:
 
 
 def _has_only_grown(now: Account, then: Account) -> bool:
-    """Whether a file may still hold all the rows that it had: it was touched, or rows were added to it."""
+    """Return whether a file may still hold all of its earlier rows, because it was only touched or appended to."""
     if now.counts.rows == then.counts.rows and now.tail != then.tail:
         return False
     return now.counts.kept >= then.counts.kept and now.counts.rejected >= then.counts.rejected

@@ -142,7 +142,7 @@ class DatasetReader:
         self.require(self.manifest.shard_files)
 
     def refuse_later_keys(self) -> None:
-        """A command that derives another output from this one would drop the keys of a later version."""
+        """Refuse an output with keys of a later version, which an output that is derived from it would lose."""
         for name, kind in (RECIPE_FILE, RecipeFile), (MANIFEST, Manifest):
             refuse_unknown_keys((self.folder / name).read() or b"", kind, self.folder / name)
 

@@ -70,7 +70,7 @@ class Shard(StoredFile, kw_only=True):
         return [self, *self.side_files]
 
     def stored_ids(self, recipe: Recipe) -> int:
-        """Its tokens and its padding."""
+        """Count the shard's tokens together with its padding."""
         return self.sequences * recipe.row_length if recipe.row_length else self.tokens
 
 
@@ -223,12 +223,12 @@ def length_histogram(lengths: Offsets) -> Offsets:
 
 
 def recorded(histogram: Offsets) -> list[int]:
-    """Without the zeros at its end."""
+    """Return a histogram as a record stores it, without trailing zeros."""
     return list(histogram[: histogram.nonzero()[0].max(initial=-1) + 1].tolist())
 
 
 def decode(data: bytes, kind: type[_Kind], where: Location) -> _Kind:
-    """Raises `ValueError` if the file is damaged."""
+    """Parse a versioned file. Raise `ValueError` if it is damaged."""
     if (version := msgspec.json.decode(data, type=Versioned).format_version) > FORMAT_VERSION:
         raise ConfigError(
             f"{where} has format version {version}, and this shardsmith knows {FORMAT_VERSION}. Upgrade shardsmith."
@@ -237,7 +237,7 @@ def decode(data: bytes, kind: type[_Kind], where: Location) -> _Kind:
 
 
 def refuse_unknown_keys(data: bytes, kind: type[Versioned], where: Location) -> None:
-    """A later version may add a key that changes what the shards mean, and rewriting the file would drop it."""
+    """Refuse a file with a key of a later version. The key may change what the shards mean, and a rewrite drops it."""
     try:
         msgspec.json.decode(data, type=_keys_only(kind))
     except msgspec.ValidationError as error:
@@ -263,17 +263,17 @@ def _keys_only(hint: Any) -> Any:
 
 
 def file_name(folder: str, source: str, first_row: int, hex_digest: str, suffix: str) -> str:
-    """The digest makes a name unique. The rest is for people, in characters that no glob or URL minds."""
+    """Name a stored file. The digest makes the name unique, and the rest is for people and safe in globs and URLs."""
     stem = DATA_SUFFIX.sub("", source)
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", stem)[-80:].strip("-_") or "input"
     return f"{folder}/{slug}-{first_row:010}-{hex_digest[:16]}{suffix}"
 
 
 def first_row_of(path: str) -> int:
-    """The one that `file_name` was given."""
+    """Return the `first_row` that `file_name` put into a path."""
     return int(_FIRST_ROW.findall(path)[-1])
 
 
 def is_ours(path: str) -> bool:
-    """Whether `file_name` made this name. Nothing else is ever removed."""
+    """Return whether `file_name` made this name. No other file is ever removed."""
     return _OURS.fullmatch(path) is not None

@@ -39,7 +39,7 @@ def bundle_pieces(records: Iterable[Record]) -> Iterator[bytes]:
 
 
 def bundled(lines: Iterator[bytes]) -> Iterator[Record]:
-    """The records of a bundle. It is only a copy, so whatever is damaged is passed over."""
+    """Yield the records of a bundle. A bundle is only a copy, so damaged records are skipped."""
     if next(lines, b"").rstrip() == _BUNDLE_HEAD:
         decode = msgspec.json.Decoder(Record).decode
         for line in lines:

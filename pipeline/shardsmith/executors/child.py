@@ -27,7 +27,7 @@ class Died(Exception):
 
 
 class Child:
-    """The parent's end of the connection. It runs `module` as a program, which must create a `Parent`."""
+    """The parent's end of the connection. It runs `module` as a program, which must create a `ParentConnection`."""
 
     def __init__(self, module: str) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
@@ -69,7 +69,7 @@ class Child:
         self._log.close()
 
 
-class Parent:
+class ParentConnection:
     """The child's end of the connection. When the parent hangs up or dies, it calls `clean_up` and exits."""
 
     def __init__(self, clean_up: Callable[[], None] = lambda: None) -> None:

@@ -24,7 +24,7 @@ from typing import Any, Generic
 
 from shardsmith.core.errors import StorageError, classify
 from shardsmith.core.process import tune_process
-from shardsmith.executors.child import Child, Died, Parent
+from shardsmith.executors.child import Child, Died, ParentConnection
 from shardsmith.executors.task import SERIAL, AnyUnit, Outcome, Rows, Task, Worker, WorkUnit
 
 _log = logging.getLogger(__name__)
@@ -172,7 +172,7 @@ class _TrialPassed(Exception):
 class _ChildWorker(Worker):
     """Tells the parent which rows it is working on. In a trial, it works only on the suspects, a slice at a time."""
 
-    parent: Parent
+    parent: ParentConnection
     suspects: range | None
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
@@ -203,7 +203,7 @@ def main() -> None:
     # When memory runs out, the kernel should take this process and not the one that watches it.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    parent = Parent()
+    parent = ParentConnection()
     try:
         task = pickle.loads(parent.receive())
         with task.limit_threads():

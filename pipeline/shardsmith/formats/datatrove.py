@@ -26,7 +26,7 @@ _METADATA_BYTES = 1 << 13
 _DTYPES = {"2": "uint16", "4": "uint32"}
 
 
-class _Writer(FlatWriter):
+class _DatatroveWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".ds", ".ds.loss")
 
@@ -75,7 +75,7 @@ FORMAT = Format(
     describe=_describe,
     index=_index,
     shuffles_chunks=True,
-    writer=_Writer,
+    writer=_DatatroveWriter,
     holds_mask=True,
     tokenizer_files={_METADATA: _metadata},
     guide=lambda output: Guide(

@@ -149,7 +149,7 @@ def find_structure(data: bytes, ids: Ids, size: int, lengths: Ids) -> str | None
 
 
 def _may_be_ids(text: bytes) -> bool:
-    """A run of one id or two can be printable. So can Mistral's single characters, whose high bytes spell p to z."""
+    """Return whether printable bytes may be ids: a run of one or two ids, or Mistral's single characters."""
     return len(set(text)) <= len(text) // 5 or max(min(text[::2]), min(text[1::2])) >= ord("p")
 
 

@@ -14,7 +14,7 @@ _KINDS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 _MAGICS = range(20240101, 20241232)
 
 
-class _Writer(FlatWriter):
+class _LlmcWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".bin")
         self.data.seek(_HEADER.size)
@@ -51,6 +51,6 @@ FORMAT = Format(
     describe=_describe,
     fills_files=True,
     eos_first=True,
-    writer=_Writer,
+    writer=_LlmcWriter,
     guide=lambda output: Guide(f"Give llm.c the pattern `{output.train_folder}/*.bin`."),
 )

@@ -34,7 +34,7 @@ _SEQUENCES_AT_ONCE = 1 << 22
 _CACHE = r"_indexmap_[^/]*\.npy$|Dataset_indices/|Dataset-(\w+-)?\w+_index\.npy$"
 
 
-class _Writer(FlatWriter):
+class _MegatronWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".bin")
 
@@ -172,7 +172,7 @@ FORMAT = Format(
     check_files=check_files,
     describe=_describe,
     index=_index,
-    writer=_Writer,
+    writer=_MegatronWriter,
     guide=megatron_blend.make_guide,
     trainer_files=(megatron_blend.BLEND, megatron_blend.SPLIT_BLEND),
     check_guide=megatron_blend.check_blends,

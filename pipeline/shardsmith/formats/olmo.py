@@ -18,7 +18,7 @@ _MASK = ".mask"
 _BLOCK_BYTES = 1 << 20
 
 
-class _Writer(FlatWriter):
+class _OlmoWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".npy", _MASK)
 
@@ -97,7 +97,7 @@ FORMAT = Format(
     describe=describe_saved_array,
     index=_index,
     index_is_seekable=False,
-    writer=_Writer,
+    writer=_OlmoWriter,
     holds_mask=True,
     holds_rows=True,
     guide=_guide,

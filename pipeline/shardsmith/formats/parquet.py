@@ -23,7 +23,7 @@ def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
     return provenance.table(batch, schema, **lists)
 
 
-class _Writer:
+class _ParquetWriter:
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         self._schema = provenance.table_schema(spec)
         self._held: list[pa.RecordBatch] = []
@@ -70,7 +70,7 @@ FORMAT = Format(
     "int32",
     "datasets",
     is_flat=False,
-    writer=_Writer,
+    writer=_ParquetWriter,
     holds_mask=True,
     holds_rows=True,
     guide=parquet_card.make_guide,

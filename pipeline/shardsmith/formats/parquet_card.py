@@ -164,7 +164,7 @@ def _resolve(pattern: str, folder: Location) -> list[str]:
 
 
 def _is_loaded(path: str, pattern: str) -> bool:
-    """`datasets` passes over other kinds of file, and over hidden files unless the pattern names them."""
+    """Return whether `datasets` loads a file. It skips other kinds, and hidden files that the pattern does not name."""
     is_hidden = "/." in f"/{path}" and "/." not in f"/{pattern}"
     return "parquet" in posixpath.basename(path).split(".")[1:] and not is_hidden
 

@@ -77,5 +77,5 @@ def padding_of(rows: pa.Table | pa.RecordBatch) -> Offsets:
 
 
 def packed_edges(count: int) -> pa.Array:
-    """A packed row is no document, so to the steps both of its edges are cuts."""
+    """Mark an edge of each packed row as a cut, since such a row is not a document."""
     return pa.repeat(False, count)

@@ -117,7 +117,7 @@ def _accepted(earlier: dict[str, tuple[list[Earlier], bool]]) -> dict[str, Accou
 def _inputs(
     old: DatasetReader, config: RunConfig, was_named: bool, output: Location, holds: bool
 ) -> tuple[list[InputFile], dict[str, tuple[list[Earlier], bool]], list[str], list[str]]:
-    """The old run's inputs; their old units; and the sources that have changed, and are missing."""
+    """Return the old run's input files, their old units, and the names of the changed and of the missing sources."""
     present = _present(old.manifest, config, was_named, output)
     if displaced := displaced_sources(list(present.values()), old.manifest.inputs):
         raise ConfigError(
@@ -153,7 +153,7 @@ def _inputs(
 
 
 def _present(old: Manifest, config: RunConfig, was_named: bool, output: Location) -> dict[str, InputFile]:
-    """Each input is listed alone, since a file's name among all inputs depends on which others are there."""
+    """Find the source files that still exist. Each input is listed alone, since other inputs affect a file's name."""
     places, earlier = config.inputs, old.asked.inputs
     if len(places) != len(earlier) and (len(places) > 1 or any(listed.prefix for listed in old.inputs)):
         raise ConfigError(

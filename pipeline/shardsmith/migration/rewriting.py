@@ -126,7 +126,7 @@ class MigrationSource(Source):
 
     @cached_property
     def _table(self) -> Ids | None:
-        """None if no stored id changes."""
+        """The new id for each old id, or None if no stored id changes."""
         table = self.judgement.change.id_map
         if self.old.recipe.dtype == self.new.recipe.dtype and ((table == np.arange(len(table))) | (table < 0)).all():
             return None
@@ -206,7 +206,7 @@ class MigrationSource(Source):
         ledger.carried["needs_source"] += missing
 
     def _stored(self, unit: EarlierUnit) -> Iterator[tuple[Batch, float]]:
-        """The old documents, and then an empty batch for the rejects that follow the last."""
+        """Yield the old documents, and then an empty batch for the rejects that follow the last document."""
         shards = unit.earlier.shards
         for number, file in enumerate(shards):
             for batch, share in stored_documents(file, self.old.recipe):

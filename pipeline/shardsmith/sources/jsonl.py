@@ -106,7 +106,7 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
 
 
 def _is_binary(first_line: str) -> bool:
-    """An archive of JSON Lines has lines that parse, but its headers would swallow the first row of each member."""
+    """Detect an archive. Its lines may parse, but its headers would swallow the first row of each member."""
     return "\0" in (first_line[:4] if first_line.lstrip().startswith("{") else first_line)
 
 
@@ -182,7 +182,7 @@ class _BadIds(Exception):
 
 
 def _tokens(row: dict[str, Any], ids: str) -> dict[str, Any]:
-    """A mask may first appear on any line. One number under its name is a class label, and no mask."""
+    """Read a line's ids and masks. A single number under a mask's name is a class label, and is ignored."""
     fields = {"input_ids": ids} | {name: name for name in PER_TOKEN if isinstance(row.get(name), list)}
     values: dict[str, Any] = {name: row[name] for name in (STARTS, ENDS) if isinstance(row.get(name), bool)}
     for name, field in fields.items():
@@ -213,7 +213,7 @@ def _fault(number: int, line: bytes, id: str | None, reason: str, detail: str) -
 
 
 def _unparsed(number: int, line: bytes, columns: Columns, reason: str, detail: str) -> _Row:
-    """A line that cannot be parsed may be many rows that lost their line breaks, or were overwritten."""
+    """Reject a line, and estimate how many rows it stands for, since line breaks may be lost or overwritten."""
     rows = _documents_in(line, columns)
     if not rows or b"\0" in line:
         rows = max(rows, 1 + len(line) // TYPICAL_ROW_BYTES)

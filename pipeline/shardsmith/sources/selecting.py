@@ -27,7 +27,7 @@ def rival_fault(column: str) -> tuple[str, str]:
 
 
 def select(table: pa.RecordBatch, columns: Columns) -> Iterator[pa.RecordBatch]:
-    """A dictionary can repeat one large text many times, so such a batch is decoded a piece at a time."""
+    """Yield the wanted columns. Dictionary columns are decoded in parts, as they can repeat a large text many times."""
     encoded = [table[name] for name in columns.all_names if has_dictionary(table[name].type)]
     row_bytes = sum(map(_decoded_bytes, encoded), np.zeros(len(table), np.int64))
     for piece in cut_by_size(table, row_bytes) if encoded and len(table) else [table]:

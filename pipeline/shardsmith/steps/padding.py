@@ -102,7 +102,7 @@ def _strip_before_eos(batch: Batch, roles: Roles, ledger: Ledger) -> Batch:
         return batch
     ledger.repaired(batch, "padding_stripped", padded)
     ledger.remark(batch, "padding_unmasked", padded)
-    return batch.keep_tokens(~batch.between(batch.lengths - closing - runs * padded, closing))
+    return batch.keep_tokens(~batch.between(batch.lengths - closing - np.where(padded, runs, 0), closing))
 
 
 def _tails(batch: Batch, roles: Roles, pad_spec: PadSpec | None, stated: TokenRows) -> Offsets:

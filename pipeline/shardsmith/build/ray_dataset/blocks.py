@@ -53,7 +53,7 @@ class _Held(AbstractFileSystem):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class Pipelines:
-    """Only a block shows whether a dataset holds conversations: asking for the schema would compute one twice."""
+    """Chooses the text or the chat pipeline for each block. Asking Ray for the schema would compute a block twice."""
 
     text: Pipeline
     chat: Chat | ConfigError | None

@@ -35,7 +35,7 @@ _NOT_GIVEN = ("source", "row", "id")
 
 
 class _About(msgspec.Struct):
-    """In the first of the rows that come of a block. Ray may cut those apart, and join them with others."""
+    """A block's summary. It travels in the block's first output row, since Ray may split and join blocks."""
 
     counts: Counts
     loss: Loss

@@ -108,7 +108,7 @@ class BatchRenderer:
         sources = offsets_of([len(part) for part in pool])[numbers[at]]
         sources += np.where(message >= 0, table.offsets[rows] + message, 0)
         data, ends = raw_bytes(pa.concat_arrays([table.contents[:0], *pool]).take(sources))
-        first = offsets_of(np.array([len(each.fragments) for each in traced])[groups] * done)
+        first = offsets_of(np.where(done, np.array([len(each.fragments) for each in traced])[groups], 0))
         texts = as_binary(data, np.append(ends[first[:-1][done]], ends[-1]))
 
         rows, at = _expand([each.turns for each in traced], groups, done)
@@ -170,6 +170,6 @@ def _number_keys(lists: list[list[Any]]) -> tuple[list[Any], Offsets]:
 def _expand(tables: list[NDArray[np.int64]], groups: Offsets, done: Flags) -> tuple[Offsets, Offsets]:
     """Give each `done` row one item for each line of its group's table. Return each item's row and overall line."""
     starts = offsets_of([len(table) for table in tables])
-    counts = np.diff(starts)[groups] * done
+    counts = np.where(done, np.diff(starts)[groups], 0)
     rows = np.repeat(np.arange(len(groups)), counts)
     return rows, np.arange(len(rows)) + (starts[groups] - offsets_of(counts)[:-1])[rows]

@@ -14,7 +14,7 @@ import psutil
 
 from shardsmith.core.errors import StorageError, classify, passed_through
 from shardsmith.core.process import tune_process
-from shardsmith.executors.child import Parent
+from shardsmith.executors.child import ParentConnection
 from shardsmith.executors.ray import session
 from shardsmith.executors.ray.actor_pool import map_on_actors
 
@@ -27,7 +27,7 @@ def main() -> None:
     short = len(tempfile.gettempdir()) + len("/ray-12345678") <= _LONGEST_FOLDER
     folder = tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp")
     private = threading.Event()
-    parent = Parent(lambda: _clean_up(folder, private.is_set()))
+    parent = ParentConnection(lambda: _clean_up(folder, private.is_set()))
     address, cpus = parent.receive()
     try:
         if address:

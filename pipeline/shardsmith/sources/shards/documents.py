@@ -116,7 +116,7 @@ def _by_delimiter(
 
 
 def _refuse_full_rows(ids: Ids, token: int, grid: Grid, options: ReadOptions) -> None:
-    """In a file of padded rows, a row with no EOS was either cut short or goes on in the next row."""
+    """Refuse a padded file's row that has no EOS, since it was either cut short or continues in the next row."""
     starts = np.arange(grid.length - token % grid.length, len(ids), grid.length)
     full = (ids[starts - 1] != options.eos) & (ids[starts - 1] != grid.pad)
     if options.bos is not None and options.bos in ids:

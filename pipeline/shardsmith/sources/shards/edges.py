@@ -112,7 +112,7 @@ def _find_grid(flat: Flat, options: ReadOptions) -> Grid | None:
 
 
 def _opens_with_bos(sample: Ids, options: ReadOptions) -> bool:
-    """A stream that has only BOS may still hold an EOS now and then: as filler, or where a text spelled one."""
+    """Return whether BOS delimits the documents. Such a stream may still hold a few EOS, as filler or from text."""
     if options.bos in (None, options.eos):
         return False
     ends = len(_run_starts(sample, options.eos))
@@ -244,7 +244,7 @@ def _refuse_counts(flat: Flat, edges: Edges, tail: Ids, options: ReadOptions) ->
 
 
 def _counts_documents(flat: Flat, count: int, start: int, end: int, eos: int) -> bool:
-    """Whether so many documents end between these two tokens. Reading stops as soon as there are more."""
+    """Return whether exactly `count` documents end between two tokens. Reading stops as soon as there are more."""
     found = 0
     for token in range(start, end, _LONGEST_READ):
         # The pieces overlap by one id, so that each EOS is seen with the id before it.

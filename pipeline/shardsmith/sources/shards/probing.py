@@ -107,7 +107,7 @@ def probe(files: Files, options: ReadOptions) -> tuple[Binary, list[Part]]:
 
 
 def _refuse_labels(ids: Ids, options: ReadOptions) -> None:
-    """A file of labels under any name has runs of -100. Its other rows would pass for documents."""
+    """Refuse a file of labels, which shows in its runs of -100. Its other rows would pass for documents."""
     ignored = np.array(IGNORED_LABEL).astype(ids.dtype)
     if ids.itemsize > 1 and not 0 <= int(ignored) < options.size and np.count_nonzero(ids == ignored) >= _FEWEST_LABELS:
         raise ShardFault(
