@@ -50,11 +50,11 @@ def test_framing_gives_one_bos_and_one_eos_and_is_idempotent(lists, bos):
         if body:
             expected.append([bos] * (bos is not None) + body + [EOS])
     ledger, again = Ledger(), Ledger()
-    framed = tokens.frame(batch_of(lists), bos, EOS, ledger)
+    framed = tokens.add_bos_eos(batch_of(lists), bos, EOS, ledger)
     assert lists_of(framed) == expected
     assert framed.mask[np.isin(framed.ids, [3, 4])].tolist() == [id == 4 for ids in expected for id in ids if id > 2]
     assert len(expected) + ledger.rejects.total() == len(lists)
-    assert lists_of(tokens.frame(framed, bos, EOS, again)) == expected
+    assert lists_of(tokens.add_bos_eos(framed, bos, EOS, again)) == expected
     assert not again.settle().repairs
 
 
@@ -77,7 +77,7 @@ def test_spelling_is_joining(pieces, lists, step):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(vocabulary, "_STEP", step)
         batch = batch_of(lists)
-        spelled = vocabulary.Vocabulary(dict(enumerate(pieces))).spell(batch.ids, batch.offsets)
+        spelled = vocabulary.Vocabulary(dict(enumerate(pieces))).decode_bytes(batch.ids, batch.offsets)
     assert spelled.to_pylist() == [b"".join(pieces[id] for id in ids) for ids in lists]
 
 
