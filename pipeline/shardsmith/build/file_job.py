@@ -23,14 +23,13 @@ from shardsmith.config.commands import RepairConfig, WriteConfig
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.recipe import Recipe
 from shardsmith.core.results import Result, total
-from shardsmith.dataset import card
 from shardsmith.dataset.budget import Account
 from shardsmith.dataset.catalog import explain_scratch_errors
 from shardsmith.dataset.schema import RECIPE_FILE, Manifest, Parent, Record, UserOverrides
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.executors.selection import Executors
 from shardsmith.formats import FORMATS
-from shardsmith.formats.base import Output, ShardSpec
+from shardsmith.formats.base import ShardSpec
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.splits import held_out_sources
 from shardsmith.storage import Location
@@ -77,6 +76,7 @@ class FileJob(Job):
         if not self.config.dry_run:
             run_job(self)
             self.result.complete = True
+            self.result.notes += self.writer.notes
         else:
             has_work = self.plan()
             self.result.estimate = estimate(self.task, self._plan.units)
@@ -145,7 +145,6 @@ class FileJob(Job):
         notes = [f"{heading}: {some_of(names, 3)}" for heading, names in lists.items() if names]
         if unused := sorted({name for unit in plan.units for name in unit.layout.columns.unused}):
             notes.append(f"Columns that the output does not have: {some_of(unused, 20)}")
-        notes += card.notes(Output(self.writer.folder, self.task.spec, []))
         if self.config.split is None and 0 < len(held_out := held_out_sources(self.files)) < len(self.files):
             notes.append(f"These look held out, and --split train would leave them out: {some_of(held_out, 3)}")
         return Result(

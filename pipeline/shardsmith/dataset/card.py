@@ -21,13 +21,8 @@ def as_output(manifest: Manifest, folder: Location, has_id: bool) -> Output:
     return Output(folder, ShardSpec(manifest.recipe, manifest.tokenizer, manifest.masked, has_id), manifest.shards)
 
 
-def notes(output: Output) -> list[str]:
-    """Return what the summary of a command should say about using this output."""
-    return list(FORMATS[output.spec.recipe.format].guide(output).notes)
-
-
-def guides(manifest: Manifest, folder: Location, has_id: bool) -> dict[str, bytes]:
-    """Return the content of the card and of the trainer's files, by their paths."""
+def guides(manifest: Manifest, folder: Location, has_id: bool) -> tuple[dict[str, bytes], list[str]]:
+    """Return the content of the card and of the trainer's files by their paths, and the notes for the summary."""
     counts, recipe, output = manifest.counts, manifest.recipe, as_output(manifest, folder, has_id)
     guide = FORMATS[recipe.format].guide(output)
     lines = ["# Token shards", ""]
@@ -44,4 +39,4 @@ def guides(manifest: Manifest, folder: Location, has_id: bool) -> dict[str, byte
         lines.append(f"They are packed into rows of {recipe.seq_len:,} tokens. {guide.packed_usage}")
     lines.append("`manifest.json` holds the recipe and the checksums, and `tokenizer/` the tokenizer.")
     lines.append("Each run writes this file anew.\n")
-    return {CARD: (guide.front_matter + "\n".join(lines)).encode(), **guide.files}
+    return {CARD: (guide.front_matter + "\n".join(lines)).encode(), **guide.files}, list(guide.notes)

@@ -79,6 +79,8 @@ class DatasetWriter:
         self._manifest_sum = None if manifest is None else checksum([manifest])
         self.was_cut_short = self._files.holds(SCRATCH_PREFIX)
         """Whether a run has died here since the last commit, or is still at work."""
+        self.notes: list[str] = []
+        """What a user must know to train on the output, once it is committed."""
         self.has_manifest = manifest is not None
         self.has_shards = self._files.holds("shards/")
 
@@ -264,7 +266,8 @@ class DatasetWriter:
         lost, strays, has_id = self._match(records)
         if lost or strays or self._stale(tokenizer_files):
             return False
-        return not self._outdated(card.guides(manifest, self.folder, has_id=has_id))
+        guides, self.notes = card.guides(manifest, self.folder, has_id)
+        return not self._outdated(guides)
 
     def commit(self, manifest: Manifest, records: Iterable[Record]) -> None:
         """Make the output complete, and only then remove what the new manifest no longer lists.
@@ -290,11 +293,11 @@ class DatasetWriter:
 
             pending = self._pending_files(manifest)
             replaced = [path for path in strays if path.startswith("shards/")]
-            guides = card.guides(manifest, self.folder, has_id=has_id)
+            guides, self.notes = card.guides(manifest, self.folder, has_id)
             if pending and replaced:
                 # The old shards must leave `shards/` before the new ones enter, and a manifest must be valid all along.
                 interim = msgspec.structs.replace(manifest, shards=list(map(self.located, manifest.shards)))
-                write(card.guides(interim, self.folder, has_id=has_id))
+                write(card.guides(interim, self.folder, has_id)[0])
                 write({MANIFEST: manifest_pieces(interim)})
                 self._remove(replaced, check)
                 strays, last = [path for path in strays if not path.startswith("shards/")], None

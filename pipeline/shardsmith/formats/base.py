@@ -1,5 +1,6 @@
 """What a shard format consists of, and the values that its functions take and return."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple, Protocol
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardsmith.config.options import Dtype, Split
 from shardsmith.core.batch import Batch
-from shardsmith.core.errors import ConfigError, DataError
+from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.recipe import Recipe
 from shardsmith.storage import Location, Stat
 
@@ -163,6 +164,17 @@ class Guide(NamedTuple):
 
 Faults = list[tuple[str, ShardFault]]
 """Faults, each with the path of its file."""
+
+
+def compare_listing(listed: Sequence[str], shards: Sequence[ListedShard]) -> str:
+    """Say how a trainer's list of paths differs from these shards, apart from its order, or return ""."""
+    paths, times = [shard.path for shard in shards], Counter(listed)
+    differences = {
+        "omits": [path for path in paths if path not in times],
+        "repeats": [path for path in paths if times[path] > 1],
+        "adds": sorted(times.keys() - set(paths)),
+    }
+    return " and ".join(f"{verb} {some_of(wrong, 2)}" for verb, wrong in differences.items() if wrong)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ fault only if Megatron would find other files there.
 import json
 import math
 import os
-from collections import Counter
 from itertools import chain
 from typing import Any
 
@@ -16,7 +15,7 @@ import msgspec
 from shardsmith.core.digests import checksum
 from shardsmith.core.errors import ShardsmithError, redact, some_of
 from shardsmith.formats import provenance
-from shardsmith.formats.base import Faults, Guide, ListedShard, Output, ShardFault
+from shardsmith.formats.base import Faults, Guide, ListedShard, Output, ShardFault, compare_listing
 from shardsmith.storage import Location, for_each
 
 BLEND = "blend.txt"
@@ -96,14 +95,8 @@ def _match(words: list[str], shards: list[ListedShard], split: str) -> list[tupl
             matched.append((f"{prefix}.bin".removesuffix(shard.path), shard))
         else:
             foreign.append(redact(prefix))
-    times = Counter(shard.path for _, shard in matched)
-    differences = {
-        "omits": [shard.path for shard in shards if not times[shard.path]],
-        "repeats": [path for path, count in times.items() if count > 1],
-        "adds": foreign,
-    }
-    if phrases := [f"{verb} {some_of(wrong, 2)}" for verb, wrong in differences.items() if wrong]:
-        raise _wrong(f"the {split} blend {' and '.join(phrases)}")
+    if differences := compare_listing([shard.path for _, shard in matched] + foreign, shards):
+        raise _wrong(f"the {split} blend {differences}")
     # Without weights, Megatron weights each shard by its length. With weights, only their ratios matter.
     if weights:
         per_token = [weight / shard.tokens for weight, (_, shard) in zip(weights, matched, strict=True)]

@@ -7,7 +7,6 @@ a licence, further configs, and a glob that matches the right shards are no faul
 import json
 import posixpath
 import re
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from fsspec.utils import glob_translate
 from shardsmith.core.errors import some_of
 from shardsmith.core.metadata import to_features
 from shardsmith.formats import provenance
-from shardsmith.formats.base import Faults, Guide, ListedShard, Output, ShardFault
+from shardsmith.formats.base import Faults, Guide, ListedShard, Output, ShardFault, compare_listing
 from shardsmith.storage import Location
 
 _CARD = "README.md"
@@ -174,15 +173,9 @@ def _check_splits(found: dict[str, list[str]], info: _Info, output: Output) -> N
     if found.keys() != expected.keys():
         raise _WrongCard(f"the card has the splits {some_of(found)}, and the manifest has {some_of(expected)}")
     for name, shards in expected.items():
-        paths, times = [shard.path for shard in shards], Counter(found[name])
-        differences = {
-            "omits": [path for path in paths if path not in times],
-            "repeats": [path for path in paths if times[path] > 1],
-            "adds": sorted(times.keys() - set(paths)),
-        }
-        if words := [f"{verb} {some_of(wrong, 2)}" for verb, wrong in differences.items() if wrong]:
-            raise _WrongCard(f"the card's {name} split {' and '.join(words)}")
-        if found[name] != paths:
+        if differences := compare_listing(found[name], shards):
+            raise _WrongCard(f"the card's {name} split {differences}")
+        if found[name] != [shard.path for shard in shards]:
             raise _WrongCard(f"the card's {name} split lists its shards in another order")
     rows = {name: sum(shard.sequences for shard in shards) for name, shards in expected.items()}
     if info.splits and {split.name: split.num_examples for split in info.splits} != rows:

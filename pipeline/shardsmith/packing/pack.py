@@ -13,7 +13,6 @@ from shardsmith.config.commands import PackConfig
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, ShardsmithError, StorageError
 from shardsmith.core.results import Packing, SplitCounts, total
 from shardsmith.core.tokenizer_files import DIGESTS
-from shardsmith.dataset import card
 from shardsmith.dataset.catalog import explain_scratch_errors
 from shardsmith.dataset.schema import (
     CARD,
@@ -45,7 +44,9 @@ def pack(config: PackConfig) -> Packing:
     _refuse_other_shuffle(output, packable.packing.shuffle_version)
     job = _PackJob(packable, output, config)
     run_job(job)
-    return _result(packable, output, job.records, job.written, job.executor, started)
+    result = _result(packable, output, job.records, job.written, job.executor, started)
+    result.notes += job.writer.notes
+    return result
 
 
 def _refuse_other_shuffle(output: Location, version: int) -> None:
@@ -218,7 +219,6 @@ def _result(
         )
     if packing.val_fraction and not splits["val"].documents:
         notes.append("No document was held out, so there is no validation shard. Raise --val-fraction.")
-    notes += card.notes(card.as_output(manifest, output, has_id=False))
     return Packing(
         **msgspec.structs.asdict(manifest.counts),
         output=str(output),

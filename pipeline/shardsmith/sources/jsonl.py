@@ -18,10 +18,9 @@ from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import TYPICAL_ROW_BYTES
 from shardsmith.sources.columns import MEDIA_NAMES, TEXT_NAMES, Columns, choose_columns, no_columns
-from shardsmith.sources.jsonl_chat import conversation_json, plain_conversations
+from shardsmith.sources.jsonl_columns import conversation_json, plain_conversations, plain_documents
 from shardsmith.sources.jsonl_lines import Lines, as_str, as_text, batches, parse
 from shardsmith.sources.jsonl_metadata import infer_schema, with_metadata
-from shardsmith.sources.jsonl_text import plain_documents
 from shardsmith.sources.layout import Part, ReadOptions, Rows
 from shardsmith.sources.selecting import media_fault, rival_fault
 

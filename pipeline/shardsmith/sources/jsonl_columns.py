@@ -1,4 +1,4 @@
-"""Conversations in JSON Lines. Plain ones go straight to the columns that Parquet would give."""
+"""Turn lines of JSON into the columns that a table would give. Plain documents and conversations have fast routes."""
 
 import functools
 import itertools
@@ -7,11 +7,37 @@ from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+import pyarrow.json
 
-from shardsmith.core.batch import offsets_of
+from shardsmith.core.batch import offsets_of, raw_bytes
 from shardsmith.sources.columns import OPTIONAL_PARTS, PAIR, Columns
 from shardsmith.sources.selecting import PROMPT_SEPARATOR
+
+
+def plain_documents(lines: pa.LargeBinaryArray, text: str, id: str) -> pa.Table | None:
+    """Return the columns `text` and `id`, or None unless every line is one strict JSON object with a text."""
+    data, offsets = raw_bytes(lines)
+    # Arrow takes no notice of line ends. But inside an object `}` is never followed by `{`, so each of these
+    # lines holds whole objects; and if there are as many objects as lines, each holds one.
+    if text == id or np.any(data[offsets[:-1]] != ord("{")) or np.any(data[offsets[1:] - 2] != ord("}")):
+        return None
+    # Arrow reads ahead in a thread of its own, which could not let go of Python's memory while Python exits.
+    owned = pa.allocate_buffer(len(data))
+    np.frombuffer(owned, np.uint8)[:] = data
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data))
+    for id_type in pa.string(), pa.int64():
+        schema = pa.schema({text: pa.large_string(), id: id_type})
+        parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+        try:
+            rows = pyarrow.json.read_json(pa.BufferReader(owned), reading, parsing)
+        except pa.ArrowInvalid:
+            continue
+        if len(rows) == len(lines) and not rows[text].null_count:
+            return pa.table({"text": rows[text].cast(pa.large_binary()), "id": rows[id].cast(pa.string())})
+        break
+    return None
 
 
 def conversation_json(row: dict[str, Any], columns: Columns) -> bytes:
