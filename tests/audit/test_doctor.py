@@ -10,6 +10,7 @@ def found(tokenizer, **options):
     return {finding.kind: finding for finding in shardsmith.doctor(tokenizer, **options).findings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes", "kinds"),
     [
@@ -76,6 +77,7 @@ def test_another_models_config(tmp_path):
     assert (result.ok, result.embedding_rows, errors) == (False, 50304, ["model_eos_differs", "model_pad_differs"])
 
 
+@pytest.mark.slow
 def test_a_token_cannot_steer_the_terminal(tmp_path):
     folder = edited("gpt2", tmp_path / "a", "tokenizer_config.json", pad_token="\x1b[2J")
     assert "\x1b" not in cli("doctor", folder).stdout

@@ -68,6 +68,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", WAYS)
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_document_that_its_origin_lost_is_a_finding(corpus, out, how, loss):
@@ -83,6 +84,7 @@ def test_a_document_that_its_origin_lost_is_a_finding(corpus, out, how, loss):
         assert finding.cause.endswith(", row 7")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", WAYS)
 def test_an_origin_that_has_only_grown_or_moved_is_fine(corpus, out, tmp_path, how):
     derive(how, corpus.tokens, out)
@@ -257,6 +259,7 @@ def test_inputs_that_hold_the_same_documents_are_refused(golden, tmp_path, out, 
     assert refused([other, corpus.tokens], out).startswith(f"{other} and {corpus.tokens} hold the same documents")
 
 
+@pytest.mark.slow
 def test_the_option_packs_duplicates(golden, out):
     inputs = [golden / "outputs/parquet", golden / "outputs/converted"]
     done = cli("pack", *inputs, "-o", out)

@@ -193,6 +193,7 @@ def test_an_output_with_a_space_in_its_path_passes(golden, tmp_path):
     assert shardsmith.verify(tmp_path / "my out").notes == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "stray"),
     [
@@ -313,6 +314,7 @@ def test_the_digests_cover_the_other_files_of_the_tokenizer(golden, out):
     assert shardsmith.verify(out).ok
 
 
+@pytest.mark.slow
 def test_the_fast_form_of_a_tiktoken_encoding_is_checked(tmp_path, out, monkeypatch):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(MATERIAL / "tiktoken"))
     shardsmith.run(write(tmp_path / "in.parquet", prose(3)), out, "tiktoken:cl100k_base")

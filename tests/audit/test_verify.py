@@ -74,6 +74,7 @@ def vouch_for(output, path):
     edit_manifest(output, lambda m: next(s for s in m["shards"] if s["path"].endswith(path.name)).update(stored))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"pad_to": 16}, {"format": "llmc"}, {"bos": True}, {"pad": "!", "pad_to": 9}])
 def test_our_output_passes_wherever_it_is_and_nothing_is_written(ours, out, tmp_path, options):
     ours(**options)
@@ -88,6 +89,7 @@ def test_our_output_passes_wherever_it_is_and_nothing_is_written(ours, out, tmp_
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["parquet", "megatron", "datatrove", "olmo", "llmc"])
 def test_a_flipped_bit_in_any_file_is_named(ours, out, name):
     ours(format=name)
@@ -102,6 +104,7 @@ def test_a_flipped_bit_in_any_file_is_named(ours, out, name):
         path.write_bytes(whole)
 
 
+@pytest.mark.slow
 def test_missing_cut_and_stray_shards_are_named_and_a_rerun_mends_them(ours, out):
     first, second, third = ours(format="megatron")
     first.with_suffix(".idx").unlink()
@@ -236,6 +239,7 @@ def test_each_fault_names_its_document_and_the_printed_command_mends_it(tmp_path
     assert (report.documents, report.formats) == (59, ["megatron"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ids", "columns", "expected"),
     [

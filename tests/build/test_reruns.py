@@ -61,6 +61,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_commit_may_stop_after_any_step(tmp_path, monkeypatch):
     def stop_after(steps, method):
         def counted(*arguments, **options):

@@ -62,6 +62,7 @@ def odd_texts(folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [("smollm", {}), ("mistral", {"format": "megatron"}), ("gpt2", {"pad_to": 32}), ("t5", {"max_length": 20})],
@@ -86,6 +87,7 @@ def test_each_document_and_reject_keeps_its_own_file_and_row(tmp_path, out, orac
     assert [(row["source"], row["row"]) for row in rejects(out)] == [(f"{n:02}.parquet", n % 4) for n in range(FILES)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_token_rows_give_what_they_give_alone(tmp_path, seed):
     seeded, source = random.Random(seed), tmp_path / "in"

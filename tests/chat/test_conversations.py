@@ -100,6 +100,7 @@ def test_smollms_own_template_ends_in_eos_and_a_newline(chat, out, trainers):
     assert result.trained_tokens == sum(sum(row["mask"]) for row in ids_and_masks(out))
 
 
+@pytest.mark.slow
 def test_a_template_that_writes_bos_gets_one(chat, out, styles):
     llama = styles["llama"][0]
     chat([talk("Hi", "Yo")], llama)
@@ -319,6 +320,7 @@ def test_turns_with_no_users_turn_before_them(chat, out):
     assert shardsmith.verify(out).conversations == 2
 
 
+@pytest.mark.slow
 def test_tiktoken(chat, out):
     special = {"<|im_start|>": 100264, END: 100265}
     given = conversations(30)

@@ -121,12 +121,14 @@ def test_a_document_that_quotes_a_header_is_no_conversation(tmp_path, out, oracl
     }
 
 
+@pytest.mark.slow
 def test_doctor_marks_the_trained_tokens():
     sample = shardsmith.doctor(SMOL).sample
     assert [text for text, trained in sample if trained] == ["Hello.<|im_end|>", "4<|im_end|>"]
     assert "⟦4<|im_end|>⟧" in cli("doctor", SMOL).stdout
 
 
+@pytest.mark.slow
 def test_doctor_says_when_generation_does_not_stop_on_the_end_of_a_turn(tmp_path):
     folder = llama_instruct(tmp_path / "llama")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 128001}))

@@ -45,6 +45,7 @@ ENDLESS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endless", ENDLESS)
 def test_an_endless_template_reaches_a_limit_in_little_memory(endless):
     tracemalloc.start()
@@ -63,6 +64,7 @@ def test_an_endless_template_stops_the_run_before_any_work(tmp_path, out):
     assert not out.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", ["'loop' in messages[0].content", "messages | length > 8"])
 def test_a_template_that_is_endless_on_some_rows_stops_at_the_first(tmp_path, out, condition):
     source = write_chat(tmp_path / "in.jsonl", [talk("a", "b"), *[talk("loop", *"bcdefghij")] * 5000])

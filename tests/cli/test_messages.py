@@ -60,6 +60,7 @@ def test_json_has_the_promised_keys(source, out):
     assert expected.items() <= cli_json(source, "-o", out, "-t", GPT2).items()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(slow_corpus, out):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
@@ -82,6 +83,7 @@ def test_file_names_do_not_steer_the_terminal(tmp_path, out):
     assert "\x1b" not in stderr
 
 
+@pytest.mark.slow
 def test_a_dry_run_estimates_and_writes_nothing(slow_corpus, out):
     plan = cli_json(slow_corpus, "-o", out, "-t", GPT2, "--dry-run")["estimate"]
     assert not out.exists()
@@ -120,6 +122,7 @@ def assert_one_message(done, code, message):
     assert message in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -194,6 +197,7 @@ def test_an_unknown_hub_id_is_the_calls_fault_and_a_dead_hub_is_not(source, out,
         assert_one_message(cli("run", source, "-o", out, "-t", "nobody/nothing", env=env), code, message)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_an_interrupted_run_resumes_to_the_same_bytes(slow_corpus, out, tmp_path, number, code):
     options = ["-t", MATERIAL / "t5", "--max-unknown-share", "1", "--shard-bytes", "400000"]

@@ -70,6 +70,7 @@ def test_a_storage_option_stays_text(text):
     assert parsed("--input-storage-options", text) == text
 
 
+@pytest.mark.slow
 def test_a_budget_of_0_is_false_in_a_template(tmp_path):
     source = tmp_path / "in.jsonl"
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]

@@ -120,6 +120,7 @@ def test_an_impossible_path_is_no_bug(path, out):
         shardsmith.run(path, out, GPT2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["run", "repair", "verify", "doctor", "migrate", "pack", "show", "report"])
 def test_every_command_exits_4(command, source, finished, tmp_path, out):
     arguments = {
@@ -145,11 +146,13 @@ def test_json_and_logs_hold_the_traceback_without_credentials(source, tmp_path, 
     assert "HUSH" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["commands.summary:_join", "core.progress:naturalsize"])
 def test_a_bug_in_the_summary_or_in_a_background_thread(target, source, tmp_path, out):
     assert_bug(call(injected(tmp_path, target, BUG), "run", source, "-o", out, "-t", GPT2))
 
 
+@pytest.mark.slow
 def test_a_bug_in_a_helper_process(source, tmp_path, out):
     statement = "raise IndexError('planted') if 'isolation' in sys.argv[0] else MemoryError()"
     env = injected(tmp_path, "build.sink:drain", statement)

@@ -85,6 +85,7 @@ def test_every_stored_output_is_tested_and_has_its_literal_ids(golden):
     assert documents_of(golden / "outputs/chat", column="labels") == ANSWERS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_a_stored_output_is_verified_shown_and_reported(golden, tmp_path, name):
     output, expected = golden / "outputs" / name, DOCUMENTS[name]
@@ -184,6 +185,7 @@ def test_an_unfinished_run_is_finished(golden):
     assert shardsmith.verify(output, deep=True).ok
 
 
+@pytest.mark.slow
 def test_new_recipe_fields_with_defaults_change_nothing(golden, tmp_path):
     """A copy of the package gets a new field in the recipe and in each of its parts."""
     package = shutil.copytree(ROOT / "pipeline/shardsmith", tmp_path / "later/shardsmith")

@@ -102,6 +102,7 @@ def test_one_tiny_file_never_stops_a_job(corpus, out):
     assert shardsmith.run(corpus, out, GPT2).rejected == 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [lambda data: data, lambda data: data + good(1, "new"), lambda data: data.partition(b"\n")[2]],

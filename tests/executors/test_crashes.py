@@ -34,12 +34,14 @@ def test_a_document_that_always_kills_its_worker_is_a_reject_on_either_executor(
     assert contents(tmp_path / "threads") == contents(out)
 
 
+@pytest.mark.slow
 def test_a_document_that_exhausts_memory_costs_only_itself(tmp_path, out):
     source = write(tmp_path / "in.parquet", ["a", "EXHAUSTS-MEMORY", "b"])
     assert cli_json(source, "-o", out, "-t", GPT2, env=ENV)["rejects"] == {"worker_crash": 1}
     assert (ids(out), rejects(out)[0]["detail"].endswith("(out of memory)")) == ([[64, 50256], [65, 50256]], True)
 
 
+@pytest.mark.slow
 def test_a_crash_that_no_document_causes_alone_rejects_nothing(tmp_path, out):
     arguments = write(tmp_path / "in.parquet", ["ONLY-TOGETHER", "a", "ONLY-TOGETHER"]), "-o", out, "-t", GPT2
     assert cli("run", *arguments, env=ENV).returncode == -signal.SIGABRT

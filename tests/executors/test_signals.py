@@ -24,6 +24,7 @@ def run_with(action, times, code, tmp_path, out):
     return cli_json(*arguments, env=env, code=code), arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"])
 def test_a_signal_that_reaches_every_helper_rejects_nothing(name, tmp_path, out):
     # Under nohup, every process of the test would inherit an ignored SIGHUP.
@@ -39,12 +40,14 @@ def test_one_signal_is_outlasted(tmp_path, out):
     assert ids(out) == [[64, 50256], [32433, 320, 50256], [65, 50256]]
 
 
+@pytest.mark.slow
 def test_sigkill_for_four_helpers_in_turn_rejects_nothing(tmp_path, out):
     result, _ = run_with("os.kill(os.getpid(), signal.SIGKILL)", 4, 3, tmp_path, out)
     assert "(killed), and no single document does so" in result["error"]
     assert rejects(out) == []
 
 
+@pytest.mark.slow
 def test_sigkill_that_also_ends_an_idle_helper_rejects_nothing(tmp_path, out):
     # The run's own helpers are its only children. This one ends the others, and then itself.
     helpers = "__import__('psutil').Process().parent().children()"

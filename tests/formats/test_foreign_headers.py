@@ -145,6 +145,7 @@ def test_other_formats_under_a_token_suffix_are_named(tmp_path, out, clean):
     assert not out.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"), [("shard.00000.mds", "MDS"), ("shard.00000.mds.zstd", "MDS"), ("shard-000000.tar", "WebDataset")]
 )

@@ -181,6 +181,7 @@ def test_binary_formats_refuse_padding_and_ids_that_do_not_fit(run_on, out, name
     assert shardsmith.verify(out).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["parquet", *BINARY])
 @pytest.mark.parametrize("bos", [None, True])
 def test_split_documents_stay_as_they_are(run_on, tmp_path, out, name, bos):

@@ -97,6 +97,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_verdict_and_the_migration(source, tmp_path, out, new, case):
     name, edit, config, verdict = CASES[case]
@@ -138,6 +139,7 @@ def generated_edit(seeded, spec, words):
     return lambda spec: spec["model"].update(ignore_merges=not spec["model"].get("ignore_merges"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_any_edits_migrate_to_a_fresh_run(source, tmp_path, out, new, seed):
     """The tokenizers are cut down to their first merges, so that they load quickly and every edit matters."""
@@ -161,6 +163,7 @@ def test_any_edits_migrate_to_a_fresh_run(source, tmp_path, out, new, seed):
     assert result.verdict not in ("identical", "metadata") or stored(out) == stored(fresh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["megatron", "datatrove", "olmo", "llmc"])
 def test_every_format_is_copied_widened_and_encoded_again(source, tmp_path, out, name):
     shardsmith.run(source, out, GPT2, format=name, max_length=16)
@@ -195,6 +198,7 @@ def test_text_that_spelled_the_frame(tmp_path, out, new):
     assert_equals_a_fresh_run(new, source, MATERIAL / "smollm", eos="<|im_end|>", **options)
 
 
+@pytest.mark.slow
 def test_another_backend_is_identical(source, tmp_path, out):
     shardsmith.run(source, out, GPT2)
     vocabulary = json.loads((GPT2 / "tokenizer.json").read_text())["model"]["vocab"]
@@ -214,6 +218,7 @@ def test_another_backend_is_identical(source, tmp_path, out):
     assert_equals_a_fresh_run(tmp_path / "p50k", source, "tiktoken:p50k_base")
 
 
+@pytest.mark.slow
 def test_exit_codes_words_and_examples(source, tmp_path, out):
     shardsmith.run(source, out, GPT2)
     tokenizer = edited("gpt2", tmp_path / "t", edit=adding("shardsmith"))
@@ -310,6 +315,7 @@ def test_a_special_token_of_one_character_that_becomes_ordinary(tmp_path, out, n
     assert_equals_a_fresh_run(new, source, ordinary)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", ["'<|' + m.role + '|>'", "'<|%s|>' % m.role", "'<|x|>' | replace('x', m.role)"])
 def test_a_template_that_puts_a_new_special_token_together(tmp_path, out, header):
     template = "{% for m in messages %}{{ " + header + " }}{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -350,6 +356,7 @@ CHAT_CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CHAT_CASES)
 @pytest.mark.parametrize("options", [{}, {"format": "datatrove", "train_on": "last", "max_length": 64}])
 def test_conversations(tmp_path, out, new, case, options):

@@ -84,6 +84,7 @@ def test_s3_to_s3_gives_the_bytes_of_a_local_run(s3, tokens, packed):
     assert shardsmith.pack(f"s3://{bucket}/tokens", f"s3://{bucket}/out", **options).shards_written == 0
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_finished_by_the_next(tokens, tmp_path, out):
     arguments = ["pack", tokens, "--seq-len", "48", "--shard-tokens", "300", "--workers", "1", "-o"]
     with subprocess.Popen([*COMMAND, *arguments, out], stderr=subprocess.DEVNULL) as process:
@@ -142,6 +143,7 @@ def test_a_changed_scratch_file_is_never_packed(tokens, packed, out, monkeypatch
     assert contents(out) == contents(packed)
 
 
+@pytest.mark.slow
 def test_inputs_that_do_not_go_together_are_refused(source, tokens, chat, tmp_path, out):
     done = cli("pack", tokens, chat, "-o", out)
     assert (done.returncode, out.exists()) == (2, False)
@@ -197,6 +199,7 @@ def test_a_damaged_input_writes_nothing(tokens, tmp_path, out, pattern, change, 
     refused(DataError, words, tmp_path / "in", out)
 
 
+@pytest.mark.slow
 def test_other_commands_point_back_to_the_unpacked_output(tokens, packed, tmp_path, out):
     for command in (
         lambda: shardsmith.pack(packed, out),

@@ -285,6 +285,7 @@ def test_a_token_offset_leads_to_its_source_row(tokens, expected, out, options):
         assert ids == expected[0, piece["source"], piece["row"]][start : start + len(ids)]
 
 
+@pytest.mark.slow
 def test_shards_of_many_row_groups_and_memory_that_does_not_grow(tmp_path, monkeypatch):
     monkeypatch.setattr(partitioning, "WINDOW_TOKENS", 1_500_000)
     random = np.random.default_rng(0)

@@ -56,6 +56,7 @@ TABLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TABLES)
 def test_a_table_is_refused_however_it_is_named(tmp_path, out, name):
     table = tmp_path / "lake/version=1"
@@ -106,6 +107,7 @@ def test_training_and_held_out_splits_are_not_mixed(tmp_path, out, train, held_o
     assert (ids(out), ids(tmp_path / "held"), sorted(ids(tmp_path / "all"))) == ([A], [B], [A, B])
 
 
+@pytest.mark.slow
 def test_a_saved_dataset_dict_needs_a_split(tmp_path, out):
     splits = {"train": ["a"], "test": ["b"], "unsupervised": ["c"]}
     saved = datasets.DatasetDict({name: datasets.Dataset.from_dict({"text": text}) for name, text in splits.items()})
@@ -290,6 +292,7 @@ def test_texts_that_end_in_the_spelling_of_eos_are_refused(tmp_path, out):
     assert shardsmith.migrate(tmp_path / "text", tmp_path / "neox", MATERIAL / "neox").kept == 221
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "words"),
     [("<|begin_of_text|>{}", "starts with '<|begin_of_text|>'"), ("{} </s>", "another model's token")],
@@ -337,6 +340,7 @@ def test_migrate_refuses_an_unrelated_source_with_the_same_names(tmp_path, out):
     assert shardsmith.migrate(*arguments[:3], source=tmp_path / "moved").kept == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("short_rows", "as_dictionary"), [(8, False), (8, True), (100_000, False)])
 def test_short_rows_before_repeats_of_a_large_text_take_the_usual_memory(tmp_path, out, short_rows, as_dictionary):
     text = pa.DictionaryArray.from_arrays([0] * short_rows + [1] * 300, ["a", "b" * 4_000_000])

@@ -32,6 +32,7 @@ def run_on_bytes(tmp_path, data, name="in.jsonl", **options):
     return shardsmith.run(tmp_path / name, tmp_path / "out", GPT2, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.dictionary(pa.int8(), pa.string())],
@@ -160,6 +161,7 @@ def test_bad_utf8_in_an_arrow_dictionary_costs_one_row(tmp_path):
     assert run_on_bytes(tmp_path, arrow_stream(text), "in.arrow").rejects == {"invalid_utf8": 1}
 
 
+@pytest.mark.slow
 def test_large_rows_behind_a_small_dictionary_are_decoded_a_few_at_a_time(tmp_path, out):
     text = pa.DictionaryArray.from_arrays([0] * 1000, ["a" * 1_000_000])
     pq.write_table(pa.table({"text": text}), tmp_path / "in.parquet", store_schema=False)
@@ -176,6 +178,7 @@ except shardsmith.DataError as error:
     assert peak < 100_000_000
 
 
+@pytest.mark.slow
 def test_one_truncated_file_among_ten(tmp_path, out):
     paths = [write(tmp_path / f"in/part-{number}.parquet", documents(20, seed=number)) for number in range(10)]
     whole = paths[3].read_bytes()
@@ -235,6 +238,7 @@ def test_a_broken_line_is_one_reject_with_its_line(tmp_path, out):
     assert reject["detail"].startswith("line 3: ")
 
 
+@pytest.mark.slow
 def test_blank_lines_and_line_ends_move_no_shard_bound(tmp_path, out):
     data = "".join(json.dumps({"text": text}) + "\n" for text in documents(30_000)).encode()
     assert run_on_bytes(tmp_path, data, shard_bytes=1 << 20).shards_written > 1
@@ -259,6 +263,7 @@ def read_lines(lines):
     return [row for batch, _ in found for row in batch.to_pylist()]
 
 
+@pytest.mark.slow
 @settings(deadline=None)
 @given(
     st.lists(st.tuples(st.text(), st.none() | st.text() | st.integers()), min_size=1, max_size=3),

@@ -68,6 +68,7 @@ def test_columns_survive_padding_and_pack(source, tmp_path, options):
     assert_kept(tmp_path / "packed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_source", [True, False])
 def test_columns_survive_a_migration(source, tmp_path, has_source):
     shardsmith.run(source, tmp_path / "out", GPT2, keep_columns=list(KEPT), max_length=4)
@@ -85,6 +86,7 @@ def test_columns_of_token_rows_survive_a_change_of_tokenizer(tmp_path):
     assert [[row[name] for name in KEPT] for row in rows(tmp_path / "new")] == list(EXPECTED.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
 def test_a_conversation_keeps_its_columns_and_even_its_messages(tmp_path, suffix):
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]

@@ -81,6 +81,7 @@ def test_spelling_is_joining(pieces, lists, step):
     assert spelled.to_pylist() == [b"".join(pieces[id] for id in ids) for ids in lists]
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     st.lists(st.binary(max_size=30) | st.just(bytes(300)), min_size=6, max_size=6),
@@ -149,6 +150,7 @@ def test_every_row_is_accounted_for(oracle, values, group_rows, shard_bytes):
     assert sorted(row["row"] for row in kept + rejected) == list(range(len(values)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama3", "neox", "mistral", "deepseek", "t5", "xlm-r", "bert"])
 def test_odd_text_is_never_a_mismatch(run_on, out, name):
     seeded = np.random.default_rng(0)

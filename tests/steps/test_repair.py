@@ -60,6 +60,7 @@ def distinct_rows(count, length, seed=0):
     return [[seeded.choice(gpt2_words()) for _ in range(length)] for _ in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokenizer", "given", "expected", "done"),
     [
@@ -117,6 +118,7 @@ def test_a_mask_is_evidence_of_padding_whatever_its_id(repair, out):
     assert result.repairs == {"eos_appended": 4, "padding_stripped": 3}
 
 
+@pytest.mark.slow
 def test_rows_are_padded_anew_with_the_right_token(repair, out):
     given = [[B3, 5, E3, 0, 0], [B3, 5, E3, P3, P3]]
     columns = {"attention_mask": [[1, 1, 1, 0, 0]] * 2, "labels": [given[0], [B3, 5, E3, -100, -100]]}
@@ -129,6 +131,7 @@ def test_rows_are_padded_anew_with_the_right_token(repair, out):
     assert datasets.load_dataset(str(out), split="train", cache_dir=out.parent / "cache")[0]["labels"][-1] == -100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left", [False, True])
 def test_runs_of_an_ordinary_id_need_an_option(repair, tmp_path, out, left):
     bodies = [[0, 5, 6, 7, 8, 9][left:][: 2 + row % 4] for row in range(12)]
@@ -166,6 +169,7 @@ def test_ids_out_of_range_are_rejected_before_any_cast(repair, out):
     assert rejects(out)[4]["excerpt"] == "5 4294967301 6"
 
 
+@pytest.mark.slow
 def test_an_id_in_a_gap_is_rejected(tmp_path, out):
     source = write_rows(tmp_path / "in.parquet", [[5, 100256], [5, 100261], [5]])
     assert shardsmith.repair(source, out, "tiktoken:cl100k_base").rejects == {"id_out_of_range": 2}
@@ -378,6 +382,7 @@ faulty_rows = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(faulty_rows, st.sampled_from([None, 4, 20]))
 def test_any_framing_and_padding_is_undone(faults, pad_to):

@@ -57,6 +57,7 @@ def test_a_split_rule_that_removes_digits_is_a_mismatch(run_on, out, tmp_path):
     assert [(reject["row"], reject["reason"]) for reject in rejects(out)] == [(1, "roundtrip_mismatch")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "unknown"), [("t5", 2), ("xlm-r", 3), ("bert", 100)])
 def test_unknown_tokens_are_counted_and_rejected_past_a_threshold(run_on, out, name, unknown):
     mostly_lost = "some words and then " + "𓀀" * 200
@@ -69,6 +70,7 @@ def test_unknown_tokens_are_counted_and_rejected_past_a_threshold(run_on, out, n
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "bos", "eos"), [("t5", None, 1), ("xlm-r", 0, 2)])
 def test_no_eos_lands_inside_a_unigram_document(run_on, out, name, bos, eos):
     result = run_on(["the price was <s>9</s> and is now 5", "full width ＜/s＞ normalizes to it", "a <pad> b"], name)
@@ -115,6 +117,7 @@ def test_a_document_over_the_limit_is_rejected_before_encoding(run_on, out):
     assert rejects(out)[0]["detail"].startswith("12 bytes, over the limit of 10")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama3", "mistral", "t5", "tiktoken:cl100k_base"])
 def test_huge_runs_and_documents_are_kept(run_on, name):
     texts = [" " * 2_000_000 + "a", *("word and " * (megabytes * 111_112) for megabytes in (2, 4, 8))]

@@ -79,12 +79,14 @@ def web():
         server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "files"), [("a.jsonl", 1), ("", 2), ("*.jsonl", 2)])
 def test_files_on_a_web_server(web, out, path, files):
     shardsmith.run(f"{web}/nothing/{path}", out, GPT2)
     assert ids(out) == [[64, GPT2_EOS]] * 30_000 * files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "code", "cause"), [("sizes/", 2, "does not say how large"), ("ranges/a.jsonl", 1, "does not send parts")]
 )

@@ -35,6 +35,7 @@ def assert_given_up(function, *arguments, **options):
     return str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manner", MANNERS)
 def test_an_input_on_a_bad_server(manner, out):
     with Web({"*": LINES}, manner) as web:
@@ -43,6 +44,7 @@ def test_an_input_on_a_bad_server(manner, out):
     assert not (out / "manifest.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "manner"),
     [("tokenizer", "silent"), ("ranks", "trickling"), ("chat_template", "stalling"), ("model_config", "trickling")],
@@ -54,12 +56,14 @@ def test_the_files_of_a_tokenizer_on_a_bad_server(setting, manner):
         assert_given_up(shardsmith.doctor, **{"tokenizer": GPT2} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manner", MANNERS)
 def test_a_bad_s3_endpoint(manner, out):
     with Web({"*": LINES}, manner) as web:
         assert_given_up(shardsmith.run, "s3://b/in", out, GPT2, input_storage_options={"endpoint_url": web.url})
 
 
+@pytest.mark.slow
 def test_an_s3_client_that_times_out_and_starts_again_makes_no_headway():
     with Web({"*": LINES}, "stalling") as web:
         # The client's own limit is below ours, as it is by default. Ours becomes 5 seconds more than the client's.
@@ -70,6 +74,7 @@ def test_an_s3_client_that_times_out_and_starts_again_makes_no_headway():
     assert time.monotonic() - started < 20
 
 
+@pytest.mark.slow
 def test_a_silent_s3_endpoint_as_the_output(tmp_path):
     source = write(tmp_path / "in.parquet", ["a"])
     with Web({}, "silent") as web:
@@ -77,6 +82,7 @@ def test_a_silent_s3_endpoint_as_the_output(tmp_path):
         assert_given_up(Location.of("s3://b/k", {"endpoint_url": web.url}).write, b"data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manner", MANNERS)
 def test_a_bad_server_inside_a_chained_url(manner, tmp_path, out):
     # A session that an earlier test has left in fsspec's cache would have another limit.
@@ -87,6 +93,7 @@ def test_a_bad_server_inside_a_chained_url(manner, tmp_path, out):
     assert time.monotonic() - started < 15
 
 
+@pytest.mark.slow
 def test_a_slow_transfer_may_take_longer_than_the_limit(out):
     with Web({"*": LINES}, "slow") as web:
         started = time.monotonic()
@@ -96,6 +103,7 @@ def test_a_slow_transfer_may_take_longer_than_the_limit(out):
     assert ids(out) == [[64, 50256]] * 9000
 
 
+@pytest.mark.slow
 def test_a_slow_upload_may_take_longer_than_the_limit(monkeypatch):
     monkeypatch.setenv("SHARDSMITH_STALL_SECONDS", "2")
     with Web({"*": b""}) as web:
@@ -104,6 +112,7 @@ def test_a_slow_upload_may_take_longer_than_the_limit(monkeypatch):
     assert time.monotonic() - started > 4
 
 
+@pytest.mark.slow
 def test_a_request_may_wait_for_a_free_connection():
     with Web({"*": LINES}, "slow") as web, ThreadPoolExecutor(2) as pool:
         place = Location.of("s3://b/k", {"endpoint_url": web.url, "config_kwargs": {"max_pool_connections": 1}})
@@ -149,6 +158,7 @@ def tiny_tokenizer():
     return json.dumps({"version": "1.0", "added_tokens": added, "model": model}).encode().ljust(180_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manner", MANNERS)
 def test_a_bad_hub(manner, tmp_path):
     with hub(manner, tiny_tokenizer()) as web:
@@ -158,6 +168,7 @@ def test_a_bad_hub(manner, tmp_path):
     assert "from the Hub: timed out" in json.loads(done.stdout)["error"]
 
 
+@pytest.mark.slow
 def test_a_slow_hub_is_waited_for_and_the_cache_stands_in_for_a_silent_one(tmp_path):
     for manner in "slow", "silent":
         with hub(manner, tiny_tokenizer()) as web:
@@ -166,6 +177,7 @@ def test_a_slow_hub_is_waited_for_and_the_cache_stands_in_for_a_silent_one(tmp_p
         assert done.stderr.startswith("org/model: BPE")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manner", [*MANNERS, "healthy"])
 def test_tiktokens_download(manner, tmp_path, monkeypatch):
     ranks = (MATERIAL / "tiktoken/ec7223a39ce59f226a68acc30dc1af2788490e15").read_bytes()

@@ -92,6 +92,7 @@ def test_sentencepiece_is_cut_into_words_only_where_that_keeps_the_ids(oracle, t
     assert ("a   b" not in sent[-1][0]) == is_cut
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.integers(0, 1 << 30))
 def test_any_merges_give_the_same_ids_when_cut(seed):

@@ -9,6 +9,7 @@ import shardsmith
 from tests.support import GPT2, GPT2_EOS, MATERIAL, cli_json, contents, edited, ids, write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "bos", "eos", "eos_origin", "pad"),
     [

@@ -26,6 +26,7 @@ def ranks_file(folder, extra=(), without=b""):
     return str(folder / "my.tiktoken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cl100k_base", "o200k_base", "p50k_base", "p50k_edit", "o200k_harmony"])
 def test_named_encodings_are_converted_and_give_tiktokens_ids(run_on, out, name):
     result = run_on(TEXTS, f"tiktoken:{name}")
@@ -42,6 +43,7 @@ def test_the_frozen_encoding_serves_transformers_and_a_rerun(run_on, out, tmp_pa
     assert shardsmith.run(tmp_path / "in.parquet", out, out / "tokenizer").shards_skipped == 1
 
 
+@pytest.mark.slow
 def test_gaps_count_towards_the_id_width(run_on, out):
     with pytest.raises(shardsmith.ConfigError, match="100,276, does not fit in uint16"):
         run_on(["a"], "tiktoken:cl100k_base", dtype="uint16")
@@ -50,6 +52,7 @@ def test_gaps_count_towards_the_id_width(run_on, out):
     assert (manifest(out)["vocabulary_size"], manifest(out)["id_bits"]) == (100277, 32)
 
 
+@pytest.mark.slow
 def test_the_example_with_a_named_base(tmp_path, out):
     source = write(tmp_path / "in.parquet", ["<|filename|>a"])
     cli_json(source, "-o", out, "--pad-to", 4, "--config", ROOT / "configs/tiktoken-extended.yaml")
@@ -127,6 +130,7 @@ def test_text_that_the_pattern_skips_is_a_mismatch(run_on, tmp_path):
     assert run_on(["ab", "a b"], settings).rejects == {"roundtrip_mismatch": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("special", "message"),
     [

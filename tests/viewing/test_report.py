@@ -132,6 +132,7 @@ def test_the_page_has_the_verdict_first_and_the_figures_of_the_shards(mixed, htm
         assert page.locator("h1").is_visible()
 
 
+@pytest.mark.slow
 def test_the_page_stands_alone_repeats_and_needs_no_shard(copy, html):
     result = json.loads(cli("report", copy, "-o", html, "--json").stdout)
     assert (result["verdict"], result["page"], result["counts"]["kept"]) == ("complete", str(html), 400)
@@ -323,6 +324,7 @@ def test_a_page_beside_the_manifest_leaves_the_output_sound(copy):
     assert shardsmith.verify(copy).ok
 
 
+@pytest.mark.slow
 def test_bad_input_gets_a_clear_error_and_the_old_page_stays(copy, tmp_path, html):
     html.write_text("old")
 

@@ -177,6 +177,7 @@ def test_a_long_document_shows_both_ends(run_on, out):
     ]
 
 
+@pytest.mark.slow
 def test_pieces_and_padding_are_told_from_a_real_eos(run_on, out):
     run_on(["a b c d e"], pad_to=4)
     assert printed(out, "--offset", 7).splitlines()[4:] == [
@@ -262,6 +263,7 @@ def test_a_packed_output_is_searched_by_row_and_id_and_has_no_rejects(made, kept
     assert printed(out, "--rejects").startswith("Rejects stay in the outputs that were packed")
 
 
+@pytest.mark.slow
 def test_a_packed_conversation_keeps_its_mask(tmp_path, out):
     write_chat(tmp_path / "in.jsonl", [talk("Hi", "Hello there"), talk("And?", "Nothing")])
     shardsmith.run(tmp_path / "in.jsonl", tmp_path / "chat", SMOL)
@@ -271,6 +273,7 @@ def test_a_packed_conversation_keeps_its_mask(tmp_path, out):
     assert text.count("⟨padding: ") == 1 and text.count(f"packed from {tmp_path / 'chat'}") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["parquet", "datatrove"])
 def test_the_loss_mask_shows_with_and_without_colour(tmp_path, out, format):
     write_chat(tmp_path / "in.jsonl", [[{"role": "system", "content": "Be"}, *talk("Hi", "Hello there")]])
@@ -285,6 +288,7 @@ def test_the_loss_mask_shows_with_and_without_colour(tmp_path, out, format):
     assert len({styles[text] for text in ("Hi", "Hello", " there", "<|im_start|>", "<|im_end|>")}) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokenizer", "text", "line"),
     [
@@ -317,6 +321,7 @@ def unseen(text):
     return {char for char in text if unicodedata.category(char) in ("Cc", "Cf", "Zl", "Zp")} - {"\n"}
 
 
+@pytest.mark.slow
 def test_no_control_character_reaches_the_terminal(tmp_path, out):
     name = HOSTILE.replace("\x00", "")
     write(tmp_path / f"in/{name}.parquet", [HOSTILE + "│⟦▶", HOSTILE * 99], id=[HOSTILE, HOSTILE + "2"])
@@ -331,6 +336,7 @@ def test_no_control_character_reaches_the_terminal(tmp_path, out):
     assert json.loads(printed(output, "--json"))["documents"][0]["id"] == HOSTILE
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(st.lists(st.text(min_size=1).filter(str.strip), min_size=20, max_size=20))
 def test_any_text_comes_back_from_its_tokens_and_prints_inert(tmp_path_factory, texts):
@@ -343,6 +349,7 @@ def test_any_text_comes_back_from_its_tokens_and_prints_inert(tmp_path_factory, 
     assert not unseen(printed(folder / "out", "--count", 20))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("variables", "has_colour"), [({}, True), ({"NO_COLOR": "1"}, False)])
 def test_a_terminal_gets_colour_unless_it_is_declined(made, variables, has_colour):
     reading, writing = pty.openpty()
