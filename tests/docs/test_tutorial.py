@@ -12,6 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT
 
 FOLDER_IN_THE_TUTORIAL = "/tmp/tutorial"
@@ -49,6 +51,7 @@ def check_session(block):
     assert doctest.DocTestRunner(verbose=False).run(session).failed == 0
 
 
+@pytest.mark.oracle
 def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples/make_sample.py", tmp_path)
     (tmp_path / "trainer").symlink_to(ROOT / ".venv-oracle")
