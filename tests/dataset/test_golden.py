@@ -225,8 +225,12 @@ def test_a_stored_pack_is_refilled_with_the_stored_bytes(golden, name, damage):
         return
     assert pack_again(golden, name).shards_written == 1
     assert [row | {"shard": None} for row in pieces(output)] == [row | {"shard": None} for row in rows]
-    # A Parquet file names the version of pyarrow that wrote it.
-    if listed["libraries"]["pyarrow"] == pa.__version__:
+    if listed["recipe"]["format"] == "parquet":
+        # The stored shards have another encoding of the ids, so the one that was written again has other bytes.
+        refilled = contents(output, "shards/**/*")
+        assert (len(refilled), len(refilled.items() - files.items())) == (len(files), 1)
+    elif listed["libraries"]["pyarrow"] == pa.__version__:
+        # The provenance file names the version of pyarrow that wrote it.
         assert contents(output, "shards/**/*") == files
     assert shardsmith.verify(output, deep=True).ok
 

@@ -199,3 +199,13 @@ def test_repair_writes_the_same_bytes_on_ray(tmp_path, out):
         done = cli("repair", source, "-o", folder, "-t", GPT2, "--format", "olmo", "--executor", executor)
         assert done.returncode == 0, done.stderr
     assert contents(out) == contents(tmp_path / "local")
+
+
+def test_parquet_has_only_encodings_that_spark_and_fastparquet_read(tmp_path, out):
+    shardsmith.run(write(tmp_path / "in.parquet", ["Hello world", "a text"]), tmp_path / "tokens", GPT2)
+    shardsmith.pack(tmp_path / "tokens", out, seq_len=8)
+    for shard in *shard_paths(tmp_path / "tokens"), *shard_paths(out):
+        group = pq.read_metadata(shard).row_group(0)
+        encodings = {each.path_in_schema: set(each.encodings) for each in map(group.column, range(group.num_columns))}
+        assert encodings["input_ids.list.element"] == {"PLAIN", "RLE"}
+        assert set().union(*encodings.values()) == {"PLAIN", "RLE", "RLE_DICTIONARY"}

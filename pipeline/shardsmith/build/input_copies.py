@@ -6,9 +6,10 @@ Cheap signs name the suspects, and only their first documents are read and compa
 import itertools
 import posixpath
 import re
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Generator, Hashable, Iterable, Iterator
+from contextlib import closing, nullcontext, suppress
 
 import xxhash
 
@@ -28,6 +29,7 @@ _COMPARED_BYTES = 64 << 20
 # An older or edited copy shares this much of its start, if that is too many documents to agree by chance.
 _NEAR_COPY_SHARE, _NEAR_COPY_DOCUMENTS = 0.9, 100
 # Unrelated files share a weak sign now and then. If a whole folder is a copy, a few of its files will show that.
+_READING_LONG_ROWS = threading.Lock()
 _WEAK_SUSPECTS = 32
 # The codec in `x.snappy.parquet`, and the count in `x-00000-of-00004.parquet`.
 _NAME_DETAILS = re.compile(r"\.(snappy|gzip|lz4|brotli)$|-of-\d+.*")
@@ -131,20 +133,21 @@ def _compare(group: _Group, wanted: ReadOptions) -> None:
 def _hash_start(file: InputFile, wanted: ReadOptions) -> frozenset[int]:
     """Hash the first documents of a file, without its broken rows. An unreadable file is left for the run to report."""
     hashes, size = set(), 0
-    with suppress(DataError, UnicodeDecodeError):
-        for document in itertools.islice(filter(None, _documents(file, wanted)), _COMPARED_DOCUMENTS):
+    with suppress(DataError, UnicodeDecodeError), closing(_documents(file, wanted)) as documents:
+        for document in itertools.islice(filter(None, documents), _COMPARED_DOCUMENTS):
             hashes.add(xxhash.xxh3_64_intdigest(document))
             if (size := size + len(document)) > _COMPARED_BYTES:
                 break
     return frozenset(hashes)
 
 
-def _documents(file: InputFile, wanted: ReadOptions) -> Iterator[bytes | None]:
+def _documents(file: InputFile, wanted: ReadOptions) -> Generator[bytes | None]:
     layout, parts = probe(file, wanted)
-    for part in parts:
-        for batch, _ in read(file, layout, part, wanted):
-            batch = drop_unparsed(batch, Ledger())
-            yield from _rows_as_bytes(decode_utf8(batch, Ledger()) if batch.has("text") else batch)
+    with _READING_LONG_ROWS if parts[0].has_long_rows else nullcontext():
+        for part in parts:
+            for batch, _ in read(file, layout, part, wanted):
+                batch = drop_unparsed(batch, Ledger())
+                yield from _rows_as_bytes(decode_utf8(batch, Ledger()) if batch.has("text") else batch)
 
 
 def _rows_as_bytes(batch: Batch) -> Iterator[bytes | None]:

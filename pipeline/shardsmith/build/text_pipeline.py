@@ -105,7 +105,7 @@ class TextSource(Source):
 
     def check(self, units: Sequence[Unit]) -> None:
         """Look at the first texts of some files, each file alone and then all together."""
-        firsts = [unit for unit in units if unit.layout.columns.text and not unit.index]
+        firsts = [unit for unit in units if unit.layout.columns.text and not (unit.index or unit.part.has_long_rows)]
         chosen = _spread([unit for unit in firsts if unit.part.size <= _SMALL_BYTES], _SMALL_FILES)
         chosen += _spread([unit for unit in firsts if unit.part.size > _SMALL_BYTES], _LARGE_FILES)
         samples = for_each(self._first_texts, chosen, (unit.file.location for unit in chosen))

@@ -254,10 +254,14 @@ class DatasetWriter:
                 lost.add(record.source)
         return sorted(lost), [path for path in self._files.unwanted() if is_ours(path) or is_scratch(path)], has_id
 
-    def _outdated(self, guides: dict[str, bytes]) -> dict[str, bytes]:
-        alike = [path for path, data in guides.items() if self._files.size(path) == len(data)]
+    def _outdated(self, guides: dict[str, bytes | None]) -> dict[str, bytes | None]:
+        alike = [path for path, data in guides.items() if data is not None and self._files.size(path) == len(data)]
         stored = dict(for_each(lambda path: (path, (self.folder / path).read()), alike, [self.folder]))
-        return {path: data for path, data in guides.items() if stored.get(path) != data}
+        return {
+            path: data
+            for path, data in guides.items()
+            if (self._has(path) if data is None else stored.get(path) != data)
+        }
 
     def is_committed(self, manifest: Manifest, records: Iterable[Record], tokenizer_files: dict[str, bytes]) -> bool:
         """Whether a commit would change nothing, so that the folder need not be listed again."""
@@ -288,8 +292,10 @@ class DatasetWriter:
                     "Check that nothing else changes the output, then run again."
                 )
 
-            def write(files: Mapping[str, bytes | Iterable[bytes]]) -> None:
-                for_each(lambda path: (self.folder / path).write(files[path], check), files, [self.folder])
+            def write(files: Mapping[str, bytes | Iterable[bytes] | None]) -> None:
+                self._remove([path for path, data in files.items() if data is None], check)
+                present = [(path, data) for path, data in files.items() if data is not None]
+                for_each(lambda file: (self.folder / file[0]).write(file[1], check), present, [self.folder])
 
             pending = self._pending_files(manifest)
             replaced = [path for path in strays if path.startswith("shards/")]
@@ -304,7 +310,7 @@ class DatasetWriter:
             else:
                 guides = self._outdated(guides)
             for_each(lambda files: self._promote(files, check), pending, [self.folder])
-            files: dict[str, bytes | Iterable[bytes]] = dict(guides)
+            files: dict[str, bytes | Iterable[bytes] | None] = dict(guides)
             if not self._has(RECORDS) or self._sum(RECORDS) != checksum(bundle_pieces(records)):
                 files[RECORDS] = bundle_pieces(records)
             write(files)

@@ -19,6 +19,10 @@ GROUP_TOKENS = 1 << 20
 """A writer is given about this many tokens at a time. That bounds its memory, and that of whoever reads the shard."""
 INDEX_ROWS = 1 << 16
 """An index is read this many entries at a time, whatever its header claims."""
+LONG_SEQUENCE = 8192
+"""The longest sequence length that the advice about a trainer allows for."""
+MOST_LOSS = 0.01
+"""An output suits a trainer if the trainer leaves out at most this share of its tokens."""
 BY_EOS = "If every document ends in EOS, `repair --ignore-index` finds them without the index."
 
 
@@ -147,6 +151,17 @@ class Output(NamedTuple):
     def train_folder(self) -> str:
         return "shards/train" if self.spec.recipe.is_split else "shards"
 
+    @property
+    def train_sizes(self) -> list[int]:
+        """The ids in each training shard, with any padding."""
+        length = self.spec.recipe.row_length
+        return [shard.sequences * length if length else shard.tokens for shard in self.shards_of("train")]
+
+    def share_in_tails(self, window: int) -> float:
+        """Return the share of the training ids that a trainer drops if it reads only whole windows of each shard."""
+        sizes = self.train_sizes
+        return sum(size % window for size in sizes) / max(sum(sizes), 1)
+
 
 class Guide(NamedTuple):
     """How a trainer is pointed at an output."""
@@ -156,10 +171,13 @@ class Guide(NamedTuple):
     packed_usage: str = ""
     """What the card adds after it has given the length of packed rows."""
     front_matter: str = ""
-    files: Mapping[str, bytes] = {}
-    """The content of each of the format's `trainer_files` that this output has."""
+    files: Mapping[str, bytes | None] = {}
+    """The content of the format's `trainer_files`. None stands for a file that must not be left from an earlier run."""
     notes: Sequence[str] = ()
     """What the summary of the command says."""
+    needs_pack: str = ""
+    """If only `pack` can give shards that the trainer can use, a sentence that says why."""
+    pack_flags: str = ""
 
 
 Faults = list[tuple[str, ShardFault]]

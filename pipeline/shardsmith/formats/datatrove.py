@@ -9,11 +9,14 @@ import pyarrow as pa
 from shardsmith.core.batch import Offsets
 from shardsmith.formats.base import (
     INDEX_ROWS,
+    LONG_SEQUENCE,
+    MOST_LOSS,
     Files,
     Format,
     Guide,
     Index,
     NewFile,
+    Output,
     ShardFault,
     ShardSpec,
     Stream,
@@ -35,12 +38,15 @@ class _DatatroveWriter(FlatWriter):
         self.new_file(_METADATA).write(_metadata(self.spec, int(lengths.sum())))
 
 
-def _metadata(spec: ShardSpec, tokens: int) -> bytes:
-    # nanotron hands this name to AutoTokenizer, and allows one `|` in the line.
+def _tokenizer_name(spec: ShardSpec) -> str:
+    """nanotron hands this name to AutoTokenizer, and allows one `|` in its line."""
     name = re.sub(r"^([\w./-]+)@[^/]*$", r"\1", spec.tokenizer.removesuffix("/tokenizer.json"))
-    name = re.sub(r"[|\r\n]", "_", name)
+    return re.sub(r"[|\r\n]", "_", name)
+
+
+def _metadata(spec: ShardSpec, tokens: int) -> bytes:
     width = np.dtype(spec.recipe.dtype).itemsize
-    return f"{name}|{width}\n{tokens}\n{humanize.metric(tokens, unit='T')}".encode(errors="replace")
+    return f"{_tokenizer_name(spec)}|{width}\n{tokens}\n{humanize.metric(tokens, unit='T')}".encode(errors="replace")
 
 
 def _describe(files: Files) -> Stream:
@@ -65,6 +71,20 @@ def _index(files: Files, stream: Stream, document: int, token: int) -> Index:
         yield pa.record_batch({"end": index.array("<i8", 8 * start, min(INDEX_ROWS, count - start))})
 
 
+def _guide(output: Output) -> Guide:
+    usage = (
+        f"Give nanotron, or datatrove's `DatatroveFolderDataset`, the folder `{output.train_folder}`, with a "
+        f"`token_size` of {np.dtype(output.spec.recipe.dtype).itemsize}. nanotron's `tokenizer_name_or_path` must be "
+        f"exactly the name before the `|` in the `{_METADATA}` files."
+    )
+    if not output.spec.recipe.packing:
+        return Guide(usage, needs_pack="nanotron reads the shards in order, and these are not shuffled.")
+    if len(output.train_sizes) > 1 and (lost := output.share_in_tails(LONG_SEQUENCE + 1)) > MOST_LOSS:
+        cause = f"nanotron drops the end of each shard: {lost:.1%} of the tokens, in sequences of {LONG_SEQUENCE:,}."
+        return Guide(usage, needs_pack=cause)
+    return Guide(usage)
+
+
 FORMAT = Format(
     "datatrove",
     ".ds",
@@ -78,9 +98,7 @@ FORMAT = Format(
     writer=_DatatroveWriter,
     holds_mask=True,
     tokenizer_files={_METADATA: _metadata},
-    guide=lambda output: Guide(
-        f"Give nanotron, or datatrove's `DatatroveFolderDataset`, the folder `{output.train_folder}`."
-    ),
+    guide=_guide,
     # datatrove's glob matches hidden names too.
     reads_stray=lambda path, file, is_likely: path.endswith(".ds") if "/." in path else is_likely,
 )

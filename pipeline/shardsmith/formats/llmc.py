@@ -5,13 +5,15 @@ import struct
 import pyarrow as pa
 
 from shardsmith.core.batch import Offsets
-from shardsmith.formats.base import Files, Format, Guide, NewFile, ShardFault, ShardSpec, Stream
+from shardsmith.formats.base import MOST_LOSS, Files, Format, Guide, NewFile, Output, ShardFault, ShardSpec, Stream
 from shardsmith.formats.flat import FlatWriter
 
 _HEADER = struct.Struct("<3i1012x")
 _KINDS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 # Its checkpoints, tokenizers and evaluation sets are `.bin` files with magic numbers from the same year.
 _MAGICS = range(20240101, 20241232)
+# 64 sequences of 1,024 tokens, on one process.
+_BATCH_TOKENS = 1 << 16
 
 
 class _LlmcWriter(FlatWriter):
@@ -42,6 +44,18 @@ def _describe(files: Files) -> Stream:
     raise ShardFault("bad_header", cause, "Restore it, or leave it out.")
 
 
+def _guide(output: Output) -> Guide:
+    sizes = output.train_sizes
+    usage = (
+        f"Give llm.c the pattern `{output.train_folder}/*.bin`. Its C loader takes only uint16, and the tokens of one "
+        f"batch on all processes must be fewer than the {min(sizes, default=0):,} of the smallest shard."
+    )
+    if len(sizes) > 1 and (min(sizes) <= _BATCH_TOKENS or output.share_in_tails(_BATCH_TOKENS) > MOST_LOSS):
+        cause = f"llm.c reads only whole batches, and the shards are too small for batches of {_BATCH_TOKENS:,} tokens."
+        return Guide(usage, needs_pack=cause)
+    return Guide(usage)
+
+
 FORMAT = Format(
     "llmc",
     ".bin",
@@ -52,5 +66,5 @@ FORMAT = Format(
     fills_files=True,
     eos_first=True,
     writer=_LlmcWriter,
-    guide=lambda output: Guide(f"Give llm.c the pattern `{output.train_folder}/*.bin`."),
+    guide=_guide,
 )

@@ -15,11 +15,26 @@ import msgspec
 from shardsmith.core.digests import checksum
 from shardsmith.core.errors import ShardsmithError, redact, some_of
 from shardsmith.formats import provenance
-from shardsmith.formats.base import Faults, Guide, ListedShard, Output, ShardFault, compare_listing
+from shardsmith.formats.base import (
+    LONG_SEQUENCE,
+    MOST_LOSS,
+    Faults,
+    Guide,
+    ListedShard,
+    Output,
+    ShardFault,
+    compare_listing,
+)
 from shardsmith.storage import Location, for_each
 
 BLEND = "blend.txt"
 SPLIT_BLEND = "blend-per-split.json"
+# Megatron numbers the prefixes of a blend in 16 bits.
+_MOST_PREFIXES = 32_766
+# Measured with megatron-core 0.16.1, for a prefix that serves two splits. The spares are for the rest of a trainer.
+_FILES_PER_PREFIX, _SPARE_FILES, _USUAL_FILES = 9, 256, 1024
+_MAPS_PER_PREFIX, _SPARE_MAPS, _USUAL_MAPS = 8, 10_000, 65_530
+_REMOTE_SCHEMES = ("s3://", "msc://")
 _REWRITE = "Repeat the command that made this output, which writes the blend anew."
 
 
@@ -30,27 +45,71 @@ class _SplitBlends(msgspec.Struct):
 
 
 def make_guide(output: Output) -> Guide:
-    # A path with a space cannot stand in a blend.
-    root = f"{output.folder}/" if len(str(output.folder).split()) == 1 else ""
-    notes = [] if root else ["Megatron splits its blend file on spaces, so that lists paths from the output folder."]
+    is_split, count = output.spec.recipe.is_split, len(output.shards)
+    if _is_too_large(output):
+        cause = f"Megatron takes at most {_MOST_PREFIXES:,} shards and this output has {count:,}, so it has no blend."
+        absent = [BLEND, SPLIT_BLEND] if is_split else [BLEND]
+        return Guide("Megatron-LM cannot read them as they are.", files=dict.fromkeys(absent), needs_pack=cause)
+    root, notes = _blend_root(output.folder)
     # The weights are tokens, so that every token is as likely to be seen.
     train, val = (
         [(str(shard.tokens), root + shard.path.removesuffix(".bin")) for shard in output.shards_of(split)]
         for split in ("train", "val")
     )
     files = {BLEND: "".join(f"{weight} {prefix}\n" for weight, prefix in train).encode(errors="surrogateescape")}
-    if not output.spec.recipe.is_split:
-        return Guide(f"Give Megatron-LM `--data-args-path {BLEND}` and a `--split`.", files=files, notes=notes)
-    splits = {"train": list(chain(*train)), "valid": list(chain(*val)) or None, "test": None}
-    files[SPLIT_BLEND] = json.dumps(splits, indent=1).encode()
-    return Guide(f"Give Megatron-LM `--per-split-data-args-path {SPLIT_BLEND}`.", files=files, notes=notes)
+    if is_split:
+        splits = {"train": list(chain(*train)), "valid": list(chain(*val)) or None, "test": None}
+        files[SPLIT_BLEND] = json.dumps(splits, indent=1).encode()
+        usage = [f"Give Megatron-LM `--per-split-data-args-path {SPLIT_BLEND}`."]
+    else:
+        # Megatron applies a split to each shard, and never returns if that leaves a split without a document.
+        usage = [f"Give Megatron-LM `--data-args-path {BLEND} --split 100,0,0`."]
+        usage.append("Another split can hang on a shard of few documents. `--val-fraction` of `pack` holds some out.")
+    usage.append("For `s3://` or `msc://`, add `--no-mmap-bin-files --object-storage-cache-path DIR`.")
+    usage.append("Megatron reads no other remote storage.")
+    open_files, maps = _FILES_PER_PREFIX * count + _SPARE_FILES, _MAPS_PER_PREFIX * count + _SPARE_MAPS
+    usage.append(
+        f"Megatron needs up to {_FILES_PER_PREFIX} open files and {_MAPS_PER_PREFIX} memory maps for each of the "
+        f"{count:,} shard(s), so allow at least `ulimit -n {open_files}` and `vm.max_map_count={maps}`."
+    )
+    if open_files > _USUAL_FILES:
+        notes.append(usage[-1])
+    return Guide("\n".join(usage), files=files, notes=notes, needs_pack=_why_pack(output, maps))
+
+
+def _is_too_large(output: Output) -> bool:
+    return any(len(output.shards_of(split)) > _MOST_PREFIXES for split in ("train", "val"))
+
+
+def _blend_root(folder: Location) -> tuple[str, list[str]]:
+    """Return what stands before a shard's path in the blend. If that is nothing, also return a note that says why."""
+    if not (folder.is_local or str(folder).startswith(_REMOTE_SCHEMES)):
+        return "", [
+            f"Megatron reads no remote storage but {' and '.join(_REMOTE_SCHEMES)}. Copy or mount the output, and "
+            "start Megatron in that folder, from which the blend lists its paths."
+        ]
+    if len(str(folder).split()) > 1:
+        return "", ["Megatron splits its blend file on spaces, so that lists paths from the output folder."]
+    return f"{folder}/", []
+
+
+def _why_pack(output: Output, maps: int) -> str:
+    sizes = output.train_sizes
+    if maps > _USUAL_MAPS:
+        return f"{len(output.shards):,} shards take more memory maps than Linux allows Megatron by default."
+    if len(sizes) > 1 and sum(size for size in sizes if size <= LONG_SEQUENCE) > MOST_LOSS * sum(sizes):
+        return f"Some shards have at most {LONG_SEQUENCE:,} tokens, and Megatron repeats a shard to fill a sample."
+    return ""
 
 
 def check_blends(output: Output, storage_options: dict[str, object], _: set[bool]) -> tuple[Faults, list[str]]:
     folder, faults, notes = output.folder, [], []
+    if _is_too_large(output):
+        notes.append(f"Megatron takes at most {_MOST_PREFIXES:,} shards, so `pack` this output before you train on it.")
     for name in BLEND, SPLIT_BLEND:
         data = (folder / name).read()
-        if data is None and name == SPLIT_BLEND and not output.spec.recipe.is_split:
+        is_expected = not _is_too_large(output) and (name == BLEND or output.spec.recipe.is_split)
+        if data is None and not is_expected:
             continue
         try:
             for root, shards in _shards_by_root(name, data, output).items():
@@ -119,9 +178,8 @@ def _check_root(
     root: str, shards: list[ListedShard], folder: Location, storage_options: dict[str, object]
 ) -> str | None:
     """Raise a fault if Megatron would read other files under this root. Otherwise return a note, if one is due."""
-    # A relative path starts at the output folder. A path with a space cannot stand in a blend.
     if root in ("", "./"):
-        return "holds paths that start at the output folder" if len(str(folder).split()) == 1 else None
+        return "holds paths that start at the output folder" if _blend_root(folder)[0] else None
     if root == f"{folder}/":
         return None
     shown = redact(root).rstrip("/")

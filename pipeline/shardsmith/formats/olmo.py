@@ -9,7 +9,19 @@ from pyarrow import csv
 
 from shardsmith.core.batch import Offsets, offsets_of
 from shardsmith.core.columns import PROVENANCE
-from shardsmith.formats.base import Files, Format, Guide, Index, NewFile, Output, ShardSpec, Stream, bad_index
+from shardsmith.formats.base import (
+    LONG_SEQUENCE,
+    MOST_LOSS,
+    Files,
+    Format,
+    Guide,
+    Index,
+    NewFile,
+    Output,
+    ShardSpec,
+    Stream,
+    bad_index,
+)
 from shardsmith.formats.flat import FlatWriter
 from shardsmith.formats.nanogpt import describe_saved_array
 
@@ -84,7 +96,14 @@ def _index(files: Files, stream: Stream, document: int, token: int) -> Index:
 def _guide(output: Output) -> Guide:
     paths = f"{output.train_folder}/*.npy"
     usage = f"Give OLMo-core the paths `{paths}` with this dtype; a `{_MASK}` beside one is its label mask."
-    return Guide(usage, packed_usage="Use that as the sequence length. Only the label masks hide the padding.")
+    if output.spec.recipe.seq_len:
+        return Guide(usage, packed_usage="Use that as the sequence length. Only the label masks hide the padding.")
+    if (lost := output.share_in_tails(LONG_SEQUENCE)) <= MOST_LOSS:
+        return Guide(usage)
+    cause = f"OLMo-core drops the end of each shard: {lost:.1%} of the tokens, in sequences of {LONG_SEQUENCE:,}."
+    # In a small corpus, the end of even one shard is too much to lose, so the rows must be padded.
+    is_small = sum(output.train_sizes) * MOST_LOSS < LONG_SEQUENCE
+    return Guide(usage, needs_pack=cause, pack_flags=f"--seq-len {LONG_SEQUENCE}" if is_small else "")
 
 
 FORMAT = Format(

@@ -28,7 +28,7 @@ class _ParquetWriter:
         self._schema = provenance.table_schema(spec)
         self._held: list[pa.RecordBatch] = []
         self._held_tokens = 0
-        # Ids written as four planes of bytes compress well and fast, as the high planes barely vary.
+        # Ids have the plain encoding, since Spark and fastparquet cannot read integers that are split into planes.
         # A dictionary or statistics of ids would cost more time than all the rest.
         self._writer = pq.ParquetWriter(
             new_file(".parquet"),
@@ -36,7 +36,6 @@ class _ParquetWriter:
             compression="zstd",
             compression_level=1,
             use_dictionary=["source", "source.list.element"],
-            column_encoding={f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("input_ids", "labels")},
             write_statistics=["source", "row"],
             write_batch_size=1 << 16,
         )

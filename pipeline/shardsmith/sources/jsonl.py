@@ -19,7 +19,7 @@ from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import TYPICAL_ROW_BYTES
 from shardsmith.sources.columns import MEDIA_NAMES, TEXT_NAMES, Columns, choose_columns, no_columns
 from shardsmith.sources.jsonl_columns import conversation_json, plain_conversations, plain_documents
-from shardsmith.sources.jsonl_lines import Lines, as_str, as_text, batches, parse
+from shardsmith.sources.jsonl_lines import LONG_LINE_BYTES, Lines, as_str, as_text, batches, parse
 from shardsmith.sources.jsonl_metadata import infer_schema, with_metadata
 from shardsmith.sources.layout import Part, ReadOptions, Rows
 from shardsmith.sources.selecting import media_fault, rival_fault
@@ -34,7 +34,6 @@ _PROBE_ROWS = 100
 _SKETCH_ROWS = 2
 # The driver probes one file after another, and a hundred large documents may be a whole file.
 _PROBE_BYTES = 4 << 20
-_PROBE_LINE_BYTES = 1 << 28
 _PROBE_STEP = 16 << 10
 # One odd line sends this many down the slow route. With fewer, each call to Arrow would cost more than its lines.
 _PLAIN_LINES = 4096
@@ -57,10 +56,11 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
     file_bytes = file.seek(0, io.SEEK_END)
     file.seek(0)
     names: dict[str, bool] = {}
-    first, fault, size = "", "", 0
+    first, fault, size, has_long_rows = "", "", 0, False
     first_rows: list[dict[str, Any]] = []
-    lines = itertools.chain.from_iterable(batches(file, _PROBE_LINE_BYTES, _PROBE_STEP))
+    lines = itertools.chain.from_iterable(batches(file, LONG_LINE_BYTES, _PROBE_STEP, outline=True))
     for number, line in itertools.islice(lines, _PROBE_ROWS):
+        has_long_rows |= len(line) > LONG_LINE_BYTES
         first = first or as_str(line[:_PROBE_STEP])
         if _is_binary(first) or _JSON_ARRAY.match(first):
             break
@@ -77,7 +77,7 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
             if len(first_rows) < _SKETCH_ROWS:
                 first_rows.append(fields)
         is_settled = options.text_column in names and "id" in names and not options.tokens
-        if len(first_rows) == _SKETCH_ROWS and (size >= _PROBE_BYTES or is_settled):
+        if len(first_rows) == _SKETCH_ROWS and (size >= _PROBE_BYTES or has_long_rows or is_settled):
             break
     if first and not names:
         raise DataError(*_not_json_lines(first, fault))
@@ -101,7 +101,7 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
         columns = replace(columns, rivals=(*columns.rivals, *TEXT_NAMES))
     documents = [repr(row.get(columns.main[0])) for row in first_rows]
     sketch = digest("".join(documents).encode())[:16] if len(documents) == _SKETCH_ROWS else ""
-    return columns, [Part(file_bytes, sketch=sketch)]
+    return columns, [Part(file_bytes, sketch=sketch, has_long_rows=has_long_rows)]
 
 
 def _is_binary(first_line: str) -> bool:

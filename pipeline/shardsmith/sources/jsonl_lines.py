@@ -3,9 +3,10 @@
 import codecs
 import gzip
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,11 @@ _CR_BETWEEN_OBJECTS = re.compile(rb'\}[ \t]*\r(?=\s*(?:\xef\xbb\xbf)?\{\s*")')
 _BUFFER_BYTES = 1 << 16
 # The text layer copies what it reads several times, which costs little while that stays in the CPU's cache.
 _STEP_BYTES = 1 << 18
+LONG_LINE_BYTES = 1 << 20
+"""The driver looks at many files at once, so it takes only the outline of a longer line."""
+_OUTLINED_STRING, _LONGEST_OUTLINE = 200, 32 << 20
+_MANY_ITEMS = re.compile(r",[^\[\]{}]{200,},")
+_CUT_ESCAPE = re.compile(r'\\(u[0-9a-fA-F]{0,3})?"')
 
 
 @dataclass(frozen=True)
@@ -64,8 +70,12 @@ def as_text(value: Any) -> str | None:
     return (value if isinstance(value, str) else json.dumps(value)).encode(errors="backslashreplace").decode()
 
 
-def batches(file: io.BufferedReader, limit: int, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+def batches(
+    file: io.BufferedReader, limit: int, batch_bytes: int = BATCH_BYTES, outline: bool = False
+) -> Iterator[Lines]:
     """Yield the lines in batches. A line of more than `limit` bytes is cut, but stays longer than `limit`.
+
+    With `outline`, such a line is shortened instead, so that it still shows its fields and their types.
 
     A batch ends with the line that fills it. Blank lines fill nothing, so they move no batch's bounds,
     and so no shard's.
@@ -77,7 +87,7 @@ def batches(file: io.BufferedReader, limit: int, batch_bytes: int = BATCH_BYTES)
     text = io.TextIOWrapper(stream, encoding="latin-1", newline=None if ends_in_cr else "\n")
     held: list[Lines] = []
     size, number = 0, 1
-    while block := _whole_lines(text, min(batch_bytes - size, _STEP_BYTES), limit):
+    while block := _whole_lines(text, min(batch_bytes - size, _STEP_BYTES), limit, outline):
         if b"\r" in block:
             block = _CR_BETWEEN_OBJECTS.sub(b"}\n", block.replace(b"\r\n", b"\n"))
         lines = _split(block.removeprefix(codecs.BOM_UTF8) if number == 1 else block, number)
@@ -100,14 +110,43 @@ def _decompressed(file: io.BufferedReader) -> Any:
     return pa.CompressedInputStream(file, "zstd") if head.startswith(_ZSTD) else file
 
 
-def _whole_lines(text: io.TextIOWrapper, size: int, limit: int) -> bytes:
+def _whole_lines(text: io.TextIOWrapper, size: int, limit: int, outline: bool) -> bytes:
     """Read this many bytes, and the rest of the line that the last one is in."""
     start, end = text.read(size - 1), text.readline(limit)
-    rest = end
-    while rest and not rest.endswith("\n"):
-        rest = text.readline(BATCH_BYTES)
+    if len(end) == limit and not end.endswith("\n"):
+        rest = _rest_of_line(text)
+        whole, newline, head = start.rpartition("\n")
+        if outline and (head + end).removeprefix(codecs.BOM_UTF8.decode("latin-1")).lstrip().startswith("{"):
+            start, end = whole + newline, _outline(itertools.chain([head, end], rest)).rstrip().ljust(limit)
+        for _ in rest:
+            pass
     last = end or start
     return "".join([start, end, "\n" if last and not last.endswith("\n") else ""]).encode("latin-1")
+
+
+def _rest_of_line(text: io.TextIOWrapper) -> Iterator[str]:
+    while chunk := text.readline(_STEP_BYTES):
+        yield chunk
+        if chunk.endswith("\n"):
+            return
+
+
+def _outline(chunks: Iterable[str]) -> str:
+    """Shorten the strings and the lists of numbers in a line of JSON, without ever holding the line whole."""
+    outline, in_string, room, carried = io.StringIO(), False, 0, ""
+    for chunk in chunks:
+        # Once these two escapes are gone, every quote starts or ends a string.
+        text = (carried + chunk).replace("\\\\", "_").replace('\\"', "_")
+        carried = "\\" if text.endswith("\\") else ""
+        for number, stretch in enumerate(text.removesuffix(carried).split('"')):
+            if number:
+                outline.write('"')
+                in_string, room = not in_string, _OUTLINED_STRING
+            outline.write(stretch[:room] if in_string else _MANY_ITEMS.sub(",", stretch))
+            room = max(room - len(stretch), 0)
+        if outline.tell() > _LONGEST_OUTLINE:
+            break
+    return _CUT_ESCAPE.sub('"', outline.getvalue())
 
 
 def _split(block: bytes, first_number: int) -> Lines:

@@ -9,16 +9,15 @@ import msgspec
 import pyarrow as pa
 
 from shardsmith.core.metadata import common_type
-from shardsmith.sources.jsonl_lines import Lines, as_text, batches, parse
+from shardsmith.sources.jsonl_lines import LONG_LINE_BYTES, Lines, as_text, batches, parse
 
-_LONGEST_LINE = 1 << 28
 _SAMPLE_STEP = 1 << 20
 
 
 def infer_schema(file: io.BufferedReader, names: Sequence[str], sample_bytes: int) -> pa.Schema:
     """Find the types of these fields in the first lines. Other fields of the first line are listed as nulls."""
     kinds: dict[str, pa.DataType] = {}
-    for lines in batches(file, _LONGEST_LINE, _SAMPLE_STEP):
+    for lines in batches(file, LONG_LINE_BYTES, _SAMPLE_STEP, outline=True):
         kinds = kinds or dict.fromkeys(map(as_text, _object(lines.values[0].as_py())), pa.null())  # type: ignore[arg-type]
         for name, values in _fields(lines, tuple(names), msgspec.UNSET).items():
             if present := [value for value in values if value is not msgspec.UNSET]:

@@ -56,6 +56,8 @@ class Part:
     """The uncompressed text in its row groups, according to the footer."""
     sketch: str = ""
     """A cheap sign that a copy of this part would share, under any name and compression."""
+    has_long_rows: bool = False
+    """Whether it starts with rows so large that the driver must not read several such parts at once."""
 
 
 def opening(parts: list[Part], size: int) -> Part:

@@ -72,6 +72,59 @@ def sample_megatron_blend(blend_file, seq_len, eos, samples):
     return [[*item["tokens"].tolist(), item["labels"][-1].item()] for item in items(train)[:samples]]
 
 
+def build_megatron(folder, arguments, seq_len, open_files):
+    """Build the splits as Megatron's command line would, within this limit on open files. Count their tokens."""
+    import resource
+
+    from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.utils import get_blend_from_list
+    from torch import distributed
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if "--split" in arguments:
+        words = Path(folder, arguments["--data-args-path"]).read_text().split()
+        blends = {"blend": get_blend_from_list(words), "split": arguments["--split"]}
+    else:
+        lists = json.loads(Path(folder, arguments["--per-split-data-args-path"]).read_text())
+        blends = {"blend_per_split": [get_blend_from_list(lists[name]) for name in ("train", "valid", "test")]}
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=seq_len,
+        path_to_cache=tempfile.mkdtemp(dir=SCRATCH),
+        tokenizer=SimpleNamespace(eod=0, vocab_size=None, unique_identifiers={}),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+        create_attention_mask=False,
+        **blends,
+    )
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, limits[1]))
+        # The second build maps the cached indices, as a restarted job does, and so needs the most files.
+        for _ in range(2):
+            splits = None
+            splits = BlendedMegatronDatasetBuilder(GPTDataset, [200, 10, 10], lambda: True, config).build()
+        assert len(splits[0][0]["tokens"]) == seq_len
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        distributed.destroy_process_group()
+    parts = [[] if split is None else getattr(split, "datasets", [split]) for split in splits]
+    return [sum(int(part.dataset.sequence_lengths[part.indices].sum()) for part in split) for split in parts]
+
+
+def count_olmo_tokens(paths, seq_len, dtype):
+    """Count the tokens that are trained, with the label masks if there are any."""
+    from olmo_core.data import NumpyFSLDataset
+
+    masks = [str(mask) for path in paths if (mask := Path(path).with_suffix(".mask")).exists()]
+    options = {"pad_token_id": 0, "eos_token_id": 0, "vocab_size": 50257, "label_mask_paths": masks or None}
+    dataset = NumpyFSLDataset(*paths, sequence_length=seq_len, dtype=np.dtype(dtype).type, **options)
+    return sum(int(item["label_mask"].sum()) if masks else len(item["input_ids"]) for item in items(dataset))
+
+
 def write_megatron(prefix, documents, dtype, modes=None):
     """Write documents with Megatron's builder. `modes` holds one mode for each sequence.
 
