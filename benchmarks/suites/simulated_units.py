@@ -16,9 +16,10 @@ import psutil
 
 from shardsmith.build.file_job import FileJob
 from shardsmith.build.inputs import list_sources
-from shardsmith.build.pipeline import Source, Unit
 from shardsmith.build.sink import WriteTask
+from shardsmith.build.source import Source
 from shardsmith.build.text_pipeline import text_pipeline
+from shardsmith.build.units import Unit
 from shardsmith.config.commands import RunConfig
 from shardsmith.core.digests import digest
 from shardsmith.core.process import libraries, tune_process

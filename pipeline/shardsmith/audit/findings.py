@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from shardsmith.audit import outliers
 from shardsmith.audit.inspection import Occurrence, ShardStats
 from shardsmith.build.ambiguities import ambiguities
-from shardsmith.build.pipeline import Unit
+from shardsmith.build.units import Unit
 from shardsmith.core.errors import DataError
 from shardsmith.core.recipe import TokenRows
 from shardsmith.core.results import Finding

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
-from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
+from shardsmith.build.pipeline import Pipeline, PipelineTask
+from shardsmith.build.units import Unit
 from shardsmith.core.batch import Batch
 from shardsmith.core.columns import CHAT, ENDS, STARTS
 from shardsmith.core.errors import DataError

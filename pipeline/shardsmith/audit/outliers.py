@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardsmith.audit.inspection import ShardStats
-from shardsmith.build.pipeline import Unit
+from shardsmith.build.units import Unit
 from shardsmith.core.errors import some_of
 from shardsmith.core.outliers import FEWEST_SHARDS, usual_range
 from shardsmith.core.results import Finding

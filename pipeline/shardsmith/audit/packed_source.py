@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.build.pipeline import RowChunk, Unit
+from shardsmith.build.source import RowChunk
 from shardsmith.build.token_source import TokenSource
+from shardsmith.build.units import Unit
 from shardsmith.core.batch import Batch, Flags
 from shardsmith.core.columns import CHAT, ENDS, STARTS
 from shardsmith.dataset.shard_reader import REPACK, ShardReader

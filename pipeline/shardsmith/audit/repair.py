@@ -6,10 +6,11 @@ import pyarrow as pa
 
 from shardsmith.build.canonical import SMALL_JOB_BYTES, check_canonical
 from shardsmith.build.file_job import write_files
-from shardsmith.build.pipeline import Pipeline, Unit
+from shardsmith.build.pipeline import Pipeline
 from shardsmith.build.text_pipeline import load_recipe
 from shardsmith.build.token_source import TokenSource
 from shardsmith.build.token_steps import token_steps
+from shardsmith.build.units import Unit
 from shardsmith.config.commands import RepairConfig
 from shardsmith.core.results import Result
 from shardsmith.migration.converting import conversion_pipeline

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 from shardsmith.audit.inspection import ShardStats
-from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
+from shardsmith.build.pipeline import Pipeline, PipelineTask
+from shardsmith.build.units import Unit
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.results import Finding

@@ -15,9 +15,11 @@ from shardsmith.audit.packed_source import PackedSource
 from shardsmith.audit.shard_copies import find_copies
 from shardsmith.build.conversations import notes_on_masks
 from shardsmith.build.inputs import list_sources, skip_non_token_files
-from shardsmith.build.pipeline import Pipeline, Source, Unit
+from shardsmith.build.pipeline import Pipeline
+from shardsmith.build.source import Source
 from shardsmith.build.token_source import TokenSource
 from shardsmith.build.token_steps import token_steps
+from shardsmith.build.units import Unit
 from shardsmith.chat.stored import usable_chat
 from shardsmith.config.command_line import command_line
 from shardsmith.config.commands import RepairConfig, VerifyConfig

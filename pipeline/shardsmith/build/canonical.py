@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from shardsmith.build.pipeline import Unit
 from shardsmith.build.token_source import TokenSource
+from shardsmith.build.units import Unit
 from shardsmith.core.batch import Batch
 from shardsmith.core.columns import ENDS, STARTS
 from shardsmith.core.ledger import Ledger

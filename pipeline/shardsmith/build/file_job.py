@@ -1,5 +1,6 @@
 """The job of `run`, `repair` and `migrate`: send input files through a pipeline, into shards."""
 
+import itertools
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -14,11 +15,14 @@ from shardsmith.build.estimate import estimate
 from shardsmith.build.input_copies import refuse_copies
 from shardsmith.build.inputs import choose_sources, skip_non_token_files
 from shardsmith.build.job import Job, run_job
+from shardsmith.build.keeping import KeepingTask
 from shardsmith.build.kept_columns import kept_from_files
 from shardsmith.build.manifest import build_manifest, refuse_rejects, refuse_unreadable
 from shardsmith.build.pipeline import Pipeline
-from shardsmith.build.plan import Plan, make_plan, missing_inputs
+from shardsmith.build.plan import Plan, make_plan, with_missing_inputs
 from shardsmith.build.sink import Unreadable, WriteTask
+from shardsmith.build.stored import StoredUnit
+from shardsmith.build.units import group_neighbours
 from shardsmith.config.commands import RepairConfig, WriteConfig
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.recipe import Recipe
@@ -79,42 +83,48 @@ class FileJob(Job):
             self.result.notes += self.writer.notes
         else:
             has_work = self.plan()
-            self.result.estimate = estimate(self.task, self._plan.units)
+            self.result.estimate = estimate(self.task, self._units)
             self.accept(with_budget=not has_work)
         return self._count()
 
     def plan(self) -> bool:
         config, writer, source = self.config, self.writer, self.pipeline.source
-        missing = missing_inputs(self.files, writer) if config.keep_missing else []
-        self.files = self.files + missing
+        listed = {file.source for file in self.files}
+        if config.keep_missing:
+            self.files = with_missing_inputs(self.files, writer)
         plan = self._plan = make_plan(self.files, writer, source, config.prune)
-        plan.kept, self.records = [file.source for file in missing], plan.finished
-        source.check(plan.units)
+        plan.kept, self.records = [file.source for file in self.files if file.source not in listed], plan.finished
+        source.check([unit for unit in plan.units if not isinstance(unit, StoredUnit)])
         if not config.allow_duplicates:
             refuse_copies(self.files, plan, source.options)
         self.pipeline, chat = with_chat(self.pipeline, plan, config, writer.folder)
         encoder, recipe = self.pipeline.encoder, self.pipeline.recipe
         self.tokenizer_files = encoder.spec.files | (chat.files if chat else {})
         self.task = self.make_task(ShardSpec(recipe, encoder.spec.name, _is_masked(plan, recipe, writer.folder)))
+        order = {file.source: place for place, file in enumerate(self.files)}
+        self._units = list(
+            group_neighbours(((order[unit.file.source], unit) for unit in plan.units), recipe.shard_bytes)
+        )
         self.result = self._describe_plan()
+        plan.units.clear()
         if not config.dry_run:
-            self.executors.check(plan.units)
-        return bool(plan.units)
+            self.executors.check(self._units)
+        return bool(self._units)
 
     def make_task(self, spec: ShardSpec) -> WriteTask:
-        return WriteTask(self.pipeline, self.writer.folder, spec, stages=self.writer.has_manifest)
+        return KeepingTask(self.pipeline, self.writer.folder, spec, stages=self.writer.has_manifest)
 
     def execute(self) -> None:
         plan, isolate = self._plan, self.writer.was_cut_short
-        with closing(self.executors.stream(self.verb, self.task, plan.units, isolate=isolate)) as outcomes:
-            for outcome in outcomes:
+        with closing(self.executors.stream(self.verb, self.task, self._units, isolate=isolate)) as outcomes:
+            for outcome in itertools.chain.from_iterable(outcomes):
                 if isinstance(outcome, Record):
                     plan.finished.add(outcome)
                 else:
                     self.failures.append(outcome)
                     plan.unreadable[outcome.source] = str(outcome.cause)
         # Free the units before building the manifest, since both can be large.
-        plan.units.clear()
+        self._units.clear()
 
     def accept(self, with_budget: bool = True) -> None:
         try:
@@ -154,7 +164,7 @@ class FileJob(Job):
             dtype=recipe.dtype,
             tokenizer=spec.name,
             special_tokens=spec.special,
-            executor=self.executors.choose(plan.units),
+            executor=self.executors.choose(self._units),
             files=len(self.files),
             input_formats=sorted({kind for kind, _ in read}),
             text_columns=sorted({column for _, column in read if column}),

@@ -41,7 +41,9 @@ def refuse_copies(files: list[InputFile], plan: Plan, wanted: ReadOptions) -> No
     """Files with fewer than two documents are exempt, since equal short documents are no mistake of the inputs."""
     counts = plan.finished.by_source
     pending = {unit.file.source for unit in plan.units if unit.of > 1 or unit.part.rows not in (0, 1)}
+    kept = {unit.file.source for unit in plan.units if unit.file.former_place}
     files = [f for f in files if f.source in pending or (f.source in counts and counts[f.source].kept > 1)]
+    pending -= kept
     _refuse_merged(files, pending, wanted)
     tails = {source: tail for source, (_, tail) in plan.finished.versions.items()}
     tails |= {unit.file.source: unit.layout.tail for unit in plan.units}

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 
-from shardsmith.build.pipeline import Source, Unit
+from shardsmith.build.source import Source
+from shardsmith.build.stored import StoredRecord, StoredUnit
+from shardsmith.build.units import Unit
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.dataset.budget import Account
 from shardsmith.dataset.catalog import Records
-from shardsmith.dataset.schema import Input
+from shardsmith.dataset.reader import as_input
+from shardsmith.dataset.schema import Input, Member, Record
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.sources.columns import ColumnError
 from shardsmith.sources.discovery import InputFile
@@ -18,6 +21,7 @@ from shardsmith.storage import Location, Stat, for_each
 class Plan:
     finished: Records
     units: list[Unit] = field(default_factory=list)
+    """The units to do, before small files are grouped."""
     unreadable: dict[str, str] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     """Sources whose shards in the manifest are to be replaced."""
@@ -35,14 +39,31 @@ def absent(listed: Input, near: Location, fingerprint: str) -> InputFile:
     return replace(file, root=listed.root, prefix=listed.prefix)
 
 
-def missing_inputs(files: list[InputFile], writer: DatasetWriter) -> list[InputFile]:
-    present = {file.source for file in files}
+def with_missing_inputs(files: list[InputFile], writer: DatasetWriter) -> list[InputFile]:
+    """Add the inputs of the manifest that are no longer listed.
+
+    They come last, except that a file stays in its group if the group's other files are still there and side by side.
+    """
+    order = {file.source: (place, 0) for place, file in enumerate(files)}
     committed = writer.manifest.inputs if writer.manifest else []
-    return [
-        replace(absent(old, writer.folder, old.fingerprint), root=None)
-        for old in committed
-        if old.source not in present
-    ]
+    missing = {old.source: old for old in committed if old.source not in order}
+    versions = {file.source: file.fingerprint for file in files} | {
+        name: old.fingerprint for name, old in missing.items()
+    }
+    in_place: dict[str, tuple[int, int]] = {}
+    for record in writer.records() if missing else ():
+        names = [member.source for member in record.members]
+        places = [order[name][0] for name in names if name in order]
+        is_intact = all(versions.get(member.source) == member.fingerprint for member in record.members)
+        if (
+            places
+            and is_intact
+            and places == list(range(places[0], places[0] + len(places)))
+            and in_place.keys().isdisjoint(names)
+        ):
+            in_place |= {name: (places[0], number) for number, name in enumerate(names)}
+    files = files + [replace(absent(old, writer.folder, old.fingerprint), root=None) for old in missing.values()]
+    return sorted(files, key=lambda file: in_place.get(file.source) or order.get(file.source, (len(files), 0)))
 
 
 def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, prune: bool) -> Plan:
@@ -60,20 +81,32 @@ def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, pru
     done, parts = [0] * len(files), [-1] * len(files)
     edited = set(plan.changed) - displaced
     earlier, old_versions = Records(order), {old.source: old.fingerprint for old in committed if old.source in edited}
+    seen: set[tuple[str, int]] = set()
+    vanished: dict[str, Unit] = {}
+
+    def is_current(member: Member, index: int, part: int) -> bool:
+        is_same = order.get(member.source) == index and files[index].fingerprint == member.fingerprint
+        return is_same and member.source not in displaced and not done[index] >> part & 1
+
     for record in writer.records():
-        if old_versions.get(record.source) == record.fingerprint:
-            earlier.add(record)
-        if (index := order.get(record.source)) is None:
-            gone.update([record.source] if record.shards else [])
-        elif (
-            record.fingerprint == files[index].fingerprint
-            and record.source not in displaced
-            and not done[index] >> record.part & 1
-            and writer.is_whole(record)
-        ):
+        members, first = record.members, order.get(record.source, -1)
+        for member in members:
+            if old_versions.get(member.source) == member.fingerprint and (member.source, record.part) not in seen:
+                seen.add((member.source, record.part))
+                earlier.add_member(member)
+            if member.source not in order and member.counts.kept:
+                gone.add(member.source)
+        if all(
+            is_current(member, index, record.part) for index, member in enumerate(members, first)
+        ) and writer.is_whole(record):
             plan.finished.add(record)
-            done[index] |= 1 << record.part
-            parts[index] = record.parts
+            for index in range(first, first + len(members)):
+                done[index] |= 1 << record.part
+                parts[index] = record.parts
+        elif record.group and writer.is_whole(record):
+            vanished |= _vanished_members(
+                record, {m.source: files[order[m.source]] for m in members if m.source in order}, writer
+            )
     plan.gone = sorted(gone)
     plan.accepted = {name: earlier.account(name) for name in earlier.by_source}
     if not prune:
@@ -81,6 +114,8 @@ def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, pru
     pending = [file for file, bits, count in zip(files, done, parts, strict=True) if bits.bit_count() != count]
 
     def units_of(file: InputFile) -> list[Unit] | DataError:
+        if file.source in vanished:
+            return [vanished[file.source]]
         try:
             return [unit for unit in source.units(file) if not done[order[file.source]] >> unit.index & 1]
         except DataError as error:
@@ -101,6 +136,20 @@ def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, pru
     for file in without_text:
         plan.unreadable[file.source] += " As the other files do not match, that takes an output of its own."
     return plan
+
+
+def _vanished_members(record: Record, files: dict[str, InputFile], writer: DatasetWriter) -> dict[str, Unit]:
+    """Make a unit for each kept file of a group that must be redone. Its rows exist only in the group's shards."""
+    members = [
+        m
+        for m in record.members
+        if (file := files.get(m.source)) and file.former_place and file.fingerprint == m.fingerprint
+    ]
+    if not members:
+        return {}
+    lists = [*map(writer.located, record.shards)], record.rejects, record.repairs
+    stored = StoredRecord(record, *([as_input(writer.folder, file) for file in each] for each in lists))
+    return {member.source: StoredUnit.of_member(files[member.source], stored, member) for member in members}
 
 
 def displaced_sources(files: list[InputFile], committed: list[Input]) -> set[str]:

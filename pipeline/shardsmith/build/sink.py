@@ -8,14 +8,16 @@ from typing import ClassVar
 import msgspec
 import numpy as np
 
-from shardsmith.build.pipeline import Pipeline, PipelineTask, Unit
+from shardsmith.build.pipeline import Pipeline, PipelineTask
+from shardsmith.build.stored import StoredUnit
+from shardsmith.build.units import Unit, group_neighbours
 from shardsmith.core.batch import Batch, raw_bytes
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger, Loss
 from shardsmith.core.metrics import Metric, metrics_of
 from shardsmith.core.process import libraries
-from shardsmith.core.results import Counts
-from shardsmith.dataset.schema import FORMAT_VERSION, Record, length_histogram, recorded
+from shardsmith.core.results import Counts, total
+from shardsmith.dataset.schema import FORMAT_VERSION, Member, Record, describe_members, length_histogram, recorded
 from shardsmith.dataset.shard_writer import UnitWriter, publish_record, require_visible
 from shardsmith.executors.task import Worker
 from shardsmith.formats import FORMATS
@@ -32,7 +34,7 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
-class WriteTask(PipelineTask[Record | Unreadable]):
+class WriteTask(PipelineTask[list[Record | Unreadable]]):
     """Runs the pipeline on a unit, and publishes its shards and its record."""
 
     pipeline: Pipeline
@@ -45,88 +47,113 @@ class WriteTask(PipelineTask[Record | Unreadable]):
     def check_node(self) -> None:
         require_visible(self.output)
 
-    def metrics(self, outcome: Record | Unreadable) -> Counter[Metric]:
-        return metrics_of(outcome.counts) if isinstance(outcome, Record) else Counter()
+    def metrics(self, outcome: list[Record | Unreadable]) -> Counter[Metric]:
+        return metrics_of(total(each.counts for each in outcome if isinstance(each, Record)))
 
-    def process(self, unit: Unit, worker: Worker) -> Record | Unreadable:
-        """Doing this twice gives the same files."""
+    def process(self, unit: Unit, worker: Worker) -> list[Record | Unreadable]:
+        """Doing this twice gives the same files. There is one outcome, unless a file of a group cannot be read."""
         try:
             record = self.write(unit, worker)
         except DataError as error:
-            return Unreadable(unit.file.source, error)
+            is_divisible = unit.followers and not isinstance(unit, StoredUnit)
+            return (self._write_around_failures(unit, worker) if is_divisible else []) or [
+                Unreadable(unit.file.source, error)
+            ]
         publish_record(self.output, record)
-        return record
+        return [record]
+
+    def _write_around_failures(self, group: Unit, worker: Worker) -> list[Record | Unreadable]:
+        """Try each file of a group alone, and write the runs of good files between the bad ones."""
+        failures: list[Record | Unreadable] = []
+        good = []
+        for place, member in enumerate(group.members):
+            try:
+                for processed in self.pipeline.run(member, Ledger(), worker):
+                    self._check_mask(processed.documents)
+                good.append((place, member))
+            except DataError as error:
+                failures.append(Unreadable(member.file.source, error))
+        groups = group_neighbours(good if failures else [], self.spec.recipe.shard_bytes)
+        return failures + [outcome for unit in groups for outcome in self.process(unit, worker)]
+
+    def _check_mask(self, batch: Batch) -> None:
+        if not self.spec.masked and leaves_untrained(batch):
+            raise DataError(no_room_for_masks(self.spec.recipe.format))
 
     def write(self, unit: Unit, worker: Worker) -> Record:
         """Publish a unit's shards, rejects and repairs, and return the record that lists them."""
-        ledger = Ledger()
+        ledger, members = Ledger(), unit.members
         histogram = length_histogram(np.empty(0, np.int64))
 
         def keep(batch: Batch) -> Batch:
-            if not self.spec.masked and leaves_untrained(batch):
-                raise DataError(no_room_for_masks(self.spec.recipe.format))
+            self._check_mask(batch)
             if FORMATS[self.spec.recipe.format].scans_for_eos:
                 batch = close_for_scanning(batch, self.spec.recipe.eos_id, ledger)
             writer.write(batch)
             histogram[:] += length_histogram(batch.lengths)
             return batch
 
-        with UnitWriter(self.output, unit.file.source, self.spec, ledger, self.stages) as writer:
-            counts = drain(self.pipeline, unit, ledger, worker, keep)
+        with UnitWriter(self.output, [each.file.source for each in members], self.spec, ledger, self.stages) as writer:
+            drain(self.pipeline, unit, ledger, worker, keep)
             writer.finish()
+        by_file = ledger.tally.counts()
+        inputs = describe_members(
+            [_member(each, by_file[at], ledger.losses.get(at)) for at, each in enumerate(members)]
+        )
+        counts = inputs["counts"]
         if counts.rows != sum(shard.documents for shard in writer.shards) + counts.rejected + counts.filtered:
-            raise AssertionError(f"rows of {unit.file.source} are unaccounted for: {counts}")
+            raise AssertionError(f"rows of {unit.name} are unaccounted for: {counts}")
         chat = self.pipeline.chat.recipe if self.pipeline.chat and unit.layout.columns.needs_template else None
         for shard in writer.shards:
             shard.chat = bool(chat) or unit.file.is_chat
         return Record(
             format_version=FORMAT_VERSION,
             recipe=self.spec.recipe.digest(),
-            source=unit.file.source,
-            fingerprint=unit.file.fingerprint,
-            tail=unit.layout.tail,
+            **inputs,
             part=unit.index,
             parts=unit.of,
             first_row=unit.part.first_row,
-            input_format=unit.layout.kind,
-            text_column=unit.layout.columns.text,
             has_id=writer.spec.has_id,
             masked=self.spec.masked,
             chat=chat,
             retokenized=ledger.carried["retokenized"],
             needs_source=ledger.carried["needs_source"],
             libraries=libraries(),
-            counts=counts,
             length_histogram=recorded(histogram),
             shards=writer.shards,
             rejects=writer.logs["rejects"],
             repairs=writer.logs["repairs"],
-            sketch=unit.part.sketch if unit.part.sketch and not unit.index else msgspec.UNSET,
-            loss=msgspec.UNSET if ledger.loss == Loss() else ledger.loss,
             ignored_keys=ledger.ignored_keys() or msgspec.UNSET,
         )
 
 
-def drain(pipeline: Pipeline, unit: Unit, ledger: Ledger, worker: Worker, keep: Callable[[Batch], Batch]) -> Counts:
+def _member(unit: Unit, counts: Counts, loss: Loss | None) -> Member:
+    return Member(
+        source=unit.file.source,
+        fingerprint=unit.file.fingerprint,
+        tail=unit.layout.tail,
+        input_format=unit.layout.kind,
+        text_column=unit.layout.columns.text,
+        counts=counts,
+        sketch=unit.part.sketch if unit.part.sketch and not unit.index else msgspec.UNSET,
+        loss=loss if loss and loss != Loss() else msgspec.UNSET,
+    )
+
+
+def drain(pipeline: Pipeline, unit: Unit, ledger: Ledger, worker: Worker, keep: Callable[[Batch], Batch]) -> None:
     """Run a pipeline on a unit, and count. `keep` takes each batch, settles the ledger and returns what it kept."""
-    counts = Counts()
     for rows, documents, _ in pipeline.run(unit, ledger, worker):
         batch = keep(documents)
-        counts.rows += len(rows)
-        counts.kept += len(batch)
-        counts.tokens += len(batch.ids)
-        counts.trained_tokens += len(batch.ids) if batch.mask is None else int(np.count_nonzero(batch.mask))
+        keys, add = batch.keys, ledger.tally.add
+        add("rows", rows.keys)
+        add("kept", keys)
+        add("tokens", keys, batch.lengths)
+        add("trained_tokens", keys, batch.lengths if batch.mask is None else batch.count(batch.mask))
+        add("unknown_tokens", keys[batch.rows_of(batch.positions(pipeline.encoder.unknown))])
         if batch.has("text"):
-            counts.text_bytes += len(raw_bytes(batch.rows["text"])[0])
-        if batch.has("exact"):
-            counts.normalized += batch.rows["exact"].false_count
-        counts.unknown_tokens += len(batch.positions(pipeline.encoder.unknown))
-    counts.rejected, counts.eos_inside = ledger.rejects.total(), ledger.remarks["eos_inside"]
-    counts.rejects, counts.repairs = (dict(sorted((+tally).items())) for tally in (ledger.rejects, ledger.repairs))
-    counts.text_bytes += ledger.carried["text_bytes"]
-    counts.rows += ledger.carried["rows"]
-    counts.filtered = ledger.carried["filtered"]
-    return counts
+            add("text_bytes", keys, np.diff(raw_bytes(batch.rows["text"])[1]))
+        if batch.has("exact") and batch.rows["exact"].false_count:
+            add("normalized", keys[~batch.flags("exact")])
 
 
 def formats_with_masks() -> str:

@@ -7,7 +7,9 @@ from functools import partial
 
 import pyarrow as pa
 
-from shardsmith.build.pipeline import Pipeline, RowChunk, Source, Unit, read_options
+from shardsmith.build.pipeline import Pipeline
+from shardsmith.build.source import RowChunk, Source, read_options
+from shardsmith.build.units import Unit
 from shardsmith.chat.encoder import ChatEncoder, Limits
 from shardsmith.config.commands import EncodeConfig
 from shardsmith.config.groups import DocumentConfig, ShardConfig

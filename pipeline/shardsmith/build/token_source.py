@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from shardsmith.build.ambiguities import ambiguities
-from shardsmith.build.pipeline import Source, Unit, read_options
 from shardsmith.build.sink import no_room_for_masks
+from shardsmith.build.source import Source, read_options
+from shardsmith.build.units import Unit
 from shardsmith.chat.stored import turn_rules, usable_chat
 from shardsmith.config.groups import DocumentConfig
 from shardsmith.core.batch import Batch, Offsets
@@ -42,6 +43,7 @@ class TokenSource(Source):
     """The tokenizer that says what the input's ids mean."""
     recipe: Recipe
     turn_rules: TurnRules
+    joins_files: ClassVar[bool] = False
 
     @classmethod
     def of(cls, encoder: Encoder, recipe: Recipe, config: DocumentConfig) -> Self:

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from shardsmith.build.pipeline import Unit
 from shardsmith.build.token_source import TokenSource
+from shardsmith.build.units import Unit
 from shardsmith.chat.literal_stops import replace_literal_stops
 from shardsmith.chat.stored import check_messages
 from shardsmith.core.batch import Batch

@@ -134,6 +134,11 @@ class Batch:
     def lengths(self) -> Offsets:
         return np.diff(self.offsets)
 
+    @property
+    def keys(self) -> Offsets:
+        """The column `row`, which identifies each row within its unit. See `core.tally`."""
+        return np.asarray(self.rows["row"].to_numpy(), np.int64)
+
     @lazy
     def firsts(self) -> Ids:
         """Each row's first id. For an empty row the value means nothing."""

@@ -1,4 +1,4 @@
-"""The ledger of what became of one input's rows."""
+"""The ledger of what became of one unit's rows."""
 
 import itertools
 from collections import Counter
@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from shardsmith.core.batch import Batch, Flags, Offsets, raw_bytes
 from shardsmith.core.columns import LINE_BYTES, LINE_ROWS
+from shardsmith.core.tally import Tally, file_of
 
 REJECT_SCHEMA = pa.schema(
     {
@@ -63,13 +64,13 @@ class Ledger:
     """Steps drop, filter and repair rows only through a ledger, so no row goes unaccounted."""
 
     def __init__(self) -> None:
-        self.rejects: Counter[str] = Counter()
-        self.repairs: Counter[str] = Counter()
-        self.remarks: Counter[str] = Counter()
+        self.tally = Tally()
+        """The counts. Rejects and repairs enter when they are settled."""
+        self.losses: dict[int, Loss] = {}
+        """What the settled rejects held, by the file's place in the unit."""
         self.carried: Counter[str] = Counter()
-        """Totals that the kept documents do not show, such as the `filtered` rows."""
-        self.loss = Loss()
-        """What the settled rejects held."""
+        """Totals for the unit's record, such as the documents that a migration has `retokenized`."""
+        self._remarks: set[str] = set()
         self.spelling: Callable[[str], str] = str
         """Turns the text that steps see into the text that people know."""
         self._dropped: list[pa.RecordBatch] = []
@@ -92,7 +93,6 @@ class Ledger:
         values += [list(map(self.spelling, each)) for each in (details.values(), excerpts)]
         values += _weights(rows, batch.lengths[indices])
         self._dropped.append(pa.record_batch(values, names=_WEIGHED.names).cast(_WEIGHED))
-        self.rejects[reason] += len(rows)
         keep = np.ones(len(batch), bool)
         keep[indices] = False
         return batch.filter(keep)
@@ -108,7 +108,7 @@ class Ledger:
 
     def filter(self, batch: Batch, keep: Flags) -> Batch:
         """Leave rows out on purpose. They are counted, but they are no rejects."""
-        self.carried["filtered"] += len(batch) - int(np.count_nonzero(keep))
+        self.tally.add("filtered", batch.keys[~keep])
         return batch if keep.all() else batch.filter(keep)
 
     def repaired(self, batch: Batch, name: str, rows: Flags) -> None:
@@ -120,9 +120,8 @@ class Ledger:
 
     def ignored_keys(self) -> list[str]:
         """Return some of the keys that the settled rows' messages have, and that nothing reads."""
-        return sorted(name.removeprefix(IGNORED_KEY) for name in self.remarks if name.startswith(IGNORED_KEY))[
-            :_MOST_KEYS
-        ]
+        keys = [name.removeprefix(IGNORED_KEY) for name in self._remarks if name.startswith(IGNORED_KEY)]
+        return sorted(keys)[:_MOST_KEYS]
 
     def carry(self, rejects: pa.Table) -> None:
         """Enter rows that an earlier run rejected."""
@@ -131,7 +130,13 @@ class Ledger:
                 rejects = rejects.append_column(LINE_BYTES, pa.repeat(0, len(rejects)))
                 rejects = rejects.append_column(LINE_ROWS, pa.repeat(1, len(rejects)))
             self._dropped += [batch for batch in rejects.cast(_WEIGHED).to_batches() if len(batch)]
-            self.rejects.update(rejects["reason"].to_pylist())
+
+    def carry_repairs(self, repairs: pa.Table) -> None:
+        """Enter repairs that an earlier run made."""
+        for name in repairs["repair"].unique().to_pylist():
+            self._repaired.setdefault(name, []).append(
+                repairs["row"].filter(pc.equal(repairs["repair"], name)).to_numpy()
+            )
 
     def unrepair(self, rows: Offsets) -> None:
         """Leave out the repairs of these rows, which are counted already."""
@@ -140,8 +145,8 @@ class Ledger:
 
     def take_over(self, other: "Ledger") -> None:
         """Add the entries of a ledger that was never settled."""
-        for total, more in (self.rejects, other.rejects), (self.repairs, other.repairs), (self.carried, other.carried):
-            total.update(more)
+        self.tally.sums.update(other.tally.sums)
+        self.carried.update(other.carried)
         self._dropped += other._dropped
         for mine, theirs in (self._repaired, other._repaired), (self._remarked, other._remarked):
             for name, rows in theirs.items():
@@ -151,13 +156,26 @@ class Ledger:
         """Count and hand over what was entered since the last call. A rejected row has no repairs."""
         rejects = pa.Table.from_batches(self._dropped).sort_by("row") if self._dropped else None
         entries = Entries(rejects, _of_kept(self._repaired, rejects), _of_kept(self._remarked, rejects))
-        self.repairs.update({name: len(rows) for name, rows in entries.repairs.items()})
-        self.remarks.update({name: len(rows) for name, rows in entries.remarks.items()})
-        if rejects is not None and len(lost := rejects.filter(pc.not_equal(rejects["reason"], "empty"))):
-            sizes, rows = lost[LINE_BYTES].to_numpy(), lost[LINE_ROWS].to_numpy()
-            self.loss += Loss(int(sizes.sum()), int(sizes.max()), int(rows.sum()) - len(rows))
+        for name, keys in entries.repairs.items():
+            self.tally.add(f"repairs/{name}", keys)
+        self._remarks.update(entries.remarks)
+        if "eos_inside" in entries.remarks:
+            self.tally.add("eos_inside", entries.remarks["eos_inside"])
+        if rejects is not None:
+            self._count_rejects(rejects)
         self._dropped, self._repaired, self._remarked = [], {}, {}
         return entries
+
+    def _count_rejects(self, rejects: pa.Table) -> None:
+        self.tally.add("rejected", rejects["row"].to_numpy())
+        for reason in rejects["reason"].unique().to_pylist():
+            self.tally.add(f"rejects/{reason}", rejects["row"].filter(pc.equal(rejects["reason"], reason)).to_numpy())
+        lost = rejects.filter(pc.not_equal(rejects["reason"], "empty"))
+        keys, sizes, rows = (lost[name].to_numpy() for name in ("row", LINE_BYTES, LINE_ROWS))
+        files, starts = np.unique(file_of(keys), return_index=True)
+        for file, own in zip(files.tolist(), map(slice, starts, [*starts[1:], None]), strict=False):
+            loss = Loss(int(sizes[own].sum()), int(sizes[own].max()), int((rows[own] - 1).sum()))
+            self.losses[file] = self.losses.get(file, Loss()) + loss
 
 
 def _weights(rows: pa.RecordBatch, lengths: Offsets) -> list[pa.Array]:
@@ -179,7 +197,7 @@ def _excerpts(texts: pa.Array) -> Sequence[str | None]:
 
 def _enter(book: dict[str, list[Offsets]], batch: Batch, name: str, rows: Flags) -> None:
     if rows.any():
-        book.setdefault(name, []).append(batch.rows["row"].to_numpy()[rows])
+        book.setdefault(name, []).append(batch.keys[rows])
 
 
 def _of_kept(book: dict[str, list[Offsets]], rejects: pa.Table | None) -> dict[str, Offsets]:

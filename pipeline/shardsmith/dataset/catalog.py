@@ -12,7 +12,7 @@ from shardsmith.core.ledger import Loss
 from shardsmith.core.recipe import ChatRecipe
 from shardsmith.core.results import Counts, add_to
 from shardsmith.dataset.budget import Account
-from shardsmith.dataset.schema import Record
+from shardsmith.dataset.schema import Member, Record
 
 # A database stays in memory up to this size.
 _CACHE_KIB = 64 << 10
@@ -86,15 +86,10 @@ class Records(_Scratch):
     def add(self, record: Record) -> None:
         row = self._order[record.source], record.part, msgspec.json.encode(record)
         self._database.execute("INSERT INTO records VALUES (?, ?, ?)", row)
-        add_to(self.by_source[record.source], record.counts)
-        self.versions[record.source] = record.fingerprint, record.tail
-        if record.sketch:
-            self.sketches[record.source] = record.sketch
-        if record.loss:
-            self._losses[record.source] = self._losses.get(record.source, Loss()) + record.loss
+        for member in record.members:
+            self.add_member(member)
         for library, version in record.libraries.items():
             self.libraries[library].add(version)
-        self.read.add((record.input_format, record.text_column))
         if record.chat:
             self.chats.add(record.chat)
         self.ignored_keys.update(record.ignored_keys or ())
@@ -103,6 +98,15 @@ class Records(_Scratch):
         self.shards += len(record.shards)
         self.tokens += record.counts.tokens
         self.retokenized += record.retokenized
+
+    def add_member(self, member: Member) -> None:
+        add_to(self.by_source[member.source], member.counts)
+        self.versions[member.source] = member.fingerprint, member.tail
+        self.read.add((member.input_format, member.text_column))
+        if member.sketch:
+            self.sketches[member.source] = member.sketch
+        if member.loss:
+            self._losses[member.source] = self._losses.get(member.source, Loss()) + member.loss
 
     def account(self, source: str) -> Account:
         return Account(self.by_source[source], self._losses.get(source, Loss()), self.versions[source][1])

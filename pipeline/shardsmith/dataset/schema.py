@@ -15,7 +15,7 @@ from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Loss
 from shardsmith.core.recipe import ChatRecipe, Recipe
-from shardsmith.core.results import Counts, SpecialTokens, Verdict
+from shardsmith.core.results import Counts, SpecialTokens, Verdict, total
 from shardsmith.sources.kinds import DATA_SUFFIX
 from shardsmith.storage import Location
 
@@ -74,6 +74,19 @@ class Shard(StoredFile, kw_only=True):
         return self.sequences * recipe.row_length if recipe.row_length else self.tokens
 
 
+class Member(Struct, kw_only=True):
+    """What a unit made of one input file."""
+
+    source: str
+    fingerprint: str
+    tail: str
+    input_format: str
+    text_column: str | None
+    counts: Counts
+    sketch: str | msgspec.UnsetType = msgspec.UNSET
+    loss: Loss | msgspec.UnsetType = msgspec.UNSET
+
+
 class Record(Versioned, kw_only=True):
     """A finished unit. It is published after every file that it lists."""
 
@@ -107,6 +120,12 @@ class Record(Versioned, kw_only=True):
     """It is left out where nothing was lost. An unset field is not written, so stored records keep their bytes."""
     ignored_keys: list[str] | msgspec.UnsetType = msgspec.UNSET
     """The keys of messages that nothing reads. It is left out of a record that has none."""
+    group: list[Member] | msgspec.UnsetType = msgspec.UNSET
+    """The files of a unit that has several. The record then has the first one's `source`, and the sum of the counts."""
+
+    @property
+    def members(self) -> list[Member]:
+        return self.group or [Member(**{name: getattr(self, name) for name in Member.__struct_fields__})]
 
     @property
     def path(self) -> str:
@@ -121,6 +140,23 @@ class Record(Versioned, kw_only=True):
             *self.rejects,
             *self.repairs,
         ]
+
+
+def describe_members(members: list[Member]) -> dict[str, Any]:
+    """Return the fields of a record that say which input files it covers."""
+    fields = msgspec.structs.asdict(members[0]) | {"group": msgspec.UNSET}
+    if len(members) == 1:
+        return fields
+    version = digest(msgspec.json.encode([(member.source, member.fingerprint) for member in members]))
+    counts, unset = total(member.counts for member in members), msgspec.UNSET
+    return fields | {
+        "fingerprint": version,
+        "tail": "",
+        "counts": counts,
+        "sketch": unset,
+        "loss": unset,
+        "group": members,
+    }
 
 
 class RecordsFile(Versioned, kw_only=True):

@@ -15,6 +15,7 @@ from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
+from shardsmith.core.tally import file_of, row_of
 from shardsmith.dataset.schema import PENDING, RECIPE_FILE, Record, Shard, StoredFile, file_name
 from shardsmith.dataset.serialization import as_json
 from shardsmith.formats import FORMATS
@@ -35,6 +36,7 @@ class OpenFile:
     scratch: dict[str, ScratchFile]
     """By suffix, with the main file first."""
     writer: Any
+    source: str
     first_row: int
     documents: int = 0
     sequences: int = 0
@@ -45,21 +47,21 @@ class OpenFile:
 class Publisher(ExitStack):
     """Opens files in scratch space and publishes them. Leaving the `with` block discards the rest."""
 
-    def __init__(self, folder: Location, source: str, stages: bool = False) -> None:
+    def __init__(self, folder: Location, stages: bool = False) -> None:
         super().__init__()
-        self._folder, self._source, self._stages = folder, source, stages
+        self._folder, self._stages = folder, stages
 
-    def open_shard(self, spec: ShardSpec, first_row: int) -> OpenFile:
+    def open_shard(self, spec: ShardSpec, source: str, first_row: int) -> OpenFile:
         writer = FORMATS[spec.recipe.format].writer
         assert writer
-        return self._open(first_row, lambda new_file: writer(new_file, spec))
+        return self._open(source, first_row, lambda new_file: writer(new_file, spec))
 
     def publish_shard(self, shard: OpenFile, folder: str) -> Shard:
         main, *sides = self._publish(shard, folder)
         fields: dict[str, Any] = msgspec.structs.asdict(main) | {"side_files": sides}
         return Shard(**fields, documents=shard.documents, sequences=shard.sequences, tokens=shard.tokens)
 
-    def _open(self, first_row: int, writer_for: Callable[[NewFile], Any]) -> OpenFile:
+    def _open(self, source: str, first_row: int, writer_for: Callable[[NewFile], Any]) -> OpenFile:
         scratch: dict[str, ScratchFile] = {}
         files = self.enter_context(ExitStack())
 
@@ -68,7 +70,7 @@ class Publisher(ExitStack):
 
         writer = writer_for(new_file)
         self.callback(_close_quietly, writer)
-        return OpenFile(scratch, writer, first_row)
+        return OpenFile(scratch, writer, source, first_row)
 
     def _publish(self, file: OpenFile, folder: str) -> list[StoredFile]:
         file.writer.close()
@@ -78,7 +80,7 @@ class Publisher(ExitStack):
             summed.partition(":")[2] for suffix, (_, summed) in measured.items() if suffix not in _TOKENIZER_FILES
         ]
         name = content[0] if len(content) == 1 else digest("".join(content).encode())
-        stem = file_name(folder, self._source, file.first_row, name, "")
+        stem = file_name(folder, file.source, file.first_row, name, "")
         # The token file last, so that whoever globs for it finds its side files.
         for suffix, scratch in reversed(file.scratch.items()):
             destination(self._folder, stem + suffix, self._stages).publish(scratch)
@@ -90,8 +92,11 @@ class Publisher(ExitStack):
 class UnitWriter(Publisher):
     """Writes the shards and the logs of one unit. Call `finish` to publish what is still open."""
 
-    def __init__(self, folder: Location, source: str, spec: ShardSpec, ledger: Ledger, stages: bool = False) -> None:
-        super().__init__(folder, source, stages)
+    def __init__(
+        self, folder: Location, sources: list[str], spec: ShardSpec, ledger: Ledger, stages: bool = False
+    ) -> None:
+        super().__init__(folder, stages)
+        self._sources = sources
         self._ledger = ledger
         self._shard: OpenFile | None = None
         self._logs: dict[str, OpenFile] = {}
@@ -119,11 +124,13 @@ class UnitWriter(Publisher):
             self._log("rejects", entries.rejects)
         # Every text gets its EOS, so only for token rows is a repair news.
         if entries.repairs and self.spec.recipe.token_rows:
-            self._log("repairs", _repairs_table(self._source, entries.repairs))
+            self._log("repairs", _repairs_table(self._sources, entries.repairs))
 
     def _log(self, folder: str, rows: pa.Table) -> None:
+        rows = _with_row_numbers(rows)
         if folder not in self._logs:
             self._logs[folder] = self._open(
+                rows["source"][0].as_py(),
                 rows["row"][0].as_py(),
                 lambda new_file: pq.ParquetWriter(new_file(".parquet"), rows.schema, compression="zstd"),
             )
@@ -137,10 +144,10 @@ class UnitWriter(Publisher):
             self._close_shard()
         if self._shard is None:
             self.spec = replace(self.spec, has_id=self.spec.has_id or gains_id)
-            self._shard = self.open_shard(self.spec, documents.rows["row"][0].as_py())
+            self._shard = self.open_shard(self.spec, self._sources[file_of(key := int(documents.keys[0]))], row_of(key))
         shard = self._shard
         for rows in as_stored(documents, recipe, self._ledger):
-            shard.writer.write(rows)
+            shard.writer.write(replace(rows, rows=_with_row_numbers(rows.rows)) if len(self._sources) > 1 else rows)
             shard.sequences += len(rows)
             shard.stored_ids += len(rows.ids)
         shard.documents += len(documents)
@@ -179,12 +186,17 @@ def as_stored(documents: Batch, recipe: Recipe, ledger: Ledger) -> Iterator[Batc
         yield pad(rows.slice(start, step), recipe.pad_to, recipe.pad_id, ledger)
 
 
-def _repairs_table(source: str, repairs: dict[str, Offsets]) -> pa.Table:
+def _with_row_numbers(rows: pa.Table | pa.RecordBatch) -> Any:
+    """Turn the keys in the column `row` into row numbers."""
+    return rows.set_column(rows.schema.get_field_index("row"), "row", pa.array(row_of(rows["row"].to_numpy())))
+
+
+def _repairs_table(sources: list[str], repairs: dict[str, Offsets]) -> pa.Table:
     rows = np.concatenate(list(repairs.values()))
     order = rows.argsort(kind="stable")
     names = np.repeat(np.arange(len(repairs)), [len(numbers) for numbers in repairs.values()])
     repair = pa.array(list(repairs)).take(names[order])
-    return pa.table({"source": pa.repeat(source, len(rows)), "row": rows[order], "repair": repair})
+    return pa.table({"source": pa.array(sources).take(file_of(rows[order])), "row": rows[order], "repair": repair})
 
 
 def _close_quietly(writer: Any) -> None:

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.build.canonical import check_canonical
-from shardsmith.build.pipeline import Pipeline, Unit
+from shardsmith.build.pipeline import Pipeline
 from shardsmith.build.text_pipeline import load_recipe
 from shardsmith.build.token_source import TokenSource
 from shardsmith.build.token_steps import token_steps
+from shardsmith.build.units import Unit
 from shardsmith.config.commands import RepairConfig
 from shardsmith.core.batch import Batch, Ids, among, in_row_order, offsets_of
 from shardsmith.core.columns import CHAT, ENDS, STARTS

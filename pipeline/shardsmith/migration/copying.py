@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardsmith.build.pipeline import Unit
 from shardsmith.build.sink import WriteTask
+from shardsmith.build.stored import StoredUnit
+from shardsmith.build.units import Unit
 from shardsmith.core.digests import checksum
 from shardsmith.dataset.schema import Record, Shard, StoredFile
 from shardsmith.dataset.shard_writer import destination
 from shardsmith.executors.task import Worker
 from shardsmith.formats import FORMATS
-from shardsmith.migration.rewriting import EarlierUnit
 from shardsmith.storage import Location
 
 
@@ -21,12 +21,12 @@ class MigrationTask(WriteTask):
     copies: bool
 
     def write(self, unit: Unit, worker: Worker) -> Record:
-        if not isinstance(unit, EarlierUnit):
+        if not isinstance(unit, StoredUnit):
             record = super().write(unit, worker)
             return msgspec.structs.replace(record, retokenized=record.counts.kept)
-        if not self.copies:
+        if not self.copies or len(unit.members) < len(unit.stored.record.members):
             return super().write(unit, worker)
-        old = unit.earlier.record
+        old = unit.stored.record
         record = msgspec.structs.replace(
             old,
             recipe=self.spec.recipe.digest(),
@@ -34,7 +34,7 @@ class MigrationTask(WriteTask):
             rejects=list(map(self._copy, old.rejects)),
             retokenized=0,
         )
-        worker.advance(unit.part.size, record.counts.tokens)
+        worker.advance(unit.size, record.counts.tokens)
         return record
 
     def _copy(self, file: StoredFile) -> StoredFile:

@@ -1,5 +1,6 @@
 """`migrate`: the verdict on a tokenizer change, and the output that a fresh run with the new tokenizer would write."""
 
+import itertools
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -10,6 +11,7 @@ import msgspec
 from shardsmith.build.file_job import FileJob, write_files
 from shardsmith.build.inputs import list_sources
 from shardsmith.build.plan import absent, displaced_sources
+from shardsmith.build.stored import StoredRecord, StoredUnit
 from shardsmith.config.commands import MigrateConfig, RepairConfig, RunConfig
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.results import Comparison, Migration, Result
@@ -17,16 +19,17 @@ from shardsmith.dataset.budget import Account
 from shardsmith.dataset.catalog import Records
 from shardsmith.dataset.reader import DatasetReader, is_output, overlap
 from shardsmith.dataset.schema import MANIFEST, Input, Manifest, Parent
-from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.executors.selection import Executors
 from shardsmith.formats.base import ShardSpec
 from shardsmith.migration.converting import conversion_pipeline
 from shardsmith.migration.copying import MigrationTask
 from shardsmith.migration.migration_plan import MigrationPlan
-from shardsmith.migration.rewriting import Earlier, MigrationSource, NeedsSource
+from shardsmith.migration.rewriting import MigrationSource, NeedsSource
+from shardsmith.migration.verdict import Judgement
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
 from shardsmith.tokenizer.frozen import load_frozen
+from shardsmith.viewing.records import committed_records
 
 # Such an input counts as changed, so that a run does it again once the source is back.
 _WITHOUT_SOURCE = " migrated without it"
@@ -39,9 +42,8 @@ class _MigrationJob(FileJob):
 
     def make_task(self, spec: ShardSpec) -> MigrationTask:
         judgement, pipeline = self.source.judgement, replace(self.pipeline, source=self.source)
-        copies = judgement.holds and not judgement.change.decodes_otherwise
         return MigrationTask(
-            pipeline, self.writer.folder, spec, self.old_folder, copies, stages=self.writer.has_manifest
+            pipeline, self.writer.folder, spec, self.old_folder, judgement.may_copy, stages=self.writer.has_manifest
         )
 
 
@@ -84,7 +86,7 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
         return _report(result, comparison, 0, [], [])
 
     sources = attrs.evolve(settled, inputs=config.source or old.manifest.asked.inputs)
-    files, earlier, changed, missing = _inputs(old, sources, bool(config.source), output, comparison.holds)
+    files, earlier, changed, missing = _inputs(old, sources, bool(config.source), output, plan.source.judgement)
     pipeline = replace(plan.pipeline, source=replace(plan.source, earlier=earlier))
     executors = Executors(config, config.inputs, config.output)
     job = _MigrationJob(sources, pipeline, files, executors, started, "Migrating", [], parent, _accepted(earlier))
@@ -106,17 +108,16 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
     return _report(result, comparison, sum(record.needs_source for record in job.records), changed, missing)
 
 
-def _accepted(earlier: dict[str, tuple[list[Earlier], bool]]) -> dict[str, Account]:
-    records = Records({source: number for number, source in enumerate(earlier)})
-    for units, _ in earlier.values():
-        for unit in units:
-            records.add(unit.record)
+def _accepted(earlier: dict[str, list[StoredUnit]]) -> dict[str, Account]:
+    records = Records({})
+    for unit in itertools.chain.from_iterable(earlier.values()):
+        records.add_member(unit.member)
     return {source: records.account(source) for source in earlier}
 
 
 def _inputs(
-    old: DatasetReader, config: RunConfig, was_named: bool, output: Location, holds: bool
-) -> tuple[list[InputFile], dict[str, tuple[list[Earlier], bool]], list[str], list[str]]:
+    old: DatasetReader, config: RunConfig, was_named: bool, output: Location, judgement: Judgement
+) -> tuple[list[InputFile], dict[str, list[StoredUnit]], list[str], list[str]]:
     """Return the old run's input files, their old units, and the names of the changed and of the missing sources."""
     present = _present(old.manifest, config, was_named, output)
     if displaced := displaced_sources(list(present.values()), old.manifest.inputs):
@@ -126,8 +127,13 @@ def _inputs(
             "of the original inputs. To take in other documents, migrate first, then repeat `run` with --prune."
         )
     records = defaultdict(list)
-    for record in sorted(DatasetWriter(old.folder, old.manifest.recipe).records(), key=lambda record: record.part):
-        records[record.source, record.fingerprint].append(record)
+    for record in committed_records(old):
+        old.require(record.files)
+        stored = StoredRecord(
+            record, *([old.input(file) for file in each] for each in (record.shards, record.rejects, []))
+        )
+        for member in record.members:
+            records[member.source, member.fingerprint].append((stored, member))
     files, earlier, changed, missing = [], {}, [], []
     for listed in old.manifest.inputs:
         own, file = records[listed.source, listed.fingerprint], present.get(listed.source)
@@ -136,18 +142,15 @@ def _inputs(
                 changed.append(listed.source)
             files.append(file)
             continue
-        if not own or len(own) != own[0].parts:
+        if not own or len(own) != own[0][0].record.parts:
             raise DataError(f"{old.folder} has lost a record of {listed.source}. Run the command that made it again.")
-        old.require(stored for record in own for stored in record.files)
-        units = [Earlier(each, list(map(old.input, each.shards)), list(map(old.input, each.rejects))) for each in own]
-        earlier[listed.source] = units, file is not None
+        # Where shards are copied, no source is read, and a group stays whole though some of its files are missing.
+        has_source = file is not None and not judgement.may_copy
         if file is None:
             missing.append(listed.source)
-            file = _absent(
-                listed,
-                old.folder,
-                not holds and any(r.counts.normalized or r.counts.rejected or r.chat for r in own),
-            )
+            may_differ = any(m.counts.normalized or m.counts.rejected or stored.record.chat for stored, m in own)
+            file = _absent(listed, old.folder, may_differ and not judgement.holds)
+        earlier[listed.source] = [StoredUnit.of_member(file, stored, member, has_source) for stored, member in own]
         files.append(file)
     return files, earlier, changed, missing
 

@@ -20,9 +20,11 @@ from shardsmith.core.results import Comparison, Example
 from shardsmith.core.tokenizer_files import TEMPLATE_FILES
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import ManifestHeader
+from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.migration.decoding import decode_documents, strip_bos_eos
-from shardsmith.migration.rewriting import MigrationSource, stored_documents
+from shardsmith.migration.rewriting import MigrationSource, as_written
 from shardsmith.migration.verdict import Setup, judge_change
+from shardsmith.sources.shards.documents import BATCH_TOKENS
 from shardsmith.steps import apply_steps
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.special import NoSuchToken, UndecidedToken
@@ -97,7 +99,8 @@ class MigrationPlan:
         step = math.ceil(len(shards) / _SAMPLED_SHARDS)
         for start in range(0, len(shards), step):
             self.output.require(shards[start].files)
-            batch, _ = next(stored_documents(self.output.input(shards[start]), self.output.head.recipe))
+            documents = next(ShardReader.checked(self.output.input(shards[start]), self.output.head.recipe).documents())
+            batch = as_written(next(documents.portions(BATCH_TOKENS)), shards[start].chat)
             count, examples = self._changed(batch, shards[start].chat)
             changed += count / len(batch) * sum(shard.documents for shard in shards[start : start + step])
             result.sampled += len(batch)
@@ -117,7 +120,7 @@ class MigrationPlan:
         )
         same = 0
         examples: list[Example] = []
-        for at, place in enumerate(before.rows["row"].to_numpy().searchsorted(after.rows["row"].to_numpy()).tolist()):
+        for at, place in enumerate(after.keys.tolist()):
             was, now = before.sequence(place), after.sequence(at)
             if np.array_equal(mapped := source.judgement.change.id_map.take(was), now):
                 same += 1
@@ -126,7 +129,7 @@ class MigrationPlan:
                 sides = [
                     _pieces(encoder, ids[first : first + _SHOWN]) for encoder, ids in ((old, was), (new.encoder, now))
                 ]
-                examples.append(Example(*(after.rows[name][at].as_py() for name in ("source", "row")), *sides))
+                examples.append(Example(*(places[name][place].as_py() for name in ("source", "row")), *sides))
         return len(affected) - same, examples
 
 

@@ -8,24 +8,20 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from shardsmith.build.pipeline import Chunk, Processed, Source, Unit
+from shardsmith.build.source import Chunk, Processed, Source
+from shardsmith.build.stored import StoredUnit
+from shardsmith.build.units import Unit
 from shardsmith.core.batch import Batch, Flags, Ids, in_row_order, raw_bytes
 from shardsmith.core.columns import CHAT, without_transient
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import EXCERPT_BYTES, REJECT_SCHEMA, Ledger
-from shardsmith.core.recipe import Recipe
-from shardsmith.dataset.damage import check_sums
-from shardsmith.dataset.schema import Record
-from shardsmith.dataset.shard_reader import BLOCK_TOKENS, ShardReader
+from shardsmith.core.tally import row_keys
 from shardsmith.migration.affected import AffectedRowFinder
 from shardsmith.migration.decoding import SourceRows, decode_documents, drop_unknown, strip_bos_eos
 from shardsmith.migration.verdict import Judgement, Setup
-from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.layout import Part
-from shardsmith.sources.reading import Layout, check_unchanged, probe, read
+from shardsmith.sources.reading import check_unchanged, probe, read
 from shardsmith.steps import Step, apply_steps, tokens
 from shardsmith.steps.filters import is_filter
 
@@ -35,21 +31,6 @@ _NO_REJECTS = REJECT_SCHEMA.empty_table()
 _NOTHING = Batch.of_rows(
     pa.RecordBatch.from_pylist([], pa.schema({"source": pa.string(), "row": pa.int64(), "exact": pa.bool_()}))
 )
-
-
-@dataclass(frozen=True)
-class Earlier:
-    """A unit of the old output."""
-
-    record: Record
-    shards: list[InputFile]
-    rejects: list[InputFile]
-
-
-@dataclass(frozen=True)
-class EarlierUnit(Unit):
-    earlier: Earlier
-    has_source: bool
 
 
 class NeedsSource(DataError):
@@ -102,9 +83,11 @@ class _Rewrite(NamedTuple):
             ledger.unrepair(self.replaced.rows["row"].to_numpy())
         else:
             for rows, batch in zip(inputs, made, strict=True):
-                counted = rows.rows["text"].filter(pc.is_in(rows.rows["row"], self.replaced.rows["row"]))
-                ledger.carried["text_bytes"] += len(raw_bytes(batch.rows["text"])[0]) - len(raw_bytes(counted)[0])
-                ledger.repairs["special_kept_as_text"] -= int(old.spells_special(counted).sum())
+                counted = rows.filter(np.isin(rows.keys, self.replaced.keys))
+                ledger.tally.add("text_bytes", batch.keys, np.diff(raw_bytes(batch.rows["text"])[1]))
+                ledger.tally.add("text_bytes", counted.keys, -np.diff(raw_bytes(counted.rows["text"])[1]))
+                spelled = old.spells_special(counted.rows["text"]).astype(np.int64)
+                ledger.tally.add("repairs/special_kept_as_text", counted.keys, -spelled)
         ledger.carry(self.rejects)
         numbers = [batch.rows["row"].to_numpy() for batch in (self.held, *inputs)] + [self.rejects["row"].to_numpy()]
         rows = Batch.of_rows(pa.record_batch({"row": np.concatenate(numbers)}))
@@ -117,8 +100,8 @@ class MigrationSource(Source):
     new: Setup
     judgement: Judgement
     accept_decoded: bool
-    earlier: dict[str, tuple[list[Earlier], bool]] = field(default_factory=dict)
-    """Each source's old units, and whether the file is still there. Any other file is tokenized anew."""
+    earlier: dict[str, list[StoredUnit]] = field(default_factory=dict)
+    """The old units of each source that has not changed. Any other file is tokenized anew."""
 
     @cached_property
     def finder(self) -> AffectedRowFinder:
@@ -133,36 +116,31 @@ class MigrationSource(Source):
         return table.astype(self.new.recipe.dtype)
 
     def units(self, file: InputFile) -> list[Unit]:
-        if file.source not in self.earlier:
+        if not (units := self.earlier.get(file.source)):
             return super().units(file)
-        units, has_source = self.earlier[file.source]
-        is_chat = units[0].record.chat is not None
-        if has_source and (self.judgement.change.everything or (is_chat and self.judgement.redo_chat)):
+        is_chat = units[0].stored.record.chat is not None
+        if units[0].has_source and (self.judgement.change.everything or (is_chat and self.judgement.redo_chat)):
             return super().units(file)
-        made: list[Unit] = []
-        for each in units:
-            record = each.record
-            columns = Columns(record.text_column, None, chat={"messages": ""} if is_chat else {})
-            layout = Layout(record.input_format, columns, record.tail, None, record.masked)
-            part = Part(sum(shard.bytes for shard in record.shards), record.first_row, record.counts.rows)
-            made.append(EarlierUnit(file, layout, part, record.part, record.parts, each, has_source))
-        return made
+        return list(units)
 
     def chunks(self, unit: Unit, ledger: Ledger) -> Iterator[Chunk]:
-        if not isinstance(unit, EarlierUnit):
-            return self.read(unit)
+        if not isinstance(unit, StoredUnit):
+            return super().chunks(unit, ledger)
         # Shards do not say what each document added to these totals.
-        old = unit.earlier.record.counts
-        ledger.carried.update(text_bytes=old.text_bytes, filtered=old.filtered, rows=old.filtered)
-        names = old.repairs.keys() - {"padded", "split"} if unit.earlier.record.chat else {"special_kept_as_text"}
-        ledger.repairs.update({name: old.repairs.get(name, 0) for name in names})
+        for place, old in enumerate(member.counts for member in unit.stored_members):
+            names = old.repairs.keys() - {"padded", "split"} if unit.stored.record.chat else {"special_kept_as_text"}
+            sums = {f"repairs/{name}": old.repairs.get(name, 0) for name in names}
+            sums |= {"text_bytes": old.text_bytes, "filtered": old.filtered, "rows": old.filtered}
+            ledger.tally.sums.update({(place, name): amount for name, amount in sums.items()})
         return self._rewrites(unit, ledger)
 
-    def _source(self, unit: EarlierUnit) -> Iterator[Batch]:
-        layout, parts = probe(unit.file, self.options)
-        if (layout.tail, len(parts)) != (unit.layout.tail, unit.of):
-            raise DataError("it is not the file that was tokenized, though its size and time are. Check --source.")
-        yield from (rows for rows, _ in read(unit.file, layout, parts[unit.index], self.options))
+    def _source(self, unit: Unit) -> Iterator[Batch]:
+        for place, member in enumerate(unit.members):
+            layout, parts = probe(member.file, self.options)
+            if (layout.tail, len(parts)) != (member.layout.tail, member.of):
+                raise DataError("it is not the file that was tokenized, though its size and time are. Check --source.")
+            for rows, _ in read(member.file, layout, parts[member.index], self.options):
+                yield rows.with_column("row", row_keys(place, rows.keys))
         raise DataError("it has fewer rows than when it was tokenized. Check --source.")
 
     def affected(self, documents: Batch, is_chat: bool) -> Flags:
@@ -174,11 +152,11 @@ class MigrationSource(Source):
             affected |= ~documents.flags("exact") | unframed.holding(unframed.positions(allowed))
         return affected
 
-    def _rewrites(self, unit: EarlierUnit, ledger: Ledger) -> Iterator[_Rewrite]:
+    def _rewrites(self, unit: StoredUnit, ledger: Ledger) -> Iterator[_Rewrite]:
         """Decide each row's way, in order, as the source can only be read forwards."""
         is_chat = unit.layout.columns.needs_template
         source = SourceRows(lambda: self._source(unit))
-        rejects = _read_rejects(unit.earlier.rejects)
+        rejects = pa.concat_tables([_NO_REJECTS, *unit.read_log(unit.stored.rejects)])
         missing = 0
         for batch, share in self._stored(unit):
             if not (len(batch) or len(rejects)):
@@ -202,15 +180,14 @@ class MigrationSource(Source):
         if missing and not self.accept_decoded:
             raise NeedsSource(missing)
         if source.was_read:
-            check_unchanged(unit.file)
+            for member in unit.members:
+                check_unchanged(member.file)
         ledger.carried["needs_source"] += missing
 
-    def _stored(self, unit: EarlierUnit) -> Iterator[tuple[Batch, float]]:
+    def _stored(self, unit: StoredUnit) -> Iterator[tuple[Batch, float]]:
         """Yield the old documents, and then an empty batch for the rejects that follow the last document."""
-        shards = unit.earlier.shards
-        for number, file in enumerate(shards):
-            for batch, share in stored_documents(file, self.old.recipe):
-                yield batch, (number + share) / len(shards)
+        for batch, share in unit.documents(self.old.recipe):
+            yield as_written(batch, unit.stored.shards[0].is_chat), share
         yield _NOTHING, 1.0
 
     def carry_over(self, batch: Batch, is_chat: bool, ledger: Ledger) -> Batch:
@@ -236,25 +213,13 @@ class MigrationSource(Source):
         return tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
 
 
+def as_written(documents: Batch, is_chat: bool) -> Batch:
+    """Return stored documents as they were before they were written."""
+    documents = replace(documents, rows=without_transient(documents.rows))
+    return documents.with_column(CHAT, np.ones(len(documents), bool)) if is_chat else replace(documents, mask=None)
+
+
 def _with_lost(rejects: pa.Table, conversations: Batch) -> pa.Table:
     ledger = Ledger()
     ledger.drop(conversations, "needs_source", dict.fromkeys(range(len(conversations)), "its source was not there"))
     return pa.concat_tables([rejects, ledger.settle().rejects])
-
-
-def _read_rejects(files: list[InputFile]) -> pa.Table:
-    tables = [_NO_REJECTS]
-    for file in files:
-        check_sums(file)
-        tables.append(pq.read_table(pa.BufferReader(file.files["data"].head(file.stat.size))))
-    return pa.concat_tables(tables)
-
-
-def stored_documents(file: InputFile, recipe: Recipe) -> Iterator[tuple[Batch, float]]:
-    """Yield a shard's documents as they were before they were stored, with the share of the shard that is read."""
-    shard = ShardReader.checked(file, recipe)
-    # A Parquet row group may hold more than a batch should.
-    for batch in (part for documents in shard.documents() for part in documents.portions(BLOCK_TOKENS)):
-        share = (batch.rows["sequence"][-1].as_py() + 1) / shard.sequences
-        batch = replace(batch, rows=without_transient(batch.rows))
-        yield batch.with_column(CHAT, np.ones(len(batch), bool)) if file.is_chat else replace(batch, mask=None), share

@@ -42,8 +42,8 @@ class ReduceTask(Task[ReduceUnit, Record]):
         counts, histogram = [], length_histogram(np.empty(0, np.int64))
         conversations = cut_documents = cut_conversations = 0
         bytes_per_token = unit.size / sum(int(window["tokens"].sum()) for window in unit.windows)
-        with Publisher(output, unit.split) as publisher, output.spooling():
-            open_shard = publisher.open_shard(spec, unit.index)
+        with Publisher(output) as publisher, output.spooling():
+            open_shard = publisher.open_shard(spec, unit.split, unit.index)
             for number, window in enumerate(unit.windows):
                 documents = self.spills.read(window)
                 counts.append(_counts(documents))

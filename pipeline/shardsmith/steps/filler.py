@@ -14,6 +14,7 @@ import numpy as np
 from shardsmith.core.batch import Batch, Flags, Ids, Offsets, among, equal, run_lengths
 from shardsmith.core.columns import BEFORE_FILLER, ENDS, STARTS
 from shardsmith.core.ledger import Ledger
+from shardsmith.core.tally import row_of
 from shardsmith.steps.padding import dedicated_pad
 from shardsmith.steps.reencode import can_repeat
 from shardsmith.tokenizer.encoder import Encoder
@@ -241,7 +242,7 @@ class FillerFinder:
 
     def _fills_starts(self, id: int, runs: _Runs, starts: int, batch: Batch, traits: FileTraits) -> bool:
         longest, after_eos = int(runs.length.max()), (runs.before != _NOTHING) | traits.is_flat
-        opens_file = traits.is_flat and runs.start[0] == 0 and batch.rows["row"][0].as_py() == 0
+        opens_file = traits.is_flat and runs.start[0] == 0 and row_of(batch.keys[0]) == 0
         if id == traits.last_filler and (len(runs.id) > 1 or longest > 1):
             return True
         # A new array is full of id 0. That id pads if it follows most documents, but does not open the file.

@@ -13,7 +13,8 @@ from ray.data.extensions import ArrowPythonObjectType
 from ray.exceptions import RayTaskError
 
 from shardsmith.build.conversations import for_conversations
-from shardsmith.build.pipeline import Pipeline, Unit
+from shardsmith.build.pipeline import Pipeline
+from shardsmith.build.units import Unit
 from shardsmith.chat.setup import find_chat
 from shardsmith.chat.spec import Chat
 from shardsmith.config.commands import EncodeConfig

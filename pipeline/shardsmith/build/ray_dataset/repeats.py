@@ -23,7 +23,7 @@ def write_repeats(
     firsts = {record.source: record for record in dataset.records() if record.source in wanted}
     for name, source in names:
         first, ledger = firsts[name], Ledger()
-        with UnitWriter(output, source, ShardSpec(recipe, tokenizer, first.masked), ledger, stages) as writer:
+        with UnitWriter(output, [source], ShardSpec(recipe, tokenizer, first.masked), ledger, stages) as writer:
             for file in first.rejects:
                 rejects = pq.read_table(pa.BufferReader((output / file.path).read_range(0, file.bytes)))
                 ledger.carry(rejects.set_column(0, "source", pa.repeat(source, len(rejects))))

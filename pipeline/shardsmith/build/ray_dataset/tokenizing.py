@@ -10,10 +10,11 @@ import pyarrow as pa
 import ray.data
 
 from shardsmith.build.manifest import refuse_nothing_kept
-from shardsmith.build.pipeline import PipelineTask, Unit
+from shardsmith.build.pipeline import PipelineTask
 from shardsmith.build.ray_dataset.blocks import Pipelines, map_blocks, own_errors
 from shardsmith.build.sink import drain
 from shardsmith.build.text_pipeline import text_pipeline
+from shardsmith.build.units import Unit
 from shardsmith.config.commands import TokenizeConfig
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError, DataError, some_of
@@ -69,8 +70,9 @@ class _Tokenizing(PipelineTask[_Outcome]):
                 rejects.append(dropped)
             return documents
 
-        counts = drain(pipeline, unit, ledger, worker, keep)
-        return _Outcome(pa.Table.from_batches(tokens, schema), pa.concat_tables(rejects), counts, ledger.loss)
+        drain(pipeline, unit, ledger, worker, keep)
+        counts, loss = ledger.tally.counts()[0], ledger.losses.get(0, Loss())
+        return _Outcome(pa.Table.from_batches(tokens, schema), pa.concat_tables(rejects), counts, loss)
 
     def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
         unit = self.pipelines.unit(block)

@@ -14,12 +14,13 @@ import pyarrow as pa
 from shardsmith.build.conversations import refuse_another_template
 from shardsmith.build.file_job import FileJob
 from shardsmith.build.kept_columns import kept_columns
-from shardsmith.build.pipeline import PipelineTask, Unit
+from shardsmith.build.pipeline import PipelineTask
 from shardsmith.build.plan import refuse_losses
 from shardsmith.build.ray_dataset.blocks import PREFIX, Pipelines, map_blocks, own_errors
 from shardsmith.build.ray_dataset.repeats import write_repeats
 from shardsmith.build.sink import Unreadable, WriteTask
 from shardsmith.build.text_pipeline import text_pipeline
+from shardsmith.build.units import Unit
 from shardsmith.chat.spec import Chat
 from shardsmith.config.commands import RunConfig
 from shardsmith.core.errors import ConfigError, DataError
@@ -59,7 +60,7 @@ class _Writing(PipelineTask[Record | Unreadable]):
         self._task(None).check_node()
 
     def process(self, unit: Unit, worker: Worker) -> Record | Unreadable:
-        return self._task(unit).process(unit, worker)
+        return self._task(unit).process(unit, worker)[0]
 
     def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
         unit = self.pipelines.unit(block)

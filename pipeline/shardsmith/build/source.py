@@ -1,0 +1,151 @@
+"""The source of a pipeline: it divides input files into units, and reads each unit in chunks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.build.units import Unit
+from shardsmith.core.batch import Batch
+from shardsmith.core.errors import DataError
+from shardsmith.core.ledger import Ledger
+from shardsmith.core.recipe import Recipe
+from shardsmith.core.tally import row_keys
+from shardsmith.dataset.damage import check_sums
+from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.layout import BATCH_BYTES, ReadOptions
+from shardsmith.sources.reading import probe, read, snapshot
+from shardsmith.steps import Step, apply_steps
+from shardsmith.storage import for_each
+from shardsmith.tokenizer.encoder import Encoder
+
+_PREFETCHED_FILES = 64
+
+
+class Processed(NamedTuple):
+    rows: Batch
+    """The rows as they were read."""
+    documents: Batch
+    """What the steps have kept of the rows."""
+    share: float
+    """The share of the unit that is now done."""
+
+
+class Chunk(Protocol):
+    """What a source yields: the work for one core at one time."""
+
+    @property
+    def unit(self) -> Unit: ...
+
+    def process(self, steps: list[Step], ledger: Ledger) -> Processed: ...
+
+
+class RowChunk(NamedTuple):
+    """Consecutive rows of a unit. After a crash, an executor bisects them to find the cause."""
+
+    unit: Unit
+    rows: Batch
+    share: float
+    start: int = 0
+    """How many rows of the unit come before these."""
+
+    @property
+    def span(self) -> range:
+        return range(self.start, self.start + len(self.rows))
+
+    def select(self, span: range) -> "RowChunk":
+        return self._replace(rows=self.rows.slice(span.start - self.start, len(span)), start=span.start)
+
+    def process(self, steps: list[Step], ledger: Ledger) -> Processed:
+        poison = {row - self.start: cause for row, cause in self.unit.poison_rows if row in self.span}
+        documents = apply_steps(steps, ledger.drop(self.rows, "worker_crash", poison), ledger)
+        return Processed(self.rows, documents, self.share)
+
+
+@dataclass(frozen=True)
+class Source:
+    options: ReadOptions
+    joins_files: ClassVar[bool] = True
+    """Whether one chunk may hold several files of a group. The steps must then be the same for all of them."""
+
+    def units(self, file: InputFile) -> list[Unit]:
+        """Divide a file into units. A `DataError` gives only the cause, and the caller names the file."""
+        if file.former_place:
+            raise DataError("it is gone, and so are some of its shards. Restore it, or drop it with --prune.")
+        layout, parts = probe(file, self.options)
+        return [Unit(file, layout, part, index, len(parts)) for index, part in enumerate(parts)]
+
+    def check(self, units: Sequence[Unit]) -> None:
+        """Raise a `ConfigError`, before any work, if reading these units would take a guess."""
+
+    def chunks(self, unit: Unit, ledger: Ledger) -> Iterator[Chunk]:
+        start = 0
+        for chunk in self._read_group(unit) if unit.followers else self.read(unit):
+            yield chunk._replace(unit=replace(chunk.unit, poison_rows=unit.poison_rows), start=start)
+            start += len(chunk.rows)
+
+    def _read_group(self, unit: Unit) -> Iterator[RowChunk]:
+        """The steps cost half a millisecond for each chunk, so the rows of tiny files are joined."""
+        held: list[tuple[int, RowChunk]] = []
+        held_bytes, done, size = 0, 0, max(unit.size, 1)
+        for place, member in enumerate(_prefetch(unit.members)):
+            for chunk in self.read(member):
+                if held and not (
+                    self.joins_files and held_bytes < BATCH_BYTES * 3 // 4 and _are_alike(held[0][1], chunk)
+                ):
+                    yield _join(held)
+                    held, held_bytes = [], 0
+                held.append((place, chunk._replace(share=(done + chunk.share * member.size) / size)))
+                held_bytes += chunk.rows.rows.nbytes
+            done += member.size
+        if held:
+            yield _join(held)
+
+    def read(self, unit: Unit) -> Iterator[RowChunk]:
+        """Read one part of one file."""
+        file = unit.file.held()
+        if not unit.index:
+            check_sums(file)
+        for rows, share in read(file, unit.layout, unit.part, self.options):
+            yield RowChunk(unit, rows, share)
+
+
+def _prefetch(members: list[Unit]) -> Iterator[Unit]:
+    """Fetch small remote files many at a time, since each request mostly waits."""
+    if members[0].file.location.is_local:
+        yield from members
+        return
+    for start in range(0, len(members), _PREFETCHED_FILES):
+        some = members[start : start + _PREFETCHED_FILES]
+        yield from for_each(lambda unit: replace(unit, file=snapshot(unit.file)), some, [some[0].file.location])
+
+
+def _are_alike(one: RowChunk, other: RowChunk) -> bool:
+    return bool(one.rows.rows.schema.equals(other.rows.rows.schema))
+
+
+def _join(chunks: list[tuple[int, RowChunk]]) -> RowChunk:
+    """Make one chunk of chunks that each come with their file's place in the group, and give its rows their keys."""
+    places, batches = [place for place, _ in chunks], [chunk.rows for _, chunk in chunks]
+    rows = batches[0] if len(batches) == 1 else Batch.of_rows(pa.concat_batches([batch.rows for batch in batches]))
+    keys = row_keys(np.repeat(places, list(map(len, batches))), rows.keys)
+    return chunks[-1][1]._replace(rows=rows.with_column("row", keys))
+
+
+def read_options(recipe: Recipe, encoder: Encoder, text_column: str | None) -> ReadOptions:
+    return ReadOptions(
+        text_column=text_column,
+        chat_column=recipe.chat_column,
+        tokens=recipe.token_rows,
+        part_bytes=recipe.shard_bytes,
+        max_bytes=recipe.max_document_bytes,
+        bos=recipe.bos_id,
+        eos=recipe.eos_id,
+        size=encoder.backend.size,
+        prompt_columns=tuple(recipe.prompt_column),
+        completion_column=recipe.completion_column,
+        system_column=recipe.system_column,
+        metadata=recipe.metadata,
+    )
