@@ -41,7 +41,7 @@ def run(config: configs.RunConfig) -> Result:
     from shardsmith.build.file_job import write_files
     from shardsmith.build.text_pipeline import text_pipeline
 
-    return write_files(config, lambda _, metadata: text_pipeline(config, metadata))
+    return write_files(config, lambda config, _, metadata: text_pipeline(config, metadata))
 
 
 @command(configs.TokenizeConfig)

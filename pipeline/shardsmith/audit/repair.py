@@ -19,15 +19,16 @@ from shardsmith.steps import Step
 
 
 def repair(config: RepairConfig) -> Result:
-    def make_pipeline(files: list[InputFile], metadata: pa.Schema) -> Pipeline:
-        if config.from_tokenizer:
-            return conversion_pipeline(config, metadata)
-        encoder, recipe = load_recipe(config, metadata)
-        source = TokenSource.of(encoder, recipe, config)
-        is_small = sum(file.stat.size for file in files) <= SMALL_JOB_BYTES
-        return Pipeline(source, partial(_repair_steps, source, is_small), encoder, recipe)
+    return write_files(config, _make_pipeline)
 
-    return write_files(config, make_pipeline)
+
+def _make_pipeline(config: RepairConfig, files: list[InputFile], metadata: pa.Schema) -> Pipeline:
+    if config.from_tokenizer:
+        return conversion_pipeline(config, metadata)
+    encoder, recipe = load_recipe(config, metadata)
+    source = TokenSource.of(encoder, recipe, config)
+    is_small = sum(file.stat.size for file in files) <= SMALL_JOB_BYTES
+    return Pipeline(source, partial(_repair_steps, source, is_small), encoder, recipe)
 
 
 def _repair_steps(source: TokenSource, is_small_job: bool, unit: Unit) -> list[Step]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import attrs
 import msgspec
@@ -22,15 +23,15 @@ from shardsmith.build.pipeline import Pipeline
 from shardsmith.build.plan import Plan, make_plan, with_missing_inputs
 from shardsmith.build.sink import Unreadable, WriteTask
 from shardsmith.build.stored import StoredUnit
-from shardsmith.build.units import group_neighbours
+from shardsmith.build.units import default_shard_bytes, group_neighbours
 from shardsmith.config.commands import RepairConfig, WriteConfig
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.recipe import Recipe
 from shardsmith.core.results import Result, total
 from shardsmith.dataset.budget import Account
 from shardsmith.dataset.catalog import explain_scratch_errors
-from shardsmith.dataset.schema import RECIPE_FILE, Manifest, Parent, Record, UserOverrides
-from shardsmith.dataset.writer import DatasetWriter
+from shardsmith.dataset.schema import Manifest, Parent, Record, UserOverrides
+from shardsmith.dataset.writer import DatasetWriter, bound_recipe
 from shardsmith.executors.selection import Executors
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
@@ -38,20 +39,28 @@ from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.splits import held_out_sources
 from shardsmith.storage import Location
 
+_Config = TypeVar("_Config", bound=WriteConfig)
+
 
 def write_files(
-    config: WriteConfig, make_pipeline: Callable[[list[InputFile], pa.Schema], Pipeline], parent: Parent | None = None
+    config: _Config,
+    make_pipeline: Callable[[_Config, list[InputFile], pa.Schema], Pipeline],
+    parent: Parent | None = None,
 ) -> Result:
     """List the inputs, make the pipeline for those files and their kept columns, and run it."""
     started, of_tokens = time.monotonic(), isinstance(config, RepairConfig)
     output = Location.of(config.output, config.output_storage_options)
     files, ignored = choose_sources(config, output, of_tokens)
     executors = Executors(config, config.inputs, config.output)
+    stored = bound_recipe(output)
+    if config.shard_bytes is None:
+        size = stored.shard_bytes if stored else default_shard_bytes(sum(file.stat.size for file in files))
+        config = attrs.evolve(config, shard_bytes=size)
     with executors.ray as ray:
         # A first run surely has work, so Ray can start while the tokenizer loads.
-        if config.executor == "ray" and not (ray.address or config.dry_run) and (output / RECIPE_FILE).read() is None:
+        if config.executor == "ray" and not (ray.address or config.dry_run or stored):
             ray.start()
-        pipeline = make_pipeline(files, kept_from_files(config.keep_columns, files, output))
+        pipeline = make_pipeline(config, files, kept_from_files(config.keep_columns, files, output))
         files, others = skip_non_token_files(files, pipeline.source.options)
         verb = "Repairing" if of_tokens else "Tokenizing"
         return FileJob(config, pipeline, files, executors, started, verb, ignored + others, parent).run()

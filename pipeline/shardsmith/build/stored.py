@@ -14,12 +14,11 @@ from shardsmith.core.recipe import Recipe
 from shardsmith.core.tally import row_keys
 from shardsmith.dataset.damage import check_sums
 from shardsmith.dataset.schema import Member, Record
-from shardsmith.dataset.shard_reader import ShardReader
+from shardsmith.dataset.shard_reader import BLOCK_TOKENS, ShardReader
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part
 from shardsmith.sources.reading import Layout
-from shardsmith.sources.shards.documents import BATCH_TOKENS
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,8 @@ class StoredUnit(Unit):
         for number, file in enumerate(shards):
             reader = ShardReader.checked(file, recipe)
             # A Parquet row group may hold more than a batch should.
-            for batch in (part for documents in reader.documents() for part in documents.portions(BATCH_TOKENS)):
-                share = (number + (batch.rows["sequence"][-1].as_py() + 1) / len(reader.provenance)) / len(shards)
+            for batch in (part for documents in reader.documents() for part in documents.portions(BLOCK_TOKENS)):
+                share = (number + (batch.rows["sequence"][-1].as_py() + 1) / reader.sequences) / len(shards)
                 places = pc.index_in(batch.rows["source"], names)
                 if places.null_count:
                     batch = batch.filter(np.array(places.is_valid(), bool))

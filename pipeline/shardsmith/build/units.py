@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from shardsmith.config.options import MIB
+from shardsmith.config.options import USUAL_SHARD_BYTES
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part
 from shardsmith.sources.reading import Layout
 from shardsmith.steps.conventions import Conventions
 
-USUAL_SHARD_BYTES = 32 * MIB
 # Up to this many stored bytes of input, a run makes about 100 shards or fewer at the usual size.
 _SMALL_JOB_BYTES = 1 << 30
 _MOST_FILES = 1 << 14

@@ -164,10 +164,10 @@ class _PackOptions(groups.Config):
     ] = None
     pad: Annotated[groups.Token, groups.PAD] = None
     dtype: Annotated[Dtype | None, groups.DTYPE] = None
-    # llm.c and Megatron count a shard's tokens in 31 bits.
-    shard_tokens: Annotated[int, Meta(ge=1, le=1 << 30), Help("make even shards of up to about N tokens", "N")] = (
-        1 << 24
-    )
+    shard_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 33)] | None,
+        Help("make even shards of up to about N tokens (default: 16 M, and more for large inputs)", "N"),
+    ] = None
 
     def validate(self) -> None:
         super().validate()

@@ -177,7 +177,9 @@ class LengthConfig(Config):
 class ShardConfig(LengthConfig):
     format: Annotated[FormatName, Help("the format of the shards", common=True)] = "parquet"
     dtype: Annotated[Dtype | None, DTYPE] = None
-    shard_bytes: Annotated[Count, Help("bytes of input in a unit of work", "N")] = 32 * MIB
+    shard_bytes: Annotated[
+        Count | None, Help("bytes of input for each shard (default: 32 MiB, and more for large inputs)", "N")
+    ] = None
 
 
 @frozen(kw_only=True, slots=False)

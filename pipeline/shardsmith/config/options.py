@@ -10,6 +10,7 @@ import attrs
 from msgspec import Meta
 
 MIB = 1 << 20
+USUAL_SHARD_BYTES = 32 * MIB
 
 FormatName = Literal["parquet", "megatron", "datatrove", "olmo", "llmc"]
 Dtype = Literal["uint16", "int32", "uint32"]

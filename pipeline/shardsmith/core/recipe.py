@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from shardsmith.config.commands import RunConfig
 from shardsmith.config.groups import FILTERS, DocumentConfig, TokenRowConfig
-from shardsmith.config.options import Count, Dtype, FormatName, Strategy
+from shardsmith.config.options import USUAL_SHARD_BYTES, Count, Dtype, FormatName, Strategy
 from shardsmith.core.digests import digest
 from shardsmith.core.metadata import Feature, from_features, to_features
 from shardsmith.core.results import SpecialTokens
@@ -137,6 +137,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             "eos_id": special.eos.id,
             "pad_id": special.pad.id,
             "dtype": dtype,
+            "shard_bytes": options["shard_bytes"] or USUAL_SHARD_BYTES,
             "allow_special": sorted(set(config.allow_special)),
             # A column named `text` is chosen whether or not it is asked for.
             "text_column": None if config.text_column == "text" else config.text_column,

@@ -45,10 +45,10 @@ class Tally:
 
     def counts(self) -> defaultdict[int, Counts]:
         counts: defaultdict[int, Counts] = defaultdict(Counts)
-        for (file, name), amount in sorted((+self.sums).items()):
+        for (file, name), amount in sorted(self.sums.items()):
             field, _, kind = name.partition("/")
-            if kind:
+            if kind and amount > 0:
                 getattr(counts[file], field)[kind] = amount
-            else:
+            elif not kind:
                 setattr(counts[file], field, amount)
         return counts

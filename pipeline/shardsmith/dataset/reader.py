@@ -162,7 +162,7 @@ class DatasetReader:
         """Return a fault for each total of the manifest that is not the sum of its parts."""
         manifest, counts = self.manifest, self.manifest.counts
         sums = {
-            "rows, but its kept and rejected ones are": (counts.rows, counts.kept + counts.rejected),
+            "rows, but its kept and rejected ones are": (counts.rows - counts.filtered, counts.kept + counts.rejected),
             "rejects, but their reasons add up to": (counts.rejected, sum(counts.rejects.values())),
             "rows, but its inputs have": (counts.rows, sum(each.rows for each in manifest.inputs)),
             "documents, but its shards have": (counts.kept, sum(shard.documents for shard in manifest.shards)),

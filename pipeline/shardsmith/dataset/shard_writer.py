@@ -24,8 +24,6 @@ from shardsmith.steps.padding import pad
 from shardsmith.steps.tokens import split
 from shardsmith.storage import Location, ScratchFile
 
-# Some formats count tokens in 31 bits, and one more document may be as long as 2^30.
-_MOST_IDS = 1 << 29
 _TOKENIZER_FILES = {suffix for each in FORMATS.values() for suffix in each.tokenizer_files}
 
 
@@ -139,8 +137,9 @@ class UnitWriter(Publisher):
     def _write_documents(self, documents: Batch) -> None:
         recipe = self.spec.recipe
         gains_id = documents.has("id") and not self.spec.has_id
+        most_ids = min(recipe.shard_bytes, FORMATS[recipe.format].most_tokens) // 2
         # A unit that could not be divided rolls over, between documents, at about twice the usual size.
-        if self._shard and (self._shard.stored_ids >= min(recipe.shard_bytes // 2, _MOST_IDS) or gains_id):
+        if self._shard and (self._shard.stored_ids >= most_ids or gains_id):
             self._close_shard()
         if self._shard is None:
             self.spec = replace(self.spec, has_id=self.spec.has_id or gains_id)

@@ -23,6 +23,7 @@ from shardsmith.dataset.schema import (
     PENDING,
     RECIPE_FILE,
     RECORDS,
+    SHARDS,
     TOKENIZER,
     Input,
     Manifest,
@@ -52,6 +53,15 @@ class Committed(ManifestHeader, kw_only=True):
     """The last manifest, without its lists of files."""
 
     inputs: list[Input]
+
+
+def bound_recipe(folder: Location) -> Recipe | None:
+    """Return the recipe of an output that has shards. Damage is left for `DatasetWriter` to report."""
+    try:
+        recipe = decode((folder / RECIPE_FILE).read() or b"", RecipeFile, folder / RECIPE_FILE).recipe
+    except UNDECODABLE:
+        return None
+    return recipe if any(any((folder / name).walk()) for name in (MANIFEST, SHARDS)) else None
 
 
 class DatasetWriter:

@@ -233,6 +233,8 @@ class Format:
 
     # Writing a shard.
     writer: Callable[[NewFile, ShardSpec], Writer] | None = None
+    most_tokens: int = 1 << 33
+    """The most tokens that a shard is planned to hold. A long document may take it further."""
     holds_mask: bool = False
     holds_rows: bool = False
     """Whether its trainer can take packed rows as they are, and leave out their padding."""

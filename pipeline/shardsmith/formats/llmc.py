@@ -65,6 +65,8 @@ FORMAT = Format(
     describe=_describe,
     fills_files=True,
     eos_first=True,
+    # Its header counts tokens in 31 bits.
+    most_tokens=1 << 30,
     writer=_LlmcWriter,
     guide=_guide,
 )

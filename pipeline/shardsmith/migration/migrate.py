@@ -18,7 +18,8 @@ from shardsmith.core.results import Comparison, Migration, Result
 from shardsmith.dataset.budget import Account
 from shardsmith.dataset.catalog import Records
 from shardsmith.dataset.reader import DatasetReader, is_output, overlap
-from shardsmith.dataset.schema import MANIFEST, Input, Manifest, Parent
+from shardsmith.dataset.schema import MANIFEST, Input, Manifest, Member, Parent
+from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.executors.selection import Executors
 from shardsmith.formats.base import ShardSpec
 from shardsmith.migration.converting import conversion_pipeline
@@ -29,7 +30,6 @@ from shardsmith.migration.verdict import Judgement
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
 from shardsmith.tokenizer.frozen import load_frozen
-from shardsmith.viewing.records import committed_records
 
 # Such an input counts as changed, so that a run does it again once the source is back.
 _WITHOUT_SOURCE = " migrated without it"
@@ -82,7 +82,7 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
             input_storage_options=config.output_storage_options,
             accept_decoded=config.accept_decoded,
         )
-        result = write_files(repair, lambda _, metadata: conversion_pipeline(repair, metadata), parent)
+        result = write_files(repair, lambda config, _, metadata: conversion_pipeline(config, metadata), parent)
         return _report(result, comparison, 0, [], [])
 
     sources = attrs.evolve(settled, inputs=config.source or old.manifest.asked.inputs)
@@ -126,17 +126,10 @@ def _inputs(
             f"{some_of((str(present[source].location) for source in sorted(displaced)), 5)}. Give --source the place "
             "of the original inputs. To take in other documents, migrate first, then repeat `run` with --prune."
         )
-    records = defaultdict(list)
-    for record in committed_records(old):
-        old.require(record.files)
-        stored = StoredRecord(
-            record, *([old.input(file) for file in each] for each in (record.shards, record.rejects, []))
-        )
-        for member in record.members:
-            records[member.source, member.fingerprint].append((stored, member))
+    records = _stored_members(old)
     files, earlier, changed, missing = [], {}, [], []
     for listed in old.manifest.inputs:
-        own, file = records[listed.source, listed.fingerprint], present.get(listed.source)
+        own, file = records.get((listed.source, listed.fingerprint), []), present.get(listed.source)
         if file and file.fingerprint != listed.fingerprint:
             if file.fingerprint != listed.fingerprint.removesuffix(_WITHOUT_SOURCE):
                 changed.append(listed.source)
@@ -153,6 +146,21 @@ def _inputs(
         earlier[listed.source] = [StoredUnit.of_member(file, stored, member, has_source) for stored, member in own]
         files.append(file)
     return files, earlier, changed, missing
+
+
+def _stored_members(old: DatasetReader) -> dict[tuple[str, str], list[tuple[StoredRecord, Member]]]:
+    """For each source and fingerprint, find the units of the manifest that hold its parts, in order."""
+    manifest, found = old.manifest, defaultdict[tuple[str, str], list[tuple[StoredRecord, Member]]](list)
+    listed = {file.path for file in (*manifest.shard_files, *manifest.rejects)}
+    for record in sorted(DatasetWriter(old.folder, manifest.recipe).records(), key=lambda record: record.part):
+        # A later run that did not complete may have left records too.
+        if all(file.path in listed for file in record.files):
+            old.require(record.files)
+            stored = StoredRecord(record, list(map(old.input, record.shards)), list(map(old.input, record.rejects)), [])
+            for member in record.members:
+                if len(parts := found[member.source, member.fingerprint]) == record.part:
+                    parts.append((stored, member))
+    return found
 
 
 def _present(old: Manifest, config: RunConfig, was_named: bool, output: Location) -> dict[str, InputFile]:

@@ -20,11 +20,10 @@ from shardsmith.core.results import Comparison, Example
 from shardsmith.core.tokenizer_files import TEMPLATE_FILES
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import ManifestHeader
-from shardsmith.dataset.shard_reader import ShardReader
+from shardsmith.dataset.shard_reader import BLOCK_TOKENS, ShardReader
 from shardsmith.migration.decoding import decode_documents, strip_bos_eos
 from shardsmith.migration.rewriting import MigrationSource, as_written
 from shardsmith.migration.verdict import Setup, judge_change
-from shardsmith.sources.shards.documents import BATCH_TOKENS
 from shardsmith.steps import apply_steps
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.special import NoSuchToken, UndecidedToken
@@ -100,7 +99,7 @@ class MigrationPlan:
         for start in range(0, len(shards), step):
             self.output.require(shards[start].files)
             documents = next(ShardReader.checked(self.output.input(shards[start]), self.output.head.recipe).documents())
-            batch = as_written(next(documents.portions(BATCH_TOKENS)), shards[start].chat)
+            batch = as_written(next(documents.portions(BLOCK_TOKENS)), shards[start].chat)
             count, examples = self._changed(batch, shards[start].chat)
             changed += count / len(batch) * sum(shard.documents for shard in shards[start : start + step])
             result.sampled += len(batch)
@@ -114,6 +113,8 @@ class MigrationPlan:
         known = affected.filter(affected.flags("exact", default=True) & (not is_chat))
         if not len(known):
             return len(affected), []
+        # A shard may hold several files, whose rows have the same numbers.
+        places, known = known.rows, known.with_column("row", np.arange(len(known)))
         before, after = (
             strip_bos_eos(known, old),
             apply_steps(encoding_steps(new.encoder, new.recipe), decode_documents(known, old), Ledger()),

@@ -38,6 +38,11 @@ class Judgement:
     def holds(self) -> bool:
         return self.verdict in ("identical", "metadata")
 
+    @property
+    def may_copy(self) -> bool:
+        """Whether the old shards can be copied as they are."""
+        return self.holds and not self.change.decodes_otherwise
+
 
 def _describe(token: Token | None) -> str:
     return f"{token.text!r} = {token.id}" if token else "none"

@@ -14,10 +14,11 @@ from shardsmith.core.recipe import PackRecipe, TokenRows
 from shardsmith.dataset.lineage import inputs_digest
 from shardsmith.dataset.reader import DatasetReader, overlap
 from shardsmith.dataset.schema import TOKENIZER
+from shardsmith.dataset.writer import bound_recipe
 from shardsmith.formats import FORMATS
-from shardsmith.formats.base import ShardSpec
+from shardsmith.formats.base import Format, ShardSpec
 from shardsmith.packing.duplicates import refuse_duplicates
-from shardsmith.shuffle.partitioning import SHUFFLE_VERSION, InputShard
+from shardsmith.shuffle.partitioning import SHUFFLE_VERSION, InputShard, default_shard_tokens
 from shardsmith.storage import Location
 from shardsmith.tokenizer.encoder import Spec
 from shardsmith.tokenizer.frozen import load_frozen
@@ -56,7 +57,7 @@ def examine(config: PackConfig, target: Location) -> Packable:
         strategy=(config.strategy or "best-fit") if config.seq_len else None,
         seed=config.seed,
         val_fraction=config.val_fraction,
-        shard_tokens=config.shard_tokens,
+        shard_tokens=_shard_tokens(config, target, kind, sum(head.counts.tokens for head in heads)),
         inputs=inputs_digest([output.manifest for output in outputs]),
         shuffle_version=SHUFFLE_VERSION,
     )
@@ -74,6 +75,21 @@ def examine(config: PackConfig, target: Location) -> Packable:
     ).with_metadata(unify((str(output.folder), output.head.recipe.metadata) for output in outputs))
     masked = kind.holds_mask and (bool(packing.seq_len) or any(head.masked for head in heads))
     return Packable(outputs, lead, sources, tokenizer, packing, ShardSpec(recipe, tokenizer.name, masked))
+
+
+def _shard_tokens(config: PackConfig, target: Location, kind: Format, tokens: int) -> int:
+    if config.shard_tokens and config.shard_tokens > kind.most_tokens:
+        raise ConfigError(
+            f"A {kind.name} shard can be planned for {kind.most_tokens:,} tokens at most. Lower --shard-tokens."
+        )
+    if config.shard_tokens:
+        return config.shard_tokens
+    stored = bound_recipe(target)
+    return (
+        stored.packing.shard_tokens
+        if stored and stored.packing
+        else min(default_shard_tokens(tokens), kind.most_tokens)
+    )
 
 
 def _open(folder: Location, target: Location) -> DatasetReader:

@@ -11,12 +11,14 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-import pyarrow as pa
+import msgspec
+import pyarrow.compute as pc
 
+from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.damage import explain_damage
-from shardsmith.dataset.document_hashes import hash_documents, read_sources
+from shardsmith.dataset.document_hashes import hash_documents
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import Input, Shard
 from shardsmith.dataset.shard_reader import ShardReader
@@ -41,7 +43,10 @@ class _File:
     origin: int
     output: DatasetReader
     entry: Input
-    shards: list[Shard]
+    shard: Shard
+    """The shard that holds the file's first document."""
+    is_whole_shard: bool = False
+    """Whether this stands for all the files in the shard, which a conversion takes for one file."""
     documents: list[int] = field(default_factory=list)
     pieces: list[int] = field(default_factory=list)
     """The rows into which --max-length cut the documents. `repair` takes each of them for a document."""
@@ -53,12 +58,16 @@ def refuse_duplicates(outputs: list[DatasetReader]) -> None:
     _refuse_copies(outputs)
     files = _look_alikes(outputs)
     recipes = [output.head.recipe for output in outputs]
-    for_each(lambda file: _sample(file, recipes), files, [output.folder for output in outputs])
-    repeated: Counter[tuple[int, int]] = Counter()
+    by_shard = defaultdict(list)
+    for file in files:
+        by_shard[file.origin, file.shard.path].append(file)
+    for_each(lambda own: _sample(own, recipes), by_shard.values(), [output.folder for output in outputs])
+    repeated: Counter[tuple[int, int, bool, bool]] = Counter()
     for first, second in _pairs(files):
-        repeated[first.origin, second.origin] += _repeated_documents(first, second)
+        kind = first.origin, second.origin, first.is_whole_shard, second.is_whole_shard
+        repeated[kind] += _repeated_documents(first, second)
         # One document that two corpora share is no sign that one corpus repeats the other.
-        if repeated[first.origin, second.origin] > 1:
+        if repeated[kind] > 1:
             raise ConfigError(
                 f"{first.output.folder} and {second.output.folder} hold the same documents, such as those of "
                 f"{first.entry.source} in the first and of {second.entry.source} in the second. {_REMEDY}"
@@ -82,9 +91,17 @@ def _look_alikes(outputs: list[DatasetReader]) -> list[_File]:
     files = []
     for origin, output in enumerate(outputs):
         numbers, shards = output.find_shards(), output.manifest.shards
-        for entry in output.manifest.inputs:
-            if entry.kept:
-                files.append(_File(origin, output, entry, [shards[number] for number in numbers[entry.source]]))
+        own = [
+            _File(origin, output, entry, shards[numbers[entry.source][0]])
+            for entry in output.manifest.inputs
+            if entry.kept
+        ]
+        files += own
+        for first in {
+            file.shard.path: file for file in reversed(own) if file.entry.kept < file.shard.documents
+        }.values():
+            entry = msgspec.structs.replace(first.entry, kept=first.shard.documents, tokens=first.shard.tokens)
+            files.append(_File(origin, output, entry, first.shard, is_whole_shard=True))
     origins = defaultdict(set)
     for file in files:
         for trait in _traits(file):
@@ -94,33 +111,44 @@ def _look_alikes(outputs: list[DatasetReader]) -> list[_File]:
 
 def _traits(file: _File) -> Iterator[Hashable]:
     yield from (file.entry.tail, file.entry.tokens, _name(file.entry.source))
-    for shard in file.shards[:1]:
-        yield from (shard.tokens, _name(shard.path))
+    if file.entry.kept >= file.shard.documents:
+        yield from (file.shard.tokens, _name(file.shard.path))
 
 
 def _name(path: str) -> str:
     return _NAME_ADDITIONS.sub("", posixpath.basename(path))
 
 
-def _sample(file: _File, recipes: list[Recipe]) -> None:
-    file.documents = _hash_first(file, recipes, as_pieces=False)
-    if file.output.head.recipe.max_length:
-        file.pieces = _hash_first(file, recipes, as_pieces=True)
+def _sample(files: list[_File], recipes: list[Recipe]) -> None:
+    """Hash the first documents of files that start in one shard, which is read once."""
+    output = files[0].output
+    reader = ShardReader(output.input(files[0].shard).held(), output.head.recipe)
+    try:
+        with explain_damage(reader.file):
+            _hash_first(reader.documents(), {_key(file): file.documents for file in files}, recipes)
+            if output.head.recipe.max_length:
+                _hash_first(reader.pieces(), {_key(file): file.pieces for file in files}, recipes)
+    except DataError as error:
+        raise DataError(f"Cannot pack {reader.file.location}: {error}") from None
 
 
-def _hash_first(file: _File, recipes: list[Recipe], as_pieces: bool) -> list[int]:
-    hashes: list[int] = []
-    for shard in file.shards:
-        reader = ShardReader(file.output.input(shard).held(), file.output.head.recipe)
-        try:
-            with explain_damage(reader.file):
-                for batch in read_sources(reader, pa.array([file.entry.source]), as_pieces):
-                    hashes += hash_documents(batch.slice(0, _SAMPLE_DOCUMENTS - len(hashes)), recipes).tolist()
-                    if len(hashes) == _SAMPLE_DOCUMENTS:
-                        return hashes
-        except DataError as error:
-            raise DataError(f"Cannot pack {reader.file.location}: {error}") from None
-    return hashes
+def _key(file: _File) -> str | None:
+    return None if file.is_whole_shard else file.entry.source
+
+
+def _hash_first(batches: Iterator[Batch], samples: dict[str | None, list[int]], recipes: list[Recipe]) -> None:
+    """Fill the sample of each source. The key None takes documents of any source."""
+    for batch in batches:
+        sources = pc.run_end_encode(batch.rows["source"])
+        ends = sources.run_ends.to_pylist()
+        for source, start, end in [
+            (None, 0, len(batch)),
+            *zip(sources.values.to_pylist(), [0, *ends], ends, strict=False),
+        ]:
+            if (sample := samples.get(source)) is not None and (room := _SAMPLE_DOCUMENTS - len(sample)):
+                sample += hash_documents(batch.slice(start, min(room, end - start)), recipes).tolist()
+        if all(len(sample) == _SAMPLE_DOCUMENTS for sample in samples.values()):
+            return
 
 
 def _pairs(files: list[_File]) -> Iterator[tuple[_File, _File]]:

@@ -24,6 +24,13 @@ WINDOW_TOKENS = 1 << 24
 """At this size, rows of 8,192 tokens have under 0.1 points more padding than if the whole corpus were one window."""
 # With more partitions in one spill, a segment would be too small to be worth a request.
 _MOST_PARTITIONS = 256
+# Megatron runs out of file descriptors at 113 shards, with the usual limit. The largest shards have 4 G tokens.
+_FEW_SHARDS, _LARGEST_SHARD = 90, 1 << 32
+
+
+def default_shard_tokens(tokens: int) -> int:
+    """Make shards of one window, then larger ones as long as that keeps them few, and only then more of them."""
+    return min(max(math.ceil(tokens / _FEW_SHARDS), 1 << 24), _LARGEST_SHARD)
 
 
 @dataclass(frozen=True)

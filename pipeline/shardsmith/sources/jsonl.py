@@ -37,6 +37,8 @@ _PROBE_BYTES = 4 << 20
 _PROBE_STEP = 16 << 10
 # One odd line sends this many down the slow route. With fewer, each call to Arrow would cost more than its lines.
 _PLAIN_LINES = 4096
+# Arrow's parser starts a thread, which costs more than parsing this much in Python.
+_FEW_LINES, _FEW_BYTES = 64, 64 << 10
 _EXCERPT_CHARS = 200
 # JSON may spend six characters on one byte of text, and a line holds other fields too.
 _ESCAPED = 6
@@ -231,7 +233,11 @@ def _is_text(value: Any) -> bool:
 def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
     id = columns.document_id or "id"
     # Only its last line can be longer than a batch, and so be over the limit.
-    if len(lines.values[-1].as_buffer()) > limit or columns.token_ids:
+    if (
+        len(lines.values[-1].as_buffer()) > limit
+        or columns.token_ids
+        or (not columns.chat and len(lines) < _FEW_LINES and lines.values.nbytes < _FEW_BYTES)
+    ):
         batch = _one_by_one(lines, columns, limit)
     elif not columns.chat:
         pieces = (lines.slice(start, _PLAIN_LINES) for start in range(0, len(lines), _PLAIN_LINES))

@@ -96,6 +96,11 @@ def _main_sizes(parquet: pq.ParquetFile, columns: Columns) -> list[_Size]:
 
 
 def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
+    # No row is larger than all the text together, so a tiny part is safe to decode at once.
+    if part.rows and 0 < part.rows * part.text_bytes <= BATCH_BYTES and part.size <= _TINY_BYTES:
+        parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+        table = parquet.read_row_groups(part.row_groups, columns.all_names, use_threads=False).combine_chunks()
+        return ((selected, 1.0) for batch in table.to_batches() for selected in select(batch, columns))
     return evenly(_read(file, columns, part))
 
 

@@ -92,17 +92,18 @@ def read(
     file: InputFile, layout: Layout, part: Part, options: ReadOptions, batch_tokens: int = documents.BATCH_TOKENS
 ) -> Generator[tuple[Batch, float]]:
     """Yield the rows of a part in batches, each with the share of the part that has been read so far."""
-    row, kept = part.first_row, options.metadata
+    row, kept, source = part.first_row, options.metadata, pa.scalar(file.source, pa.string())
     with _bad_content():
         if layout.binary:
             batches = documents.read(file.files, layout.binary, part, options, batch_tokens)
         else:
             batches = _table_rows(file, layout, part, options)
         for batch, share in batches:
-            batch = batch.with_column("source", pa.repeat(file.source, len(batch)))
-            batch = batch.with_column("row", np.arange(row, row + len(batch)))
-            for name, values in zip(kept.names, batch.columns(kept).columns, strict=True):
-                batch = batch.with_column(name, values)
+            place = {"source": pa.repeat(source, len(batch)), "row": pa.array(np.arange(row, row + len(batch)))}
+            columns = dict(zip(batch.rows.schema.names, batch.rows.columns, strict=True)) | place
+            if len(kept):
+                columns |= dict(zip(kept.names, batch.columns(kept).columns, strict=True))
+            batch = replace(batch, rows=pa.RecordBatch.from_arrays(list(columns.values()), list(columns)))
             yield batch, share
             row += len(batch)
     if part.rows is not None and row - part.first_row != part.rows:

@@ -68,12 +68,14 @@ def choose(output: DatasetReader, config: ShowConfig, sources: list[str]) -> lis
     is_packed = manifest.recipe.packing is not None
     if sources and not is_packed:
         numbers = sorted(_shards_of(output, set(sources), config.row).intersection(numbers))
+    holds_others = False
     if named := set(sources):
         # The search can end when all are found, and an input has each row once.
         kept = [each.kept for each in manifest.inputs if each.source in named]
         count = min(count, sum(kept) if config.row is None else len(kept))
+        holds_others = is_packed or sum(manifest.shards[number].documents for number in numbers) != sum(kept)
     rng = random.Random(config.seed) if is_random else None
-    if rng and not (sources and is_packed):
+    if rng and not holds_others:
         return _at_random(output, numbers, count, rng)
     if rng:
         rng.shuffle(numbers)

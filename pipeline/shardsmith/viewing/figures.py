@@ -86,9 +86,9 @@ def length_histogram(records: list[Record]) -> list[int]:
 def worst_sources(records: list[Record]) -> dict[str, tuple[str, int]]:
     """For each reason, return the source with the most such rejects, and their number."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for record in records:
-        for reason, count in record.counts.rejects.items():
-            counts[reason][record.source] += count
+    for member in (member for record in records for member in record.members):
+        for reason, count in member.counts.rejects.items():
+            counts[reason][member.source] += count
     return {reason: sources.most_common(1)[0] for reason, sources in counts.items()}
 
 

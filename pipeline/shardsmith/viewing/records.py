@@ -67,12 +67,16 @@ def latest_records(folder: Location, output: DatasetReader | None) -> tuple[list
         for record in DatasetWriter(folder, recipe, read_only=True).records()
         if record.files and record.path not in known
     ]
-    versions: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    versions: dict[tuple[str, str], list[Record]] = defaultdict(list)
     for record in committed + sorted(pending, key=lambda record: (record.source, record.part)):
-        versions[record.source][record.fingerprint].append(record)
-    records = []
-    for found in versions.values():
-        # A file that was mended and read again has records of each version until a run completes.
-        parts, *others = found.values()
-        records += max(parts, *others, key=lambda parts: (folder / parts[0].path).modified()) if others else parts
+        versions[record.source, record.fingerprint].append(record)
+    # A file that was mended and read again has records of each version until a run completes. The newest counts.
+    holders = defaultdict(list)
+    for version, parts in versions.items():
+        for member in parts[0].members:
+            holders[member.source].append(version)
+    outdated = set()
+    for rivals in {tuple(found) for found in holders.values() if len(found) > 1}:
+        outdated.update(sorted(rivals, key=lambda version: (folder / versions[version][0].path).modified())[:-1])
+    records = [record for version, parts in versions.items() if version not in outdated for record in parts]
     return records, bool(output) and not pending

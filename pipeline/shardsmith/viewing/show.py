@@ -111,7 +111,9 @@ def _add_rejects(result: Showing, folder: Location, config: ShowConfig) -> None:
     if (reason := config.reason) is not None and reason not in reasons:
         hint = did_you_mean(reason, reasons) or f" The output's reasons are: {some_of(reasons, 20)}."
         raise ConfigError(f"No row was rejected as {reason!r}.{hint}")
-    sources = resolve_sources(config.source, dict.fromkeys(record.source for record in records))
+    sources = resolve_sources(
+        config.source, dict.fromkeys(member.source for record in records for member in record.members)
+    )
     result.rejects = _rejects(folder, records, config, sources)
     if not result.rejects and (config.row is not None or config.id is not None):
         name = "id" if config.row is None else "row"
@@ -125,10 +127,11 @@ def _rejects(folder: Location, records: list[Record], config: ShowConfig, source
     records = [
         record
         for record in records
-        if (not sources or record.source in sources)
+        if (not sources or any(member.source in sources for member in record.members))
         and (reason is None or reason in record.counts.rejects)
         and (row is None or 0 <= row - record.first_row < record.counts.rows)
     ]
-    if query := build_query(config, []):
+    has_groups = any(record.group for record in records)
+    if query := build_query(config, sources if has_groups else []):
         return search_rejects(folder, records, {**query, "reason": [reason]} if reason else query, config.count)
     return list_rejects(folder, records, config.count, reason)

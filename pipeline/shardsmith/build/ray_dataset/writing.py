@@ -27,6 +27,7 @@ from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.metrics import INPUT_BYTES, UNITS, metrics_of
 from shardsmith.core.results import Counts, Result
 from shardsmith.dataset.schema import Record
+from shardsmith.dataset.writer import bound_recipe
 from shardsmith.executors.ray.actor import Done, deserialize, serialize
 from shardsmith.executors.ray.actor_pool import drain, require_shared
 from shardsmith.executors.selection import Executors, shared_path_probes
@@ -79,6 +80,10 @@ def write_dataset(config: RunConfig) -> Result:
         raise ConfigError(
             "A dataset is computed once, in the Ray session that it belongs to. Drop dry_run, ray_address and executor."
         )
+    if config.shard_bytes is None and (
+        stored := bound_recipe(Location.of(config.output, config.output_storage_options))
+    ):
+        config = attrs.evolve(config, shard_bytes=stored.shard_bytes)
     # A dataset may repeat a block on purpose, as a union with itself does.
     config = attrs.evolve(config, allow_duplicates=True)
     output = Location.of(config.output, config.output_storage_options)
