@@ -3,6 +3,7 @@
 import json
 import random
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -35,7 +36,7 @@ FILES = 48
 def assert_same_content(one, other):
     def content(output):
         rows = [
-            {**row, "input_ids": row["input_ids"].tolist(), "id": row.get("id")}
+            {"id": None} | {name: np.asarray(value).tolist() for name, value in row.items()}
             for row in shardsmith.open_dataset(output)
         ]
         logs = [

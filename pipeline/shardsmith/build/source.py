@@ -73,7 +73,7 @@ class Source:
     def units(self, file: InputFile) -> list[Unit]:
         """Divide a file into units. A `DataError` gives only the cause, and the caller names the file."""
         if file.former_place:
-            raise DataError("it is gone, and so are some of its shards. Restore it, or drop it with --prune.")
+            raise DataError("it is gone, and so are some of its shards", "Restore it, or drop it with --prune.")
         layout, parts = probe(file, self.options)
         return [Unit(file, layout, part, index, len(parts)) for index, part in enumerate(parts)]
 
