@@ -59,3 +59,17 @@ def test_no_module_imports_from_a_row_above():
 
 def test_no_imports_form_a_circle():
     graphlib.TopologicalSorter(IMPORTS).prepare()
+
+
+def folders_imported_by(folder):
+    return {entry_of(other) for module in MODULES if module.startswith(folder) for other in IMPORTS[module]} - {folder}
+
+
+def test_executors_know_nothing_of_tokens():
+    assert folders_imported_by("executors/") <= {"core/", "config/", "storage/"}
+    assert not [module for module in MODULES if module.startswith("executors/") and "core/batch" in IMPORTS[module]]
+
+
+def test_features_do_not_import_each_other():
+    features = {"migration/", "packing/", "viewing/"}
+    assert {folder: folders_imported_by(folder) & features for folder in features} == {each: set() for each in features}

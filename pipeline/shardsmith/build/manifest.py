@@ -45,6 +45,8 @@ def refuse_rejects(
 
 
 def refuse_nothing_kept(counts: Counts, look: str) -> None:
+    if counts.rows and counts.filtered == counts.rows:
+        raise DataError(f"The filters leave out all {counts.rows:,} rows. Loosen them.")
     if not counts.kept:
         raise DataError(
             f"No document was kept: {tally(counts.rejects)}. {look}" if counts.rows else "The input has no rows."

@@ -20,6 +20,7 @@ def metrics_of(counts: Counts) -> Counter[Metric]:
     metrics = Counter[Metric]()
     metrics[Metric("rows", "Rows read")] = counts.rows
     metrics[Metric("kept", "Documents kept")] = counts.kept
+    metrics[Metric("filtered", "Rows that a filter left out")] = counts.filtered
     metrics[Metric("tokens", "Tokens in kept documents")] = counts.tokens
     for reason, count in counts.rejects.items():
         metrics[Metric("rejects", "Rows rejected", (("reason", reason),))] = count

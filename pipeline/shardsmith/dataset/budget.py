@@ -26,12 +26,16 @@ class Account:
     """In a sum: the empty rows of the files that have lost nearly everything."""
 
     @property
+    def _judged_rows(self) -> int:
+        return self.counts.kept + self.counts.rejected
+
+    @property
     def empty_rows(self) -> int:
         return self.counts.rejects.get("empty", 0)
 
     @property
     def empty_rows_that_count(self) -> int:
-        is_nearly_all_lost = self.is_large_enough and self.counts.kept < _NEARLY_NOTHING * self.counts.rows
+        is_nearly_all_lost = self.is_large_enough and self.counts.kept < _NEARLY_NOTHING * self._judged_rows
         return self.empty_rows if is_nearly_all_lost else self.lost_empty_rows
 
     @property
@@ -45,7 +49,7 @@ class Account:
     @property
     def is_large_enough(self) -> bool:
         """Whether the share that it has lost says something about it, and is not mere chance."""
-        return self.counts.rows + self.loss.hidden_rows >= _FEWEST_ROWS
+        return self._judged_rows + self.loss.hidden_rows >= _FEWEST_ROWS
 
 
 def _add_up(accounts: Iterable[Account]) -> Account:
