@@ -40,7 +40,7 @@ wide: .venv/installed .cache/material/ready
 	touch $@
 
 .venv/installed-for-tests: .venv/installed
-	.venv/bin/pip install $(PINNED) --editable '.[test,lint]'
+	.venv/bin/pip install $(PINNED) --editable '.[test,test-stores,lint]'
 	touch $@
 
 # torch comes first and with its dependencies, because its CUDA build needs libraries that the list leaves out.

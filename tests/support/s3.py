@@ -19,8 +19,8 @@ from tests.support import MATERIAL
 
 
 def keep_off_real_clouds():
-    """Replace the shell's AWS, Ray and fsspec variables, so that no test can reach a real cloud or cluster."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "FSSPEC_"))]:
+    """Replace the shell's cloud, Ray and fsspec variables, so that no test can reach a real cloud or cluster."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GCE_", "RAY_", "FSSPEC_"))]:
         del os.environ[name]
     os.environ.update(
         AWS_ACCESS_KEY_ID="test-access-key",
@@ -28,6 +28,12 @@ def keep_off_real_clouds():
         AWS_ENDPOINT_URL="http://127.0.0.1:9",
         AWS_DEFAULT_REGION="us-east-1",
         AWS_EC2_METADATA_DISABLED="true",
+        # Without these, gcsfs and adlfs may ask a metadata address, and gcsfs asks Google about each bucket by gRPC.
+        AZURE_STORAGE_ANON="true",
+        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+        GCSFS_NO_TELEMETRY="1",
+        NO_GCE_CHECK="true",
+        STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
         TIKTOKEN_CACHE_DIR=str(MATERIAL / "tiktoken"),
     )
 
@@ -91,18 +97,29 @@ class S3Server:
 
 
 FAULTS = ["500", "slow_down", "cut_before", "cut_after", "cut_in_body"]
+_ERRORS = {
+    "500": (500, "InternalError"),
+    "slow_down": (503, "SlowDown"),
+    "refuse": (400, "InvalidRequest"),
+    "denied": (403, "AccessDenied"),
+    "expired": (400, "ExpiredToken"),
+    "skewed": (403, "RequestTimeTooSkewed"),
+    "unknown_key": (403, "InvalidAccessKeyId"),
+    "unsupported": (501, "NotImplemented"),
+}
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """A proxy for an S3 server. `fault(method, path)` returns one of `FAULTS` to spoil a request, or None."""
+    """A proxy for an S3 server. `fault(method, path)` returns one of `FAULTS` or `_ERRORS` to spoil a request."""
 
     request_queue_size = 256
 
-    def __init__(self, server, fault=lambda *_: None, delay=0.0):
+    def __init__(self, server, fault=lambda *_: None, delay=0.0, has_conditions=True):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.upstream, self.fault, self.delay = server.endpoint.removeprefix("http://"), fault, delay
         self.requests, self.faults = [], Counter()
-        self.env = os.environ | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}"}
+        self.url, self.has_conditions = f"http://127.0.0.1:{self.server_port}", has_conditions
+        self.env = os.environ | {"AWS_ENDPOINT_URL": self.url}
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
@@ -133,8 +150,10 @@ class _Forward(http.server.BaseHTTPRequestHandler):
         time.sleep(self.server.delay)
         if fault == "cut_before" or len(body) < size:
             return self.cut()
-        if fault in ("500", "slow_down"):
-            status, code = (500, "InternalError") if fault == "500" else (503, "SlowDown")
+        if "If-None-Match" in self.headers and not self.server.has_conditions:
+            fault = "unsupported"
+        if fault in _ERRORS:
+            status, code = _ERRORS[fault]
             data = f"<Error><Code>{code}</Code><Message>Injected</Message></Error>".encode()
             return self.answer(status, [("Content-Length", len(data))], data)
         self.upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})

@@ -107,7 +107,7 @@ def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verificati
         # A document at the limit has grown by its BOS and EOS, and a padded row by more.
         max_document_bytes=1 << 31,
     )
-    shards = [shard for shard in manifest.shards if all(map(output.has, shard.files))]
+    shards = [shard for shard in manifest.shards if all(map(output.has, shard.files + shard.block_lists))]
     source = TokenSource.of(encoder, recipe, attrs.evolve(original_config(manifest, config), text_column=None))
     if recipe.packing:
         held_out = frozenset(shard.path for shard in manifest.shards if shard.split == "val")

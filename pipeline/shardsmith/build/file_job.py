@@ -49,7 +49,7 @@ def write_files(
 ) -> Result:
     """List the inputs, make the pipeline for those files and their kept columns, and run it."""
     started, of_tokens = time.monotonic(), isinstance(config, RepairConfig)
-    output = Location.of(config.output, config.output_storage_options)
+    output = Location.of_output(config.output, config.output_storage_options)
     files, ignored = choose_sources(config, output, of_tokens)
     executors = Executors(config, config.inputs, config.output)
     stored = bound_recipe(output)
@@ -83,9 +83,8 @@ class FileJob(Job):
 
     @explain_scratch_errors()
     def run(self) -> Result:
-        self.writer = DatasetWriter(
-            Location.of(self.config.output, self.config.output_storage_options), self.pipeline.recipe
-        )
+        output = Location.of_output(self.config.output, self.config.output_storage_options)
+        self.writer = DatasetWriter(output, self.pipeline.recipe, single_writer=self.config.single_writer)
         if not self.config.dry_run:
             run_job(self)
             self.result.complete = True

@@ -25,7 +25,7 @@ def list_sources(
     config: InputConfig, output: Location | None, of_tokens: bool, tables: TableFinder | None = None
 ) -> tuple[list[InputFile], list[str]]:
     """List every data file of the inputs, and name the other files."""
-    roots = [Location.of(url, config.input_storage_options) for url in config.inputs]
+    roots = Location.of_all(config.inputs, config.input_storage_options)
     return list_inputs(roots, output, RECIPE_FILE, shards_of if of_tokens else None, tables)
 
 

@@ -61,6 +61,7 @@ class EncodeConfig(groups.FilterConfig, groups.ChatConfig, groups.TextConfig):
 @frozen(kw_only=True, slots=False)
 class WriteConfig(
     groups.OutputConfig,
+    groups.LeaseConfig,
     groups.InputConfig,
     groups.ExecutorConfig,
     groups.BudgetConfig,
@@ -132,6 +133,7 @@ class DoctorConfig(groups.TokenizerConfig):
 @frozen(slots=False)
 class MigrateConfig(
     groups.OutputConfig,
+    groups.LeaseConfig,
     groups.InputConfig,
     groups.ExecutorConfig,
     groups.BudgetConfig,
@@ -177,7 +179,14 @@ class _PackOptions(groups.Config):
 
 
 @frozen(slots=False)
-class PackConfig(groups.OutputConfig, groups.InputConfig, groups.ExecutorConfig, groups.DuplicatesConfig, _PackOptions):
+class PackConfig(
+    groups.OutputConfig,
+    groups.LeaseConfig,
+    groups.InputConfig,
+    groups.ExecutorConfig,
+    groups.DuplicatesConfig,
+    _PackOptions,
+):
     inputs: _Outputs = field(default=None, converter=to_list)
     output: Annotated[str, Help(_FOLDER, "PACKED", required=True)] = field(default="", converter=to_path)
 

@@ -70,6 +70,14 @@ class OutputConfig(Config):
 
 
 @frozen(kw_only=True, slots=False)
+class LeaseConfig(Config):
+    heading: ClassVar[str] = "storage"
+    single_writer: Annotated[
+        bool, Help("promise that one job at a time writes the output; for a store without conditional writes")
+    ] = False
+
+
+@frozen(kw_only=True, slots=False)
 class ExecutorConfig(Config):
     heading: ClassVar[str] = "execution"
     workers: Annotated[Count | None, WORKERS] = None

@@ -16,7 +16,8 @@ _USER_INFO = re.compile(r"(://|(?<=\w\w):/(?=[^/]*:))([^/?]*@|[^/:?\[]*:(?!\d+[/
 _NEXT_IN_CHAIN = re.compile(r"::(?=\w[\w+.-]*:(?:/|:))")
 # Outside HTTP, a question mark may be a glob's. It starts a query if `name=` follows it, if it comes between a
 # file's suffix and a word, or if only a long token follows it.
-_QUERY = re.compile(r"\?&?[A-Za-z][\w.%-]*(=|%3[Dd])|\?[\w%+=-]{12,}$")
+# Likewise a `#` may be part of a key, and starts a fragment only if `name=` follows it.
+_QUERY = re.compile(r"[?#]&?[A-Za-z][\w.%-]*(=|%3[Dd])|\?[\w%+=-]{12,}$")
 _QUERY_AFTER_SUFFIX = re.compile(r"\.[A-Za-z]\w+(\?)\w{3}[^/]*$")
 _URL_IN_TEXT = re.compile(r"""(?<=\w\w):/\S*?(?=['"]?[,.:;)\]>]*(?:\s|$))""")
 _ENCODED_USER_INFO = re.compile(r"(%3A(?:%2F%2F|//))(?:(?!%2F)[^\s/])*%40", re.IGNORECASE)
@@ -26,20 +27,20 @@ _LATER_PARAMETER = re.compile(r"""&[A-Za-z][\w.-]*=[^\s'"]*""")
 
 
 def redact_url(url: str) -> str:
-    """Return one URL, or a chain of URLs, without user info and queries. A local path is returned as it is."""
+    """Return one URL, or a chain of URLs, without user info, query and fragment. A local path stays as it is."""
     if "://" not in url:
         return url
     return "::".join(_split(link)[0] for link in _NEXT_IN_CHAIN.split(url))
 
 
 def _split(url: str) -> tuple[str, str, str]:
-    """Return the public part of a URL, its user info and its query."""
+    """Return the public part of a URL, its user info, and its query with any fragment."""
     user = ""
     if (found := _USER_INFO.search(url)) and found.start() == url.find(":/"):
         url, user = url[: found.end(1)] + url[found.end() :], found[2].removesuffix("@")
     if re.match(r"(\w+::)*https?:/", url, re.IGNORECASE):
-        public, _, query = url.partition("?")
-        return public, user, query
+        public, *private = re.split("[?#]", url, maxsplit=1)
+        return public, user, "".join(private)
     starts = [len(url)]
     if found := _QUERY.search(url):
         starts.append(found.start())
@@ -90,7 +91,7 @@ def secrets_in(value: object, name: str = "") -> Iterator[str]:
         if ":/" in value or "?" in value:
             for link in _NEXT_IN_CHAIN.split(value):
                 _, user, query = _split(link)
-                values = [pair.partition("=")[2] for pair in query.split("&")]
+                values = [pair.partition("=")[2] for pair in re.split("[&#]", query)]
                 parts = user, user.partition(":")[2], query, *values
                 yield from (part for part in parts if len(part) >= _SHORTEST_SECRET)
 

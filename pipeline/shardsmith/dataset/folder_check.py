@@ -15,7 +15,8 @@ _SHARD_SUFFIXES = tuple(suffix for each in FORMATS.values() for suffix in (each.
 def broken_files(output: DatasetReader) -> list[StoredFile]:
     """Return the files that the manifest lists, and that are missing or have another size."""
     manifest = output.manifest
-    return [file for file in (*manifest.shard_files, *manifest.rejects, *manifest.repairs) if not output.has(file)]
+    listed = [*manifest.shard_files, *manifest.block_lists, *manifest.rejects, *manifest.repairs]
+    return [file for file in listed if not output.has(file)]
 
 
 def stray_files(output: DatasetReader) -> list[str]:

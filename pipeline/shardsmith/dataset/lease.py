@@ -11,8 +11,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from shardsmith.core.errors import ShardsmithError, StorageError
-from shardsmith.storage import Location
+from shardsmith.core.errors import ConfigError, ShardsmithError, StorageError
+from shardsmith.storage import Location, NoConditionalWrites
 
 FOLDER = ".shardsmith-turn"
 DEAD_SECONDS = 15.0
@@ -20,13 +20,19 @@ _PATIENCE_SECONDS = 600.0
 
 
 @contextmanager
-def hold_lease(output: Location) -> Iterator[Callable[[], None]]:
+def hold_lease(output: Location, single_writer: bool = False) -> Iterator[Callable[[], None]]:
     """Hold the lease. Yield a check to call before each change, which raises if the lease may have expired."""
-    if output.is_local:
-        # A local folder is locked for the whole run.
+    # A local folder is locked for the whole run, and a single writer has no other run to keep out.
+    if output.is_local or single_writer:
         yield lambda: None
         return
-    mine, dead = _acquire(output / FOLDER)
+    try:
+        mine, dead = _acquire(output / FOLDER)
+    except NoConditionalWrites as refusal:
+        raise ConfigError(
+            f"The store of {output} has no conditional writes (it answered: {refusal}), which keep two jobs from "
+            "damaging one output. If only one job at a time writes to it, add --single-writer."
+        ) from None
     ended, renewed = threading.Event(), time.monotonic()
 
     def is_held() -> bool:

@@ -11,6 +11,7 @@ from shardsmith.core.digests import checksum
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, some_of
 from shardsmith.dataset.damage import damaged
 from shardsmith.dataset.schema import (
+    BLOCK_LISTS,
     LOGS,
     MANIFEST,
     PENDING,
@@ -106,6 +107,8 @@ class DatasetReader:
         names = [SHARDS, *(name for name in LOGS if getattr(self.manifest, name))]
         if any(shard.path.startswith(f"{PENDING}/") for shard in self.manifest.shards):
             names.append(PENDING)
+        if self.manifest.block_lists:
+            names.append(BLOCK_LISTS)
         start = len(self.folder.path)
         return {path[start:].lstrip("/"): stat for name in names for path, stat in (self.folder / name).walk()}
 
@@ -139,7 +142,7 @@ class DatasetReader:
         """Check that a command can derive another output from all shards of this one."""
         self.refuse_packed(command)
         self.refuse_later_keys()
-        self.require(self.manifest.shard_files)
+        self.require([*self.manifest.shard_files, *self.manifest.block_lists])
 
     def refuse_later_keys(self) -> None:
         """Refuse an output with keys of a later version, which an output that is derived from it would lose."""
@@ -186,6 +189,11 @@ def as_input(folder: Location, file: StoredFile, listing: Mapping[str, Stat] | N
         stats[file.path],
         {roles.get(side.path, side.path): File(folder / side.path, stats[side.path]) for side in sides},
         {posixpath.basename(each.path): each.checksum for each in (file, *sides)},
+        {
+            posixpath.basename(each.path): (folder / blocks.path, blocks.checksum)
+            for each in (file, *sides)
+            if (blocks := each.block_list)
+        },
         is_chat=is_chat,
     )
 

@@ -1,5 +1,7 @@
 """The JSON files of an output, and the names of its other files."""
 
+import math
+import posixpath
 import re
 from functools import cache
 from types import UnionType
@@ -11,7 +13,7 @@ from msgspec import Struct
 
 from shardsmith.config.options import Dtype, Split
 from shardsmith.core.batch import Offsets
-from shardsmith.core.digests import digest
+from shardsmith.core.digests import BLOCK_BYTES, BLOCK_CHECKSUM_BYTES, digest
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Loss
 from shardsmith.core.recipe import ChatRecipe, Recipe
@@ -31,10 +33,14 @@ LOGS = ("rejects", "repairs")
 RECORD_FOLDER = "records"
 PENDING = "pending"
 """A rerun writes its shards below this folder, so that `shards/` never holds an old and a new version together."""
-FOLDERS = (TOKENIZER, PENDING, SHARDS, *LOGS, RECORD_FOLDER)
+BLOCK_LISTS = "block-checksums"
+FOLDERS = (TOKENIZER, PENDING, SHARDS, *LOGS, RECORD_FOLDER, BLOCK_LISTS)
+UNLISTED_BYTES = 256 << 10
+"""A file of up to this size has no list of block checksums. A reader fetches and checks it whole."""
 
 _NAMED_FOLDERS = "|".join([*SHARD_FOLDERS, f"{PENDING}/{SHARDS}", *LOGS, RECORD_FOLDER])
-_OURS = re.compile(rf"({_NAMED_FOLDERS})/[\w-]+-\d{{10,}}-[0-9a-f]{{16}}(\.\w+){{1,2}}")
+_NAME = r"[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}"
+_OURS = re.compile(rf"({_NAMED_FOLDERS})/{_NAME}|{BLOCK_LISTS}/{_NAME}\.xxh3")
 _FIRST_ROW = re.compile(r"-(\d{10,})-[0-9a-f]{16}\.")
 _MUCH_PADDING = 0.05
 
@@ -53,6 +59,16 @@ class StoredFile(Struct, kw_only=True):
     path: str
     bytes: int
     checksum: str
+    block_checksums: str | msgspec.UnsetType = msgspec.UNSET
+    """The checksum of its `block_list`. It is left out for a small file, and for one that an earlier version wrote."""
+
+    @property
+    def block_list(self) -> "StoredFile | None":
+        """The file that holds the checksum of each block of this one."""
+        if self.block_checksums is msgspec.UNSET:
+            return None
+        size = math.ceil(self.bytes / BLOCK_BYTES) * BLOCK_CHECKSUM_BYTES
+        return StoredFile(path=block_list_path(self.path), bytes=size, checksum=self.block_checksums)
 
 
 class Shard(StoredFile, kw_only=True):
@@ -68,6 +84,10 @@ class Shard(StoredFile, kw_only=True):
     @property
     def files(self) -> list[StoredFile]:
         return [self, *self.side_files]
+
+    @property
+    def block_lists(self) -> list[StoredFile]:
+        return [blocks for file in self.files if (blocks := file.block_list)]
 
     def stored_ids(self, recipe: Recipe) -> int:
         """Count the shard's tokens together with its padding."""
@@ -137,6 +157,7 @@ class Record(Versioned, kw_only=True):
         return [
             *self.shards,
             *(side for shard in self.shards for side in shard.side_files),
+            *(blocks for shard in self.shards for blocks in shard.block_lists),
             *self.rejects,
             *self.repairs,
         ]
@@ -241,6 +262,10 @@ class Manifest(ManifestHeader, kw_only=True):
         return [file for shard in self.shards for file in shard.files]
 
     @property
+    def block_lists(self) -> list[StoredFile]:
+        return [blocks for shard in self.shards for blocks in shard.block_lists]
+
+    @property
     def padding(self) -> int:
         return sum(shard.stored_ids(self.recipe) - shard.tokens for shard in self.shards)
 
@@ -303,6 +328,11 @@ def file_name(folder: str, source: str, first_row: int, hex_digest: str, suffix:
     stem = DATA_SUFFIX.sub("", source)
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", stem)[-80:].strip("-_") or "input"
     return f"{folder}/{slug}-{first_row:010}-{hex_digest[:16]}{suffix}"
+
+
+def block_list_path(path: str) -> str:
+    """Return where the block checksums of a shard's file lie: outside `shards/`, so that no trainer reads them."""
+    return f"{BLOCK_LISTS}/{posixpath.basename(path)}.xxh3"
 
 
 def first_row_of(path: str) -> int:

@@ -11,12 +11,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.core.batch import Batch, Offsets
-from shardsmith.core.digests import digest
-from shardsmith.core.errors import ConfigError
+from shardsmith.core.digests import checksum, digest
+from shardsmith.core.errors import ConfigError, ShardsmithError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
 from shardsmith.core.tally import file_of, row_of
-from shardsmith.dataset.schema import PENDING, RECIPE_FILE, Record, Shard, StoredFile, file_name
+from shardsmith.dataset.schema import (
+    PENDING,
+    RECIPE_FILE,
+    SHARDS,
+    UNLISTED_BYTES,
+    Record,
+    Shard,
+    StoredFile,
+    block_list_path,
+    file_name,
+)
 from shardsmith.dataset.serialization import as_json
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import GROUP_TOKENS, NewFile, ShardSpec
@@ -79,12 +89,16 @@ class Publisher(ExitStack):
         ]
         name = content[0] if len(content) == 1 else digest("".join(content).encode())
         stem = file_name(folder, file.source, file.first_row, name, "")
-        # The token file last, so that whoever globs for it finds its side files.
+        stored = []
+        # The token file goes last, so that whoever globs for it finds its side files.
         for suffix, scratch in reversed(file.scratch.items()):
-            destination(self._folder, stem + suffix, self._stages).publish(scratch)
-        return [
-            StoredFile(path=stem + suffix, bytes=size, checksum=summed) for suffix, (size, summed) in measured.items()
-        ]
+            size, summed = measured[suffix]
+            stored.append(entry := StoredFile(path=stem + suffix, bytes=size, checksum=summed))
+            if folder.startswith(SHARDS) and size > UNLISTED_BYTES:
+                (self._folder / block_list_path(entry.path)).write(blocks := scratch.block_checksums())
+                entry.block_checksums = checksum([blocks])
+            destination(self._folder, entry.path, self._stages).publish(scratch)
+        return stored[::-1]
 
 
 class UnitWriter(Publisher):
@@ -200,5 +214,5 @@ def _repairs_table(sources: list[str], repairs: dict[str, Offsets]) -> pa.Table:
 
 def _close_quietly(writer: Any) -> None:
     # After a full disk, closing fails too, and would hide the first error.
-    with suppress(OSError, pa.ArrowException):
+    with suppress(OSError, pa.ArrowException, ShardsmithError):
         writer.close()

@@ -14,10 +14,13 @@ import numpy as np
 
 from shardsmith.core.batch import Batch
 from shardsmith.core.columns import IGNORED_LABEL
+from shardsmith.core.digests import BLOCK_BYTES, BLOCK_CHECKSUM_BYTES
 from shardsmith.core.errors import ConfigError, redact
-from shardsmith.dataset.damage import check_size, check_sum, damaged, explain_damage
+from shardsmith.dataset.damage import check_reads, check_size, check_sum, damaged, explain_damage
 from shardsmith.dataset.reader import DatasetReader, as_input
+from shardsmith.dataset.schema import UNLISTED_BYTES
 from shardsmith.dataset.shard_reader import ShardReader
+from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
 
 Item = dict[str, Any]
@@ -26,7 +29,7 @@ _CACHE_BYTES = 256 << 20
 # An index reads this much of a binary shard. Fewer tokens would take about as long, on a disk or over a network.
 _BLOCK_TOKENS = 1 << 14
 # An index checks the checksum of a file up to this size: some hundredths of a second on a disk, or one small request.
-_CHECKED_LOCAL_BYTES, _CHECKED_REMOTE_BYTES = 128 << 20, 256 << 10
+_CHECKED_LOCAL_BYTES, _CHECKED_REMOTE_BYTES = 128 << 20, UNLISTED_BYTES
 
 
 class TokenDataset:
@@ -75,7 +78,7 @@ class TokenDataset:
         state = self._process_state()
         if (shard := state.get(number)) is None:
             shard = self._open(number, whole=False)
-            state.put(number, shard, shard.nbytes if state.folder.is_local else shard.nbytes + _CHECKED_REMOTE_BYTES)
+            state.put(number, shard, _open_bytes(shard))
         block, row = shard.find_row(index - self._starts[number])
         if (rows := state.get((number, block))) is None:
             with explain_damage(shard.file):
@@ -97,7 +100,7 @@ class TokenDataset:
         return self._state
 
     def _open(self, number: int, whole: bool) -> ShardReader:
-        """Open a shard. Check the checksum of each file that is small or is read whole, and the size of the others."""
+        """Open a shard. A small file is checked at once, and a large one block by block as it is read."""
         listed, folder = self._shards[number], self._process_state().folder
         file = as_input(folder, listed)
         # The other side files are for trainers, and are not read.
@@ -107,18 +110,36 @@ class TokenDataset:
             if not folder.is_local:
                 # Then one download serves both the checksum and the rows.
                 file = file.held(_CACHE_BYTES if whole else limit)
+            checked = [each.name for role, each in file.files.items() if _is_checked_at_once(file, role, whole, limit)]
             if whole or number not in self._checked:
-                for role, each in file.files.items():
-                    if whole or role == "provenance" or each.size <= limit:
+                for each in file.files.values():
+                    if each.name in checked:
                         check_sum(each, file.checksums[each.name])
                     else:
                         check_size(each)
                 self._checked.add(number)
+            file = check_reads(file, checked)
             shard = ShardReader(file, self._recipe) if whole else ShardReader(file, self._recipe, _BLOCK_TOKENS)
             if shard.sequences != listed.sequences:
                 cause = f"{file.location} has {shard.sequences:,} rows, and the manifest lists {listed.sequences:,}"
                 raise damaged(cause, "wrong_count")
         return shard
+
+
+def _is_checked_at_once(shard: InputFile, role: str, whole: bool, limit: int) -> bool:
+    file = shard.files[role]
+    # Without block checksums, only the checksum of the whole file can vouch for what is read.
+    return file.size <= limit or ((whole or role == "provenance") and file.name not in shard.block_lists)
+
+
+def _open_bytes(shard: ShardReader) -> int:
+    """Estimate the memory of an open shard. It may keep a small remote file, and a large file's block checksums."""
+    total = shard.nbytes
+    for file in shard.file.files.values():
+        total += file.size // BLOCK_BYTES * BLOCK_CHECKSUM_BYTES
+        if not file.location.is_local:
+            total += min(file.size, _CHECKED_REMOTE_BYTES)
+    return total
 
 
 class _ProcessState:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -67,7 +68,10 @@ def bound_recipe(folder: Location) -> Recipe | None:
 class DatasetWriter:
     """Making a writer only reads the folder, and refuses an output of another recipe."""
 
-    def __init__(self, folder: Location, recipe: Recipe, *, read_only: bool = False) -> None:
+    def __init__(
+        self, folder: Location, recipe: Recipe, *, read_only: bool = False, single_writer: bool = False
+    ) -> None:
+        self._lease = partial(hold_lease, folder, single_writer)
         self.folder = folder
         self.recipe = recipe
         self._files = self._list()
@@ -190,7 +194,7 @@ class DatasetWriter:
         # Only a run that dies leaves this behind.
         dirty_marker = self.folder / scratch_name()
         with self.folder.locked():
-            with hold_lease(self.folder) as check:
+            with self._lease() as check:
                 replaces = self._claim is not None and self._claim.recipe != self.recipe
                 if replaces:
                     self._files = self._list()
@@ -211,7 +215,7 @@ class DatasetWriter:
         """If another run has made the first commit, this run's shards may repeat the documents of that one's."""
         if self.has_manifest or self.folder.is_local or not (self.folder / MANIFEST).files():
             return
-        with hold_lease(self.folder) as check:
+        with self._lease() as check:
             self._files = self._list()
             if manifest := self._decode(MANIFEST, (self.folder / MANIFEST).read(), Manifest):
                 self._remove_shards_except(manifest.shard_files, check)
@@ -288,7 +292,7 @@ class DatasetWriter:
 
         The records are gone through more than once.
         """
-        with hold_lease(self.folder) as check:
+        with self._lease() as check:
             self._files, claim_json = self._list(), (self.folder / RECIPE_FILE).read()
             claim, last = self._decode(RECIPE_FILE, claim_json, RecipeFile), self._sum(MANIFEST)
             ours = checksum(manifest_pieces(manifest))

@@ -33,7 +33,7 @@ class _DatatroveWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".ds", ".ds.loss")
 
-    def finish(self, rows: pa.Table, lengths: Offsets) -> None:
+    def finish(self, lengths: Offsets) -> None:
         self.new_file(".ds.index").write(np.cumsum(lengths, dtype="<u8").data)
         self.new_file(_METADATA).write(_metadata(self.spec, int(lengths.sum())))
 

@@ -2,8 +2,6 @@
 
 import struct
 
-import pyarrow as pa
-
 from shardsmith.core.batch import Offsets
 from shardsmith.formats.base import MOST_LOSS, Files, Format, Guide, NewFile, Output, ShardFault, ShardSpec, Stream
 from shardsmith.formats.flat import FlatWriter
@@ -21,7 +19,7 @@ class _LlmcWriter(FlatWriter):
         super().__init__(new_file, spec, ".bin")
         self.data.seek(_HEADER.size)
 
-    def finish(self, rows: pa.Table, lengths: Offsets) -> None:
+    def finish(self, lengths: Offsets) -> None:
         self.data.seek(0)
         self.data.write(_HEADER.pack(*_KINDS[self.spec.recipe.dtype], lengths.sum()))
 

@@ -38,7 +38,7 @@ class _MegatronWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".bin")
 
-    def finish(self, rows: pa.Table, lengths: Offsets) -> None:
+    def finish(self, lengths: Offsets) -> None:
         dtype = np.dtype(self.spec.recipe.dtype)
         index = self.new_file(".idx")
         index.write(_HEADER.pack(_MAGIC, 1, _CODES[dtype.name], len(lengths), len(lengths) + 1))

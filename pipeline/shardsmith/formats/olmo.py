@@ -33,9 +33,12 @@ _BLOCK_BYTES = 1 << 20
 class _OlmoWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".npy", _MASK)
+        self._lines: gzip.GzipFile | None = None
+        self._tokens = 0
 
-    def finish(self, rows: pa.Table, lengths: Offsets) -> None:
-        offsets = offsets_of(lengths)
+    def index(self, rows: pa.Table, lengths: Offsets) -> None:
+        offsets = self._tokens + offsets_of(lengths)
+        self._tokens = int(offsets[-1])
         if self.spec.recipe.seq_len:
             # A line stands for a packed row, and names its first piece.
             rows = pa.table(
@@ -43,10 +46,11 @@ class _OlmoWriter(FlatWriter):
             )
         ids = rows["id"] if self.spec.has_id else pa.nulls(len(rows), pa.string())
         columns = [offsets[:-1], offsets[1:], _inert(ids), _inert(rows["source"]), pc.add(rows["row"], 1)]
-        # With no name and no time in its header, the file is repeatable.
-        with gzip.GzipFile("", "wb", 1, self.new_file(".csv.gz"), 0) as file:
-            options = csv.WriteOptions(include_header=False, batch_size=1 << 14)
-            csv.write_csv(pa.table(columns, ["start", "end", "id", "src", "loc"]), file, options)
+        if self._lines is None:
+            # With no name and no time in its header, the file is repeatable.
+            self._lines = self.side_writers.enter_context(gzip.GzipFile("", "wb", 1, self.new_file(".csv.gz"), 0))
+        options = csv.WriteOptions(include_header=False, batch_size=1 << 14)
+        csv.write_csv(pa.table(columns, ["start", "end", "id", "src", "loc"]), self._lines, options)
 
 
 def _inert(texts: pa.Array) -> pa.Array:

@@ -28,14 +28,16 @@ from shardsmith.migration.decoding import decode_ids, drop_unknown
 from shardsmith.steps import Step, tokens
 from shardsmith.steps.roundtrip import check_roundtrip
 from shardsmith.steps.text import decode_utf8
+from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.encoder import Encoder
 from shardsmith.tokenizer.loading import load
 
 
-def conversion_pipeline(config: RepairConfig, metadata: pa.Schema) -> Pipeline:
+def conversion_pipeline(config: RepairConfig, metadata: pa.Schema, old_files: Files | None = None) -> Pipeline:
+    """Re-encode token rows. A caller that has already read the files of the old tokenizer passes them."""
     new, recipe = load_recipe(config, metadata)
     own = attrs.evolve(config, tokenizer=config.from_tokenizer, bos=None, eos=None, pad=None, chat_template=None)
-    old = load(own)
+    old = load(own, old_files)
     roles, change = old.roles, compare(old, new)
     old_recipe = msgspec.structs.replace(recipe, bos_id=roles.bos, eos_id=roles.eos, pad_id=roles.pad, pad_to=None)
     loses_text = (change.everything or change.is_partial) and old.backend.canonical_spec().pipeline["normalizer"]

@@ -38,6 +38,8 @@ class MigrationTask(WriteTask):
         return record
 
     def _copy(self, file: StoredFile) -> StoredFile:
+        if file.block_list:
+            self._copy(file.block_list)
         destination(self.output, file.path, self.stages).copy_from(self.parent / file.path)
         return file
 

@@ -18,7 +18,7 @@ from shardsmith.core.results import Comparison, Migration, Result
 from shardsmith.dataset.budget import Account
 from shardsmith.dataset.catalog import Records
 from shardsmith.dataset.reader import DatasetReader, is_output, overlap
-from shardsmith.dataset.schema import MANIFEST, Input, Manifest, Member, Parent
+from shardsmith.dataset.schema import MANIFEST, TOKENIZER, Input, Manifest, Member, Parent
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.executors.selection import Executors
 from shardsmith.formats.base import ShardSpec
@@ -29,6 +29,7 @@ from shardsmith.migration.rewriting import MigrationSource, NeedsSource
 from shardsmith.migration.verdict import Judgement
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
+from shardsmith.tokenizer.files.fetching import read_folder
 from shardsmith.tokenizer.frozen import load_frozen
 
 # Such an input counts as changed, so that a run does it again once the source is back.
@@ -62,7 +63,7 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
         comparison.seconds = round(time.monotonic() - started, 3)
         return comparison
 
-    output = Location.of(config.output, config.output_storage_options)
+    output = Location.of_output(config.output, config.output_storage_options)
     if overlap(folder, output):
         raise ConfigError(f"The new output must lie outside {folder}, which stays as it is. Choose another folder.")
     if is_output(output) and (output / MANIFEST).files():
@@ -82,7 +83,11 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
             input_storage_options=config.output_storage_options,
             accept_decoded=config.accept_decoded,
         )
-        result = write_files(repair, lambda config, _, metadata: conversion_pipeline(config, metadata), parent)
+        # By its URL alone, the old tokenizer would be fetched without the storage options.
+        old_files = read_folder(folder / TOKENIZER)
+        result = write_files(
+            repair, lambda config, _, metadata: conversion_pipeline(config, metadata, old_files), parent
+        )
         return _report(result, comparison, 0, [], [])
 
     sources = attrs.evolve(settled, inputs=config.source or old.manifest.asked.inputs)
@@ -151,7 +156,7 @@ def _inputs(
 def _stored_members(old: DatasetReader) -> dict[tuple[str, str], list[tuple[StoredRecord, Member]]]:
     """For each source and fingerprint, find the units of the manifest that hold its parts, in order."""
     manifest, found = old.manifest, defaultdict[tuple[str, str], list[tuple[StoredRecord, Member]]](list)
-    listed = {file.path for file in (*manifest.shard_files, *manifest.rejects)}
+    listed = {file.path for file in (*manifest.shard_files, *manifest.block_lists, *manifest.rejects)}
     for record in sorted(DatasetWriter(old.folder, manifest.recipe).records(), key=lambda record: record.part):
         # A later run that did not complete may have left records too.
         if all(file.path in listed for file in record.files):

@@ -39,7 +39,7 @@ from shardsmith.storage import Location
 @explain_scratch_errors()
 def pack(config: PackConfig) -> Packing:
     started = time.monotonic()
-    output = Location.of(config.output, config.output_storage_options)
+    output = Location.of_output(config.output, config.output_storage_options)
     packable = examine(config, output)
     _refuse_other_shuffle(output, packable.packing.shuffle_version)
     job = _PackJob(packable, output, config)
@@ -67,7 +67,8 @@ class _PackJob(Job):
     records: list[Record]
 
     def __init__(self, packable: Packable, output: Location, config: PackConfig) -> None:
-        self.writer, self.tokenizer_files = DatasetWriter(output, packable.spec.recipe), packable.tokenizer.files
+        self.writer = DatasetWriter(output, packable.spec.recipe, single_writer=config.single_writer)
+        self.tokenizer_files = packable.tokenizer.files
         self._packable, self._executors = packable, Executors(config, config.inputs, config.output)
         self._shuffle = partitioning.ShufflePlan(packable.sources, packable.packing)
         self.executor = self._executors.choose([])

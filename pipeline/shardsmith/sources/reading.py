@@ -116,7 +116,9 @@ def read(
 
 
 def check_unchanged(file: InputFile) -> None:
-    if not file.is_snapshot and any(each.location.stat() != each.stat for each in file.files.values()):
+    if file.is_snapshot or file.location.is_immutable:
+        return
+    if any(each.location.stat() != each.stat for each in file.files.values()):
         raise DataError("it changed while it was read", "Run again once it is no longer being written.")
 
 

@@ -13,6 +13,8 @@ from fsspec.utils import glob_translate
 
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.redaction import redact_url
+from shardsmith.storage.failures import web_failure
+from shardsmith.storage.hub import HubFileSystem
 from shardsmith.storage.metering import request
 
 # File systems tell a file's version under one of these names. The first that is present wins, so tags come first.
@@ -72,7 +74,11 @@ def _request(fs: Any, path: str, method: str, *arguments: Any, **options: Any) -
 
 def remote_files(fs: Any, path: str) -> Entries:
     if not is_s3(fs):
-        yield from _only_files(fs, _request(fs, path, "find", path, detail=True))
+        found = _request(fs, path, "find", path, detail=True)
+        if not found and "http" in fs.protocol:
+            _require_web_server(fs, path)
+        # For the path of a file, adlfs returns a list of names even though details were asked for.
+        yield from _only_files(fs, {name: {} for name in found} if isinstance(found, list) else found)
         return
     files = _s3_files(fs, path)
     if first := next(files, None):
@@ -82,7 +88,7 @@ def remote_files(fs: Any, path: str) -> Entries:
 
 
 def remote_matches(fs: Any, folder: str, pattern: str) -> Entries:
-    if "**" in pattern:
+    if "**" in pattern or isinstance(fs, HubFileSystem):
         # fsspec would make the same listing, then miss the keys that have two slashes in a row.
         wanted = re.compile("|".join(glob_translate(pattern + below) for below in ("", "/**")))
         found = remote_files(fs, folder)
@@ -95,6 +101,15 @@ def remote_matches(fs: Any, folder: str, pattern: str) -> Entries:
         # A folder hides an object of its own name. If that is empty, it only marks the folder.
         if is_s3(fs):
             yield from ((name, stat) for name, stat in _s3_object(fs, path) if stat.size)
+
+
+def _require_web_server(fs: Any, path: str) -> None:
+    # fsspec finds nothing, and raises nothing, if the server is down.
+    try:
+        _request(fs, path, "info", path)
+    except FileNotFoundError as error:
+        if web_failure(error, fs):
+            raise
 
 
 def _only_files(fs: Any, listed: Mapping[str, Mapping[str, Any]]) -> Entries:

@@ -7,24 +7,27 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from shardsmith.core.digests import digest
-from shardsmith.core.errors import ConfigError, DataError, ShardsmithError, StorageError, passed_through
+from shardsmith.core.errors import ConfigError, DataError, ShardsmithError, StorageError
 from shardsmith.core.redaction import redact_url
 from shardsmith.storage import listing
-from shardsmith.storage.failures import describe_cause, is_network_trouble, is_storage_failure, translate
+from shardsmith.storage.failures import NoConditionalWrites, describe_cause, display_name, is_unsupported, translating
+from shardsmith.storage.hub import HubFileSystem, is_hub_repository
 from shardsmith.storage.listing import Entries, Stat, is_s3
-from shardsmith.storage.metering import metered_options, request
-from shardsmith.storage.ranges import RangeStream
-from shardsmith.storage.scratch import ScratchFile, remove_abandoned, scratch_name
+from shardsmith.storage.metering import request
+from shardsmith.storage.multipart import abort_uploads, copy_on_server, upload_class
+from shardsmith.storage.ranges import RangeStream, ReadAhead
+from shardsmith.storage.scratch import UPLOAD_MARKER, ScratchFile, is_scratch, remove_abandoned, scratch_name
+from shardsmith.storage.uploading import UploadingFile
+from shardsmith.storage.urls import open_url
 
 _Made = TypeVar("_Made")
 
@@ -41,28 +44,27 @@ class Location:
 
     @classmethod
     def of(cls, url: str, options: Mapping[str, Any] | None = None) -> "Location":
-        if re.match(r"s3a?://([^/]*:.*|[^/?]*)@", url):
-            raise ConfigError("An S3 URL cannot hold credentials. Use the AWS variables or the storage options.")
-        if scheme := re.match(r"(\w\w+):/(?!/)", url):
+        return cls(*open_url(url, options or {}))
+
+    @classmethod
+    def of_all(cls, urls: Iterable[str], options: Mapping[str, Any] | None = None) -> list["Location"]:
+        """Open several URLs. Those in one repository of the Hub share its commit and its listings."""
+        locations = [cls.of(url, options) for url in urls]
+        hubs = {each.fs.root: each.fs for each in locations if each.is_immutable}
+        return [cls(hubs[each.fs.root], each.path) if each.is_immutable else each for each in locations]
+
+    @classmethod
+    def of_output(cls, url: str, options: Mapping[str, Any] | None = None) -> "Location":
+        """Open a URL that is to be written to."""
+        if any(map(is_hub_repository, url.split("::"))):
             raise ConfigError(
-                f"A URL starts with {scheme[1]}://, not {scheme[0]}. In Python, give a str and not a Path."
+                f"{redact_url(url)} lies in a repository of the Hub, where every write would be a commit, so it "
+                "cannot be the output. Write to a disk or an object store, then upload the result with `hf upload`."
             )
-        _refuse_unusable(url)
-        options = _with_our_options(url, options or {})
-        try:
-            fs, path = fsspec.core.url_to_fs(url, **options)
-        except Exception as error:
-            if not passed_through(error, ["fsspec"]):
-                raise
-            # Some file systems connect at once, and an archive is read at once.
-            attempt = f"Cannot open {redact_url(url)} ({describe_cause(error, url, options)})."
-            if is_network_trouble(error):
-                raise StorageError(f"{attempt} Check the server, then run again.") from None
-            raise ConfigError(f"{attempt} Check the URL and its options.") from None
-        return cls(fs, path.rstrip("/") or path)
+        return cls.of(url, options)
 
     def __str__(self) -> str:
-        return self.path if self.is_local else redact_url(self.fs.unstrip_protocol(self.path))
+        return display_name(self.fs, self.path)
 
     def __truediv__(self, name: str) -> "Location":
         return self.at(f"{self.path.rstrip('/')}/{name}")
@@ -77,6 +79,11 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def is_immutable(self) -> bool:
+        """Whether the files here cannot change, because they are read at a pinned commit."""
+        return isinstance(self.fs, HubFileSystem)
 
     def real_path(self) -> str:
         """Return a path that is the same for every spelling of this location."""
@@ -161,9 +168,12 @@ class Location:
         return data
 
     def _read_into(self, start: int, buffer: memoryview) -> int:
-        if self.is_local:
-            with self._translating("read", DataError), _open_at(self.path, start) as file:
-                return file.readinto(buffer)
+        if not self.is_local:
+            return self._copy_into(start, buffer)
+        with self._translating("read", DataError), _open_at(self.path, start) as file:
+            return file.readinto(buffer)
+
+    def _copy_into(self, start: int, buffer: memoryview) -> int:
         data = self.read_range(start, start + len(buffer))
         buffer[: len(data)] = data
         return len(data)
@@ -177,8 +187,14 @@ class Location:
         step = 1 << 20 if self.is_local else 16 << 20
         return (self.read_range(start, min(start + step, size)) for start in range(0, size, step))
 
+    def read_through(self, read_range: Callable[[int, int], bytes]) -> "Location":
+        """Return this file as a location whose every read is served by `read_range`."""
+        return _ReadThrough(self.fs, self.path, read_range)
+
     def open(self, size: int, buffer_bytes: int) -> io.BufferedReader:
-        return io.BufferedReader(RangeStream(self._read_into, size), buffer_bytes)
+        # The Hub limits the number of requests, and each takes long.
+        read_into = ReadAhead(self.read_range, size).read_into if self.is_immutable else self._read_into
+        return io.BufferedReader(RangeStream(read_into, size), buffer_bytes)
 
     @contextmanager
     def spool(self, durable: bool = True) -> Iterator[ScratchFile]:
@@ -186,11 +202,15 @@ class Location:
 
         A file that is not `durable` may be empty after a power cut, so a rerun must be able to make it again.
         """
+        name = scratch_name()
         folder = self.path if self.is_local else tempfile.gettempdir()
+        make: Callable[[str], ScratchFile] = partial(ScratchFile, durable=durable and self.is_local)
         if not self.is_local:
             remove_abandoned(Path(folder))
+            if kind := upload_class(self.fs):
+                make = partial(UploadingFile, fs=self.fs, hidden_path=(self / name).path, kind=kind)
         with self.spooling():
-            scratch = _create(f"{folder}/{scratch_name()}", partial(ScratchFile, durable=durable and self.is_local))
+            scratch = _create(f"{folder}/{name}", make)
         try:
             yield scratch
         finally:
@@ -209,12 +229,15 @@ class Location:
         with self._translating("write"):
             if self.is_local:
                 _create(self.path, partial(os.replace, scratch.name))
+                return
+            if isinstance(scratch, UploadingFile) and scratch.is_uploaded:
+                copy_on_server(self.fs, scratch.hidden_path, self.path, scratch.size)
             else:
                 request(self.fs, f"Cannot write {self}", "put_file", scratch.name, self.path)
-                scratch.discard()
+        scratch.discard()
 
     def create(self, data: bytes) -> bool:
-        """Write a remote file unless it exists. Return whether this call wrote it."""
+        """Write a remote file unless it exists. Return whether this call wrote it, or raise `NoConditionalWrites`."""
         with self._translating("write"):
             for _ in range(_CREATE_TRIES):
                 try:
@@ -225,7 +248,13 @@ class Location:
                     if (found := self.read()) is not None or isinstance(error, FileExistsError):
                         return found == data
                     failure = error
-            raise failure
+            if not is_unsupported(failure):
+                raise failure
+        # If a plain write fails too, then the condition was not the trouble, and that error says what is.
+        probe = self.parent / scratch_name()
+        probe.write(data)
+        probe.remove()
+        raise NoConditionalWrites(describe_cause(failure, self.path, self.fs.storage_options))
 
     def link_to(self, source: "Location") -> None:
         """Give this name to a file on the same storage too, by a hard link if possible and otherwise by a copy."""
@@ -237,12 +266,12 @@ class Location:
 
     def copy_from(self, source: "Location") -> None:
         """Copy a file here. If both locations are on one server, the server makes the copy."""
+        size = source.stat().size
         if not self.is_local and self.fs == source.fs:
             with self._translating("write"):
-                # A server sends next to nothing while it copies, so this request has no meter.
-                self.fs.cp_file(source.path, self.path)
+                copy_on_server(self.fs, source.path, self.path, size)
         else:
-            self.write(source.chunks(source.stat().size))
+            self.write(source.chunks(size))
 
     def write(
         self, data: bytes | Iterable[bytes], check: Callable[[], None] = lambda: None, durable: bool = True
@@ -272,17 +301,14 @@ class Location:
             yield
 
     def remove(self) -> None:
+        """Remove this file if it exists. If it is the marker of an unfinished upload, abort that upload first."""
         with self._translating("remove"), suppress(FileNotFoundError):
+            if is_scratch(self.path) and self.path.endswith(UPLOAD_MARKER) and (target := self.read()):
+                abort_uploads(self.fs, (self.parent / target.decode(errors="replace")).path)
             self._request("remove", "rm_file")
 
-    @contextmanager
-    def _translating(self, verb: str, refused: type[ShardsmithError] = ConfigError) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not is_storage_failure(error, self.fs):
-                raise
-            raise translate(error, f"Cannot {verb} {self}", self.fs, self.path, refused) from None
+    def _translating(self, verb: str, refused: type[ShardsmithError] = ConfigError) -> AbstractContextManager[None]:
+        return translating(self.fs, self.path, verb, refused)
 
     def _request(self, verb: str, method: str, *arguments: Any, **options: Any) -> Any:
         return request(self.fs, f"Cannot {verb} {self}", method, self.path, *arguments, **options)
@@ -301,6 +327,19 @@ class _CachedLocation(Location):
         return io.BufferedReader(io.BytesIO(self.data), min(buffer_bytes, size))
 
 
+@dataclass(frozen=True, slots=True)
+class _ReadThrough(Location):
+    """A file that is read by a function of the caller's."""
+
+    reader: Callable[[int, int], bytes] = field(repr=False)
+
+    def read_range(self, start: int, end: int) -> bytes:
+        return self.reader(start, end)
+
+    def _read_into(self, start: int, buffer: memoryview) -> int:
+        return self._copy_into(start, buffer)
+
+
 @contextmanager
 def _open_at(path: str, start: int) -> Iterator[io.BufferedReader]:
     # A call into fsspec costs more than reading a small local file does.
@@ -316,29 +355,3 @@ def _create(path: str, make: Callable[[str], _Made]) -> _Made:
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         return make(path)
-
-
-def _with_our_options(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    first, *inner = (fsspec.utils.get_protocol(link + "://") for link in url.split("::"))
-    options = metered_options(first, {"use_listings_cache": False, **given})
-    # In a chained URL, the options of each inner file system stand under its protocol.
-    for protocol in inner:
-        if isinstance(own := options.get(protocol, {}), dict) and (metered := metered_options(protocol, own)):
-            options[protocol] = metered
-    return options
-
-
-def _refuse_unusable(url: str) -> None:
-    try:
-        is_usable = b"\0" not in os.fsencode(url)
-    except UnicodeEncodeError:
-        is_usable = False
-    if not is_usable:
-        raise ConfigError(f"The path {redact_url(url)!r} holds a character that no path can have. Correct it.")
-    # A local path is printed as it is, so one that only looks like a URL with a query must not get that far.
-    if not is_remote(url) and redact_url(url) != url and not os.path.lexists(url.partition("://")[2]):
-        raise ConfigError(f"{redact_url(url)} is a local path, and cannot have a query or a user. Remove that part.")
-
-
-def is_remote(url: str) -> bool:
-    return fsspec.utils.get_protocol(url) not in LocalFileSystem.protocol

@@ -36,8 +36,8 @@ class OpenedTokenizer:
     notes: list[str]
 
 
-def load(config: DocumentConfig) -> Encoder:
-    opened = open_tokenizer(config.tokenizer, config.allow_special)
+def load(config: DocumentConfig, found: Files | None = None) -> Encoder:
+    opened = open_tokenizer(config.tokenizer, config.allow_special, found)
     return encoder_for(
         opened, special.resolve(opened.backend, opened.claims, config, config.allow_special), config.allow_special
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardsmith.config.commands import ShowConfig
 from shardsmith.core.errors import ConfigError, did_you_mean, redact, some_of
-from shardsmith.dataset.damage import explain_damage
+from shardsmith.dataset.damage import check_reads, explain_damage
 from shardsmith.dataset.reader import DatasetReader, as_input
 from shardsmith.dataset.schema import Manifest, first_row_of
 from shardsmith.dataset.shard_reader import Query, ShardReader
@@ -116,7 +116,7 @@ def _shards_of(output: DatasetReader, sources: set[str], row: int | None) -> set
 
 
 def _open(output: DatasetReader, number: int) -> ShardReader:
-    return ShardReader(as_input(output.folder, output.manifest.shards[number]), output.manifest.recipe)
+    return ShardReader(check_reads(as_input(output.folder, output.manifest.shards[number])), output.manifest.recipe)
 
 
 def _find(output: DatasetReader, number: int, query: Query) -> tuple[ShardReader, list[int]]:

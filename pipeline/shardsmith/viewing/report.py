@@ -22,7 +22,7 @@ _LOST_SHARE = 0.05
 def report(config: ReportConfig) -> Report:
     folder = output_folder(config)
     output = DatasetReader(folder)
-    target = Location.of(config.output, config.output_storage_options)
+    target = Location.of_output(config.output, config.output_storage_options)
     _refuse_target(target, folder)
     manifest, records = output.manifest, committed_records(output)
     spread = figures.spread(records)
