@@ -24,6 +24,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 keep_off_real_clouds()
+os.environ["SHARDSMITH_CACHE_DIR"] = str(ROOT / ".cache/kernels")
 
 
 # A test that uses one of these fixtures gets the marker. pyproject.toml says what each marker means.

@@ -55,7 +55,7 @@ def plant(monkeypatch, target, kind):
     ("target", "kind"),
     [
         ("tokenizer.kernels.library.offsets_of", IndexError),
-        ("tokenizer.kernels.engine.Engine.encode", ValueError),
+        ("tokenizer.kernels.selection.Kernel.encode", ValueError),
         ("tokenizer.tokenizers_backend.TokenizersBackend.added_around", KeyError),
         ("tokenizer.tokenizers_backend._sentencepiece_decoder", ValueError),
         ("storage.listing.local_stat", TypeError),
@@ -78,9 +78,9 @@ def test_a_bug_in_reading_a_remote_listing_is_no_storage_error(s3, out, monkeypa
         shardsmith.run(f"s3://{path}", out, GPT2, input_storage_options={"endpoint_url": s3.endpoint})
 
 
-def test_a_bug_in_preparing_a_shortcut_is_not_passed_over(run_on, monkeypatch):
-    monkeypatch.setattr("shardsmith.tokenizer.tokenizers_backend._BYTES_BEFORE_SHORTCUT", 0)
-    plant(monkeypatch, "tokenizer.kernels.sentencepiece._prefixes", ValueError)
+def test_a_bug_in_preparing_the_word_cache_is_not_passed_over(run_on, monkeypatch):
+    monkeypatch.setenv("SHARDSMITH_WORD_CACHE", "always")
+    plant(monkeypatch, "tokenizer.kernels.cut_rule._sentencepiece_prefix", ValueError)
     with pytest.raises(ValueError, match="planted"):
         run_on(["a"], "mistral")
 

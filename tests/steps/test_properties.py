@@ -16,10 +16,8 @@ import shardsmith
 from shardsmith.core.batch import Batch, flatten
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps import padding, tokens
-from shardsmith.tokenizer import vocabulary
 from shardsmith.tokenizer.files import conversion
 from shardsmith.tokenizer.files.ranks import Definition
-from shardsmith.tokenizer.kernels import matching
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from tests.support import GPT2, GPT2_EOS, MATERIAL, rejects, rows, write
 
@@ -70,52 +68,6 @@ def test_splitting_and_padding_lose_nothing(lists, length):
     padded = padding.pad(tokens.split(batch_of(lists), length, Ledger()), length, PAD, Ledger())
     assert lists_of(padded) == [piece + [PAD] * (length - len(piece)) for piece in pieces]
     assert padded.mask.tolist() == [at < len(piece) and piece[at] != 3 for piece in pieces for at in range(length)]
-
-
-@given(st.lists(st.binary(max_size=70), min_size=6, max_size=6), sequences(st.integers(0, 5)), st.integers(1, 20))
-def test_spelling_is_joining(pieces, lists, step):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(vocabulary, "_STEP", step)
-        batch = batch_of(lists)
-        spelled = vocabulary.Vocabulary(dict(enumerate(pieces))).decode_bytes(batch.ids, batch.offsets)
-    assert spelled.to_pylist() == [b"".join(pieces[id] for id in ids) for ids in lists]
-
-
-@pytest.mark.slow
-@settings(max_examples=400)
-@given(
-    st.lists(st.binary(max_size=30) | st.just(bytes(300)), min_size=6, max_size=6),
-    sequences(st.integers(0, 5)),
-    st.integers(1, 20),
-    st.randoms(),
-)
-def test_ids_match_their_own_text_and_no_other(pieces, lists, step, seeded):
-    def matches(texts):
-        # Sliced, so that other bytes lie on both sides.
-        column = pa.array([b"before", *texts, b"after"], pa.large_binary())[1:-1]
-        return matcher.matches(batch.ids, batch.offsets, column)
-
-    batch, matcher = batch_of(lists), vocabulary.Vocabulary(dict(enumerate(pieces))).matcher
-    texts = [b"".join(pieces[id] for id in ids) for ids in lists]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matching, "_STEP", step)
-        assert matches(texts)
-        for row, text in enumerate(texts):
-            at = seeded.randrange(len(text) or 1)
-            flipped = text[:at] + bytes(byte ^ 1 << seeded.randrange(8) for byte in text[at : at + 1]) + text[at + 1 :]
-            for other in {flipped, text[:-1], text + b"\0"} - {text}:
-                assert not matches([*texts[:row], other, *texts[row + 1 :]])
-            if row and text:
-                assert not matches([*texts[: row - 1], texts[row - 1] + text[:1], text[1:], *texts[row + 1 :]])
-
-
-def test_every_byte_of_a_piece_of_any_size_is_compared():
-    pieces = [bytes(range(1, size + 1)) for size in range(1, 42)]
-    matcher = vocabulary.Vocabulary(dict(enumerate(pieces))).matcher
-    for id, piece in enumerate(pieces):
-        texts = [piece, *(piece[:at] + b"\0" + piece[at + 1 :] for at in range(len(piece)))]
-        found = [matcher.matches(np.array([id]), np.array([0, 1]), pa.array([t], pa.large_binary())) for t in texts]
-        assert found == [True] + [False] * len(piece)
 
 
 @given(

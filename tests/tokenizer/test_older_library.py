@@ -44,6 +44,8 @@ def old(tmp_path_factory):
     for path in ORACLE_PACKAGES.glob("tokenizers*"):
         (folder / path.name).symlink_to(path)
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT / "pipeline")])}
+    # These small inputs then take the path that large ones do.
+    env["SHARDSMITH_WORD_CACHE"] = "always"
     command = [sys.executable, ROOT / "tests/support/api_server.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as process:
 
@@ -73,7 +75,7 @@ def test_text_gets_the_oracles_ids_and_the_same_shards_as_with_the_newer_library
     assert manifest(out)["recipe"]["tokenizer"]["library"] == "tokenizers 0"
     recipe = manifest(out)["recipe"]
     assert ids(out)[:100] == framed(oracle, name, texts, recipe["eos_id"], recipe["bos_id"])
-    assert ["20 times slower" in note for note in result["notes"]] == [True]
+    assert ["several times slower" in note for note in result["notes"]] == [True]
     newer = shardsmith.run(source, tmp_path / "new", MATERIAL / name, shard_bytes=2000, max_unknown_share=1)
     assert not newer.notes
     assert (rows(out), rejects(out)) == (rows(tmp_path / "new"), rejects(tmp_path / "new"))

@@ -1,6 +1,5 @@
 """Turn conversations into checked ids and loss masks."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,10 +8,9 @@ import pyarrow as pa
 
 from shardsmith.chat.masking import mask_turns
 from shardsmith.chat.rendering import Renderer
-from shardsmith.chat.sentinels import find_sentinels
 from shardsmith.chat.spec import Chat
 from shardsmith.chat.stored import turn_rules
-from shardsmith.core.batch import Batch, raw_bytes
+from shardsmith.core.batch import Batch
 from shardsmith.core.columns import CHAT, EXAMPLE
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps import tokens
@@ -20,9 +18,6 @@ from shardsmith.steps.roundtrip import check_roundtrip
 from shardsmith.steps.text import drop_unparsed, validate_text
 from shardsmith.steps.turns import check_turns
 from shardsmith.tokenizer.encoder import Encoder
-
-_SHORT_ROW = 2000
-_JOINED_ROWS = 64
 
 
 class Limits(NamedTuple):
@@ -38,9 +33,7 @@ class ChatEncoder:
         self.chat, self._text_encoder = chat, encoder
         self._renderer = Renderer(chat)
         self._encoder = encoder.renamed(chat.sentinels.names)
-        self._special_ids = np.array(sorted(chat.tokens.values()))
         self._rules = turn_rules(encoder, chat, as_sentinels=True)
-        self._may_join = encoder.backend.splits_cleanly(chat.tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatEncoder, (self.chat, self._text_encoder)
@@ -51,7 +44,7 @@ class ChatEncoder:
         batch, spans = self._renderer.render(drop_unparsed(rows, ledger), ledger)
         ledger.spelling = self.chat.sentinels.show
         batch = validate_text(batch, limits.max_document_bytes, ledger)
-        batch = self._encode_joined(batch) or encoder.encode(batch, ledger)
+        batch = encoder.encode(batch, ledger)
         batch = tokens.check_range(batch, vocabulary.size, vocabulary.gaps, ledger)
         batch = check_roundtrip(batch, encoder.backend, vocabulary, limits.max_unknown_share, ledger)
         batch = mask_turns(batch, spans, self.chat, encoder, limits.max_length and limits.max_length - adds_bos, ledger)
@@ -66,25 +59,6 @@ class ChatEncoder:
         if len(check_turns(examples, self._rules, vocabulary, Ledger(), is_ours=True)) == len(examples):
             return batch
         return check_turns(batch, self._rules, vocabulary, ledger, is_ours=True)
-
-    def _encode_joined(self, batch: Batch) -> Batch | None:
-        """Encode short rows end to end, since each separate text costs the library as much as 200 bytes.
-
-        Joining changes no id if every row starts with a token that the text before it cannot affect. Return None
-        otherwise.
-        """
-        data, starts = raw_bytes(batch.rows["text"])
-        if not self._may_join or not 0 < len(data) < _SHORT_ROW * len(batch):
-            return None
-        sentinels = find_sentinels(data)
-        firsts = sentinels.searchsorted(starts[:-1])
-        if not len(sentinels) or not np.array_equal(sentinels.take(firsts, mode="clip"), starts[:-1]):
-            return None
-        bounds = np.append(starts[:-1:_JOINED_ROWS], starts[-1]).tolist()
-        joined = self._encoder.encode_texts([str(data[a:b].data, "utf-8") for a, b in itertools.pairwise(bounds)])
-        if len(found := joined.positions(self._special_ids)) != len(sentinels):
-            return None
-        return Batch(batch.rows, joined.ids, np.append(found[firsts], len(joined.ids)))
 
     def encode_sample(self, row: dict[str, Any]) -> tuple[Batch, str | None]:
         """Encode a made-up row exactly like a real one. Also return why it was rejected, if it was."""

@@ -50,6 +50,8 @@ PADDED_AS_WANTED = "padded_as_wanted"
 """True for a row that came with the padding that it will be given again, which is then no repair."""
 EXAMPLE = "is_example"
 """True for the first conversation of each shape in a batch, and for each that has no shape."""
+ROUNDTRIP_PROOF = "roundtrip_proof"
+"""What the word cache has proven of a row's ids. The round trip reads this column, and removes it."""
 
 TRANSIENT = frozenset(
     [
@@ -64,7 +66,7 @@ TRANSIENT = frozenset(
         "offset",  # the token at which the piece starts,
         "document",  # and a number that the pieces of one document share.
         *(LINE_BYTES, LINE_ROWS, PADDING, BEFORE_FILLER, MAY_GO_ON, OWN_EOS, OWN_TRAILER),
-        *(PADDED_AS_WANTED, EXAMPLE),
+        *(PADDED_AS_WANTED, EXAMPLE, ROUNDTRIP_PROOF),
     ]
 )
 

@@ -2,18 +2,20 @@
 
 import os
 import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsmith.core.batch import Batch, Flags, Ids
-from shardsmith.core.columns import ENDS, MAY_GO_ON, STARTS
+from shardsmith.core.batch import Batch, Flags, Ids, Offsets
+from shardsmith.core.columns import ENDS, MAY_GO_ON, ROUNDTRIP_PROOF, STARTS
 from shardsmith.core.ledger import Ledger
 from shardsmith.steps.text import decode_utf8
 from shardsmith.steps.tokens import edge_runs
 from shardsmith.tokenizer.backend import Backend
 from shardsmith.tokenizer.encoder import Encoder
+from shardsmith.tokenizer.kernels.compiled.layout import SPELLS_SPACE_AND_TEXT, SPELLS_TEXT
 from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary, without_first_space
 
 _UNKNOWN = UNKNOWN.decode(errors="surrogateescape")
@@ -27,23 +29,26 @@ def check_roundtrip(
     batch: Batch, backend: Backend, vocabulary: Vocabulary, max_unknown_share: float, ledger: Ledger
 ) -> Batch:
     """Drop the rows that fail the round trip, and mark the others as `exact` or not. Rows have no BOS or EOS yet."""
-    text = batch.rows["text"]
-    if backend.joins_pieces and not backend.strips_space and vocabulary.matcher.matches(batch.ids, batch.offsets, text):
-        return batch.with_column("exact", np.ones(len(batch), bool))
-    decoded = vocabulary.decode_bytes(batch.ids, batch.offsets)
-    exact = _decodes_exactly(batch, decoded, backend)
+    exact, undecided = _read_proofs(batch, backend)
+    if batch.has(ROUNDTRIP_PROOF):
+        batch = replace(batch, rows=batch.rows.drop_columns([ROUNDTRIP_PROOF]))
+    if not len(undecided):
+        return batch.with_column("exact", exact)
+    rest = batch if len(undecided) == len(batch) else batch.take(undecided)
+    decoded = vocabulary.decode_bytes(rest.ids, rest.offsets)
+    exact[undecided] = _decodes_exactly(rest, decoded, backend)
     batch = batch.with_column("exact", exact)
-    others = np.flatnonzero(~exact)
-    # Some tokenizers put no space before a text that has one, so their decoder takes the text's own.
-    if len(others) and backend.strips_space and backend.normalize([" a"]) == [b" a"]:
-        others = others[~_equal(decoded, text)[others]]
+    others = np.flatnonzero(~exact[undecided])
+    if len(others) and _loses_first_space(backend):
+        others = others[~_equal(decoded, rest.rows["text"])[others]]
     if not len(others):
         return batch
 
-    normalized = backend.normalize(text.take(others).to_pylist())
+    rows = undecided[others]
+    normalized = backend.normalize(batch.rows["text"].take(rows).to_pylist())
     mismatches: dict[int, str] = {}
     unknown: dict[int, str] = {}
-    for row, actual, given in zip(others.tolist(), decoded.take(others).to_pylist(), normalized, strict=True):
+    for row, actual, given in zip(rows.tolist(), decoded.take(others).to_pylist(), normalized, strict=True):
         if actual == given:
             continue
         got, expected = (_comparable(data, backend.drops_whitespace) for data in (actual, given))
@@ -55,6 +60,27 @@ def check_roundtrip(
                 f"over the limit of {max_unknown_share:.0%} (--max-unknown-share)"
             )
     return ledger.drop_all(batch, {"roundtrip_mismatch": mismatches, "unknown_tokens": unknown})
+
+
+def _read_proofs(batch: Batch, backend: Backend) -> tuple[Flags, Offsets]:
+    """Return which rows the word cache has proven to be exact, and the numbers of the rows that must be decoded."""
+    if not batch.has(ROUNDTRIP_PROOF):
+        return np.zeros(len(batch), bool), np.arange(len(batch))
+    proofs = batch.rows[ROUNDTRIP_PROOF].to_numpy()
+    spells_text = proofs == SPELLS_TEXT
+    if not backend.strips_space:
+        return spells_text, np.flatnonzero(~spells_text)
+    starts_with_space = np.array(pc.starts_with(batch.rows["text"], " "), bool)
+    exact = (proofs == SPELLS_SPACE_AND_TEXT) | (spells_text & ~starts_with_space)
+    passes = exact | spells_text
+    if (passes != exact).any() and not _loses_first_space(backend):
+        passes = exact
+    return exact, np.flatnonzero(~passes)
+
+
+def _loses_first_space(backend: Backend) -> bool:
+    """Some tokenizers put no space before a text that has one, so their decoder takes the text's own."""
+    return backend.strips_space and backend.normalize([" a"]) == [b" a"]
 
 
 def _equal(decoded: pa.Array, text: pa.Array) -> Flags:

@@ -1,6 +1,6 @@
 """What shardsmith needs from a tokenizer library."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardsmith.core.batch import Ids, Offsets
 from shardsmith.tokenizer.canonical_spec import CanonicalSpec
+from shardsmith.tokenizer.kernels.cut_rule import CutRule
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
 Files = dict[str, bytes]
@@ -34,6 +35,12 @@ class Backend(Protocol):
     """Whether the decoder removes one leading space after it has joined the pieces."""
     drops_whitespace: bool
     """Whether the split rule removes whitespace, by design."""
+    slowness: int
+    """Roughly how many times as long the library takes for a text as tokenizers 1.x does with a byte-level model."""
+
+    @property
+    def cut_rule(self) -> CutRule | None:
+        """Where a text can be cut without changing its ids. It is None if no such place is known."""
 
     @property
     def size(self) -> int:
@@ -58,13 +65,10 @@ class Backend(Protocol):
         """Return the library's ids for each text, without BOS and EOS. Only allowed special tokens are matched."""
 
     def encode_column(self, texts: pa.Array) -> tuple[Ids, Offsets]:
-        """Return the same ids as `encode`, but faster. The column holds large strings and no nulls."""
+        """Do the same as `encode` for a column that holds large strings and no nulls."""
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         """Encode a text as if the vocabulary did not have the hidden tokens."""
-
-    def splits_cleanly(self, tokens: Collection[str]) -> bool:
-        """Whether the text on one side of these tokens is encoded the same whatever is on the other."""
 
     def renamed(self, names: dict[str, str]) -> Files:
         """Return the files of a copy of this tokenizer, in which these tokens are special and have new names."""

@@ -1,6 +1,7 @@
 """Encode batches of text with a tokenizer whose BOS, EOS and pad have been chosen."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.core.batch import Batch, Flags, Ids, Offsets, flatten
+from shardsmith.core.columns import ROUNDTRIP_PROOF
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.results import SpecialTokens
@@ -17,6 +19,8 @@ from shardsmith.core.tokenizer_files import SETTINGS_FILE
 from shardsmith.tokenizer.backend import Backend, Files
 from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.files.ranks import Definition
+from shardsmith.tokenizer.kernels.compiled.layout import UNPROVEN, Bytes
+from shardsmith.tokenizer.kernels.selection import Kernel
 from shardsmith.tokenizer.pattern_search import MultiPatternSearch
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
@@ -81,11 +85,14 @@ class Encoder:
         bos, eos = spec.special.bos.id if spec.special.bos else None, spec.special.eos.id
         opener = spec.declared_bos if bos is None and spec.declared_bos != eos else bos
         special = np.array(sorted(self._reserved), np.int32)
-        blanks = (self._encode_or_bisect(pa.array([text], pa.large_string()), 0, {})[0] for text in "\n ")
-        spacing = [int(id) for ids in blanks for id in ids[-1:]]
+        spacing: list[int] = []
+        for blank in "\n ":
+            with suppress(LibraryError):
+                spacing += self.backend.encode([blank])[0][-1:].tolist()
         self.roles = Roles(bos, eos, spec.special.pad.id, opener, self.backend.unknown_id, special, spacing)
         self.reserved = reserved
         """The tokens that no text may turn into."""
+        self._kernel = Kernel(self.backend)
         self._search = MultiPatternSearch(list(reserved))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -145,7 +152,8 @@ class Encoder:
         """Give each row the ids of its text, without BOS and EOS. Text that spells a special token stays text."""
         texts = batch.rows["text"]
         failures: dict[int, str] = {}
-        batch = Batch(batch.rows, *self._encode_or_bisect(texts, 0, failures))
+        ids, offsets, proofs = self._encode_or_bisect(texts, 0, failures)
+        batch = Batch(batch.rows, ids, offsets)
         spelled = self.spells_special(texts)
         # Some models have special tokens among their ordinary pieces, and match them regardless.
         matched = {*batch.first_in_row(batch.positions(self.forbidden))}
@@ -157,20 +165,22 @@ class Encoder:
                 sequences[row] = self.backend.encode_without(texts[row].as_py(), self._reserved)
             except LibraryError as error:
                 failures[row] = str(error)
-            spelled[row] = True
+            spelled[row], proofs[row] = True, UNPROVEN
         if matched:
             batch = Batch(batch.rows, *flatten(sequences))
-        return ledger.drop(batch.with_column("spells_special", spelled), "encode_failed", failures)
+        batch = batch.with_column("spells_special", spelled).with_column(ROUNDTRIP_PROOF, proofs)
+        return ledger.drop(batch, "encode_failed", failures)
 
-    def _encode_or_bisect(self, texts: pa.Array, first: int, failures: dict[int, str]) -> tuple[Ids, Offsets]:
+    def _encode_or_bisect(self, texts: pa.Array, first: int, failures: dict[int, str]) -> tuple[Ids, Offsets, Bytes]:
         """If the library fails on the texts, encode each half, so that only the row that causes it is lost."""
         try:
-            return self.backend.encode_column(texts)
+            return self._kernel.encode(texts, lambda: self.vocabulary)[:3]
         except LibraryError as error:
             if len(texts) <= 1:
                 failures[first] = str(error)
-                return flatten([np.empty(0, np.int32)])
+                return *flatten([np.empty(0, np.int32)]), np.full(1, UNPROVEN, np.uint8)
         half = len(texts) // 2
-        ids, offsets = self._encode_or_bisect(texts[:half], first, failures)
-        more, later = self._encode_or_bisect(texts[half:], first + half, failures)
-        return np.concatenate([ids, more]), np.concatenate([offsets, later[1:] + len(ids)])
+        ids, offsets, proofs = self._encode_or_bisect(texts[:half], first, failures)
+        more_ids, more_offsets, more_proofs = self._encode_or_bisect(texts[half:], first + half, failures)
+        offsets = np.concatenate([offsets, more_offsets[1:] + len(ids)])
+        return np.concatenate([ids, more_ids]), offsets, np.concatenate([proofs, more_proofs])

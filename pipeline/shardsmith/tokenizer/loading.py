@@ -106,7 +106,7 @@ def _tokenizers(
     claims.by_name["tokenizer.json"] = backend.roles()
     notes += renumberings(backend)
     if library.IS_OLD:
-        notes.append(_slower("encoding is about 20 times slower"))
+        notes.append(_slower("encoding is several times slower"))
     return backend, {"tokenizer.json": data}
 
 
@@ -138,7 +138,7 @@ def _tiktoken(
         backend = TiktokenBackend(definition, with_converted, allowed)
         if backend.agrees_on(conversion.probes(definition)):
             if library.IS_OLD:
-                notes.append(_slower("tiktoken itself encodes, which is about 5 times slower"))
+                notes.append(_slower("tiktoken itself encodes new words, which is slower"))
             return backend, with_converted
     if definition.convert:
         notes.append("No fast form of this encoding could be proven, so tiktoken itself encodes, which is slower.")

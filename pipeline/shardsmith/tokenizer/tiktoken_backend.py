@@ -1,6 +1,6 @@
 """The backend for tiktoken encodings."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
@@ -21,6 +21,7 @@ from shardsmith.tokenizer.failures import LibraryError, library_errors
 from shardsmith.tokenizer.files.conversion import as_json
 from shardsmith.tokenizer.files.ranks import Definition
 from shardsmith.tokenizer.kernels import library
+from shardsmith.tokenizer.kernels.cut_rule import CutRule
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
@@ -37,6 +38,7 @@ class TiktokenBackend:
     joins_pieces = True
     strips_space = False
     drops_whitespace = False
+    slowness = 8 if library.IS_OLD else 1
 
     def __init__(self, definition: Definition, files: Files, allowed: Sequence[str]) -> None:
         self._definition = definition
@@ -57,6 +59,11 @@ class TiktokenBackend:
     def _converted(self) -> TokenizersBackend | None:
         converted = self._files.get("tokenizer.json")
         return TokenizersBackend(converted, sorted(self._allowed)) if converted else None
+
+    @property
+    def cut_rule(self) -> CutRule | None:
+        # The conversion is known to give tiktoken's ids, so its cuts are safe for tiktoken too.
+        return self._converted.cut_rule if self._converted else None
 
     def identity(self) -> dict[str, str]:
         return {
@@ -118,9 +125,6 @@ class TiktokenBackend:
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         # tiktoken matches no special token unasked, and a rank cannot be hidden.
         return self._own_ids(text)
-
-    def splits_cleanly(self, tokens: Collection[str]) -> bool:
-        return True
 
     def renamed(self, names: dict[str, str]) -> Files:
         special = {names.get(text, text): id for text, id in self.special.items()}

@@ -2,8 +2,8 @@
 
 import codecs
 import re
-from collections.abc import Collection, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -11,14 +11,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardsmith.core.batch import Ids, Offsets, as_binary, raw_bytes
+from shardsmith.core.batch import Ids, Offsets, as_binary
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError
 from shardsmith.tokenizer.backend import Files
 from shardsmith.tokenizer.canonical_spec import CanonicalSpec, plain_split
 from shardsmith.tokenizer.files.tokenizer_json import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
-from shardsmith.tokenizer.kernels import library, sentencepiece
-from shardsmith.tokenizer.kernels.engine import Engine, Shortcut, compiled_from
+from shardsmith.tokenizer.kernels import library
+from shardsmith.tokenizer.kernels.cut_rule import CutRule, derive_cut_rule
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
 
 _PARTS = {
@@ -33,8 +33,6 @@ _REMOVES_WHITESPACE = re.compile(
     rb'"(BertPreTokenizer|Whitespace|WhitespaceSplit|CharDelimiterSplit|UnicodeScripts|Removed)"'
 )
 _FROM_ALPHABET = codecs.charmap_build(BYTE_ALPHABET)
-# By then the plain way has cost about as much as preparing a shortcut does.
-_BYTES_BEFORE_SHORTCUT = 2 << 20
 
 
 def _sentencepiece_decoder(decoder: dict[str, Any], model: ModelSettings) -> bool | None:
@@ -72,11 +70,8 @@ class TokenizersBackend:
         for token in self._added:
             token["special"] &= token["content"] not in allowed
         as_run = self._spec | {"added_tokens": self._added}
-        self._compiled = compiled_from(as_run) if allowed else library.compile_parsed(tokenizer)
+        self._compiled = library.compile_spec(as_run) if allowed else library.compile_parsed(tokenizer)
         self._model_ids: dict[str, int] = vocab if isinstance(vocab, dict) else self._compiled.get_vocab(False)
-        self._engine = Engine(as_run, self._compiled)
-        prepare = partial(sentencepiece.shortcut, as_run, self._model, self._engine.encode)
-        self._shortcut = Shortcut(prepare, _BYTES_BEFORE_SHORTCUT)
         self._without: dict[frozenset[int], library.Compiled] = {}
         self.special = {token: id for token in special if (id := self.token_to_id(token)) is not None}
         self.added = {token.content: id for id, token in self._compiled.added_tokens.items()}
@@ -86,9 +81,15 @@ class TokenizersBackend:
         self.joins_pieces = plain and not (self._model.continuing_subword_prefix or self._model.end_of_word_suffix)
         self.strips_space = bool(strips)
         self.drops_whitespace = bool(_REMOVES_WHITESPACE.search(bytes(self._spec["pre_tokenizer"])))
+        self.slowness = 24 if library.IS_OLD else 1 if self._model.byte_level else 5
+
+    @cached_property
+    def cut_rule(self) -> CutRule | None:
+        # A word is proven by joining its pieces.
+        return derive_cut_rule(self._spec | {"added_tokens": self._added}, self._model) if self.joins_pieces else None
 
     def _edited(self, **sections: object) -> library.Compiled:
-        return compiled_from(self._spec | sections)
+        return library.compile_spec(self._spec | sections)
 
     @cached_property
     def size(self) -> int:
@@ -194,7 +195,7 @@ class TokenizersBackend:
         return np.split(ids, offsets[1:])[:-1]
 
     def encode_column(self, texts: pa.Array) -> tuple[Ids, Offsets]:
-        return (self._shortcut.given(len(raw_bytes(texts)[0])) or self._engine.encode)(texts)
+        return library.encode(self._compiled, texts.to_pylist())
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         if hidden not in self._without:
@@ -206,10 +207,6 @@ class TokenizersBackend:
         return self._edited(
             **self._with_names({self.id_to_token(id) or "": f"<{digest(str(id).encode())}>" for id in hidden})
         )
-
-    def splits_cleanly(self, tokens: Collection[str]) -> bool:
-        flags = "lstrip", "single_word", "normalized"
-        return not any(token.get(flag) for token in self._added if token["content"] in tokens for flag in flags)
 
     def renamed(self, names: dict[str, str]) -> Files:
         sections = self._with_names(names)

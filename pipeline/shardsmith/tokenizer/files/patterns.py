@@ -20,10 +20,19 @@ _O200K = (
 )
 _QWEN2 = _LLAMA3.replace("{1,3}", "")
 _TEKKEN = _O200K.replace(f"{_ENDING}?", "").replace("{1,3}", "")
+LIKE_GPT4 = (_LLAMA3, _QWEN2, _O200K, _TEKKEN)
+"""The patterns that differ from GPT-4's only in how they split digits, capitals and contractions."""
+DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
+"""DeepSeek V3 splits by these three patterns in turn."""
 
 # tokenizers has fast code for these exact spellings. Any other pattern would run no faster than
 # in tiktoken, and in a regex dialect where `{1,3}+` and `$` mean something else.
-FAST = {pattern: pattern for pattern in (GPT2, _LLAMA3, _QWEN2, _O200K, _TEKKEN)} | {
+FAST = {pattern: pattern for pattern in (GPT2, *LIKE_GPT4)} | {
     _R50K: GPT2,
     CL100K: _LLAMA3,
 }

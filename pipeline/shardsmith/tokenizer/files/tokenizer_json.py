@@ -21,6 +21,7 @@ class ModelSettings(msgspec.Struct):
     byte_level: bool = False
     byte_fallback: bool = False
     ignore_merges: bool = False
+    dropout: float | None = None
     unk_id: int | None = None
     unk_token: str | None = None
     continuing_subword_prefix: str | None = None
@@ -39,6 +40,13 @@ def parsed(sections: Sections, key: str) -> Any:
         return value
     with library_errors():
         return msgspec.json.decode(value)
+
+
+def steps_of(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """Flatten a normalizer or a split rule. `key` is the member in which a `Sequence` lists its steps."""
+    if part and part["type"] == "Sequence":
+        return [step for inner in part[key] for step in steps_of(inner, key)]
+    return [part] if part else []
 
 
 def is_version_2(sections: Sections) -> bool:

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeAlias, cast
 
+import msgspec
 import numpy as np
 import tokenizers
 
 from shardsmith.core.batch import Ids, Offsets, flatten, offsets_of
 from shardsmith.tokenizer.failures import library_errors
+from shardsmith.tokenizer.files.tokenizer_json import Sections
 from shardsmith.tokenizer.kernels import older_library
 
 VERSION = tokenizers.__version__
@@ -33,6 +35,10 @@ def parse(json: bytes) -> tokenizers.Tokenizer:
 def compile_parsed(parsed: tokenizers.Tokenizer) -> Compiled:
     with library_errors():
         return parsed.compile()
+
+
+def compile_spec(spec: Sections) -> Compiled:
+    return compile_parsed(parse(msgspec.json.encode(spec)))
 
 
 def encode(compiled: Compiled, texts: list[str]) -> tuple[Ids, Offsets]:

@@ -16,7 +16,7 @@ import tokenizers
 from shardsmith.core.batch import Ids
 from shardsmith.tokenizer.failures import LibraryError, library_errors
 from shardsmith.tokenizer.files.patterns import GPT2, PORTABLE, split_by
-from shardsmith.tokenizer.files.tokenizer_json import Sections, is_version_2, parsed, sections_of
+from shardsmith.tokenizer.files.tokenizer_json import Sections, is_version_2, parsed, sections_of, steps_of
 
 _Step = dict[str, Any]
 _SHARED = ("added_tokens", "normalizer", "decoder")
@@ -86,10 +86,8 @@ def parallelism(enabled: bool) -> Iterator[None]:
             os.environ[_SWITCH] = before
 
 
-def _steps(rule: _Step | None) -> list[_Step]:
-    if rule and rule["type"] == "Sequence":
-        return [step for part in rule["pretokenizers"] for step in _steps(part)]
-    return [rule] if rule else []
+def _split_steps(spec: Sections) -> list[_Step]:
+    return steps_of(parsed(spec, "pre_tokenizer"), "pretokenizers")
 
 
 def _before_each(space: str) -> _Step:
@@ -98,7 +96,7 @@ def _before_each(space: str) -> _Step:
 
 def _as_version_2(spec: Sections) -> Sections:
     """Return the sections that differ in 2.0. Refuse what 1.x refuses, so that an output opens with both libraries."""
-    steps, model = _steps(parsed(spec, "pre_tokenizer")), sections_of(spec["model"])
+    steps, model = _split_steps(spec), sections_of(spec["model"])
     kinds = [step["type"] for step in steps]
     spaces: _Step | None = None
     if kinds[:1] == ["Metaspace"] or kinds == ["WhitespaceSplit", "Metaspace"]:
@@ -121,7 +119,7 @@ def _as_version_2(spec: Sections) -> Sections:
 
 def _as_version_1(spec: Sections) -> Sections:
     """Rewrite a file of version 2.0 as 1.0. The post-processor is left out, because encoding never uses it."""
-    steps, model = list(map(_split_as_version_1, _steps(parsed(spec, "pre_tokenizer")))), sections_of(spec["model"])
+    steps, model = list(map(_split_as_version_1, _split_steps(spec))), sections_of(spec["model"])
     if spaces := parsed(spec, "piece_normalizer"):
         space = " " if spaces["type"] == "PrefixSpace" else spaces["replacement"]
         prepend = spaces.get("prepend", "always")
