@@ -16,11 +16,11 @@ from shardsmith.build.estimate import estimate
 from shardsmith.build.input_copies import refuse_copies
 from shardsmith.build.inputs import choose_sources, skip_non_token_files
 from shardsmith.build.job import Job, run_job
-from shardsmith.build.keeping import KeepingTask
+from shardsmith.build.keeping import KeepingTask, with_missing_inputs
 from shardsmith.build.kept_columns import kept_from_files
 from shardsmith.build.manifest import build_manifest, refuse_rejects, refuse_unreadable
 from shardsmith.build.pipeline import Pipeline
-from shardsmith.build.plan import Plan, make_plan, with_missing_inputs
+from shardsmith.build.plan import Plan, make_plan
 from shardsmith.build.sink import Unreadable, WriteTask
 from shardsmith.build.stored import StoredUnit
 from shardsmith.build.units import default_shard_bytes, group_neighbours
@@ -68,6 +68,8 @@ def write_files(
 
 @dataclass
 class FileJob(Job):
+    """Resumes where the records say, and sends the other units through the pipeline."""
+
     config: WriteConfig
     pipeline: Pipeline
     files: list[InputFile]

@@ -66,6 +66,8 @@ class RowChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """Reads input files as they are. A subclass adds what one kind of command needs."""
+
     options: ReadOptions
     joins_files: ClassVar[bool] = True
     """Whether one chunk may hold several files of a group. The steps must then be the same for all of them."""
@@ -92,9 +94,8 @@ class Source:
         held_bytes, done, size = 0, 0, max(unit.size, 1)
         for place, member in enumerate(_prefetch(unit.members)):
             for chunk in self.read(member):
-                if held and not (
-                    self.joins_files and held_bytes < BATCH_BYTES * 3 // 4 and _are_alike(held[0][1], chunk)
-                ):
+                is_full = held_bytes >= BATCH_BYTES * 3 // 4 or not self.joins_files
+                if held and (is_full or held[0][1].rows.rows.schema != chunk.rows.rows.schema):
                     yield _join(held)
                     held, held_bytes = [], 0
                 held.append((place, chunk._replace(share=(done + chunk.share * member.size) / size)))
@@ -120,10 +121,6 @@ def _prefetch(members: list[Unit]) -> Iterator[Unit]:
     for start in range(0, len(members), _PREFETCHED_FILES):
         some = members[start : start + _PREFETCHED_FILES]
         yield from for_each(lambda unit: replace(unit, file=snapshot(unit.file)), some, [some[0].file.location])
-
-
-def _are_alike(one: RowChunk, other: RowChunk) -> bool:
-    return bool(one.rows.rows.schema.equals(other.rows.rows.schema))
 
 
 def _join(chunks: list[tuple[int, RowChunk]]) -> RowChunk:

@@ -117,3 +117,11 @@ class Records(_Scratch):
     def __iter__(self) -> Iterator[Record]:
         decode = msgspec.json.Decoder(Record).decode
         return (decode(json) for (json,) in self._database.execute("SELECT json FROM records ORDER BY file, part"))
+
+
+def accounts_of(members: Iterable[Member]) -> dict[str, Account]:
+    """Add up what became of the parts of each source."""
+    records = Records({})
+    for member in members:
+        records.add_member(member)
+    return {source: records.account(source) for source in records.by_source}

@@ -1,6 +1,5 @@
 """`migrate`: the verdict on a tokenizer change, and the output that a fresh run with the new tokenizer would write."""
 
-import itertools
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -10,13 +9,13 @@ import msgspec
 
 from shardsmith.build.file_job import FileJob, write_files
 from shardsmith.build.inputs import list_sources
-from shardsmith.build.plan import absent, displaced_sources
+from shardsmith.build.keeping import absent
+from shardsmith.build.plan import displaced_sources
 from shardsmith.build.stored import StoredRecord, StoredUnit
 from shardsmith.config.commands import MigrateConfig, RepairConfig, RunConfig
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.results import Comparison, Migration, Result
-from shardsmith.dataset.budget import Account
-from shardsmith.dataset.catalog import Records
+from shardsmith.dataset.catalog import accounts_of
 from shardsmith.dataset.reader import DatasetReader, is_output, overlap
 from shardsmith.dataset.schema import MANIFEST, TOKENIZER, Input, Manifest, Member, Parent
 from shardsmith.dataset.writer import DatasetWriter
@@ -94,7 +93,8 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
     files, earlier, changed, missing = _inputs(old, sources, bool(config.source), output, plan.source.judgement)
     pipeline = replace(plan.pipeline, source=replace(plan.source, earlier=earlier))
     executors = Executors(config, config.inputs, config.output)
-    job = _MigrationJob(sources, pipeline, files, executors, started, "Migrating", [], parent, _accepted(earlier))
+    accepted = accounts_of(unit.member for units in earlier.values() for unit in units)
+    job = _MigrationJob(sources, pipeline, files, executors, started, "Migrating", [], parent, accepted)
     job.old_folder, job.source = folder, plan.source
     try:
         result = job.run()
@@ -111,13 +111,6 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
             error.result = _report(error.result, comparison, lost, changed, missing)
         raise
     return _report(result, comparison, sum(record.needs_source for record in job.records), changed, missing)
-
-
-def _accepted(earlier: dict[str, list[StoredUnit]]) -> dict[str, Account]:
-    records = Records({})
-    for unit in itertools.chain.from_iterable(earlier.values()):
-        records.add_member(unit.member)
-    return {source: records.account(source) for source in earlier}
 
 
 def _inputs(
