@@ -138,10 +138,9 @@ def writing(url: str, job: Job, dtype: str) -> Iterator[Callable[[pa.ListArray],
     remote = "://" in url
     with tempfile.NamedTemporaryFile() if remote else Path(url).open("wb") as file:
         if job.format == "parquet":
-            encoding = {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("input_ids", "labels")}
             options = {"compression_level": 1, "use_dictionary": False, "write_statistics": False}
             schema = pa.schema({name: pa.list_(_TYPES[name]) for name in job.columns})
-            with pq.ParquetWriter(file.name, schema, compression="zstd", column_encoding=encoding, **options) as writer:
+            with pq.ParquetWriter(file.name, schema, compression="zstd", data_page_version="1.0", **options) as writer:
                 yield lambda ids: writer.write_table(
                     pa.table([_column(ids, name) for name in job.columns], schema=schema)
                 )

@@ -205,6 +205,8 @@ def test_parquet_has_only_encodings_that_spark_and_fastparquet_read(tmp_path, ou
     shardsmith.run(write(tmp_path / "in.parquet", ["Hello world", "a text"]), tmp_path / "tokens", GPT2)
     shardsmith.pack(tmp_path / "tokens", out, seq_len=8)
     for shard in *shard_paths(tmp_path / "tokens"), *shard_paths(out):
+        # The first page header starts with the page's type, which is 0 for a data page of version 1.
+        assert shard.read_bytes().startswith(b"PAR1\x15\x00")
         group = pq.read_metadata(shard).row_group(0)
         encodings = {each.path_in_schema: set(each.encodings) for each in map(group.column, range(group.num_columns))}
         assert encodings["input_ids.list.element"] == {"PLAIN", "RLE"}

@@ -29,6 +29,7 @@ class _ParquetWriter:
         self._held: list[pa.RecordBatch] = []
         self._held_tokens = 0
         # Ids have the plain encoding, since Spark and fastparquet cannot read integers that are split into planes.
+        # fastparquet also fails on lists in pages of version 2.
         # A dictionary or statistics of ids would cost more time than all the rest.
         self._writer = pq.ParquetWriter(
             new_file(".parquet"),
@@ -38,6 +39,7 @@ class _ParquetWriter:
             use_dictionary=["source", "source.list.element"],
             write_statistics=["source", "row"],
             write_batch_size=1 << 16,
+            data_page_version="1.0",
         )
 
     def write(self, batch: Batch) -> None:
