@@ -3,8 +3,9 @@
 import pytest
 
 import shardsmith
-from shardsmith.formats import FORMATS
-from tests.support import GPT2, MATERIAL, ids, kinds, manifest, shard_paths, write
+from shardsmith.formats import FORMATS, flat, megatron
+from shardsmith.sources.shards import probing
+from tests.support import GPT2, MATERIAL, contents, ids, kinds, manifest, rows, shard_paths, write
 
 DOCUMENTS = [[15496, 995, 50256], [64, 2420, 50256]]
 
@@ -50,3 +51,20 @@ def test_a_stray_shard_and_a_damaged_one_are_found(output):
     shard.with_stem("stray").write_bytes(data)
     shard.write_bytes(data[:-3] + bytes([data[-3] ^ 1]) + data[-2:])
     assert sorted(kinds(output)) == ["checksum_mismatch", "stray_shard"]
+
+
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.writer and format.is_flat])
+def test_an_index_that_is_written_and_read_in_pieces_is_the_same(tmp_path, monkeypatch, name):
+    source = write(tmp_path / "a.parquet", ["Hello world", "a text", "a"] * 5, id=range(15))
+    shardsmith.run(source, tmp_path / "whole", GPT2, format=name)
+    monkeypatch.setattr(flat, "_GROUP_ROWS", 4)
+    monkeypatch.setattr(megatron, "INDEX_ROWS", 3)
+    monkeypatch.setattr(megatron, "_SPOOLED_BYTES", 5)
+    monkeypatch.setattr(probing, "INDEX_ROWS", 3)
+    shardsmith.run(source, tmp_path / "pieces", GPT2, format=name)
+    for pattern in "*.bin", "*.idx", "*.index", "*.metadata":
+        whole, pieces = (list(contents(tmp_path / each / "shards", pattern).values()) for each in ("whole", "pieces"))
+        assert whole == pieces
+    shardsmith.repair(tmp_path / "pieces", tmp_path / "repaired", GPT2, shard_bytes=60)
+    expected = [(str(number), ids) for number, ids in enumerate([*DOCUMENTS, [64, 50256]] * 5)]
+    assert [(row["id"], row["input_ids"]) for row in rows(tmp_path / "repaired")] == expected

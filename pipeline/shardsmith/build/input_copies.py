@@ -10,6 +10,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Generator, Hashable, Iterable, Iterator
 from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
 
 import xxhash
 
@@ -25,6 +26,8 @@ from shardsmith.steps.text import decode_utf8, drop_unparsed
 from shardsmith.storage import for_each
 
 _COMPARED_DOCUMENTS = 1000
+# The reader then skips a line of over 64 MiB, whose copies in memory would take gigabytes.
+_LONGEST_COMPARED = 8 << 20
 _COMPARED_BYTES = 64 << 20
 # An older or edited copy shares this much of its start, if that is too many documents to agree by chance.
 _NEAR_COPY_SHARE, _NEAR_COPY_DOCUMENTS = 0.9, 100
@@ -145,6 +148,8 @@ def _hash_start(file: InputFile, wanted: ReadOptions) -> frozenset[int]:
 
 def _documents(file: InputFile, wanted: ReadOptions) -> Generator[bytes | None]:
     layout, parts = probe(file, wanted)
+    if parts[0].has_long_rows:
+        wanted = replace(wanted, max_bytes=min(wanted.max_bytes, _LONGEST_COMPARED))
     with _READING_LONG_ROWS if parts[0].has_long_rows else nullcontext():
         for part in parts:
             for batch, _ in read(file, layout, part, wanted):

@@ -1,6 +1,7 @@
 """datatrove and nanotron: ids in `.ds`, document ends in `.ds.index`, and the width in `.ds.metadata`."""
 
 import re
+from typing import BinaryIO
 
 import humanize
 import numpy as np
@@ -32,10 +33,15 @@ _DTYPES = {"2": "uint16", "4": "uint32"}
 class _DatatroveWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".ds", ".ds.loss")
+        self._ends: BinaryIO | None = None
 
-    def finish(self, lengths: Offsets) -> None:
-        self.new_file(".ds.index").write(np.cumsum(lengths, dtype="<u8").data)
-        self.new_file(_METADATA).write(_metadata(self.spec, int(lengths.sum())))
+    def index(self, rows: pa.Table, offsets: Offsets) -> None:
+        if self._ends is None:
+            self._ends = self.new_file(".ds.index")
+        self._ends.write(offsets[1:].data)
+
+    def finish(self) -> None:
+        self.new_file(_METADATA).write(_metadata(self.spec, self.tokens))
 
 
 def _tokenizer_name(spec: ShardSpec) -> str:

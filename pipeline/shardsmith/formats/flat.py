@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import Batch, Offsets
+from shardsmith.core.batch import Batch, Offsets, offsets_of
 from shardsmith.formats import provenance
 from shardsmith.formats.base import NewFile, ShardSpec
 
-# The provenance is written in row groups of this size, so that its memory does not grow with the shard.
-_GROUP_ROWS = 1 << 17
+# The provenance is written in row groups of at most this size, so that its memory does not grow with the shard.
+_GROUP_ROWS, _GROUP_BYTES = 1 << 17, 32 << 20
 
 
 class FlatWriter:
@@ -23,9 +23,11 @@ class FlatWriter:
         self._mask = self.new_file(mask_suffix) if mask_suffix and spec.masked else None
         self._schema = pa.schema(provenance.fields(spec) | {"tokens": pa.int64()})
         self._rows: list[pa.RecordBatch] = []
-        self._held_rows = 0
-        self._lengths: list[Offsets] = []
+        self._held_rows = self._held_bytes = 0
+        self.sequences = self.tokens = 0
+        """What `index` has been given so far."""
         self._provenance: pq.ParquetWriter | None = None
+        self._is_closed = False
         self.side_writers = ExitStack()
 
     def write(self, batch: Batch) -> None:
@@ -34,32 +36,37 @@ class FlatWriter:
             self._mask.write((np.ones(len(batch.ids), bool) if batch.trained is None else batch.trained).data)
         self._rows.append(provenance.table(batch, self._schema, tokens=pa.array(batch.lengths)))
         self._held_rows += len(batch)
-        while self._held_rows >= _GROUP_ROWS:
+        self._held_bytes += self._rows[-1].nbytes
+        while self._held_rows >= _GROUP_ROWS or self._held_bytes >= _GROUP_BYTES:
             self._write_group()
 
-    def index(self, rows: pa.Table, lengths: Offsets) -> None:
-        """Take the provenance of the next rows, for an index that can be written as the shard grows."""
+    def index(self, rows: pa.Table, offsets: Offsets) -> None:
+        """Take the provenance of the next rows, and the token at which each starts, followed by their end."""
 
-    def finish(self, lengths: Offsets) -> None:
-        """Write whatever needs the lengths of all rows."""
+    def finish(self) -> None:
+        """Write whatever needs the totals."""
 
     def _write_group(self) -> None:
         held = pa.Table.from_batches(self._rows)
         rows, self._rows = held.slice(0, _GROUP_ROWS).combine_chunks(), held.slice(_GROUP_ROWS).to_batches()
         self._held_rows -= len(rows)
+        self._held_bytes = sum(batch.nbytes for batch in self._rows) if self._held_rows else 0
         if self._provenance is None:
             options = {"compression": "zstd", "compression_level": 1, "use_dictionary": ["source"]}
             file = self.new_file(provenance.SUFFIX)
             self._provenance = pq.ParquetWriter(file, rows.schema, write_statistics=False, **options)
             self.side_writers.enter_context(self._provenance)
         self._provenance.write_table(rows)
-        self._lengths.append(rows["tokens"].to_numpy())
-        self.index(rows, self._lengths[-1])
+        offsets = self.tokens + offsets_of(rows["tokens"].to_numpy())
+        self.index(rows, offsets)
+        self.sequences, self.tokens = self.sequences + len(rows), int(offsets[-1])
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         with self.side_writers:
             if self._held_rows:
                 self._write_group()
-        lengths, self._lengths = self._lengths, []
-        if lengths:
-            self.finish(np.concatenate(lengths))
+            if self.sequences:
+                self.finish()

@@ -2,7 +2,6 @@
 
 import struct
 
-from shardsmith.core.batch import Offsets
 from shardsmith.formats.base import MOST_LOSS, Files, Format, Guide, NewFile, Output, ShardFault, ShardSpec, Stream
 from shardsmith.formats.flat import FlatWriter
 
@@ -19,9 +18,9 @@ class _LlmcWriter(FlatWriter):
         super().__init__(new_file, spec, ".bin")
         self.data.seek(_HEADER.size)
 
-    def finish(self, lengths: Offsets) -> None:
+    def finish(self) -> None:
         self.data.seek(0)
-        self.data.write(_HEADER.pack(*_KINDS[self.spec.recipe.dtype], lengths.sum()))
+        self.data.write(_HEADER.pack(*_KINDS[self.spec.recipe.dtype], self.tokens))
 
 
 def _detect(files: Files) -> bool:

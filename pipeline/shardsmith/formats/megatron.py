@@ -2,12 +2,14 @@
 
 import re
 import struct
+from collections.abc import Iterator
+from tempfile import SpooledTemporaryFile
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.core.batch import Offsets, offsets_of
+from shardsmith.core.batch import Ids, Offsets, offsets_of
 from shardsmith.formats import megatron_blend
 from shardsmith.formats.base import (
     INDEX_ROWS,
@@ -29,6 +31,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_SPOOLED_BYTES = 8 << 20
 _SEQUENCES_AT_ONCE = 1 << 22
 # Megatron keeps its sample indices beside and below the shards, as `.npy` files.
 _CACHE = r"_indexmap_[^/]*\.npy$|Dataset_indices/|Dataset-(\w+-)?\w+_index\.npy$"
@@ -37,14 +40,30 @@ _CACHE = r"_indexmap_[^/]*\.npy$|Dataset_indices/|Dataset-(\w+-)?\w+_index\.npy$
 class _MegatronWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".bin")
+        # The index starts with the number of rows, so their lengths wait in a temporary file.
+        self._lengths = self.side_writers.enter_context(SpooledTemporaryFile(_SPOOLED_BYTES))  # noqa: SIM115
 
-    def finish(self, lengths: Offsets) -> None:
+    def index(self, rows: pa.Table, offsets: Offsets) -> None:
+        self._lengths.write(rows["tokens"].cast(pa.int32()).to_numpy().data)
+
+    def finish(self) -> None:
         dtype = np.dtype(self.spec.recipe.dtype)
         index = self.new_file(".idx")
-        index.write(_HEADER.pack(_MAGIC, 1, _CODES[dtype.name], len(lengths), len(lengths) + 1))
-        index.write(lengths.astype("<i4", casting="same_value").data)
-        index.write((offsets_of(lengths)[:-1] * dtype.itemsize).data)
-        index.write(np.arange(len(lengths) + 1, dtype="<i8").data)
+        index.write(_HEADER.pack(_MAGIC, 1, _CODES[dtype.name], self.sequences, self.sequences + 1))
+        for lengths in self._read_lengths():
+            index.write(lengths.data)
+        token = 0
+        for lengths in self._read_lengths():
+            offsets = token + offsets_of(lengths)
+            index.write((offsets[:-1] * dtype.itemsize).data)
+            token = int(offsets[-1])
+        for start in range(0, self.sequences + 1, INDEX_ROWS):
+            index.write(np.arange(start, min(start + INDEX_ROWS, self.sequences + 1), dtype="<i8").data)
+
+    def _read_lengths(self) -> Iterator[Ids]:
+        self._lengths.seek(0)
+        while data := self._lengths.read(4 * INDEX_ROWS):
+            yield np.frombuffer(data, "<i4")
 
 
 class _Header(NamedTuple):

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from shardsmith.core.batch import Offsets, offsets_of
+from shardsmith.core.batch import Offsets
 from shardsmith.core.columns import PROVENANCE
 from shardsmith.formats.base import (
     LONG_SEQUENCE,
@@ -34,11 +34,8 @@ class _OlmoWriter(FlatWriter):
     def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
         super().__init__(new_file, spec, ".npy", _MASK)
         self._lines: gzip.GzipFile | None = None
-        self._tokens = 0
 
-    def index(self, rows: pa.Table, lengths: Offsets) -> None:
-        offsets = self._tokens + offsets_of(lengths)
-        self._tokens = int(offsets[-1])
+    def index(self, rows: pa.Table, offsets: Offsets) -> None:
         if self.spec.recipe.seq_len:
             # A line stands for a packed row, and names its first piece.
             rows = pa.table(

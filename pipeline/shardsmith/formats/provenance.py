@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import Batch, Offsets
+from shardsmith.core.batch import Batch, Offsets, offsets_of
 from shardsmith.core.columns import CHAT, ENDS, PADDING, PROVENANCE, SEQ_LENGTHS, STARTS, is_metadata
 from shardsmith.formats.base import File, ShardFault, ShardSpec
 
@@ -55,16 +55,21 @@ def count(file: File) -> int:
         return int(pq.ParquetFile(stream).metadata.num_rows)
 
 
-def read(file: File) -> pa.Table:
-    """Read a side file for a command that takes its shard as an input, so that its rows get a new origin."""
-    parquet = pq.ParquetFile(pa.BufferReader(file.head(file.size)))
-    names = [field.name for field in parquet.schema_arrow if is_metadata(field.name) or field in _STILL_TRUE]
-    rows = parquet.read(names, use_threads=False).combine_chunks()
+def read(file: File, start: int, count: int) -> pa.Table:
+    """Read some rows of a side file for a command that takes its shard as an input, and gives them a new origin."""
+    with file.location.open(file.size, 1 << 16) as stream:
+        parquet = pq.ParquetFile(stream)
+        names = [field.name for field in parquet.schema_arrow if is_metadata(field.name) or field in _STILL_TRUE]
+        is_packed = SEQ_LENGTHS in parquet.schema_arrow.names
+        bounds = offsets_of([parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)])
+        groups = np.flatnonzero((bounds[1:] > start) & (bounds[:-1] < start + count)).tolist()
+        rows = parquet.read_row_groups(groups, [*names, SEQ_LENGTHS, "row"] if is_packed else names, use_threads=False)
+    rows = rows.slice(start - int(bounds[groups[0]]), count) if groups else rows
     if "tokens" not in names or rows["tokens"].null_count:
         raise ShardFault("bad_index", f"{file.name} does not give each row's `tokens`", "Restore or remove it.")
-    if SEQ_LENGTHS not in parquet.schema_arrow.names:
+    if not is_packed:
         return rows
-    padding = padding_of(parquet.read([SEQ_LENGTHS, "row"], use_threads=False))
+    padding = padding_of(rows)
     return pa.table(
         {"tokens": rows["tokens"], PADDING: padding, STARTS: packed_edges(len(rows)), ENDS: packed_edges(len(rows))}
     )

@@ -60,15 +60,15 @@ def _batch(files: Files, shard: Binary, rows: pa.RecordBatch, ids: Ids, start: i
 def _by_index(files: Files, shard: Binary, part: Part, options: ReadOptions, most: int) -> Iterator[tuple[Batch, int]]:
     assert part.rows is not None
     row, stop, token = part.first_row, part.first_row + part.rows, part.first_token
-    own = provenance.read(files["provenance"]).drop_columns(["tokens"]) if "provenance" in files else None
     most = min(most, options.max_bytes)
     for entries in index_of(files, shard, row, token):
         entries = entries.slice(0, stop - row)
         ends = entries["end"].to_numpy()
         if len(ends) and (ends[0] < token or ends[-1] > shard.tokens):
             raise DataError("its index changed while it was read", "Run again once it is no longer being written.")
-        if own is not None:
-            columns = {name: own[name].slice(row, len(ends)).combine_chunks() for name in own.schema.names}
+        if "provenance" in files and len(ends):
+            own = provenance.read(files["provenance"], row, len(ends)).drop_columns(["tokens"])
+            columns = {name: own[name].combine_chunks() for name in own.schema.names}
             entries = pa.record_batch(columns | {"end": ends})
         elif "id" in entries.schema.names:
             named = entries["id"].null_count < len(entries)

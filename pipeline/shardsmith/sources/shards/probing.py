@@ -52,7 +52,10 @@ def index_of(files: Files, shard: Binary, document: int, token: int) -> Index:
             stop = min(start + INDEX_ROWS * length, shard.tokens)
             yield pa.record_batch({"end": np.arange(start, stop, length) + length})
     else:
-        yield pa.record_batch({"end": np.cumsum(provenance.read(files["provenance"])["tokens"].to_numpy())[document:]})
+        for start in range(document, provenance.count(files["provenance"]), 2 * INDEX_ROWS):
+            ends = token + np.cumsum(provenance.read(files["provenance"], start, 2 * INDEX_ROWS)["tokens"].to_numpy())
+            yield pa.record_batch({"end": ends})
+            token = int(ends[-1])
 
 
 def probe(files: Files, options: ReadOptions) -> tuple[Binary, list[Part]]:
