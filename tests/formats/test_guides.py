@@ -68,7 +68,7 @@ def test_a_blend_of_many_shards_starts_within_the_stated_limit_on_open_files(tmp
     source = write(tmp_path / "in.parquet", prose(130), group_rows=1)
     result = shardsmith.run(source, out, GPT2, format="megatron", shard_bytes=1)
     assert result.shards_written == 130
-    assert any("`ulimit -n 1426` and `vm.max_map_count=11040`" in note for note in result.notes)
+    assert any("`ulimit -n 1426` and `vm.max_map_count=65530`" in note for note in result.notes)
     assert megatron_splits(trainers, out) == [result.tokens, 0, 0]
     packed = shardsmith.pack(out, tmp_path / "packed", val_fraction=0.1)
     expected = [packed.splits["train"].tokens, packed.splits["val"].tokens, 0]

@@ -67,7 +67,8 @@ def make_guide(output: Output) -> Guide:
         usage.append("Another split can hang on a shard of few documents. `--val-fraction` of `pack` holds some out.")
     usage.append("For `s3://` or `msc://`, add `--no-mmap-bin-files --object-storage-cache-path DIR`.")
     usage.append("Megatron reads no other remote storage.")
-    open_files, maps = _FILES_PER_PREFIX * count + _SPARE_FILES, _MAPS_PER_PREFIX * count + _SPARE_MAPS
+    open_files = max(_FILES_PER_PREFIX * count + _SPARE_FILES, _USUAL_FILES)
+    maps = max(_MAPS_PER_PREFIX * count + _SPARE_MAPS, _USUAL_MAPS)
     usage.append(
         f"Megatron needs up to {_FILES_PER_PREFIX} open files and {_MAPS_PER_PREFIX} memory maps for each of the "
         f"{count:,} shard(s), so allow at least `ulimit -n {open_files}` and `vm.max_map_count={maps}`."
