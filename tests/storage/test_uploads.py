@@ -65,6 +65,35 @@ def test_a_refused_part_aborts_the_upload(s3, small_parts, target):
     assert (s3.fs.find(bucket), unfinished(s3, bucket)) == ([], [])
 
 
+@pytest.mark.parametrize("request_of", ["?uploads", "partNumber=2"])
+def test_a_lost_answer_leaves_no_second_upload(s3, small_parts, request_of):
+    lost = set()
+
+    def fault(method, path):
+        if method != "GET" and request_of in path and path not in lost:
+            lost.add(path)
+            return "cut_after"
+        return None
+
+    bucket, data = s3.bucket(), np.random.default_rng(0).bytes(11 * MIB)
+    with Proxy(s3, fault) as proxy:
+        Location.of(f"s3://{bucket}/out/whole", {"endpoint_url": proxy.url}).write(data)
+    assert (len(lost), s3.fs.find(bucket), unfinished(s3, bucket)) == (2, [f"{bucket}/out/whole"], [])
+    assert s3.fs.cat_file(f"{bucket}/out/whole") == data
+
+
+def test_an_upload_that_another_commit_removed_may_be_retried(s3, small_parts):
+    folder = Location.of(f"s3://{s3.bucket()}/out", {"endpoint_url": s3.endpoint})
+    with folder.spool() as file:
+        file.write(bytes(11 * MIB))
+        file.finish()
+        for path in folder.files():
+            folder.at(path).remove()
+        with pytest.raises(shardsmith.StorageError):
+            (folder / "whole").publish(file)
+    assert folder.files() == {}
+
+
 def test_an_error_of_the_writer_aborts_the_upload(s3, small_parts):
     def chunks():
         yield bytes(11 * MIB)

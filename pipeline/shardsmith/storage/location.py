@@ -226,13 +226,15 @@ class Location:
         """Make a scratch file appear here, whole or not at all."""
         with self.spooling():
             scratch.finish()
-        with self._translating("write"):
-            if self.is_local:
+        if self.is_local:
+            with self._translating("write"):
                 _create(self.path, partial(os.replace, scratch.name))
-                return
-            if isinstance(scratch, UploadingFile) and scratch.is_uploaded:
+            return
+        if isinstance(scratch, UploadingFile) and scratch.is_uploaded:
+            with self._translating("write", StorageError):
                 copy_on_server(self.fs, scratch.hidden_path, self.path, scratch.size)
-            else:
+        else:
+            with self._translating("write"):
                 request(self.fs, f"Cannot write {self}", "put_file", scratch.name, self.path)
         scratch.discard()
 

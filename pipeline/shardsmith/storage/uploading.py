@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from shardsmith.core.errors import ShardsmithError
+from shardsmith.core.errors import ShardsmithError, StorageError
 from shardsmith.storage.failures import translating
 from shardsmith.storage.metering import request
 from shardsmith.storage.multipart import Upload
@@ -135,4 +135,5 @@ class UploadingFile(ScratchFile):
         return f"Cannot write {self._fs.unstrip_protocol(self.hidden_path)}"
 
     def _translating(self) -> AbstractContextManager[None]:
-        return translating(self._fs, self.hidden_path, "write")
+        # The run has written here before. So if a part is missing, the commit of another run has removed it.
+        return translating(self._fs, self.hidden_path, "write", StorageError)
