@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import signal
+import subprocess
 import time
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 
 import shardsmith
 from shardsmith.storage import Location, hub
-from tests.support import GPT2, GPT2_EOS, cli, cli_json, ids, manifest, write
+from tests.support import COMMAND, GPT2, GPT2_EOS, cli, cli_json, ids, manifest, write
 from tests.support.hub import REPO, Hub
 from tests.support.large_shards import write_words
 
@@ -140,6 +142,21 @@ def test_a_rate_limit_is_waited_out(server, run, out, monkeypatch, caplog, limit
     assert ids(out) == [A]
     assert times[1] - times[0] > (1 if limited == "resolve" else 0.4)
     assert caplog.text.count("rate limit") == 1
+
+
+@pytest.mark.slow
+def test_the_wait_is_announced_and_can_be_interrupted(server, out):
+    server.interfere = lambda kind: (429, {"Retry-After": "200"}, b"") if kind == "resolve" else None
+    options = [f"--input-storage-options={name}={value}" for name, value in server.options.items()]
+    command = [*COMMAND, "run", f"{URL}/data", "-o", out, "-t", GPT2, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            warning = process.stderr.readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+    assert warning == "shardsmith: warning: The Hub's rate limit is reached. Waiting 200 seconds.\n"
 
 
 @pytest.mark.parametrize("failing", ["revision", "tree", "resolve", "download"])

@@ -18,7 +18,7 @@ from shardsmith.cli.parser import parse
 from shardsmith.commands import COMMANDS, Command
 from shardsmith.core.errors import InternalError, ShardsmithError, classify, format_bug, passed_through, printable
 from shardsmith.core.log import JSON_LOG, log_event
-from shardsmith.core.process import tune_process
+from shardsmith.core.process import INTERRUPTED, tune_process
 from shardsmith.core.redaction import redact, secrets_in
 from shardsmith.core.results import Verification
 from shardsmith.viewing.terminal import ignore_broken_pipe
@@ -30,6 +30,7 @@ def _interrupt(number: int, _: object) -> NoReturn:
     # Schedulers send SIGTERM more than once, and that must not cut the clean-up short. A second Ctrl-C is meant to.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    INTERRUPTED.set()
     raise KeyboardInterrupt(number)
 
 
@@ -59,6 +60,22 @@ class _Ending:
             self.result, self.message = None, _BUG
             is_remote = isinstance(error, InternalError)
             self.traceback = redact(str(error), self.secrets) if is_remote else format_bug(error, self.secrets)
+
+
+class _Warnings(logging.Handler):
+    """Shows a warning on stderr, in the command's log format."""
+
+    def __init__(self, ending: _Ending) -> None:
+        super().__init__(logging.WARNING)
+        self._ending = ending
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = redact(record.getMessage(), self._ending.secrets)
+        with suppress(BrokenPipeError):
+            if self._ending.json_log:
+                log_event(JSON_LOG, "warning", {"message": message}, logging.WARNING)
+            else:
+                print(printable(f"shardsmith: warning: {message}"), file=sys.stderr)
 
 
 def _log_ending(ending: _Ending) -> None:
@@ -143,6 +160,8 @@ def main() -> int:
     bugs_of_threads = _collect_bugs_of_threads()
     # The log format is guessed until the settings are known, so that an error in them is logged like any other.
     ending = _Ending("--json" in arguments, json_log="--log-format json" in " ".join(arguments).replace("=", " "))
+    # A wait for a rate limit would otherwise look like a hang.
+    logging.getLogger("shardsmith.storage").addHandler(_Warnings(ending))
     try:
         _perform(arguments, ending)
     except SystemExit:

@@ -13,6 +13,9 @@ BORROWING = threading.RLock()
 Two threads that each saved and restored such a setting could otherwise leave it changed for good.
 """
 
+INTERRUPTED = threading.Event()
+"""The command line sets this on Ctrl-C or SIGTERM, so that threads in a long wait give up."""
+
 
 def tune_process() -> None:
     """Tune a process of our own, never a caller's. Call this before NumPy and Arrow are imported."""

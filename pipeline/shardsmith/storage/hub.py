@@ -18,6 +18,7 @@ import msgspec
 from fsspec import AbstractFileSystem
 
 from shardsmith.core.errors import UNDECODABLE, ConfigError, StorageError
+from shardsmith.core.process import INTERRUPTED
 from shardsmith.core.redaction import redact
 from shardsmith.storage.stalls import Meter, stall_seconds
 
@@ -30,6 +31,7 @@ _URL = re.compile(
 _PAUSES = (0.5, 2.0)
 # The Hub counts requests in windows of five minutes.
 _WINDOW_SECONDS, _PATIENCE_SECONDS, _DEFAULT_WAIT_SECONDS = 300, 3600, 10
+_POLL_SECONDS = 0.1
 _REMEMBERED_LINKS = 256
 
 
@@ -191,7 +193,10 @@ class HubFileSystem(AbstractFileSystem):  # type: ignore[misc]
         own = build_hf_headers(token=self._options.get("token") if self._is_hub(url) else False)
         pauses, deadline = list(_PAUSES), time.monotonic() + _PATIENCE_SECONDS
         while True:
-            time.sleep(max(self._resume_at - time.monotonic(), 0))
+            while time.monotonic() < self._resume_at:
+                if INTERRUPTED.is_set():
+                    raise StorageError("The wait for the Hub's rate limit was interrupted.")
+                time.sleep(_POLL_SECONDS)
             try:
                 answer = _fetch(url, {**own, **(headers or {})}, f"Cannot read hf://{path}")
                 if answer.status == 429 and time.monotonic() < deadline:
