@@ -45,11 +45,11 @@ def with_missing_inputs(files: list[InputFile], writer: DatasetWriter) -> list[I
     return sorted(files, key=lambda file: in_groups.get(file.source, (listed.get(file.source, len(files)), 0)))
 
 
-def vanished_members(record: Record, files: dict[str, InputFile], writer: DatasetWriter) -> dict[str, Unit]:
+def vanished_members(record: Record, files: dict[str, InputFile], writer: DatasetWriter) -> dict[str, StoredUnit]:
     """Make a unit for each missing file of a group that must be redone. Its rows exist only in the group's shards."""
     lists = [*map(writer.located, record.shards)], record.rejects, record.repairs
     stored = StoredRecord(record, *([as_input(writer.folder, file) for file in each] for each in lists))
-    units: dict[str, Unit] = {}
+    units: dict[str, StoredUnit] = {}
     for member in record.members:
         if (file := files.get(member.source)) and file.former_place and file.fingerprint == member.fingerprint:
             units[member.source] = StoredUnit.of_member(file, stored, member)

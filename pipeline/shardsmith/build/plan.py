@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from shardsmith.build.keeping import vanished_members
 from shardsmith.build.source import Source
+from shardsmith.build.stored import StoredUnit
 from shardsmith.build.units import Unit
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.dataset.budget import Account
@@ -76,7 +77,7 @@ def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, pru
     plan.changed = [old.source for old in committed if old.source in displaced or old.source in edited]
     gone = {old.source for old in committed if old.kept and old.source not in now}
     old_versions: dict[tuple[str, int], Member] = {}
-    vanished: dict[str, Unit] = {}
+    vanished: dict[str, StoredUnit] = {}
     for record in writer.records():
         for member in record.members:
             if edited.get(member.source) == member.fingerprint:
@@ -110,6 +111,9 @@ def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, pru
                 without_text.append(file)
         else:
             plan.units += outcome
+    # Rows that are copied keep their masks, so they bind the output as those of a finished unit do.
+    for unit in (vanished[file.source] for file in pending if file.source in vanished):
+        plan.finished.add_masking(unit.stored.record)
     # One odd file among good ones is the data's fault. If no file has the column, it is the call's.
     if without_text and not plan.units and not plan.finished:
         raise ConfigError(f"Cannot use {without_text[0].location}: {plan.unreadable[without_text[0].source]}")

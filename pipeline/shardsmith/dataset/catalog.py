@@ -90,14 +90,17 @@ class Records(_Scratch):
             self.add_member(member)
         for library, version in record.libraries.items():
             self.libraries[library].add(version)
-        if record.chat:
-            self.chats.add(record.chat)
+        self.add_masking(record)
         self.ignored_keys.update(record.ignored_keys or ())
-        self.masked.add(record.masked)
         self.units += 1
         self.shards += len(record.shards)
         self.tokens += record.counts.tokens
         self.retokenized += record.retokenized
+
+    def add_masking(self, record: Record) -> None:
+        self.masked.add(record.masked)
+        if record.chat:
+            self.chats.add(record.chat)
 
     def add_member(self, member: Member) -> None:
         add_to(self.by_source[member.source], member.counts)
