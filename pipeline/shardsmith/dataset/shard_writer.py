@@ -35,6 +35,8 @@ from shardsmith.steps.tokens import split
 from shardsmith.storage import Location, ScratchFile
 
 _TOKENIZER_FILES = {suffix for each in FORMATS.values() for suffix in each.tokenizer_files}
+# A group's log waits for this many rows, so that it does not get a row group for each tiny file.
+_LOG_ROWS = 4096
 
 
 @dataclass
@@ -108,10 +110,11 @@ class UnitWriter(Publisher):
         self, folder: Location, sources: list[str], spec: ShardSpec, ledger: Ledger, stages: bool = False
     ) -> None:
         super().__init__(folder, stages)
-        self._sources = sources
+        self._sources = pa.array(sources, pa.string())
         self._ledger = ledger
         self._shard: OpenFile | None = None
         self._logs: dict[str, OpenFile] = {}
+        self._unlogged: dict[str, pa.Table] = {}
         self.spec = spec
         self.shards: list[Shard] = []
         self.logs: dict[str, list[StoredFile]] = {"rejects": [], "repairs": []}
@@ -127,6 +130,8 @@ class UnitWriter(Publisher):
         with self._folder.spooling():
             self._settle()
             self._close_shard()
+            for folder in list(self._unlogged):
+                self._write_log(folder)
             for folder, log in self._logs.items():
                 self.logs[folder] += self._publish(log, folder)
 
@@ -139,7 +144,14 @@ class UnitWriter(Publisher):
             self._log("repairs", _repairs_table(self._sources, entries.repairs))
 
     def _log(self, folder: str, rows: pa.Table) -> None:
-        rows = _with_row_numbers(rows)
+        if folder in self._unlogged:
+            rows = pa.concat_tables([self._unlogged[folder], rows]).combine_chunks()
+        self._unlogged[folder] = rows
+        if len(self._sources) == 1 or len(rows) >= _LOG_ROWS:
+            self._write_log(folder)
+
+    def _write_log(self, folder: str) -> None:
+        rows = _with_row_numbers(self._unlogged.pop(folder))
         if folder not in self._logs:
             self._logs[folder] = self._open(
                 rows["source"][0].as_py(),
@@ -157,7 +169,8 @@ class UnitWriter(Publisher):
             self._close_shard()
         if self._shard is None:
             self.spec = replace(self.spec, has_id=self.spec.has_id or gains_id)
-            self._shard = self.open_shard(self.spec, self._sources[file_of(key := int(documents.keys[0]))], row_of(key))
+            key = int(documents.keys[0])
+            self._shard = self.open_shard(self.spec, self._sources[file_of(key)].as_py(), row_of(key))
         shard = self._shard
         for rows in as_stored(documents, recipe, self._ledger):
             shard.writer.write(replace(rows, rows=_with_row_numbers(rows.rows)) if len(self._sources) > 1 else rows)
@@ -204,12 +217,12 @@ def _with_row_numbers(rows: pa.Table | pa.RecordBatch) -> Any:
     return rows.set_column(rows.schema.get_field_index("row"), "row", pa.array(row_of(rows["row"].to_numpy())))
 
 
-def _repairs_table(sources: list[str], repairs: dict[str, Offsets]) -> pa.Table:
+def _repairs_table(sources: pa.Array, repairs: dict[str, Offsets]) -> pa.Table:
     rows = np.concatenate(list(repairs.values()))
     order = rows.argsort(kind="stable")
     names = np.repeat(np.arange(len(repairs)), [len(numbers) for numbers in repairs.values()])
     repair = pa.array(list(repairs)).take(names[order])
-    return pa.table({"source": pa.array(sources).take(file_of(rows[order])), "row": rows[order], "repair": repair})
+    return pa.table({"source": sources.take(file_of(rows[order])), "row": rows[order], "repair": repair})
 
 
 def _close_quietly(writer: Any) -> None:
