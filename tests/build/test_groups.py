@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -162,6 +163,54 @@ def test_a_migration_of_groups_gives_what_a_fresh_run_does(tmp_path, out, corpus
     assert held(tmp_path / "new") == held(tmp_path / "fresh")
     assert manifest(tmp_path / "new")["counts"] == manifest(tmp_path / "fresh")["counts"]
     assert shardsmith.verify(tmp_path / "new").documents == 60
+
+
+@pytest.mark.parametrize("change", [{"bos": "<|endoftext|>"}, {"tokenizer": MATERIAL / "smollm"}])
+@pytest.mark.parametrize("action", [Path.unlink, Path.touch])
+def test_scattered_changes_do_not_shatter_a_migrated_group(tmp_path, out, corpus, change, action):
+    shardsmith.run(tmp_path / "in", out, GPT2)
+    shardsmith.run(tmp_path / "in", tmp_path / "fresh", **{"tokenizer": GPT2} | change)
+    for name in list(corpus)[1::2]:
+        action(tmp_path / "in" / name)
+    assert shardsmith.migrate(out, tmp_path / "new", **{"tokenizer": GPT2} | change).shards_written == 1
+    assert held(tmp_path / "new") == held(tmp_path / "fresh")
+    assert manifest(tmp_path / "new")["counts"] == manifest(tmp_path / "fresh")["counts"]
+
+
+def test_a_migration_names_the_members_whose_sources_it_needs(tmp_path, out):
+    for number in range(12):
+        write(tmp_path / f"in/{number:02}.parquet", [f"text {number}", "Upper case" if number in (2, 5, 9) else "low"])
+    shardsmith.run(tmp_path / "in", out, MATERIAL / "bert", allow_duplicates=True)
+    for number in range(1, 12, 2):
+        (tmp_path / f"in/{number:02}.parquet").unlink()
+    with pytest.raises(shardsmith.DataError, match=r"^2 document.* not there: 05\.parquet, 09\.parquet\."):
+        shardsmith.migrate(out, tmp_path / "new", GPT2)
+    assert shardsmith.migrate(out, tmp_path / "new", GPT2, accept_decoded=True).needs_source == 2
+    ids = {source: ids for source, row, ids in held(tmp_path / "new") if row == 1}
+    assert (ids["02.parquet"], ids["05.parquet"]) == ([52, 2848, 1339, GPT2_EOS], [45828, 1339, GPT2_EOS])
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "cause"),
+    [({"prompt": "Hi", "completion": "Yes"}, {"train_on": "all"}, "train_on changed"), ({"text": "Hi"}, {}, "none")],
+)
+def test_the_rows_of_a_vanished_member_do_not_mix_with_other_masks(tmp_path, out, row, options, cause):
+    (folder := tmp_path / "in").mkdir()
+    for name in "ab":
+        (folder / f"{name}.jsonl").write_text(json.dumps(row))
+    shardsmith.run(folder, out, MATERIAL / "smollm-instruct")
+    (folder / "a.jsonl").unlink()
+    (folder / "b.jsonl").write_text(json.dumps({"prompt": "Hello", "completion": "No"}))
+    with pytest.raises(shardsmith.ConfigError, match=cause):
+        shardsmith.run(folder, out, MATERIAL / "smollm-instruct", keep_missing=True, **options)
+
+
+def test_the_log_of_a_group_has_no_row_group_for_each_file(tmp_path, out):
+    for number in range(5):
+        write_rows(tmp_path / f"in/{number}.parquet", [[530] * (number + 1) + [734]])
+    shardsmith.repair(tmp_path / "in", out, GPT2)
+    [log] = (pq.read_metadata(out / file["path"]) for file in manifest(out)["repairs"])
+    assert (log.num_rows, log.num_row_groups) == (5, 1)
 
 
 def test_pack_finds_a_converted_copy_of_files_with_one_document_each(tmp_path, out):

@@ -37,20 +37,18 @@ class StoredUnit(Unit):
 
     stored: StoredRecord
     member: Member
-    has_source: bool = False
-    """Whether the input file is there, and unchanged."""
 
     @classmethod
-    def of_member(cls, file: InputFile, stored: StoredRecord, member: Member, has_source: bool = False) -> "StoredUnit":
+    def of_member(cls, file: InputFile, stored: StoredRecord, member: Member) -> "StoredUnit":
         record = stored.record
         columns = Columns(member.text_column, None, chat={"messages": ""} if record.chat else {})
         layout = Layout(member.input_format, columns, member.tail, None, record.masked)
         size = sum(shard.bytes for shard in record.shards) * member.counts.tokens // max(record.counts.tokens, 1)
         part = Part(size, record.first_row, member.counts.rows, sketch=member.sketch or "")
-        return cls(file, layout, part, record.part, record.parts, stored, member, has_source)
+        return cls(file, layout, part, record.part, record.parts, stored, member)
 
     def may_join(self, other: Unit) -> bool:
-        return isinstance(other, StoredUnit) and other.stored is self.stored and other.has_source == self.has_source
+        return isinstance(other, StoredUnit) and other.stored is self.stored
 
     @property
     def weight(self) -> int:

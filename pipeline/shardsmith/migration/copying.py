@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardsmith.build.sink import WriteTask
+from shardsmith.build.sink import Unreadable, WriteTask
 from shardsmith.build.stored import StoredUnit
 from shardsmith.build.units import Unit
 from shardsmith.core.digests import checksum
@@ -12,6 +12,7 @@ from shardsmith.dataset.schema import Record, Shard, StoredFile
 from shardsmith.dataset.shard_writer import destination
 from shardsmith.executors.task import Worker
 from shardsmith.formats import FORMATS
+from shardsmith.migration.rewriting import NeedsSource
 from shardsmith.storage import Location
 
 
@@ -19,6 +20,13 @@ from shardsmith.storage import Location
 class MigrationTask(WriteTask):
     parent: Location
     copies: bool
+
+    def process(self, unit: Unit, worker: Worker) -> list[Record | Unreadable]:
+        """Name the files of a group whose sources are needed, and not just the group's first file."""
+        outcomes = super().process(unit, worker)
+        if isinstance(failure := outcomes[0], Unreadable) and isinstance(failure.cause, NeedsSource):
+            return [Unreadable(name, NeedsSource({name: count})) for name, count in failure.cause.documents.items()]
+        return outcomes
 
     def write(self, unit: Unit, worker: Worker) -> Record:
         if not isinstance(unit, StoredUnit):

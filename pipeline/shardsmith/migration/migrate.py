@@ -33,6 +33,8 @@ from shardsmith.tokenizer.frozen import load_frozen
 
 # Such an input counts as changed, so that a run does it again once the source is back.
 _WITHOUT_SOURCE = " migrated without it"
+# Each piece of a divided group reads the group's whole shard, and makes a shard of its own.
+_MOST_GAPS = 4
 
 
 class _MigrationJob(FileJob):
@@ -91,7 +93,7 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
 
     sources = attrs.evolve(settled, inputs=config.source or old.manifest.asked.inputs)
     files, earlier, changed, missing = _inputs(old, sources, bool(config.source), output, plan.source.judgement)
-    pipeline = replace(plan.pipeline, source=replace(plan.source, earlier=earlier))
+    pipeline = replace(plan.pipeline, source=replace(plan.source, earlier=_reusable(earlier, plan.source.judgement)))
     executors = Executors(config, config.inputs, config.output)
     accepted = accounts_of(unit.member for units in earlier.values() for unit in units)
     job = _MigrationJob(sources, pipeline, files, executors, started, "Migrating", [], parent, accepted)
@@ -99,7 +101,7 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
     try:
         result = job.run()
     except DataError as error:
-        lost = sum(failure.cause.documents for failure in job.failures if isinstance(failure.cause, NeedsSource))
+        lost = sum(sum(each.cause.documents.values()) for each in job.failures if isinstance(each.cause, NeedsSource))
         if lost:
             error.args = (
                 f"{lost:,} document(s) need their source, as their ids do not give back the original text, and it is "
@@ -111,6 +113,25 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
             error.result = _report(error.result, comparison, lost, changed, missing)
         raise
     return _report(result, comparison, sum(record.needs_source for record in job.records), changed, missing)
+
+
+def _reusable(earlier: dict[str, list[StoredUnit]], judgement: Judgement) -> dict[str, list[StoredUnit]]:
+    """Leave out the sources that are better tokenized anew.
+
+    That is so if none of their ids can be kept, or if many other files of their group have changed. A group that lacks
+    many of its sources stays whole, since the missing ones would divide it too.
+    """
+    by_record = defaultdict[int, list[StoredUnit]](list)
+    for first, *_ in earlier.values():
+        by_record[id(first.stored)].append(first)
+    anew: set[str] = set()
+    for units in by_record.values():
+        record, present = units[0].stored.record, [unit.file.source for unit in units if not unit.file.former_place]
+        keeps_no_ids = judgement.change.everything or (record.chat is not None and judgement.redo_chat)
+        changed, missing = len(record.members) - len(units), len(units) - len(present)
+        if changed > _MOST_GAPS or (keeps_no_ids and not judgement.may_copy and missing <= _MOST_GAPS):
+            anew.update(present)
+    return {source: units for source, units in earlier.items() if source not in anew}
 
 
 def _inputs(
@@ -135,13 +156,11 @@ def _inputs(
             continue
         if not own or len(own) != own[0][0].record.parts:
             raise DataError(f"{old.folder} has lost a record of {listed.source}. Run the command that made it again.")
-        # Where shards are copied, no source is read, and a group stays whole though some of its files are missing.
-        has_source = file is not None and not judgement.may_copy
         if file is None:
             missing.append(listed.source)
             may_differ = any(m.counts.normalized or m.counts.rejected or stored.record.chat for stored, m in own)
             file = _absent(listed, old.folder, may_differ and not judgement.holds)
-        earlier[listed.source] = [StoredUnit.of_member(file, stored, member, has_source) for stored, member in own]
+        earlier[listed.source] = [StoredUnit.of_member(file, stored, member) for stored, member in own]
         files.append(file)
     return files, earlier, changed, missing
 

@@ -1,5 +1,6 @@
 """The source of a migration: it turns each unit of the old output into what a fresh run would make of it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from shardsmith.core.batch import Batch, Flags, Ids, in_row_order, raw_bytes
 from shardsmith.core.columns import CHAT, without_transient
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import EXCERPT_BYTES, REJECT_SCHEMA, Ledger
-from shardsmith.core.tally import row_keys
+from shardsmith.core.tally import file_of, row_keys
 from shardsmith.migration.affected import AffectedRowFinder
 from shardsmith.migration.decoding import SourceRows, decode_documents, drop_unknown, strip_bos_eos
 from shardsmith.migration.verdict import Judgement, Setup
@@ -34,8 +35,11 @@ _NOTHING = Batch.of_rows(
 
 
 class NeedsSource(DataError):
-    def __init__(self, documents: int) -> None:
-        super().__init__(f"{documents:,} of its documents cannot be recovered from their ids, and it is not there.")
+    """Holds, for each missing source, the number of documents that need it."""
+
+    def __init__(self, documents: dict[str, int]) -> None:
+        count = sum(documents.values())
+        super().__init__(f"{count:,} of its documents cannot be recovered from their ids, and it is not there.")
         self.documents = documents
 
 
@@ -116,12 +120,7 @@ class MigrationSource(Source):
         return table.astype(self.new.recipe.dtype)
 
     def units(self, file: InputFile) -> list[Unit]:
-        if not (units := self.earlier.get(file.source)):
-            return super().units(file)
-        is_chat = units[0].stored.record.chat is not None
-        if units[0].has_source and (self.judgement.change.everything or (is_chat and self.judgement.redo_chat)):
-            return super().units(file)
-        return list(units)
+        return list(self.earlier.get(file.source) or super().units(file))
 
     def chunks(self, unit: Unit, ledger: Ledger) -> Iterator[Chunk]:
         if not isinstance(unit, StoredUnit):
@@ -134,11 +133,15 @@ class MigrationSource(Source):
             ledger.tally.sums.update({(place, name): amount for name, amount in sums.items()})
         return self._rewrites(unit, ledger)
 
-    def _source(self, unit: Unit) -> Iterator[Batch]:
-        for place, member in enumerate(unit.members):
+    def _source(self, members: dict[int, Unit]) -> Iterator[Batch]:
+        """Read the input files of these members of a unit, which are given by their places."""
+        for place, member in members.items():
             layout, parts = probe(member.file, self.options)
             if (layout.tail, len(parts)) != (member.layout.tail, member.of):
-                raise DataError("it is not the file that was tokenized, though its size and time are. Check --source.")
+                raise DataError(
+                    f"{member.file.location} is not the file that was tokenized, though its size and time are. "
+                    "Check --source."
+                )
             for rows, _ in read(member.file, layout, parts[member.index], self.options):
                 yield rows.with_column("row", row_keys(place, rows.keys))
         raise DataError("it has fewer rows than when it was tokenized. Check --source.")
@@ -155,9 +158,13 @@ class MigrationSource(Source):
     def _rewrites(self, unit: StoredUnit, ledger: Ledger) -> Iterator[_Rewrite]:
         """Decide each row's way, in order, as the source can only be read forwards."""
         is_chat = unit.layout.columns.needs_template
-        source = SourceRows(lambda: self._source(unit))
+        members = unit.members
+        # Where the old shards could be copied, no source is read.
+        has_source = np.array([not (each.file.former_place or self.judgement.may_copy) for each in members])
+        present = {place: members[place] for place in np.flatnonzero(has_source).tolist()}
+        source = SourceRows(lambda: self._source(present))
         rejects = pa.concat_tables([_NO_REJECTS, *unit.read_log(unit.stored.rejects)])
-        missing = 0
+        missing: Counter[str] = Counter()
         for batch, share in self._stored(unit):
             if not (len(batch) or len(rejects)):
                 continue
@@ -166,23 +173,23 @@ class MigrationSource(Source):
             due, rejects = rejects.slice(0, count), rejects.slice(count)
             affected = self.affected(batch, is_chat)
             held, replaced = (batch.filter(~affected), batch.filter(affected)) if affected.any() else (batch, _NOTHING)
-            lost = ~replaced.flags("exact") | is_chat
-            recovered, from_source = replaced.filter(~lost) if lost.any() else replaced, []
-            if unit.has_source and (lost.any() or len(due)):
-                retry = _may_be_kept_now(due, is_chat)
-                from_source = source.take(np.union1d(numbers[affected][lost], due.filter(retry)["row"].to_numpy()))
-                due = due.filter(pc.invert(retry))
-            elif lost.any():
-                missing += int(lost.sum())
-                recovered, due = (recovered, _with_lost(due, replaced)) if is_chat else (replaced, due)
+            is_lost, is_there = ~replaced.flags("exact") | is_chat, has_source[file_of(replaced.keys)]
+            retry = np.array(_may_be_kept_now(due, is_chat), bool) & has_source[file_of(due["row"].to_numpy())]
+            from_source = source.take(np.union1d(replaced.keys[is_lost & is_there], due["row"].to_numpy()[retry]))
+            due = due.filter(~retry)
+            recovered = replaced.filter(~(is_lost & (is_there | is_chat))) if is_lost.any() else replaced
+            if (is_stranded := is_lost & ~is_there).any():
+                stranded = replaced.filter(is_stranded)
+                missing.update(stranded.rows["source"].to_pylist())
+                due = _with_lost(due, stranded) if is_chat else due
             if self.accept_decoded or not missing:
                 yield _Rewrite(self, unit, held, recovered, from_source, replaced, due, share)
         if missing and not self.accept_decoded:
-            raise NeedsSource(missing)
+            raise NeedsSource(dict(missing))
         if source.was_read:
-            for member in unit.members:
+            for member in present.values():
                 check_unchanged(member.file)
-        ledger.carried["needs_source"] += missing
+        ledger.carried["needs_source"] += missing.total()
 
     def _stored(self, unit: StoredUnit) -> Iterator[tuple[Batch, float]]:
         """Yield the old documents, and then an empty batch for the rejects that follow the last document."""
