@@ -4,10 +4,10 @@ kind: RayJob
 metadata:
   name: shardsmith
 spec:
-  entrypoint: shardsmith run --config /etc/shardsmith/job.yaml --log-format json
-  # Each retry gets a new cluster and resumes. A RayJob cannot choose by exit code, so 1, 2 and 4 are retried too,
-  # in vain. Set this to 0 to retry nothing, or use nightly.yaml, which can choose.
-  backoffLimit: 2
+  # A RayJob cannot retry by exit code, so retry.sh does. It never retries bad data, bad settings or a bug.
+  entrypoint: bash /opt/shardsmith/jobs/retry.sh shardsmith run --config /etc/shardsmith/job.yaml --log-format json
+  # Raise this to get a new cluster after the loss of the head. Every other failure is then retried too.
+  backoffLimit: 0
   activeDeadlineSeconds: 86400
   shutdownAfterJobFinishes: true
   # This pod holds the job's log after the cluster has gone.

@@ -249,6 +249,23 @@ def test_the_nightly_job_does_not_retry_a_bug():
     assert (4 in final, 3 in final) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("codes", "tries"),
+    [([0], 1), ([1], 1), ([2], 1), ([4], 1), ([143], 1), ([3, 0], 2), ([137, 4], 2), ([3, 3, 3, 0], 3)],
+)
+def test_the_ray_job_retries_only_what_may_pass(codes, tries, tmp_path):
+    job = KUBERNETES["RayJob"]["spec"]
+    assert job["backoffLimit"] == 0
+    program = tmp_path / "shardsmith"
+    program.write_text('#!/bin/sh\necho "$1"\ncode=$(head -n 1 codes)\nsed -i 1d codes\nexit $code\n')
+    program.chmod(0o755)
+    (tmp_path / "codes").write_text("".join(f"{code}\n" for code in codes))
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SHARDSMITH_RETRY_SECONDS": "0"}
+    command = shlex.split(job["entrypoint"].replace("/opt/shardsmith", str(ROOT)))
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (codes[tries - 1], "run\n" * tries)
+
+
 CLUSTERS = [KUBERNETES["RayJob"]["spec"]["rayClusterSpec"], KUBERNETES["RayCluster"]["spec"]]
 SERVICES = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
@@ -270,7 +287,7 @@ def test_the_manifests_commands_and_settings_are_valid(tmp_path):
     (tmp_path / "job.yaml").write_text(KUBERNETES["ConfigMap"]["data"]["job.yaml"])
     [[submitter]] = every("containers", KUBERNETES["CronJob"])
     assert submitter["command"][1] == "/opt/shardsmith/jobs/submit.py"
-    commands = [submitter["args"], shlex.split(KUBERNETES["RayJob"]["spec"]["entrypoint"])[1:]]
+    commands = [submitter["args"], shlex.split(KUBERNETES["RayJob"]["spec"]["entrypoint"])[3:]]
     commands += map(shlex.split, re.findall(r"jobs/submit.py (.*)", SERVICES["demo"]["command"][-1]))
     assert len(commands) == 4
     for words in commands:
