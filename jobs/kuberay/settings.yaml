@@ -8,5 +8,5 @@ data:
     inputs: s3://raw-text/web/
     output: s3://tokens/smollm2
     tokenizer: HuggingFaceTB/SmolLM2-135M
-    # The cores of all worker pods. Without it, a run takes only those that are up when it starts.
+    # The cores of all worker pods. Without it, a run takes every core that the cluster has or gains.
     workers: 32

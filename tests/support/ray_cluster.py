@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
@@ -24,8 +25,8 @@ def poisoned(env):
 class Cluster:
     """A running cluster. A client joins it at `address`, with the environment `env`."""
 
-    def __init__(self, env=None):
-        command = [sys.executable, "-c", "from tests.support.ray_cluster import serve; serve()"]
+    def __init__(self, env=None, nodes=2):
+        command = [sys.executable, "-c", f"from tests.support.ray_cluster import serve; serve({nodes})"]
         env = poisoned(env or os.environ)
         self.process = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
         self.address, variables = pickle.load(self.process.stdout)
@@ -53,6 +54,17 @@ def replace_node(index):
     nodes[index] = cluster.add_node(**_session["options"], num_cpus=1, wait=False)
 
 
+def add_node_on_demand(cpus):
+    """Do what an autoscaler does: add a node once an actor is waiting for a core."""
+    from ray._private.state import actors
+
+    deadline = time.monotonic() + 300
+    while not any("MapWorker" in actor["ActorClassName"] for actor in actors().values()):
+        assert time.monotonic() < deadline, "no actor was asked for"
+        time.sleep(0.2)
+    _session["cluster"].add_node(**_session["options"], num_cpus=cpus)
+
+
 def hide_from_one_node(folder):
     """Give the last node an empty disk of its own at this path. Return False if the system does not allow it."""
     new_mount_namespace = 0x20000
@@ -65,7 +77,7 @@ def hide_from_one_node(folder):
     return True
 
 
-def serve():
+def serve(nodes):
     from shardsmith.executors.ray.session import loopback_only
 
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
@@ -79,7 +91,7 @@ def serve():
         cluster = ray.cluster_utils.Cluster(initialize_head=True, head_node_args=options | {"num_cpus": 0})
         try:
             _session.update(cluster=cluster, options=options)
-            _session["nodes"] = [cluster.add_node(**options, num_cpus=1) for _ in range(2)]
+            _session["nodes"] = [cluster.add_node(**options, num_cpus=1) for _ in range(nodes)]
             ray.init(address=cluster.address)
             variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
             answers.write(pickle.dumps((cluster.address, variables)))

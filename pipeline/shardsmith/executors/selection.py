@@ -7,7 +7,8 @@ from pathlib import Path
 
 from shardsmith.config.groups import ExecutorConfig
 from shardsmith.core.progress import Progress
-from shardsmith.executors.ray.executor import RayExecutor, is_attached
+from shardsmith.executors.ray.executor import RayExecutor
+from shardsmith.executors.ray.session import can_start
 from shardsmith.executors.task import AnyUnit, Outcome, Task, WorkUnit
 from shardsmith.executors.threads import run_in_threads
 from shardsmith.storage import SCRATCH_PREFIX, Location, is_remote
@@ -51,11 +52,11 @@ class Executors:
             return self._asked
         wide = min(self._workers, _cores(), len(units)) > _CORES_THAT_THREADS_FEED
         large = sum(unit.size for unit in units) > _LARGE_JOB_BYTES
-        return "ray" if self.ray.address or is_attached() or (wide and large) else "local"
+        return "ray" if not self.ray.is_private or (wide and large and can_start()) else "local"
 
     def check(self, units: Sequence[WorkUnit]) -> None:
         if units and self.choose(units) == "ray":
-            self.ray.check_address()
+            self.ray.check()
 
     def run(self, doing: str, task: Task[AnyUnit, Outcome], units: list[AnyUnit], last: bool = True) -> list[Outcome]:
         return list(self.stream(doing, task, units, last=last))

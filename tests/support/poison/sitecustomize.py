@@ -7,6 +7,14 @@ import signal
 import sys
 import time
 from importlib.machinery import PathFinder
+from pathlib import Path
+
+
+def wait_for_four_actors(folder):
+    """Leave this actor's mark in the folder, and hold its core until there are four marks or time is up."""
+    Path(folder, str(os.getpid())).touch()
+    while len(list(Path(folder).iterdir())) < 4 and time.time() < Path(folder).stat().st_mtime + 120:
+        time.sleep(0.1)
 
 
 def poisoned(encode):
@@ -24,6 +32,8 @@ def poisoned(encode):
             bytearray(1 << 60)
         if sum("ONLY-TOGETHER" in text for text in texts) > 1:
             os.abort()
+        if texts and texts[0].startswith("MEET-IN ") and "default_worker" in sys.argv[0]:
+            wait_for_four_actors(texts[0].removeprefix("MEET-IN "))
         return encode(self, batch, ledger)
 
     return crashing

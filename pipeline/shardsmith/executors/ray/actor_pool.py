@@ -1,5 +1,6 @@
 """Run units on Ray Data actors, in whatever Ray session this process has: the driver's side."""
 
+import inspect
 import pickle
 import warnings
 from collections import Counter
@@ -59,21 +60,25 @@ def _build_dataset(work: Work) -> Any:
     )
     work.bundles.clear()
     cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
-    # A cluster that scales itself grows only for actors that wait for a core.
-    most = min(work.workers or cpus, bundles.count())
+    most = min(work.workers or bundles.count(), bundles.count())
     # The first actor to start must not take bundles that would leave a later one with none.
-    share = bundles.count() // most
-    io_concurrency = min(work.io_concurrency, share)
-    pool = ray.data.ActorPoolStrategy(
-        # A busy cluster may not have every core free at once, and the job should start regardless.
-        min_size=1,
-        max_size=most,
-        initial_size=min(most, cpus),
-        max_tasks_in_flight_per_actor=min(max(io_concurrency, 2), share),
-        max_concurrent_calls_per_actor=io_concurrency,
-        enable_true_multi_threading=io_concurrency > 1,
+    share = max(bundles.count() // (work.workers or cpus), 1)
+    threads = min(work.io_concurrency, share)
+    options: dict[str, Any] = {"max_tasks_in_flight_per_actor": min(max(threads, 2), share)}
+    if "enable_true_multi_threading" in inspect.signature(ray.data.ActorPoolStrategy).parameters:
+        options["enable_true_multi_threading"] = threads > 1
+    else:
+        # Ray 2.52 runs an actor's calls one at a time.
+        threads = 1
+    # A busy cluster may not have every core free at once, and the job should start regardless.
+    pool = ray.data.ActorPoolStrategy(min_size=1, max_size=most, initial_size=min(most, cpus), **options)
+    dataset = on_actors(
+        bundles, Actor, fn_constructor_args=[work], batch_size=1, compute=pool, num_cpus=1, max_concurrency=threads
     )
-    dataset = on_actors(bundles, Actor, fn_constructor_args=[work], batch_size=1, compute=pool, num_cpus=1)
+    # By default Ray adds an actor only when each has nearly two bundles for each of its threads, and ours never have.
+    # All bundles are known from the start, so the pool should grow while any wait, and shrink only when none do.
+    dataset.context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.1
+    dataset.context.autoscaling_config.actor_pool_util_downscaling_threshold = -1
     dataset.context.enable_progress_bars = False
     # A unit gives no output until it is done, and a huge gzip file can take hours.
     dataset.context.execution_no_progress_timeout_s = -1
@@ -84,7 +89,7 @@ def _build_dataset(work: Work) -> Any:
 def on_actors(dataset: Any, actor: type, **options: Any) -> Any:
     """Call `map_batches` with a limit on retries. The result has its own copy of the caller's `DataContext`."""
     with BORROWING, warnings.catch_warnings():
-        # Ray 2.61 warns of extra options, though it has no other way to set this one.
+        # Ray 2.61 warns of extra options, though it has no other way to limit the retries.
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         mapped = type(dataset).copy(dataset, _deep_copy=True)
         mapped = mapped.map_batches(actor, batch_format="pyarrow", max_task_retries=_RETRIES, **options)

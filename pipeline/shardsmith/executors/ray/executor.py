@@ -13,6 +13,7 @@ from shardsmith.executors.bundles import bundle
 from shardsmith.executors.child import Child, Died
 from shardsmith.executors.ray.actor import Done, Work, deserialize, serialize, serialize_task
 from shardsmith.executors.ray.actor_pool import map_on_actors
+from shardsmith.executors.ray.session import refuse_unchecked_release
 from shardsmith.executors.task import AnyUnit, Outcome, Task
 
 _CONNECT_SECONDS = 10
@@ -35,8 +36,15 @@ class RayExecutor(ExitStack):
         self._cpus = workers or cores
         self._driver: Child | None = None
 
-    def check_address(self) -> None:
-        """Refuse an address at which nothing answers. Ray itself would retry it for many minutes."""
+    @property
+    def is_private(self) -> bool:
+        """Whether there is no cluster to use, so that a run would start a private instance."""
+        return not (self.address or is_attached())
+
+    def check(self) -> None:
+        """Refuse a Ray that may not be started, or an address that Ray itself would retry for many minutes."""
+        if self.is_private:
+            refuse_unchecked_release()
         if not (address := self.address) or address == "auto":
             return
         try:
@@ -58,6 +66,8 @@ class RayExecutor(ExitStack):
         """Let Ray start in the background. `run` does so too, if need be."""
         if self._driver or (is_attached() and not self.address):
             return
+        if self.is_private:
+            refuse_unchecked_release()
         self._driver = self.enter_context(closing(Child("shardsmith.executors.ray.driver")))
         self.callback(setattr, self, "_driver", None)
         self._driver.send((self.address, self._cpus))

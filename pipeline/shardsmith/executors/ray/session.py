@@ -7,14 +7,34 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from typing import Any
 
-from shardsmith.core.errors import StorageError, redact
+from shardsmith.core.errors import ConfigError, StorageError, redact
 
+# Under strace, `start` uses only loopback on each of these. Ray 2.52 and 2.53 also bind to every interface.
+# docs/internals/development.md says how to check a new release.
+_CHECKED_RELEASES = (
+    "2.54.0 2.54.1 2.55.0 2.55.1 2.56.0 2.56.1 2.57.0 2.57.1 2.58.0 2.58.1 2.58.2 2.59.0 2.60.0 2.60.1 2.61.0"
+)
 # Only unit descriptions, outcomes and one copy of the task pass through the object store.
 _OBJECT_STORE_BYTES = 512 << 20
 # `ray.init` reports trouble with many classes, a bare `Exception` among them. These mean that we called it wrongly.
 _WRONG_CALL = (TypeError, LookupError, AttributeError, NameError)
+
+
+def can_start() -> bool:
+    """Return whether the installed Ray is known to start safely."""
+    return version("ray") in _CHECKED_RELEASES.split()
+
+
+def refuse_unchecked_release() -> None:
+    if not can_start():
+        raise ConfigError(
+            f"shardsmith does not start a private instance of Ray {version('ray')}, because that release is not "
+            "known to stay off the network. Use --executor local, join a cluster with --ray-address, "
+            f"or install ray=={_CHECKED_RELEASES.split()[-1]}."
+        )
 
 
 @contextmanager
