@@ -2,10 +2,11 @@ PYTHON ?= python3
 PINNED = --quiet --constraint requirements/constraints.txt
 # Each file stays in one process, so that its fixtures are made once. tests/conftest.py orders the files.
 PARALLEL = --numprocesses 2 --dist loadfile --no-loadscope-reorder
+FAST = -m 'not (ray or s3 or oracle or slow)'
 # `datasets` comes with the tests, and datatrove and TRL with the oracle environment.
 PEERS = .venv/installed-for-tests .cache/material/ready .venv-oracle/installed .cache/gigatoken/installed
 
-.PHONY: demo test test-fast lint bench race wide
+.PHONY: demo test test-fast test-lowest lint bench race wide
 
 demo: .venv/installed .cache/sample
 	.venv/bin/shardsmith run --config configs/demo.yaml
@@ -14,7 +15,11 @@ test: .venv/installed-for-tests .cache/material/ready .venv-oracle/installed
 	.venv/bin/pytest $(PARALLEL) $(ARGS)
 
 test-fast: .venv/installed-for-tests .cache/material/ready
-	.venv/bin/pytest $(PARALLEL) -m 'not (ray or s3 or oracle or slow)' $(ARGS)
+	.venv/bin/pytest $(PARALLEL) $(FAST) $(ARGS)
+
+# The Docker image has the pinned versions, so the test of its pins does not apply here.
+test-lowest: .venv-lowest/installed .cache/material/ready
+	.venv-lowest/bin/pytest $(PARALLEL) $(FAST) -k 'not image_installs' $(ARGS)
 
 lint: .venv/installed-for-tests
 	.venv/bin/ruff check .
@@ -41,6 +46,11 @@ wide: .venv/installed .cache/material/ready
 
 .venv/installed-for-tests: .venv/installed
 	.venv/bin/pip install $(PINNED) --editable '.[test,test-stores,lint]'
+	touch $@
+
+.venv-lowest/installed: pyproject.toml requirements/lowest.txt
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install --quiet --no-compile --requirement requirements/lowest.txt --editable .
 	touch $@
 
 # torch comes first and with its dependencies, because its CUDA build needs libraries that the list leaves out.

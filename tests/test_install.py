@@ -1,12 +1,26 @@
 """The package works away from its checkout."""
 
+import re
 import shutil
 import subprocess
+import tomllib
 import venv
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from tests.support import GPT2, GPT2_EOS, ROOT, ids, write
+
+
+def test_the_lowest_versions_that_are_tested_are_the_declared_floors():
+    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    floors = {need.name: Version(s.version) for need in declared for s in need.specifier if s.operator == ">="}
+    tested = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "requirements/lowest.txt").read_text().lower(), re.M))
+    tested = {name.replace("_", "-"): Version(version) for name, version in tested.items()}
+    # The older tokenizers has tests of its own.
+    assert [name for name, floor in floors.items() if tested[name] != floor] == ["tokenizers"]
+    assert tested["datasets"] == Version("4.0")
 
 
 @pytest.mark.ray

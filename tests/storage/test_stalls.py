@@ -137,8 +137,9 @@ def test_what_was_read_does_not_wait_for_the_garbage_collector():
 def hub(manner, tokenizer):
     commit = "0" * 40
     listing = [{"type": "file", "path": "tokenizer.json", "size": len(tokenizer), "oid": "1" * 40}]
+    model = {"id": "org/model", "sha": commit, "siblings": [{"rfilename": "tokenizer.json"}]}
     answers = {
-        "/api/models/org/model/revision/main": json.dumps({"id": "org/model", "sha": commit}).encode(),
+        "/api/models/org/model/revision/main": json.dumps(model).encode(),
         f"/api/models/org/model/tree/{commit}?recursive=true&expand=false": json.dumps(listing).encode(),
     }
     files = answers | {f"/org/model/resolve/{commit}/tokenizer.json": tokenizer}

@@ -36,6 +36,15 @@ def flatten(sequences: Sequence[Ids]) -> tuple[Ids, Offsets]:
     return ids, offsets_of([len(sequence) for sequence in sequences])
 
 
+def cast_exactly(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Convert integers to another integer type. Raise `ValueError` if one does not fit, where `astype` would wrap."""
+    limits = np.iinfo(dtype)
+    may_wrap = values.size and not np.can_cast(values.dtype, dtype)
+    if may_wrap and (values.min() < limits.min or values.max() > limits.max):
+        raise ValueError(f"values from {values.min()} to {values.max()} do not fit {limits.dtype}")
+    return values.astype(dtype, copy=False)
+
+
 def raw_bytes(values: pa.Array) -> tuple[NDArray[np.uint8], Offsets]:
     """Return the bytes of a large string or binary array, and where each value starts. Nothing is copied."""
     _, offsets, data = values.buffers()

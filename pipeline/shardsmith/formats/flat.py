@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import Batch, Offsets, offsets_of
+from shardsmith.core.batch import Batch, Offsets, cast_exactly, offsets_of
 from shardsmith.formats import provenance
 from shardsmith.formats.base import NewFile, ShardSpec
 
@@ -31,7 +31,7 @@ class FlatWriter:
         self.side_writers = ExitStack()
 
     def write(self, batch: Batch) -> None:
-        self.data.write(batch.ids.astype(self.spec.recipe.dtype, casting="same_value", copy=False).data)
+        self.data.write(cast_exactly(batch.ids, self.spec.recipe.dtype).data)
         if self._mask:
             self._mask.write((np.ones(len(batch.ids), bool) if batch.trained is None else batch.trained).data)
         self._rows.append(provenance.table(batch, self._schema, tokens=pa.array(batch.lengths)))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.config.options import Split
-from shardsmith.core.batch import Batch, Flags, Offsets, concatenate, offsets_of
+from shardsmith.core.batch import Batch, Flags, Offsets, cast_exactly, concatenate, offsets_of
 from shardsmith.core.columns import CHAT
 from shardsmith.core.errors import DataError
 from shardsmith.core.recipe import PackRecipe
@@ -102,7 +102,7 @@ class MapTask(Task[MapUnit, MapOutput]):
                 mask = None
                 if self.spills.masked:
                     mask = np.ones(len(batch.ids), bool) if batch.mask is None else batch.mask
-                ids = batch.ids.astype(self.spills.dtype, casting="same_value", copy=False)
+                ids = cast_exactly(batch.ids, self.spills.dtype)
                 tokens += len(ids)
                 rows = provenance.table(
                     batch, self.spills.schema, **{name: pa.array(values) for name, values in own.items()}

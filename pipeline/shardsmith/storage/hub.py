@@ -5,6 +5,7 @@ whole listing along whenever it is pickled.
 """
 
 import bisect
+import importlib
 import logging
 import posixpath
 import re
@@ -238,12 +239,18 @@ class HubFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return StorageError(f"{attempt} Run again later; finished work is kept.")
 
 
+def hub_httpx() -> Any:
+    """Return the HTTP library that the Hub's client is built on, which changed with its release 2.0."""
+    from huggingface_hub import __version__
+
+    return importlib.import_module("httpx" if __version__.startswith("1.") else "httpx2")
+
+
 def _fetch(url: str, headers: Mapping[str, str], attempt: str) -> _Answer:
     """Make one request with the Hub's own client, which knows the user's proxies and certificates."""
-    import httpx2
     from huggingface_hub import get_session
 
-    meter = Meter(stall_seconds())
+    httpx, meter = hub_httpx(), Meter(stall_seconds())
 
     def transfer() -> _Answer:
         chunks = []
@@ -261,9 +268,9 @@ def _fetch(url: str, headers: Mapping[str, str], attempt: str) -> _Answer:
 
     try:
         return meter.run(transfer, attempt)
-    except (httpx2.InvalidURL, httpx2.UnsupportedProtocol) as error:
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
         raise ConfigError(f"{attempt}: {error} Check HF_ENDPOINT and the storage options.") from None
-    except httpx2.HTTPError as error:
+    except httpx.HTTPError as error:
         raise ConnectionError(str(error).rstrip(".") or type(error).__name__) from None
 
 

@@ -1,6 +1,7 @@
 """A path on any file system, and what can be done with it."""
 
 import fcntl
+import inspect
 import io
 import os
 import re
@@ -153,8 +154,10 @@ class Location:
     def read(self) -> bytes | None:
         """Return the whole file, or None if it does not exist."""
         with self._translating("read"), suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            # Otherwise s3fs asks for the size first.
-            return bytes(self._request("read", "cat_file", **({"max_concurrency": 1} if is_s3(self.fs) else {})))
+            # The releases of s3fs that have this option would otherwise ask for the size first.
+            if is_s3(self.fs) and "max_concurrency" in inspect.signature(self.fs._cat_file).parameters:
+                return bytes(self._request("read", "cat_file", max_concurrency=1))
+            return bytes(self._request("read", "cat_file"))
         return None
 
     def read_range(self, start: int, end: int) -> bytes:

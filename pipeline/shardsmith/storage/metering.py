@@ -5,9 +5,12 @@ and the other is satisfied by one byte now and then. So the clients get sockets 
 """
 
 import asyncio
+import os
 import socket
 from contextvars import ContextVar
 from typing import Any
+
+from fsspec import asyn
 
 from shardsmith.storage.stalls import Meter, stall_seconds
 
@@ -16,6 +19,10 @@ _S3_CONNECTIONS = 128
 _SECONDS_FOR_A_RETRY = 5
 
 _current: ContextVar[Meter | None] = ContextVar("meter", default=None)
+
+# Older releases of fsspec leave a forked process with an event loop that no thread runs, so every request would hang.
+if not hasattr(asyn, "reset_after_fork"):
+    os.register_at_fork(after_in_child=asyn.reset_lock)
 
 
 class _Unwatched(Meter):
@@ -63,6 +70,14 @@ def _open_socket(address: tuple[Any, ...]) -> socket.socket:
     return _Socket(family, kind, protocol)
 
 
+def _s3_session(**options: Any) -> Any:
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    # Older releases of aiobotocore refuse a socket factory in their config, but their sessions pass it on.
+    options["connector_args"] = {**(options.get("connector_args") or {}), "socket_factory": _open_socket}
+    return AIOHTTPSession(**options)
+
+
 async def _http_client(**options: Any) -> Any:
     import aiohttp
 
@@ -96,8 +111,9 @@ def metered_options(protocol: str, options: dict[str, Any]) -> dict[str, Any]:
     config = options.get("config_kwargs", {})
     # Another session class may not be built on aiohttp.
     if protocol in ("s3", "s3a") and isinstance(config, dict) and "http_session_cls" not in config:
-        connector = {"socket_factory": _open_socket, **(config.get("connector_args") or {})}
-        config = {"max_pool_connections": _S3_CONNECTIONS, **config, "connector_args": connector}
+        if "socket_factory" in (config.get("connector_args") or {}):
+            return options
+        config = {"max_pool_connections": _S3_CONNECTIONS, **config, "http_session_cls": _s3_session}
         return options | {"config_kwargs": config}
     if protocol in ("http", "https") and "connector" not in (options.get("client_kwargs") or ()):
         return {"get_client": _http_client, **options}
@@ -108,7 +124,7 @@ def request(fs: Any, attempt: str, method: str, *arguments: Any, **options: Any)
     """Call a method of a file system. If its sockets are ours, raise `Stalled` once the call makes no headway."""
     config = fs.storage_options.get("config_kwargs")
     config = config if isinstance(config, dict) else {}
-    is_ours = (config.get("connector_args") or {}).get("socket_factory") is _open_socket
+    is_ours = config.get("http_session_cls") is _s3_session
     if not (is_ours or fs.storage_options.get("get_client") is _http_client):
         return getattr(fs, method)(*arguments, **options)
     seconds = stall_seconds()

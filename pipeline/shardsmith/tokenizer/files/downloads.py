@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardsmith.core.process import BORROWING
 from shardsmith.storage import Meter, Stalled, stall_seconds
+from shardsmith.storage.hub import hub_httpx
 
 if TYPE_CHECKING:
     import tiktoken
@@ -49,14 +50,15 @@ def hub_snapshot(repo: str, revision: str | None, files: Sequence[str]) -> str:
 @contextmanager
 def _metering_the_hub(meter: Meter, mark: str) -> Iterator[None]:
     """Meter the requests that have `mark` in their user agent. The whole process shares the Hub's client."""
-    import httpx2
     from huggingface_hub import get_session
+
+    httpx = hub_httpx()
 
     def check() -> None:
         if meter.given_up:
             raise Stalled("The download was given up.")
 
-    class Counted(httpx2.SyncByteStream):
+    class Counted(httpx.SyncByteStream):  # type: ignore[name-defined, misc]
         def __init__(self, stream: Any) -> None:
             self._stream = stream
 
@@ -69,13 +71,13 @@ def _metering_the_hub(meter: Meter, mark: str) -> Iterator[None]:
         def close(self) -> None:
             self._stream.close()
 
-    def on_request(request: httpx2.Request) -> None:
+    def on_request(request: Any) -> None:
         if mark in request.headers.get("user-agent", ""):
             check()
             # The meter gives up first. This limit only ends the thread that was left behind.
-            request.extensions["timeout"] = httpx2.Timeout(meter.seconds * 1.1).as_dict()
+            request.extensions["timeout"] = httpx.Timeout(meter.seconds * 1.1).as_dict()
 
-    def on_response(response: httpx2.Response) -> None:
+    def on_response(response: Any) -> None:
         if mark in response.request.headers.get("user-agent", ""):
             meter.note_answer()
             response.stream = Counted(response.stream)
