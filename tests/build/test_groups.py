@@ -205,6 +205,29 @@ def test_the_rows_of_a_vanished_member_do_not_mix_with_other_masks(tmp_path, out
         shardsmith.run(folder, out, MATERIAL / "smollm-instruct", keep_missing=True, **options)
 
 
+@pytest.mark.parametrize("change", ["add", "prune"])
+def test_a_repair_does_not_keep_the_old_shard_of_a_group_beside_its_new_one(tmp_path, out, corpus, change):
+    shardsmith.run(tmp_path / "in", out, GPT2)
+    shardsmith.repair(out, tmp_path / "copy", GPT2, format="megatron")
+    if change == "add":
+        make(tmp_path / "in", "055.jsonl")
+    else:
+        (tmp_path / "in/000.jsonl").unlink()
+    shardsmith.run(tmp_path / "in", out, GPT2, prune=True)
+    with pytest.raises(shardsmith.ConfigError, match="seems to be a copy of the missing input shards/000-"):
+        shardsmith.repair(out, tmp_path / "copy", GPT2, format="megatron", keep_missing=True)
+
+
+def test_an_unchanged_neighbour_is_not_taken_for_a_renamed_member(tmp_path, out):
+    make(tmp_path / "in", "a.jsonl")
+    write(tmp_path / "in/a.parquet", ["one", "two"])
+    make(tmp_path / "in", "b.jsonl")
+    shardsmith.run(tmp_path / "in", out, GPT2)
+    (tmp_path / "in/a.jsonl").unlink()
+    make(tmp_path / "in", "b.jsonl", seed=1)
+    assert shardsmith.run(tmp_path / "in", out, GPT2, keep_missing=True).kept == 8
+
+
 def test_the_log_of_a_group_has_no_row_group_for_each_file(tmp_path, out):
     for number in range(5):
         write_rows(tmp_path / f"in/{number}.parquet", [[530] * (number + 1) + [734]])

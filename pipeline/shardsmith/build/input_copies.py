@@ -18,6 +18,7 @@ from shardsmith.build.plan import Plan
 from shardsmith.core.batch import Batch
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.ledger import Ledger
+from shardsmith.dataset.schema import SHARDS, is_ours
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.kinds import DATA_SUFFIX
 from shardsmith.sources.layout import ReadOptions
@@ -44,9 +45,7 @@ def refuse_copies(files: list[InputFile], plan: Plan, wanted: ReadOptions) -> No
     """Files with fewer than two documents are exempt, since equal short documents are no mistake of the inputs."""
     counts = plan.finished.by_source
     pending = {unit.file.source for unit in plan.units if unit.of > 1 or unit.part.rows not in (0, 1)}
-    kept = {unit.file.source for unit in plan.units if unit.file.former_place}
     files = [f for f in files if f.source in pending or (f.source in counts and counts[f.source].kept > 1)]
-    pending -= kept
     _refuse_merged(files, pending, wanted)
     tails = {source: tail for source, (_, tail) in plan.finished.versions.items()}
     tails |= {unit.file.source: unit.layout.tail for unit in plan.units}
@@ -55,8 +54,10 @@ def refuse_copies(files: list[InputFile], plan: Plan, wanted: ReadOptions) -> No
         *_grouped((tails[file.source], file) for file in files),
         *_grouped((_stem(file.source), file) for file in files),
     ]
-    for group in strong:
-        _refuse_renamed(group, pending)
+    new = pending - plan.unchanged
+    # When another output redoes a group, most of the group's documents pass into a shard of a new name.
+    for group in *strong, *_grouped((_shard_folder(file.source), file) for file in files):
+        _refuse_renamed(group, new)
     by_name = _grouped((_stem(posixpath.basename(file.source)), file) for file in files)
     weak = [
         _grouped((sketches.get(file.source) or None, file) for file in files),
@@ -94,6 +95,12 @@ def _stem(name: str) -> str:
     return _NAME_DETAILS.sub("", DATA_SUFFIX.sub("", name))
 
 
+def _shard_folder(source: str) -> str | None:
+    """Return the folder of a shard that shardsmith wrote, or None for any other file."""
+    folder, name = posixpath.split(source)
+    return folder if is_ours(f"{SHARDS}/{name}") else None
+
+
 def _grouped(keyed: Iterable[tuple[Hashable, InputFile]]) -> list[_Group]:
     """Return the groups of two or more files that share a key. The key None matches nothing."""
     groups: dict[Hashable, _Group] = defaultdict(list)
@@ -103,10 +110,10 @@ def _grouped(keyed: Iterable[tuple[Hashable, InputFile]]) -> list[_Group]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _refuse_renamed(group: _Group, pending: set[str]) -> None:
+def _refuse_renamed(group: _Group, new_sources: set[str]) -> None:
     """Refuse a new file that looks like a missing one. The rows cannot be compared, so the likeness must do."""
     gone = next((file for file in group if file.former_place), None)
-    new = next((file for file in group if file.source in pending), None)
+    new = next((file for file in group if file.source in new_sources), None)
     if gone and new:
         raise ConfigError(
             f"{new.location} seems to be a copy of the missing input {gone.source}, whose shards --keep-missing would "

@@ -23,6 +23,8 @@ class Plan:
     units: list[Unit] = field(default_factory=list)
     """The units to do, before small files are grouped."""
     unreadable: dict[str, str] = field(default_factory=dict)
+    unchanged: set[str] = field(default_factory=set)
+    """Sources that the manifest lists as they are now. They are done again only with their group."""
     changed: list[str] = field(default_factory=list)
     """Sources whose shards in the manifest are to be replaced."""
     gone: list[str] = field(default_factory=list)
@@ -75,6 +77,7 @@ def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, pru
         if old.source in now and old.source not in displaced and now[old.source].fingerprint != old.fingerprint
     }
     plan.changed = [old.source for old in committed if old.source in displaced or old.source in edited]
+    plan.unchanged = {old.source for old in committed}.difference(plan.changed)
     gone = {old.source for old in committed if old.kept and old.source not in now}
     old_versions: dict[tuple[str, int], Member] = {}
     vanished: dict[str, StoredUnit] = {}
