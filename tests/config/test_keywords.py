@@ -5,6 +5,7 @@ import logging
 import pydoc
 import re
 
+import numpy as np
 import pytest
 
 import shardsmith
@@ -54,6 +55,27 @@ def test_an_error_names_keywords(options, message, tmp_path, out):
     with pytest.raises(shardsmith.ConfigError) as caught:
         shardsmith.run(write(tmp_path / "in.parquet", ["a"]), tokenizer=GPT2, **{"output": out} | options)
     assert message in str(caught.value)
+
+
+@pytest.mark.parametrize("collect", [set, np.array, lambda paths: dict.fromkeys(paths).keys()])
+def test_inputs_may_be_any_collection_and_numbers_may_be_numpys(tmp_path, out, collect):
+    paths = [tmp_path / f"{number}.parquet" for number in range(6)]
+    for path in paths:
+        write(path, [path.name])
+    shardsmith.run(collect(paths), out, GPT2, max_reject_share=np.float32(0.5), prune=np.False_, workers=np.int8(1))
+    assert [item["source"] for item in shardsmith.open_dataset(out)] == [path.name for path in paths]
+
+
+def test_files_are_no_dataset(tmp_path, out):
+    with pytest.raises(shardsmith.ConfigError, match="Give files as `inputs`"):
+        shardsmith.run(dataset=tmp_path, output=out, tokenizer=GPT2)
+
+
+def test_show_takes_the_config_of_a_migration(tmp_path, out):
+    write(tmp_path / "in/a.parquet", ["one"])
+    shardsmith.run(tmp_path / "in", out, GPT2)
+    (job := tmp_path / "job.yaml").write_text(f"inputs: old\noutput: {out}\nsource: {tmp_path / 'in'}")
+    assert [document.source for document in shardsmith.show(config=job).documents] == ["a.parquet"]
 
 
 def test_a_run_logs_its_stages_and_prints_nothing(run_on, caplog, capfd):

@@ -1,9 +1,8 @@
 """The types of options, and how one declaration gives a flag, a YAML key and a Python keyword."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, KeysView, Mapping, ValuesView
 from datetime import date
-from numbers import Integral
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
 
 import attrs
@@ -93,18 +92,21 @@ def options_of(config: type) -> dict[str, Option]:
 
 
 def to_plain(value: Any) -> Any:
-    """Turn paths, dates, NumPy integers and iterators into plain values. Anything else is left for validation."""
+    """Turn paths, dates, NumPy values, sets and iterators into plain values. Anything else is left for validation."""
 
     def scalar(item: Any) -> Any:
-        if isinstance(item, Integral) and not isinstance(item, bool):
-            return int(item)
+        if hasattr(item, "tolist"):
+            return to_plain(item.tolist())
         if isinstance(item, date):
             return item.isoformat()
         return os.fspath(item) if isinstance(item, os.PathLike) else item
 
     if isinstance(value, Mapping):
         return {key: scalar(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) or hasattr(value, "__next__"):
+    if isinstance(value, set | frozenset):
+        # The order of the inputs decides the order of the documents, and a set's differs from one process to the next.
+        return sorted(map(scalar, value), key=str)
+    if isinstance(value, list | tuple | KeysView | ValuesView) or hasattr(value, "__next__"):
         return list(map(scalar, value))
     return scalar(value)
 
@@ -113,7 +115,7 @@ def to_plain(value: Any) -> Any:
 
 
 def to_list(value: PathLike | Iterable[PathLike] | None) -> Any:
-    return [to_plain(value)] if isinstance(value, str | os.PathLike) else to_plain(value or [])
+    return [to_plain(value)] if isinstance(value, str | os.PathLike) else to_plain([] if value is None else value)
 
 
 def to_dict(value: Mapping[str, Any] | None) -> Any:

@@ -10,7 +10,7 @@ import attrs
 import msgspec
 
 from shardsmith.config.groups import Config
-from shardsmith.config.options import Option, TiktokenSettings, options_of, to_plain
+from shardsmith.config.options import Option, TiktokenSettings, options_of, to_list, to_plain
 from shardsmith.config.yaml_file import read_config_file
 from shardsmith.core.errors import ConfigError, did_you_mean
 
@@ -23,11 +23,14 @@ def resolve(kind: type[AnyConfig], command: str, given: dict[str, Any], every_op
     `every_option` has the options of all commands, so that an option of another command is not taken for a typo.
     """
     options, fields = options_of(kind), attrs.fields_dict(kind)
-    if "dataset" in fields and is_dataset(given.get("inputs")):
+    if command == "run" and given.get("dataset") is not None:
+        if given.get("inputs") is not None or not is_dataset(given["dataset"]):
+            raise ConfigError("`dataset` takes a ray.data.Dataset in place of `inputs`. Give files as `inputs`.")
+    elif "dataset" in fields and is_dataset(given.get("inputs")):
         given = given | {"inputs": [], "dataset": given["inputs"]}
     stored = read_config_file(Path(given["config"])) if given.get("config") else {}
     if "output" not in options or command == "report":
-        stored = _aim_at_output(stored, options, every_option, has_inputs=bool(given.get("inputs")))
+        stored = _aim_at_output(stored, options, every_option, has_inputs=bool(to_list(given.get("inputs"))))
     values = {name: value for name, value in given.items() if name in fields and name not in options}
     for layer in stored, {name: value for name, value in given.items() if name not in values}:
         _refuse_unknown(layer, options, f"`{command}` setting" if layer.keys() <= set(every_option) else "setting")
@@ -59,6 +62,7 @@ def _aim_at_output(
     _refuse_unknown(stored, every_option, "setting")
     if stored.get("output") and not has_inputs:
         stored = stored | {"inputs": stored["output"], "input_storage_options": stored.get("output_storage_options")}
+        stored.pop("source", None)  # In a job of `migrate`, it means something else than it does for `show`.
     return {name: value for name, value in stored.items() if name in options and name != "output"}
 
 
