@@ -332,7 +332,7 @@ def test_a_new_pad_is_no_change_of_a_template_that_names_it(golden, tmp_path, ou
 
 def test_the_snippet_in_the_docs_reads_the_train_split_with_its_masks(golden, s3):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/reading.md").read_text(), re.DOTALL)
-    [snippet] = [block for block in blocks if "s3://bucket/tokens" in block]
+    [snippet] = [block for block in blocks if "manifest.json" in block]
     bucket, program = s3.bucket(), ""
     columns = {
         "packed": ["input_ids", "labels", "attention_mask", "seq_lengths"],

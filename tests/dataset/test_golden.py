@@ -275,7 +275,7 @@ def test_the_shuffle_does_not_change_without_a_new_version(golden, tmp_path, mon
     )
     for file, count in ("a", 400), ("b", 30), ("c", 30):
         write(tmp_path / f"in/{file}.parquet", [f"{file}{row} " + "x" * (row * 37 % 61) for row in range(count)])
-    shardsmith.run(tmp_path / "in", tmp_path / "tokens", golden / "tokenizers/tiny", format="megatron")
+    shardsmith.run(tmp_path / "in", tmp_path / "tokens", golden / "tokenizers/tiny", format="megatron", shard_bytes=1)
     monkeypatch.setattr(partitioning, "WINDOW_TOKENS", 2000)
     monkeypatch.setattr(partitioning, "_MOST_PARTITIONS", 3)
     monkeypatch.setattr(shard_reader, "BLOCK_TOKENS", 700)

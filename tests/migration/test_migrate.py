@@ -275,12 +275,12 @@ def test_without_the_source_exact_documents_are_recovered_and_the_others_counted
 
 
 def test_a_changed_source_is_noticed_and_later_runs_continue(source, tmp_path, out, new):
-    shardsmith.run(source, out, GPT2)
+    shardsmith.run(source, out, GPT2, shard_bytes=1)
     (source / "b.jsonl").write_text('{"text": "edited"}\n')
     tokenizer = edited("gpt2", tmp_path / "t", edit=swapping("a", "b"))
     result = shardsmith.migrate(out, new, tokenizer)
     assert (result.changed_sources, result.retokenized, "b.jsonl" in result.notes[0]) == (["b.jsonl"], 1, True)
-    assert_equals_a_fresh_run(new, source, tokenizer)
+    assert_equals_a_fresh_run(new, source, tokenizer, shard_bytes=1)
     assert shardsmith.migrate(out, new, tokenizer).shards_written == 0
 
     write(source / "c.parquet", ["more"])
@@ -335,7 +335,7 @@ def test_a_source_that_only_looks_the_same_is_not_used(tmp_path, out, new):
 
 
 def test_a_damaged_shard_is_not_migrated_and_the_rest_is_kept(source, tmp_path, out, new):
-    shardsmith.run(source, out, GPT2, format="llmc")
+    shardsmith.run(source, out, GPT2, format="llmc", shard_bytes=1)
     whole = (path := shard_paths(out)[0]).read_bytes()
     path.write_bytes(whole[:-4] + b"\0\0" + whole[-2:])
     tokenizer = edited("gpt2", tmp_path / "t", edit=swapping("a", "b"))

@@ -93,7 +93,7 @@ def test_markers_are_skipped_and_odd_names_are_read(tmp_path, out):
     write(tmp_path / "in [2]/_temporary/0/part-0.parquet", ["half written"])
     for marker in "_SUCCESS", ".part-0.crc", "a/part-0.crc", "README.md", "LICENSE", ".DS_Store":
         (tmp_path / "in [2]" / marker).write_text("not data")
-    result = shardsmith.run(tmp_path / "in [2]", out, GPT2)
+    result = shardsmith.run(tmp_path / "in [2]", out, GPT2, shard_bytes=1)
     assert sources(out) == names
     assert len({shard["path"] for shard in manifest(out)["shards"]}) == len(names)
     assert len(result.ignored_files) == 7
@@ -184,12 +184,12 @@ def test_one_truncated_file_among_ten(tmp_path, out):
     whole = paths[3].read_bytes()
     paths[3].write_bytes(whole[: len(whole) // 2])
     failed = cli_json(tmp_path / "in", "-o", out, "-t", GPT2, code=1)
-    assert (failed["shards_written"], failed["kept"], failed["complete"]) == (9, 180, False)
+    assert (failed["shards_written"], failed["kept"], failed["complete"]) == (2, 180, False)
     assert "part-3.parquet: it is damaged or cut short" in failed["error"]
     assert not (out / "manifest.json").exists()
     paths[3].write_bytes(whole)
     rerun = cli_json(tmp_path / "in", "-o", out, "-t", GPT2)
-    assert (rerun["shards_written"], rerun["shards_skipped"], rerun["kept"]) == (1, 9, 200)
+    assert (rerun["shards_written"], rerun["shards_skipped"], rerun["kept"]) == (1, 2, 200)
 
 
 def test_a_flipped_byte_is_caught_by_the_page_checksum(tmp_path, out):
