@@ -72,21 +72,21 @@ def test_a_rerun_skips_everything_and_changes_nothing(corpus, out, tmp_path):
     first = shardsmith.run(corpus, out, GPT2)
     times = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
     again = shardsmith.run(corpus.rename(tmp_path / "moved"), out, out / "tokenizer", workers=3, text_column="text")
-    assert (again.shards_written, again.shards_skipped, again.tokens) == (0, 3, first.tokens)
+    assert (again.shards_written, again.shards_skipped, again.tokens) == (0, 1, first.tokens)
     assert {path for path in times if path.is_file() and path.stat().st_mtime_ns != times[path]} <= {
         out / "manifest.json"
     }
 
 
 def test_added_and_changed_inputs_give_the_output_of_a_fresh_run(corpus, out, tmp_path):
-    shardsmith.run(corpus, out, GPT2)
+    shardsmith.run(corpus, out, GPT2, shard_bytes=1)
     (out / "shards/notes.txt").write_text("mine")
     write(corpus / "part-1.parquet", ["changed"])
     write(corpus / "added.parquet", ["new"])
     result = shardsmith.run(corpus, out, GPT2)
-    assert (result.shards_written, result.shards_skipped) == (2, 2)
+    assert (result.shards_written, result.shards_skipped) == (2, 10)
     assert result.notes == ["Changed inputs, whose shards are replaced: part-1.parquet"]
-    shardsmith.run(corpus, tmp_path / "fresh", GPT2)
+    shardsmith.run(corpus, tmp_path / "fresh", GPT2, shard_bytes=1)
     assert contents(out) == contents(tmp_path / "fresh") | {"shards/notes.txt": b"mine"}
 
 
@@ -109,7 +109,7 @@ def test_a_vanished_input_stops_the_run_until_it_is_pruned(corpus, out):
     assert contents(out) == before
     assert shardsmith.run(corpus, out, GPT2, prune=True, dry_run=True).notes[0].endswith("removed: part-0.parquet")
     assert shardsmith.run(corpus, out, GPT2, prune=True).kept == 150
-    assert len(contents(out, "shards/*")) == 3
+    assert set(contents(out, "shards/*")) == {shard["path"] for shard in manifest(out)["shards"]}
 
 
 def test_the_manifest_guards_shards_whose_records_are_lost(corpus, out):
@@ -167,7 +167,7 @@ def test_a_file_that_changes_while_it_is_read_gets_no_record(corpus, out, monkey
 
     monkeypatch.setattr(text_pipeline, "validate_text", touching)
     with pytest.raises(shardsmith.DataError, match=r"part-1\.parquet: it changed while it was read"):
-        shardsmith.run(corpus, out, GPT2)
+        shardsmith.run(corpus, out, GPT2, shard_bytes=1)
     assert not list(out.glob("records/part-1*"))
 
 
@@ -193,7 +193,7 @@ def test_a_tokenizer_is_known_by_its_behaviour_not_its_name_or_layout(corpus, ou
     folder = shutil.copytree(GPT2, tmp_path / "t")
     shardsmith.run(corpus, out, folder)
     edited("gpt2", folder, edit=lambda t: t["model"].update(vocab=dict(reversed(t["model"]["vocab"].items()))))
-    assert shardsmith.run(corpus, out, folder).shards_skipped == 3
+    assert shardsmith.run(corpus, out, folder).shards_skipped == 1
     edited("gpt2", folder, edit=lambda t: t["pre_tokenizer"].update(use_regex=False))
     with pytest.raises(shardsmith.ConfigError, match=r"recipe: the tokenizer's split rule differs\."):
         shardsmith.run(corpus, out, folder)
@@ -268,7 +268,7 @@ def test_a_failed_incremental_run_leaves_the_last_output_valid(tmp_path, out):
 
 def test_the_shards_of_a_missing_input_can_be_kept(tmp_path, out):
     first, _ = (write(tmp_path / f"in/{name}.parquet", [name]) for name in "ab")
-    shardsmith.run(tmp_path / "in", out, GPT2)
+    shardsmith.run(tmp_path / "in", out, GPT2, shard_bytes=1)
     first.unlink()
     write(tmp_path / "in/c.parquet", ["c"])
     with pytest.raises(shardsmith.ConfigError, match=r"prune=True.*keep_missing=True"):

@@ -120,7 +120,7 @@ def test_ray_job_stop_leaves_no_process_and_no_half_shard(head, tmp_path, out):
         with suppress(psutil.Error):
             return [actor for actor in head.descendants("MapWorker") if str(out) in str(actor.open_files())]
 
-    processes = [*wait_for(writers), *head.descendants("bin/shardsmith"), *head.descendants("ray_driver")]
+    processes = [*wait_for(writers), *head.descendants("bin/shardsmith"), *head.descendants("ray.driver")]
     assert len(processes) >= 3
     assert head.run("ray", "job", "stop", "--address", "http://127.0.0.1:8265", job).returncode == 0
     submitter.communicate()

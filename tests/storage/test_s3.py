@@ -154,7 +154,7 @@ def test_a_rerun_with_nothing_new_makes_no_request_for_each_file(s3, tmp_path, m
         write(tmp_path / f"in/{number}.parquet", [f"text {number}"])
     bucket, endpoint = uploaded(s3, tmp_path / "in"), {"endpoint_url": s3.endpoint}
     arguments = f"s3://{bucket}/in", f"s3://{bucket}/out", GPT2
-    options = {"input_storage_options": endpoint, "output_storage_options": endpoint}
+    options = {"input_storage_options": endpoint, "output_storage_options": endpoint, "shard_bytes": 1}
     shardsmith.run(*arguments, **options)
     calls, call = [], type(s3.fs)._call_s3
 

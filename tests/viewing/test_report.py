@@ -66,8 +66,14 @@ def mixed(tmp_path_factory):
     seeded = random.Random(0)
     write(folder / "in/hex.parquet", [seeded.randbytes(40).hex(" ") for _ in range(10)])
     write(folder / "in/prose-5.parquet", [*prose(90), "", None, "far too long " * 100], id=list(map(str, range(93))))
-    shardsmith.run(folder / "in", folder / "out", GPT2, max_document_bytes=1000)
+    shardsmith.run(folder / "in", folder / "out", GPT2, max_document_bytes=1000, shard_bytes=1)
     return folder / "out"
+
+
+def test_an_odd_file_stands_out_in_a_shard_of_several(mixed, out, html):
+    assert shardsmith.run(mixed.parent / "in", out, GPT2).shards_written == 2
+    [outlier] = shardsmith.report(out, html).outliers
+    assert (outlier.source, outlier.place, outlier.shard) == ("hex.parquet", 0, manifest(out)["shards"][0]["path"])
 
 
 @pytest.fixture

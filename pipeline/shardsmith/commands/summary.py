@@ -165,7 +165,7 @@ def summarize_verification(report: Verification) -> str:
         place = (finding.shard or "") + (f", document {finding.document:,}" if finding.document is not None else "")
         lines.append(("FAULT", f"{place}{': ' if place else ''}{finding.cause} [{finding.kind}]"))
         if not following or following.remedy != finding.remedy:
-            lines.append(("  mend", finding.remedy))
+            lines.append(("  remedy", finding.remedy))
     if more := report.findings[_MOST_FINDINGS:]:
         lines.append(("", f"and {len(more):,} more, which --json lists: {tally(Counter(each.kind for each in more))}"))
     return _join(f"{'Passed' if report.ok else 'Failed'}: {report.path}", lines)

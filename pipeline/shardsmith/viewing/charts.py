@@ -99,7 +99,7 @@ def lengths(histogram: list[int]) -> Markup:
 
 def shards(spread: Spread) -> Markup:
     values, count = spread.values, len(spread.values)
-    odd = [outlier.place for outlier in spread.outliers]
+    odd = spread.odd
     usual = np.setdiff1d(np.flatnonzero(~np.isnan(values)), odd)
     low, high = spread.usual or (spread.median, spread.median)
     bottom, top = min(np.nanmin(values), low) / 1.2, max(np.nanmax(values), high) * 1.2
@@ -123,7 +123,7 @@ def shards(spread: Spread) -> Markup:
         # Half the median is as far off as twice.
         axes.set_yscale("log")
         spare = max(count / 100, 0.5)
-        axes.set(xlim=(-spare, count - 1 + spare), ylim=(bottom, top), xlabel="shard", ylabel=spread.measure)
+        axes.set(xlim=(-spare, count - 1 + spare), ylim=(bottom, top), xlabel=spread.subject, ylabel=spread.measure)
         axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, steps=_ROUND, min_n_ticks=1))
         wide = LogLocator(subs=(1, 2, 5) if top < 300 * bottom else (1,))
         axes.yaxis.set_major_locator(wide if top > 12 * bottom else MaxNLocator(6, steps=_ROUND))
@@ -131,7 +131,7 @@ def shards(spread: Spread) -> Markup:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0f}"))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _short(value)))
         axes.grid(axis="y")
-        return _svg(axes, f"{spread.measure.capitalize()} for each shard")
+        return _svg(axes, f"{spread.measure.capitalize()} for each {spread.subject}")
 
 
 @contextmanager

@@ -1,15 +1,18 @@
 """Compute the figures of a report from the manifest and the records."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardsmith.core.outliers import FEWEST_SHARDS, usual_range
-from shardsmith.dataset.schema import Manifest, Record
+from shardsmith.core.results import total
+from shardsmith.dataset.schema import Manifest, Member, Record
 from shardsmith.viewing.views import Outlier
 
 # How far the bytes per token of a shard may lie beyond those of the middle 90% of the shards.
@@ -29,14 +32,19 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Spread:
-    """A measure's value for each shard, in the manifest's order. A value is NaN if the records do not give it."""
+    """A measure's value for each shard, or for each sizable file in a shard of several, in the manifest's order."""
 
     measure: str
     values: NDArray[np.float64]
+    """A value is NaN if the records do not give it."""
     median: float
     usual: tuple[float, float] | None
     """The range outside which a shard is an outlier. None if too few shards are large enough to compare."""
     outliers: list[Outlier]
+    odd: list[int]
+    """The places of the outliers in `values`."""
+    subject: str
+    """What one value stands for, in words."""
 
 
 def sources(manifest: Manifest) -> list[Share]:
@@ -92,22 +100,58 @@ def worst_sources(records: list[Record]) -> dict[str, tuple[str, int]]:
     return {reason: sources.most_common(1)[0] for reason, sources in counts.items()}
 
 
+class _Point(NamedTuple):
+    shard: int
+    source: str
+    documents: int
+    tokens: int
+    bytes_per_token: float
+
+
+def _points(records: list[Record]) -> Iterator[_Point]:
+    """Text bytes are counted for a whole unit or file, and not at all in packed shards or token rows."""
+    first = 0
+    for record in records:
+        if not record.group:
+            for number, shard in enumerate(record.shards, first):
+                yield _Point(
+                    number,
+                    record.source,
+                    shard.documents,
+                    shard.tokens,
+                    record.counts.text_bytes / record.counts.tokens,
+                )
+        else:
+            ends, start = list(accumulate(shard.documents for shard in record.shards)), 0
+            # Files that are too small to judge alone are taken together, shard by shard.
+            pools: dict[tuple[int, str | None], list[Member]] = defaultdict(list)
+            for member in (member for member in record.group if member.counts.kept):
+                alone = member.source if member.counts.tokens >= _FEWEST_TOKENS else None
+                pools[first + bisect_right(ends, start), alone].append(member)
+                start += member.counts.kept
+            for (number, _), members in pools.items():
+                counts = total(member.counts for member in members)
+                yield _Point(number, members[0].source, counts.kept, counts.tokens, counts.text_bytes / counts.tokens)
+        first += len(record.shards)
+
+
 def spread(records: list[Record]) -> Spread:
-    """Measure the shards. Bytes are counted for a whole unit, and not at all in packed shards or token rows."""
-    shards = [(record, shard) for record in records for shard in record.shards]
-    if any(record.counts.text_bytes for record in records):
-        measure, pairs = "bytes per token", [(record.counts.text_bytes, record.counts.tokens) for record, _ in shards]
-        margin = _MARGIN
+    points, shards = list(_points(records)), [shard for record in records for shard in record.shards]
+    if any(point.bytes_per_token for point in points):
+        measure, margin = "bytes per token", _MARGIN
+        values = np.array([point.bytes_per_token or np.nan for point in points])
     else:
-        margin = None
-        measure, pairs = "tokens per document", [(shard.tokens, shard.documents) for _, shard in shards]
-    values = np.array([above / below if above and below else np.nan for above, below in pairs])
+        measure, margin = "tokens per document", None
+        values = np.array([point.tokens / point.documents for point in points])
+    subject = "shard" if len(points) == len(shards) else "file or shard"
     known = ~np.isnan(values)
-    judged = known & np.array([shard.tokens >= _FEWEST_TOKENS for _, shard in shards])
+    judged = known & np.array([point.tokens >= _FEWEST_TOKENS for point in points])
     if judged.sum() < FEWEST_SHARDS:
-        return Spread(measure, values, float(np.median(values[known])), None, [])
+        return Spread(measure, values, float(np.median(values[known])), None, [], [], subject)
     low, median, high = usual_range(measure, values[judged].tolist(), margin)
     odd = np.flatnonzero(judged & ((values < low) | (values > high)))
-    odd = odd[np.argsort(-np.abs(np.log(values[odd] / median)), kind="stable")]
-    outliers = [Outlier(shards[at][1].path, at, shards[at][0].source, float(values[at])) for at in odd.tolist()]
-    return Spread(measure, values, median, (low, high), outliers)
+    odd = odd[np.argsort(-np.abs(np.log(values[odd] / median)), kind="stable")].tolist()
+    outliers = [
+        Outlier(shards[points[at].shard].path, points[at].shard, points[at].source, float(values[at])) for at in odd
+    ]
+    return Spread(measure, values, median, (low, high), outliers, odd, subject)
