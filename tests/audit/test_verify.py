@@ -56,7 +56,7 @@ def ours(tmp_path, out):
     def make(**options):
         for number in range(3):
             write(tmp_path / f"in/{number}.parquet", [*TEXTS[number::3], None])
-        shardsmith.run(tmp_path / "in", out, GPT2, shard_bytes=1, **options)
+        shardsmith.run(tmp_path / "in", out, GPT2, shard_bytes=7000, **options)
         return shard_paths(out)
 
     return make

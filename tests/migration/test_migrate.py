@@ -285,7 +285,7 @@ def test_a_changed_source_is_noticed_and_later_runs_continue(source, tmp_path, o
 
     write(source / "c.parquet", ["more"])
     later = shardsmith.run(source, new, tokenizer)
-    assert (later.shards_written, later.shards_skipped) == (1, 2)
+    assert (later.shards_written, later.shards_skipped) == (1, 5)
     parent = manifest(new)["parent"]
     assert (parent["path"], parent["verdict"], parent["tokenizer"]) == (str(out), "remap", str(GPT2))
 
@@ -343,7 +343,7 @@ def test_a_damaged_shard_is_not_migrated_and_the_rest_is_kept(source, tmp_path, 
         shardsmith.migrate(out, new, tokenizer)
     path.write_bytes(whole)
     result = shardsmith.migrate(out, new, tokenizer)
-    assert (result.shards_written, result.shards_skipped) == (1, 1)
+    assert (result.shards_written, result.shards_skipped) == (1, 4)
 
 
 CHAT_CASES = {

@@ -51,7 +51,7 @@ def test_framing_gives_one_bos_and_one_eos_and_is_idempotent(lists, bos):
     framed = tokens.add_bos_eos(batch_of(lists), bos, EOS, ledger)
     assert lists_of(framed) == expected
     assert framed.mask[np.isin(framed.ids, [3, 4])].tolist() == [id == 4 for ids in expected for id in ids if id > 2]
-    assert len(expected) + ledger.rejects.total() == len(lists)
+    assert len(expected) + len(ledger.settle().rejects or ()) == len(lists)
     assert lists_of(tokens.add_bos_eos(framed, bos, EOS, again)) == expected
     assert not again.settle().repairs
 

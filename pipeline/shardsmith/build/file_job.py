@@ -30,8 +30,8 @@ from shardsmith.core.recipe import Recipe
 from shardsmith.core.results import Result, total
 from shardsmith.dataset.budget import Account
 from shardsmith.dataset.catalog import explain_scratch_errors
-from shardsmith.dataset.schema import Manifest, Parent, Record, UserOverrides
-from shardsmith.dataset.writer import DatasetWriter, bound_recipe
+from shardsmith.dataset.schema import RECIPE_FILE, Manifest, Parent, Record, UserOverrides
+from shardsmith.dataset.writer import DatasetWriter, lasting_size
 from shardsmith.executors.selection import Executors
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
@@ -52,13 +52,12 @@ def write_files(
     output = Location.of_output(config.output, config.output_storage_options)
     files, ignored = choose_sources(config, output, of_tokens)
     executors = Executors(config, config.inputs, config.output)
-    stored = bound_recipe(output)
     if config.shard_bytes is None:
-        size = stored.shard_bytes if stored else default_shard_bytes(sum(file.stat.size for file in files))
-        config = attrs.evolve(config, shard_bytes=size)
+        default = default_shard_bytes(sum(file.stat.size for file in files))
+        config = attrs.evolve(config, shard_bytes=lasting_size(output, lambda recipe: recipe.shard_bytes, default))
     with executors.ray as ray:
         # A first run surely has work, so Ray can start while the tokenizer loads.
-        if config.executor == "ray" and not (ray.address or config.dry_run or stored):
+        if config.executor == "ray" and not (ray.address or config.dry_run) and (output / RECIPE_FILE).read() is None:
             ray.start()
         pipeline = make_pipeline(config, files, kept_from_files(config.keep_columns, files, output))
         files, others = skip_non_token_files(files, pipeline.source.options)

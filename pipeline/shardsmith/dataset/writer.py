@@ -56,13 +56,15 @@ class Committed(ManifestHeader, kw_only=True):
     inputs: list[Input]
 
 
-def bound_recipe(folder: Location) -> Recipe | None:
-    """Return the recipe of an output that has shards. Damage is left for `DatasetWriter` to report."""
+def lasting_size(folder: Location, size_in: Callable[[Recipe], int | None], default: int) -> int:
+    """Return the shard size that an output already has, or the default if the output has no shards yet."""
     try:
-        recipe = decode((folder / RECIPE_FILE).read() or b"", RecipeFile, folder / RECIPE_FILE).recipe
+        size = size_in(decode((folder / RECIPE_FILE).read() or b"", RecipeFile, folder / RECIPE_FILE).recipe)
     except UNDECODABLE:
-        return None
-    return recipe if any(any((folder / name).walk()) for name in (MANIFEST, SHARDS)) else None
+        return default  # `DatasetWriter` reports a damaged file.
+    if size and size != default and any(any((folder / name).walk()) for name in (MANIFEST, SHARDS)):
+        return size
+    return default
 
 
 class DatasetWriter:

@@ -14,7 +14,7 @@ from shardsmith.core.recipe import PackRecipe, TokenRows
 from shardsmith.dataset.lineage import inputs_digest
 from shardsmith.dataset.reader import DatasetReader, overlap
 from shardsmith.dataset.schema import TOKENIZER
-from shardsmith.dataset.writer import bound_recipe
+from shardsmith.dataset.writer import lasting_size
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import Format, ShardSpec
 from shardsmith.packing.duplicates import refuse_duplicates
@@ -82,13 +82,9 @@ def _shard_tokens(config: PackConfig, target: Location, kind: Format, tokens: in
         raise ConfigError(
             f"A {kind.name} shard can be planned for {kind.most_tokens:,} tokens at most. Lower --shard-tokens."
         )
-    if config.shard_tokens:
-        return config.shard_tokens
-    stored = bound_recipe(target)
-    return (
-        stored.packing.shard_tokens
-        if stored and stored.packing
-        else min(default_shard_tokens(tokens), kind.most_tokens)
+    default = min(default_shard_tokens(tokens), kind.most_tokens)
+    return config.shard_tokens or lasting_size(
+        target, lambda old: old.packing.shard_tokens if old.packing else None, default
     )
 
 

@@ -23,11 +23,12 @@ from shardsmith.build.text_pipeline import text_pipeline
 from shardsmith.build.units import Unit
 from shardsmith.chat.spec import Chat
 from shardsmith.config.commands import RunConfig
+from shardsmith.config.options import USUAL_SHARD_BYTES
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.metrics import INPUT_BYTES, UNITS, metrics_of
 from shardsmith.core.results import Counts, Result
 from shardsmith.dataset.schema import Record
-from shardsmith.dataset.writer import bound_recipe
+from shardsmith.dataset.writer import lasting_size
 from shardsmith.executors.ray.actor import Done, deserialize, serialize
 from shardsmith.executors.ray.actor_pool import drain, require_shared
 from shardsmith.executors.selection import Executors, shared_path_probes
@@ -80,10 +81,9 @@ def write_dataset(config: RunConfig) -> Result:
         raise ConfigError(
             "A dataset is computed once, in the Ray session that it belongs to. Drop dry_run, ray_address and executor."
         )
-    if config.shard_bytes is None and (
-        stored := bound_recipe(Location.of(config.output, config.output_storage_options))
-    ):
-        config = attrs.evolve(config, shard_bytes=stored.shard_bytes)
+    if config.shard_bytes is None:
+        output = Location.of_output(config.output, config.output_storage_options)
+        config = attrs.evolve(config, shard_bytes=lasting_size(output, lambda old: old.shard_bytes, USUAL_SHARD_BYTES))
     # A dataset may repeat a block on purpose, as a union with itself does.
     config = attrs.evolve(config, allow_duplicates=True)
     output = Location.of(config.output, config.output_storage_options)
