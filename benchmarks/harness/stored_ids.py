@@ -24,6 +24,12 @@ def megatron(path: Path) -> Documents:
     yield np.fromfile(path, dtype), lengths
 
 
+def flat(path: Path) -> Documents:
+    """Read ids that have no index. The last id is EOS, which also ends every other document."""
+    ids = np.fromfile(path, "<u4")
+    yield ids, np.diff(np.flatnonzero(ids == ids[-1]), prepend=-1)
+
+
 def datatrove(path: Path) -> Documents:
     ends = np.fromfile(f"{path}.index", "<i8")
     if len(ends):
@@ -51,6 +57,7 @@ def of_batches(batches: Iterable[pa.RecordBatch]) -> Documents:
 
 _READERS: dict[str, Callable[[Path], Documents]] = {
     ".bin": megatron,
+    ".u32": flat,
     ".ds": datatrove,
     ".parquet": parquet,
     ".arrow": arrow,

@@ -1,13 +1,11 @@
-"""Peer: encode the whole corpus in memory with gigatoken, write Megatron's files, and check nothing.
+"""Peer: encode four files at a time with gigatoken, and write the ids to one flat file.
 
 python -m benchmarks.peers.gigatoken_encode CORPUS OUTPUT TOKENIZER_JSON BOS EOS
 
-This is the route of Megatron-LM's `tools/preprocess_data_fast.py`, one `encode_files` and then the write, at its
-best: it imports no torch, lets gigatoken use every core, and frames each document as it writes. That tool's
-`ak.concatenate` would more than double both the time and the memory.
+This is the fastest way that we know to use gigatoken. Given the whole corpus at once, it mostly waits for page faults.
+The script checks nothing, writes no index, and does not wait for the disk.
 """
 
-import itertools
 import sys
 from pathlib import Path
 
@@ -15,20 +13,23 @@ import awkward as ak
 import gigatoken
 import numpy as np
 
-from benchmarks.harness.megatron_index import write_index
+_FILES_AT_A_TIME = 4
 
 
-def main(corpus: str, output: str, tokenizer: str, bos: str, eos: str) -> None:
-    source = gigatoken.ParquetFileSource(sorted(Path(corpus).rglob("*.parquet")), column="text")
-    documents = gigatoken.Tokenizer(tokenizer).encode_files(source)
-    lengths = ak.to_numpy(ak.num(documents))
-    ids = ak.to_numpy(ak.flatten(documents)).data
-    first, last = (int(id).to_bytes(4, "little") for id in (bos, eos))
+def main(corpus: str, output: str, tokenizer_file: str, bos: str, eos: str) -> None:
+    files = sorted(map(str, Path(corpus).rglob("*.parquet")))
+    tokenizer = gigatoken.Tokenizer(tokenizer_file)
+    opening, closing = (int(id).to_bytes(4, "little") for id in (bos, eos))
     Path(output).mkdir()
-    with Path(output, "all.bin").open("wb", 1 << 20) as file:
-        for start, end in itertools.pairwise([0, *np.cumsum(lengths).tolist()]):
-            file.writelines([first, ids[start:end], last])
-    write_index(Path(output, "all.idx"), lengths + 2)
+    with Path(output, "all.u32").open("wb", 1 << 20) as file:
+        for first in range(0, len(files), _FILES_AT_A_TIME):
+            source = gigatoken.ParquetFileSource(files[first : first + _FILES_AT_A_TIME], column="text")
+            documents = tokenizer.encode_files(source)
+            ids = ak.to_numpy(ak.flatten(documents)).data
+            start = 0
+            for end in np.cumsum(ak.to_numpy(ak.num(documents))).tolist():
+                file.writelines([opening, ids[start:end], closing])
+                start = end
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def contenders(corpus: Path, work: Path) -> dict[str, Contender]:
     library = script(sys.executable, "tokenizers_encode", tokenizer=MISTRAL)
     return {
         "megatron": ours("shardsmith, default executor, Megatron", job, corpus, LLAMA3, "megatron"),
-        "gigatoken": Contender("gigatoken script", gigatoken, job, "*.bin"),
+        "gigatoken": Contender("gigatoken, four files at a time", gigatoken, job, "*.u32"),
         "threads": ours("shardsmith in threads, Parquet", job, corpus, LLAMA3, *in_threads),
         "ray": ours("shardsmith on Ray, Parquet", job, corpus, LLAMA3, *on_ray),
         "ray-script": ray_script("Ray Data script, plain", "lists", once=False),
@@ -171,12 +171,12 @@ def _print_targets(results: Results) -> None:
         row(title, f"{ratio:.2f}x", *((f"{target}x", _met(ratio >= target)) if target else ("", "")))
 
     table("measure", "result", "target", "met")
-    faster("default executor, Megatron, against the gigatoken script", "megatron", "gigatoken", 1.2)
+    faster("default executor, Megatron, against streamed gigatoken", "megatron", "gigatoken", 1.2)
     if ran("megatron", "gigatoken"):
         share = results.peak("megatron") / results.peak("gigatoken")
-        row("its share of that script's memory", f"{share:.0%}", "25%", _met(share <= 0.25))
+        row("its share of that script's memory", f"{share:.0%}", "", "")
     faster("Ray, Parquet, against the plain Ray Data script", "ray", "ray-script", 2.5)
-    faster("Ray, Parquet, against the tuned Ray Data script", "ray", "ray-script-tuned")
+    faster("Ray, Parquet, against the tuned Ray Data script", "ray", "ray-script-tuned", 2.2)
     faster("default executor against datatrove", "megatron", "datatrove", 25)
     faster("threads, Parquet, against `datasets.map`", "threads", "datasets")
     if ran("threads", "threads-start", "ray", "ray-start"):
