@@ -99,7 +99,7 @@ def test_any_bytes_stay_in_bounds_and_come_back(checked_loops, name, prefix):
     cache = word_cache.WordCache(library, rule_of(name), Vocabulary(BYTES), [], checked_loops)
     for _ in range(300):
         column = column_of(random_texts(seeded))
-        encoded, (ids, offsets) = cache.encode(column), library(column)
+        (encoded, _), (ids, offsets) = cache.encode(column), library(column)
         assert (encoded.ids.tolist(), encoded.offsets.tolist()) == (ids.tolist(), offsets.tolist())
         assert UNPROVEN not in encoded.proofs
 
@@ -169,7 +169,7 @@ def test_ids_are_proven_for_their_own_text_and_for_no_other(loops):
         cache = word_cache.WordCache(
             lambda column: flatten([np.array([0])] * len(column)), rule, Vocabulary({0: piece}), [], loops
         )
-        proofs = [cache.encode(column_of([text])).proofs[0] for text in (piece, *others, piece)]
+        proofs = [cache.encode(column_of([text]))[0].proofs[0] for text in (piece, *others, piece)]
         assert proofs == [SPELLS_TEXT, *[UNPROVEN] * len(others), SPELLS_TEXT]
 
 
@@ -183,4 +183,4 @@ def test_words_that_differ_in_one_byte_never_share_an_entry(loops):
         for at in range(size)
     ]
     for _ in range(2):
-        assert cache.encode(column_of(words)).ids.tolist() == list(b"".join(words))
+        assert cache.encode(column_of(words))[0].ids.tolist() == list(b"".join(words))

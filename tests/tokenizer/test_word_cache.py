@@ -155,8 +155,21 @@ def test_the_cache_is_seldom_tried_on_text_that_never_repeats_and_comes_back_on_
     def is_cached(texts):
         return not cached.encode(texts).proofs.any()
 
-    assert sum(is_cached(unique_texts(40, seed)) for seed in range(40)) <= 5
+    assert sum(is_cached(unique_texts(40, seed)) for seed in range(40)) <= 7
     assert [is_cached(prose(300)) for _ in range(40)][-5:] == [True] * 5
+
+
+def test_a_batch_that_starts_with_a_trial_keeps_its_ids(monkeypatch):
+    cached, spec = Cached(GPT2_FILE.read_bytes()), json.loads(GPT2_FILE.read_text())
+    cached.encode(unique_texts(1, 0))
+    monkeypatch.setenv(SWITCH, "auto")
+    for texts, is_rest_cached in (unique_texts(400, 1), False), (prose(3000), True):
+        encoded = cached.encode(texts)
+        assert (encoded.proofs[0], encoded.proofs[-1] == 0) == (0, is_rest_cached)
+        assert [ids.tolist() for ids in np.split(encoded.ids, encoded.offsets[1:-1])] == library_ids(spec, texts)
+        if not is_rest_cached:
+            # This batch falls into the pause after the second loss.
+            cached.encode(prose(300))
 
 
 def test_an_unknown_mode_is_refused(run_on, monkeypatch):

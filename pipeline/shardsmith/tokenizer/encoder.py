@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.core.batch import Batch, Flags, Ids, Offsets, flatten
+from shardsmith.core.batch import Batch, Flags, Ids, flatten
 from shardsmith.core.columns import ROUNDTRIP_PROOF
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
@@ -19,8 +19,9 @@ from shardsmith.core.tokenizer_files import SETTINGS_FILE
 from shardsmith.tokenizer.backend import Backend, Files
 from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.files.ranks import Definition
-from shardsmith.tokenizer.kernels.compiled.layout import UNPROVEN, Bytes
+from shardsmith.tokenizer.kernels.compiled.layout import UNPROVEN
 from shardsmith.tokenizer.kernels.selection import Kernel
+from shardsmith.tokenizer.kernels.word_cache import Encoded, concatenate
 from shardsmith.tokenizer.pattern_search import MultiPatternSearch
 from shardsmith.tokenizer.tokenizers_backend import TokenizersBackend
 from shardsmith.tokenizer.vocabulary import Vocabulary
@@ -171,16 +172,14 @@ class Encoder:
         batch = batch.with_column("spells_special", spelled).with_column(ROUNDTRIP_PROOF, proofs)
         return ledger.drop(batch, "encode_failed", failures)
 
-    def _encode_or_bisect(self, texts: pa.Array, first: int, failures: dict[int, str]) -> tuple[Ids, Offsets, Bytes]:
+    def _encode_or_bisect(self, texts: pa.Array, first: int, failures: dict[int, str]) -> Encoded:
         """If the library fails on the texts, encode each half, so that only the row that causes it is lost."""
         try:
-            return self._kernel.encode(texts, lambda: self.vocabulary)[:3]
+            return self._kernel.encode(texts, lambda: self.vocabulary)
         except LibraryError as error:
             if len(texts) <= 1:
                 failures[first] = str(error)
-                return *flatten([np.empty(0, np.int32)]), np.full(1, UNPROVEN, np.uint8)
+                return Encoded(*flatten([np.empty(0, np.int32)]), np.full(1, UNPROVEN, np.uint8))
         half = len(texts) // 2
-        ids, offsets, proofs = self._encode_or_bisect(texts[:half], first, failures)
-        more_ids, more_offsets, more_proofs = self._encode_or_bisect(texts[half:], first + half, failures)
-        offsets = np.concatenate([offsets, more_offsets[1:] + len(ids)])
-        return np.concatenate([ids, more_ids]), offsets, np.concatenate([proofs, more_proofs])
+        first_half = self._encode_or_bisect(texts[:half], first, failures)
+        return concatenate(first_half, self._encode_or_bisect(texts[half:], first + half, failures))

@@ -101,7 +101,7 @@ def _tokenizers(
     data: bytes, allowed: list[str], claims: special.Declarations, notes: list[str]
 ) -> tuple[Backend, Files]:
     data = make_repeatable(data.removeprefix(codecs.BOM_UTF8))
-    backend = TokenizersBackend(data, allowed)
+    backend = TokenizersBackend(data, allowed, needs_vocabulary=True)
     claims.before, claims.after = backend.added_around()
     claims.by_name["tokenizer.json"] = backend.roles()
     notes += renumberings(backend)

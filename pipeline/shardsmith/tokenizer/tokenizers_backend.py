@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -55,22 +56,28 @@ def _sentencepiece_decoder(decoder: dict[str, Any], model: ModelSettings) -> boo
 class TokenizersBackend:
     """Runs a `tokenizer.json` with the `tokenizers` library. `Backend` describes its methods."""
 
-    def __init__(self, json: bytes, allowed: Sequence[str]) -> None:
-        tokenizer = library.parse(json)
-        # The library's own spelling of the file, which is the same however the file was laid out.
-        self._spec = sections_of(tokenizer.to_str())
-        vocab = parsed(sections_of(self._spec["model"]), "vocab") or {}
-        self._model = msgspec.json.decode(self._spec["model"], type=ModelSettings)
-        strips = _sentencepiece_decoder(parsed(self._spec, "decoder") or {}, self._model)
-        self._space = b" " if strips is None else "▁".encode()
+    def __init__(self, json: bytes, allowed: Sequence[str], *, needs_vocabulary: bool = False) -> None:
+        # The library takes half a second to parse and compile a large tokenizer, and holds no GIL meanwhile.
+        with ThreadPoolExecutor(1) as pool:
+            parsing = pool.submit(library.parse, json)
+            compiling = None if allowed else pool.submit(lambda: library.compile_parsed(parsing.result()))
+            # Arrow imports pandas, if that is installed, when it first converts a list.
+            pa.array([0])
+            # The library's own spelling of the file, which is the same however the file was laid out.
+            self._spec = sections_of(parsing.result().to_str())
+            vocab = parsed(sections_of(self._spec["model"]), "vocab") or {}
+            self._model = msgspec.json.decode(self._spec["model"], type=ModelSettings)
+            strips = _sentencepiece_decoder(parsed(self._spec, "decoder") or {}, self._model)
+            self._space = b" " if strips is None else "▁".encode()
+            has_spare_time = compiling and not compiling.done() and isinstance(vocab, dict)
+            self._pieces = self._pieces_of(vocab) if needs_vocabulary and has_spare_time else None
         self.kind = ("byte-level " if self._model.byte_level else "") + self._model.type
         self._added: list[dict[str, Any]] = parsed(self._spec, "added_tokens") or []
         special = [token["content"] for token in self._added if token["special"]]
         # An added token that is not special is matched in text, which is just what is asked.
         for token in self._added:
             token["special"] &= token["content"] not in allowed
-        as_run = self._spec | {"added_tokens": self._added}
-        self._compiled = library.compile_spec(as_run) if allowed else library.compile_parsed(tokenizer)
+        self._compiled = compiling.result() if compiling else self._edited(added_tokens=self._added)
         self._model_ids: dict[str, int] = vocab if isinstance(vocab, dict) else self._compiled.get_vocab(False)
         self._without: dict[frozenset[int], library.Compiled] = {}
         self.special = {token: id for token in special if (id := self.token_to_id(token)) is not None}
@@ -155,7 +162,7 @@ class TokenizersBackend:
         return {token: pair for token, pair in ids.items() if pair[0] != pair[1]}
 
     def build_vocabulary(self) -> Vocabulary:
-        pieces = {id: self._piece(token) for token, id in self._model_ids.items()}
+        pieces, self._pieces = self._pieces or self._pieces_of(self._model_ids), None
         for id, token in self._compiled.added_tokens.items():
             # The byte-level decoder prefers the model's reading of an id that has both.
             if not (self._model.byte_level and id in pieces):
@@ -163,6 +170,9 @@ class TokenizersBackend:
         if self.unknown_id is not None:
             pieces[self.unknown_id] = UNKNOWN
         return Vocabulary(pieces)
+
+    def _pieces_of(self, ids: dict[str, int]) -> dict[int, bytes]:
+        return {id: self._piece(token) for token, id in ids.items()}
 
     def _piece(self, token: str) -> bytes:
         model = self._model

@@ -24,6 +24,7 @@ from shardsmith.tokenizer.kernels.compiled.layout import (
     MISSES_BEFORE,
     PADDING,
     PROOF,
+    RECENT_BITS,
     SIZE,
     SPAN_FIELDS,
     UNPROVEN,
@@ -35,7 +36,7 @@ from shardsmith.tokenizer.kernels.compiled.layout import (
 from shardsmith.tokenizer.kernels.cut_rule import CutRule
 from shardsmith.tokenizer.kernels.native import SWITCH, Loops
 from shardsmith.tokenizer.kernels.symbols import first_symbols
-from shardsmith.tokenizer.kernels.word_table import WordTable
+from shardsmith.tokenizer.kernels.word_table import WordTable, allocate_entries
 from shardsmith.tokenizer.vocabulary import Vocabulary
 
 Library = Callable[[pa.Array], tuple[Ids, Offsets]]
@@ -50,21 +51,28 @@ _KEPT_BYTES = 8 << 20
 
 
 class Encoded(NamedTuple):
+    """The ids of some texts, with what has been proven of them."""
+
     ids: Ids
     offsets: Offsets
     proofs: Bytes
     """For each text: `SPELLS_TEXT`, `SPELLS_SPACE_AND_TEXT` or `UNPROVEN`."""
-    library_bytes: int
-    """How much text the library had to encode."""
+
+
+def concatenate(first: Encoded, second: Encoded) -> Encoded:
+    offsets = np.concatenate([first.offsets, second.offsets[1:] + len(first.ids)])
+    return Encoded(np.concatenate([first.ids, second.ids]), offsets, np.concatenate([first.proofs, second.proofs]))
 
 
 class _Buffers:
     """What `look_up` writes to, for a batch whose bytes and documents add up to `size`."""
 
     def __init__(self, size: int) -> None:
-        self.symbols, self.flags = np.empty((2, WINDOW + PADDING), np.uint8)
-        self.cuts = np.empty(WINDOW + PADDING, np.uint16)
-        self.keys = np.empty(3 * (WINDOW + PADDING), np.int64)
+        self.symbols, self.flags, self.marks = np.empty((3, WINDOW + PADDING), np.uint8)
+        self.cuts, self.pending = np.empty((2, WINDOW + PADDING), np.uint16)
+        self.keys, self.values = np.empty((2, 2 * (WINDOW + PADDING)), np.int64)
+        self.recent = allocate_entries(1 << RECENT_BITS)
+        self.recent.fill(0)
         self.ids = np.empty(size + PADDING, np.int32)
         self.misses = np.empty((size, WORD_FIELDS), np.int32)
 
@@ -84,15 +92,19 @@ class WordCache:
         self._table = WordTable(loops)
         self._local = threading.local()
 
-    def encode(self, texts: pa.Array) -> Encoded:
-        """Encode a column of large strings that has no nulls, and at most `MOST_BYTES` bytes."""
+    def encode(self, texts: pa.Array) -> tuple[Encoded, int]:
+        """Encode a column of large strings that has no nulls, and at most `MOST_BYTES` bytes.
+
+        Also return how many bytes the library had to encode.
+        """
         data, bounds = raw_bytes(texts)
         rule, own = self._rule, self._buffers(len(data) + len(texts))
         spans = np.empty((len(texts) + len(data) // WINDOW + 1, SPAN_FIELDS), np.int32)
         first_spans, proofs = np.empty(len(bounds), np.int64), np.zeros(len(texts), np.uint8)
         span_count = self._loops["look_up"](
             *(data, bounds, len(texts), rule.classes, rule.pairs, rule.adds_space, *self._table.arrays),
-            *(own.symbols, own.flags, own.cuts, own.keys, own.ids, own.misses, spans, first_spans, proofs),
+            *(own.symbols, own.flags, own.marks, own.cuts, own.pending, own.keys, own.values, own.recent),
+            *(own.ids, own.misses, spans, first_spans, proofs),
         )
         spans = spans[: span_count + 1]
         misses = own.misses[: spans[-1, MISSES_BEFORE]]
@@ -106,12 +118,12 @@ class WordCache:
         self._check_sample(data, ids, spans, first_spans, is_unproven)
         offsets = spans[first_spans, IDS_BEFORE].astype(np.int64)
         if not is_unproven.any():
-            return Encoded(ids, offsets, proofs, library_bytes)
+            return Encoded(ids, offsets, proofs), library_bytes
         unproven = texts.filter(is_unproven)
         rows = pc.replace_with_mask(as_binary(ids, offsets), is_unproven, as_binary(*self._library(unproven)))
         id_bytes, byte_offsets = raw_bytes(rows)
         library_bytes += len(raw_bytes(unproven)[0])
-        return Encoded(id_bytes.view(np.int32), byte_offsets // 4, np.minimum(proofs, UNPROVEN), library_bytes)
+        return Encoded(id_bytes.view(np.int32), byte_offsets // 4, np.minimum(proofs, UNPROVEN)), library_bytes
 
     def _buffers(self, size: int) -> _Buffers:
         if size > _KEPT_BYTES:

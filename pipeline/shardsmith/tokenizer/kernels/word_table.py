@@ -9,18 +9,25 @@ from shardsmith.core.batch import Ids
 from shardsmith.tokenizer.kernels.compiled.layout import ENTRY_FIELDS, Bytes, Ints, Longs
 from shardsmith.tokenizer.kernels.native import Loops
 
-# The table takes 128 MB, and the stores for long words and their ids grow to 32 MB and 64 MB.
+# The index takes 16 MB. The entries grow to 96 MB, the bytes of long words to 32 MB, and their ids to 64 MB.
 _SLOTS = 1 << 22
-_MOST_LOAD = 0.625
+_MOST_LOAD = 0.75
 _BYTES_PER_SLOT, _IDS_PER_SLOT = 8, 4
 _CACHE_LINE = 64
+
+
+def allocate_entries(count: int) -> Longs:
+    """Return uninitialized memory in which no entry lies across two cache lines."""
+    memory = np.empty(count * ENTRY_FIELDS + _CACHE_LINE, np.int64)
+    return memory[-memory.ctypes.data % _CACHE_LINE // memory.itemsize :][: count * ENTRY_FIELDS]
 
 
 class Arrays(NamedTuple):
     """A table as the compiled loops take it. `compiled.table` describes the entries."""
 
-    table: Longs
+    hash_index: Ints
     slots: int
+    entries: Longs
     long_words: Bytes
     long_ids: Ints
 
@@ -34,12 +41,10 @@ class WordTable:
         self._replace()
 
     def _replace(self) -> None:
-        memory = np.zeros(_SLOTS * ENTRY_FIELDS + _CACHE_LINE, np.int64)
-        # No entry may lie across two cache lines.
-        table = memory[-memory.ctypes.data % _CACHE_LINE // memory.itemsize :][: _SLOTS * ENTRY_FIELDS]
+        capacity = int(_SLOTS * _MOST_LOAD)
         long_words, long_ids = np.empty(_SLOTS * _BYTES_PER_SLOT, np.uint8), np.empty(_SLOTS * _IDS_PER_SLOT, np.int32)
-        self._room = np.array([int(_SLOTS * _MOST_LOAD), len(long_words), len(long_ids)], np.int64)
-        self.arrays = Arrays(table, _SLOTS, long_words, long_ids)
+        self._room = np.array([capacity, len(long_words), len(long_ids)], np.int64)
+        self.arrays = Arrays(np.zeros(_SLOTS, np.int32), _SLOTS, allocate_entries(capacity), long_words, long_ids)
 
     def add(self, data: Bytes, words: Ints, answers: Ints, ids: Ids) -> None:
         """Store words of `data`. If they do not all fit, start anew: common words are soon learned again."""

@@ -11,7 +11,7 @@ Ints: TypeAlias = NDArray[np.int32]
 Longs: TypeAlias = NDArray[np.int64]
 
 WINDOW = 1024
-"""The number of bytes that are scanned at a time. The table entries of a window's words fit in the L1 cache."""
+"""The number of bytes that are scanned at a time. All that is kept of a window fits in the L1 cache."""
 PADDING = 16
 """The spare items at the end of an array that is read or written 16 bytes at a time."""
 
@@ -49,6 +49,8 @@ SPAN_FIELDS = 3
 
 ENTRY_FIELDS = 4
 """The number of 64-bit values in an entry of the table."""
+RECENT_BITS = 14
+"""Each thread keeps copies of the 2**14 entries that it has used last. Unlike the table, they fit in the L2 cache."""
 LONGEST_WORD = 256
 """A word of more bytes is unlikely to come again, and is not stored."""
 

@@ -1,16 +1,21 @@
 """The two passes over a batch: write the ids of the words that the table has, then add the ids of the others."""
 
+import numpy as np
+
 from shardsmith.tokenizer.kernels.compiled.layout import (
     ANSWER_FIELDS,
     BYTES_BEFORE,
     DOCUMENT,
+    ENTRY_FIELDS,
     IDS_BEFORE,
     IDS_COUNT,
     IDS_START,
     IS_FIRST,
     MISSES_BEFORE,
+    PADDING,
     POSITION,
     PROOF,
+    RECENT_BITS,
     SIZE,
     SPAN_FIELDS,
     START,
@@ -21,30 +26,62 @@ from shardsmith.tokenizer.kernels.compiled.layout import (
     Longs,
     Shorts,
 )
-from shardsmith.tokenizer.kernels.compiled.primitives import copy, inlined, prefetch
-from shardsmith.tokenizer.kernels.compiled.scanning import find_cuts
+from shardsmith.tokenizer.kernels.compiled.primitives import copy, inlined, load64, prefetch
+from shardsmith.tokenizer.kernels.compiled.scanning import list_marked, mark_cuts
 from shardsmith.tokenizer.kernels.compiled.table import (
+    HEAD,
+    LAST_VALUE,
+    TAIL,
+    VALUE,
     find_entry,
-    first_entry,
-    is_inline_hit,
+    find_slot,
+    key_of,
+    mix,
     short_key,
-    write_ids,
     write_inline_ids,
+    write_long_ids,
 )
+
+# No entry has this as its last value.
+_MISSING = -1
 
 
 @inlined
-def _prefetch_words(
-    data: Bytes, start: int, window: int, cuts: Shorts, count: int, table: Longs, slots: int, keys: Longs
-) -> None:
-    """Compute each word's key and start to load its entry, so that the waits for memory overlap."""
+def _recent_entry(head: int, tail: int) -> int:
+    mixed = np.uint64(head ^ tail) * np.uint64(0x9E3779B97F4A7C15)
+    return int(np.int64(mixed >> np.uint64(64 - RECENT_BITS))) * ENTRY_FIELDS
+
+
+@inlined
+def _read_recent(text: Bytes, start: int, cuts: Shorts, count: int, recent: Longs, values: Longs, marks: Bytes) -> None:
+    """Copy each word's two values from `recent`, and mark the words whose entry is not there.
+
+    `text` holds the window after `PADDING` other bytes. The first word begins at `start`, which may be before it.
+    """
     for word in range(count):
-        stop = window + cuts[word]
-        head, tail = short_key(data, stop, stop - start)
-        entry = first_entry(head, tail, slots)
-        prefetch(table, entry)
-        keys[3 * word], keys[3 * word + 1], keys[3 * word + 2] = entry, head, tail
+        stop = int(np.int64(cuts[word]))
+        head, tail = short_key(load64(text, stop), load64(text, stop + 8), stop - start)
+        entry = _recent_entry(head, tail)
+        marks[word] = (recent[entry + HEAD] ^ head | recent[entry + TAIL] ^ tail) != 0
+        copy(values, 2 * word, recent, entry + VALUE, 2)
         start = stop
+
+
+@inlined
+def _write_inline_words(values: Longs, word: int, ids: Ints, id_count: int) -> tuple[int, int]:
+    """Write the ids of words up to the first whose values are no ids. Return that word, and the new count of ids."""
+    while values[2 * word + 1] >= 0:
+        id_count += write_inline_ids(values[2 * word], values[2 * word + 1], ids, id_count)
+        word += 1
+    return word, id_count
+
+
+@inlined
+def _bounds_of(word: int, start: int, window: int, cuts: Shorts) -> tuple[int, int]:
+    """Return where a word of this window starts, and its size."""
+    if word:
+        start = window + cuts[word - 1]
+    return start, window + cuts[word] - start
 
 
 @inlined
@@ -61,14 +98,19 @@ def look_up(
     classes: Bytes,
     pairs: Bytes,
     adds_space: int,
-    table: Longs,
+    index: Ints,
     slots: int,
+    entries: Longs,
     long_words: Bytes,
     long_ids: Ints,
     symbols: Bytes,
     flags: Bytes,
+    marks: Bytes,
     cuts: Shorts,
+    pending: Shorts,
     keys: Longs,
+    values: Longs,
+    recent: Longs,
     ids: Ints,
     misses: Ints,
     spans: Ints,
@@ -79,7 +121,8 @@ def look_up(
 
     Return the number of spans. One more record follows them, which has the totals. The caller provides:
 
-    - `WINDOW + PADDING` items in `symbols`, `flags` and `cuts`, and three times as many in `keys`.
+    - `WINDOW + PADDING` items in each array from `symbols` to `pending`, and twice as many in `keys` and `values`.
+    - `2**RECENT_BITS` entries in `recent`, which are zeros or are left from an earlier call with this tokenizer.
     - An id for each byte and each document, and `PADDING` more. A record in `misses` for each byte.
     - A record in `spans` for each document and each `WINDOW` of bytes, and one more.
     - An item in `first_spans` for each bound, and a zero in `proofs` for each document.
@@ -96,36 +139,57 @@ def look_up(
                 span_count += 1
                 next_span = start + WINDOW
             size = min(WINDOW, end - window)
-            count = find_cuts(data, window, size, classes, pairs, symbols, flags, cuts)
+            mark_cuts(data, window, size, classes, pairs, symbols, flags, marks)
+            count = list_marked(marks, size, cuts)
             if window + size == end:
                 cuts[count] = size
                 count += 1
             if count == 0:
                 window += size
                 continue
-            _prefetch_words(data, start, window, cuts, count, table, slots, keys)
-            if adds_space and start == begin:
-                # A first word has another key, so the search below must not find this one.
-                keys[1] = -1
-            for word in range(count):
-                entry = keys[3 * word]
-                if is_inline_hit(table, entry, keys[3 * word + 1], keys[3 * word + 2]):
-                    id_count += write_inline_ids(table, entry, ids, id_count)
+            copy(symbols, PADDING, data, window, size)
+            _read_recent(symbols, start - window, cuts, count, recent, values, marks)
+            starts_text = adds_space and start == begin
+            if starts_text:
+                # A first word has another key than the one that was just tried.
+                marks[0] = 1
+            pending_count = list_marked(marks, count, pending)
+
+            # Each loop requests the memory that the next one reads, so that the waits overlap.
+            for item in range(pending_count):
+                word_start, word_size = _bounds_of(pending[item], start, window, cuts)
+                head, tail = key_of(data, word_start, word_size, starts_text and pending[item] == 0)
+                keys[2 * item], keys[2 * item + 1] = head, tail
+                prefetch(index, mix(head, tail) & slots - 1)
+            for item in range(pending_count):
+                entry = find_slot(index, slots, mix(keys[2 * item], keys[2 * item + 1]), 0)[1]
+                prefetch(entries, max(entry, 0))
+            for item in range(pending_count):
+                word, head, tail = pending[item], keys[2 * item], keys[2 * item + 1]
+                word_start, word_size = _bounds_of(word, start, window, cuts)
+                entry = find_entry(index, slots, entries, long_words, head, tail, data, word_start, word_size)[1]
+                if entry < 0:
+                    values[2 * word + 1] = _MISSING
                     continue
-                word_start = window + cuts[word - 1] if word else start
-                word_size = window + cuts[word] - word_start
-                is_first = adds_space and word_start == begin
-                entry = find_entry(table, slots, long_words, data, word_start, word_size, is_first)
-                if entry >= 0:
-                    written, proof = write_ids(table, long_ids, entry, ids, id_count)
+                copy(values, 2 * word, entries, entry + VALUE, 2)
+                if entries[entry + LAST_VALUE] >= 0:
+                    copy(recent, _recent_entry(head, tail), entries, entry, ENTRY_FIELDS)
+
+            values[2 * count + 1] = _MISSING
+            word, id_count = _write_inline_words(values, 0, ids, id_count)
+            while word < count:
+                value, last_value = values[2 * word], values[2 * word + 1]
+                if last_value != _MISSING:
+                    written, proof = write_long_ids(value, last_value, long_ids, ids, id_count)
                     id_count += written
                     proofs[document] |= proof
                 else:
                     record = miss_count * WORD_FIELDS
-                    misses[record + START], misses[record + SIZE] = word_start, word_size
-                    misses[record + IS_FIRST] = is_first
+                    misses[record + START], misses[record + SIZE] = _bounds_of(word, start, window, cuts)
+                    misses[record + IS_FIRST] = starts_text and word == 0
                     misses[record + DOCUMENT], misses[record + POSITION] = document, id_count
                     miss_count += 1
+                word, id_count = _write_inline_words(values, word + 1, ids, id_count)
             start = window = window + cuts[count - 1]
     first_spans[documents] = span_count
     _start_span(spans, span_count, bounds[documents], id_count, miss_count)

@@ -48,9 +48,9 @@ def _reader(value_type: Any, generate: Callable[[Any, Any], Any]) -> Callable[[A
     return cast(Callable[[Any, int], int], intrinsic(read))
 
 
-def _writer(generate: Callable[[Any, Any, Any], Any]) -> Callable[[Any, int, int], None]:
+def _writer(value_type: Any, generate: Callable[[Any, Any, Any], Any]) -> Callable[[Any, int, int], None]:
     def write(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
-        return types.none(array, types.int64, types.int64), _lower_access(_I64, generate)
+        return types.none(array, types.int64, types.int64), _lower_access(value_type, generate)
 
     return cast(Callable[[Any, int, int], None], intrinsic(write))
 
@@ -60,7 +60,7 @@ def _generate_store(builder: Any, address: Any, value: Any) -> None:
 
 
 def _generate_release(builder: Any, address: Any, value: Any) -> None:
-    builder.store_atomic(value, address, "release", 8)
+    builder.store_atomic(builder.trunc(value, _I32), address, "release", 4)
 
 
 def _generate_prefetch(builder: Any, address: Any) -> Any:
@@ -83,12 +83,12 @@ def _copy(typing_context: Any, target: Any, at: Any, source: Any, start: Any, co
 
 load16 = _reader(_I16, lambda builder, address: builder.zext(builder.load(address, align=1), _I64))
 load64 = _reader(_I64, lambda builder, address: builder.load(address, align=1))
-store64 = _writer(_generate_store)
+store64 = _writer(_I64, _generate_store)
 """These three read or write 2 or 8 bytes from `array[index]` on, which need not be aligned."""
-load_acquire = _reader(_I64, lambda builder, address: builder.load_atomic(address, "acquire", 8))
-store_release = _writer(_generate_release)
-"""A thread that reads this value with `load_acquire` also sees all that was written before the value."""
-prefetch = _reader(_I64, _generate_prefetch)
+load_acquire = _reader(_I32, lambda builder, address: builder.zext(builder.load_atomic(address, "acquire", 4), _I64))
+store_release = _writer(_I32, _generate_release)
+"""A thread that reads these 4 bytes with `load_acquire` also sees all that was written before them."""
+prefetch = _reader(_I32, _generate_prefetch)
 """Start to load `array[index]` into the processor's cache."""
 copy: Callable[[Any, int, Any, int, int], None] = intrinsic(_copy)
 """`copy(target, at, source, start, count)` copies items between two arrays of the same type."""

@@ -48,28 +48,35 @@ def _write_symbols(data: Bytes, start: int, size: int, classes: Bytes, symbols: 
 
 
 @inlined
-def find_cuts(
-    data: Bytes, start: int, size: int, classes: Bytes, pairs: Bytes, symbols: Bytes, flags: Bytes, cuts: Shorts
-) -> int:
-    """Write the cuts inside `data[start : start + size]` to `cuts`, counted from `start`. Return their number.
+def mark_cuts(
+    data: Bytes, start: int, size: int, classes: Bytes, pairs: Bytes, symbols: Bytes, flags: Bytes, marks: Bytes
+) -> None:
+    """Set `marks[at]` to 1 if there is a cut before `data[start + at]`, and to 0 if not.
 
     A cut that depends on text outside the window is left out. The last three arrays hold `size + PADDING` items.
     """
     _write_symbols(data, start, size, classes, symbols)
-    # `flags[at]` is what the rule says of the gap before byte `at`.
-    flags[0] = 0
+    flags[0] = flags[size] = marks[0] = 0
     for at in range(1, size):
         flags[at] = pairs[load16(symbols, at - 1)]
-    store64(flags, size, 0)
+    for at in range(1, size):
+        # Each shift moves one of the flags in `layout` to the lowest bit.
+        if_next, if_previous = flags[at] >> 1 & flags[at + 1] >> 3, flags[at] >> 2 & flags[at - 1] >> 4
+        marks[at] = (flags[at] | if_next | if_previous) & 1
+
+
+@inlined
+def list_marked(marks: Bytes, size: int, places: Shorts) -> int:
+    """Write the places of the ones in `marks[:size]` to `places`, and return their number. This spoils `marks`."""
+    store64(marks, size, 0)
+    groups = (size + 7) // 8
+    for group in range(groups):
+        marks[group] = np.uint64(load64(marks, 8 * group)) * np.uint64(_GATHER_BITS) >> np.uint64(56)
     count = 0
-    for at in range(1, size, 8):
-        # Each shift moves one of the flags in `layout` to the low bit of its byte.
-        here = load64(flags, at)
-        if_next = here >> 1 & load64(flags, at + 1) >> 3
-        if_previous = here >> 2 & load64(flags, at - 1) >> 4
-        found = np.uint64((here | if_next | if_previous) & _LOW_BITS)
-        bits = np.int64(found * np.uint64(_GATHER_BITS) >> np.uint64(56))
-        store64(cuts, count, _SET_BITS[2 * bits] + at * _EACH_SHORT)
-        store64(cuts, count + 4, _SET_BITS[2 * bits + 1] + at * _EACH_SHORT)
-        count += _BIT_COUNTS[bits]
+    for group in range(groups):
+        bits, offsets = np.int64(marks[group]), 8 * group * _EACH_SHORT
+        low, high, found = _SET_BITS[2 * bits], _SET_BITS[2 * bits + 1], _BIT_COUNTS[bits]
+        store64(places, count, low + offsets)
+        store64(places, count + 4, high + offsets)
+        count += found
     return count

@@ -1,6 +1,8 @@
 """The hash table from words to their ids. Any number of threads may read it while one thread adds to it.
 
-An entry has four values, and never changes once its `head` is set:
+Entries lie in `entries` in the order in which they were added, so a table uses only as much memory as its words need.
+A slot of `index` holds the number of an entry, and some bits of that entry's hash. An entry has four values, which
+never change once a slot refers to them:
 
 - `head` and `tail` are the key. A word of up to 15 bytes is its own key: `tail` holds its last 8 bytes, and `head`
   holds the others and the size. A longer word has a hash as its `tail`, and its bytes are in `long_words`.
@@ -29,14 +31,23 @@ from shardsmith.tokenizer.kernels.compiled.layout import (
     Ints,
     Longs,
 )
-from shardsmith.tokenizer.kernels.compiled.primitives import copy, inlined, load64, load_acquire, store64, store_release
+from shardsmith.tokenizer.kernels.compiled.primitives import (
+    copy,
+    inlined,
+    load64,
+    load_acquire,
+    store64,
+    store_release,
+)
 
 SHORT_WORD = 15
 # This bounds the time that words with the same hash can cost. A word that finds no place is not stored.
 MOST_PROBES = 64
-_HEAD, _TAIL, _VALUE, _LAST_VALUE = range(ENTRY_FIELDS)
+HEAD, TAIL, VALUE, LAST_VALUE = range(ENTRY_FIELDS)
 _IS_LONG, _IS_FIRST = 32, 64
 _INLINE_IDS = 4
+_NUMBER_BITS = 22
+_NUMBER_MASK = (1 << _NUMBER_BITS) - 1
 _LOW_32, _LOW_56, _SIGN = (1 << 32) - 1, (1 << 56) - 1, -1 << 63
 # For each size, the bytes that belong to the word among the 16 that end with it.
 _TAIL_MASKS = np.array([-1 << 8 * (8 - min(size, 8)) if size else 0 for size in range(17)], np.int64)
@@ -53,26 +64,24 @@ def mix(head: int, tail: int) -> int:
 
 @inlined
 def _load_before(data: Bytes, stop: int) -> int:
+    if stop >= 8:
+        return load64(data, stop - 8)
     value = 0
-    for at in range(max(stop - 8, 0), stop):
+    for at in range(stop):
         value |= int(np.int64(data[at])) << 8 * (at - stop + 8)
     return value
 
 
 @inlined
-def short_key(data: Bytes, stop: int, size: int) -> tuple[int, int]:
-    """Return the key of the word that ends at `stop`. For a long word, the result matches no entry."""
+def short_key(head: int, tail: int, size: int) -> tuple[int, int]:
+    """Make a word's key from the 16 bytes that end with the word. For a long word, the result matches no entry."""
     size = min(size, SHORT_WORD + 1)
-    if stop >= 16:
-        head, tail = load64(data, stop - 16), load64(data, stop - 8)
-    else:
-        head, tail = _load_before(data, stop - 8), _load_before(data, stop)
     return head & _HEAD_MASKS[np.uint64(size)] | size, tail & _TAIL_MASKS[np.uint64(size)]
 
 
 @inlined
 def key_of(data: Bytes, start: int, size: int, is_first: int) -> tuple[int, int]:
-    head, tail = short_key(data, start + size, size)
+    head, tail = short_key(_load_before(data, start + size - 8), _load_before(data, start + size), size)
     if size > SHORT_WORD:
         head = size << 8 | _IS_LONG
         for at in range(start, start + min(size, LONGEST_WORD) - 8, 8):
@@ -82,83 +91,70 @@ def key_of(data: Bytes, start: int, size: int, is_first: int) -> tuple[int, int]
 
 @inlined
 def same_bytes(first: Bytes, first_start: int, second: Bytes, second_start: int, size: int) -> bool:
-    different = 0
-    if size < 8:
-        for at in range(size):
-            different |= first[first_start + at] ^ second[second_start + at]
-    else:
-        for step in range(0, size, 8):
-            at = min(step, size - 8)
-            different |= load64(first, first_start + at) ^ load64(second, second_start + at)
-    return different == 0
+    while size > 8:
+        if load64(first, first_start + size - 8) != load64(second, second_start + size - 8):
+            return False
+        size -= 8
+    different = _load_before(first, first_start + size) ^ _load_before(second, second_start + size)
+    return bool(different & _TAIL_MASKS[np.uint64(size)] == 0)
 
 
 @inlined
-def first_entry(head: int, tail: int, slots: int) -> int:
-    """Return the index in the table at which the search for a key begins."""
-    return (mix(head, tail) & slots - 1) * ENTRY_FIELDS
+def _tag_of(mixed: int) -> int:
+    return mixed >> 23 << _NUMBER_BITS
 
 
 @inlined
-def find_entry(table: Longs, slots: int, long_words: Bytes, data: Bytes, start: int, size: int, is_first: int) -> int:
-    """Return the index of a word's entry, or -1."""
-    head, tail = key_of(data, start, size, is_first)
-    entry = first_entry(head, tail, slots)
-    for _ in range(MOST_PROBES):
-        stored = load_acquire(table, entry + _HEAD)
+def find_slot(index: Ints, slots: int, mixed: int, probe: int) -> tuple[int, int]:
+    """Search from the `probe`th slot of a hash on, for a slot that is free or has the same bits of the hash.
+
+    Return how many slots were passed in all, and where the slot's entry starts. That place is -1 for a free slot.
+    """
+    while probe < MOST_PROBES:
+        stored = load_acquire(index, mixed + probe & slots - 1)
         if stored == 0:
             break
-        is_same_key = stored == head and table[entry + _TAIL] == tail
+        if stored & ~_NUMBER_MASK == _tag_of(mixed):
+            return probe, ((stored & _NUMBER_MASK) - 1) * ENTRY_FIELDS
+        probe += 1
+    return probe, -1
+
+
+@inlined
+def find_entry(
+    index: Ints, slots: int, entries: Longs, long_words: Bytes, head: int, tail: int, data: Bytes, start: int, size: int
+) -> tuple[int, int]:
+    """Return the same as `find_slot`, for the slot that has this very word or is free."""
+    probe, entry = find_slot(index, slots, mix(head, tail), 0)
+    while entry >= 0:
+        is_same_key = entries[entry + HEAD] == head and entries[entry + TAIL] == tail
         if is_same_key and (
-            size <= SHORT_WORD or same_bytes(data, start, long_words, table[entry + _VALUE] >> 32, size)
+            size <= SHORT_WORD or same_bytes(data, start, long_words, entries[entry + VALUE] >> 32, size)
         ):
-            return entry
-        entry = entry + ENTRY_FIELDS & slots * ENTRY_FIELDS - 1
-    return -1
-
-
-@inlined
-def is_inline_hit(table: Longs, entry: int, head: int, tail: int) -> bool:
-    """Return whether this entry has this key, and holds its ids itself."""
-    is_same_key = load_acquire(table, entry + _HEAD) == head and table[entry + _TAIL] == tail
-    return bool(is_same_key and table[entry + _LAST_VALUE] >= 0)
-
-
-@inlined
-def write_inline_ids(table: Longs, entry: int, ids: Ints, at: int) -> int:
-    """Always write four ids, and return how many of them count."""
-    last = table[entry + _LAST_VALUE]
-    store64(ids, at, table[entry + _VALUE])
-    store64(ids, at + 2, last & _LOW_56)
-    return int(last >> 56)
-
-
-@inlined
-def write_ids(table: Longs, long_ids: Ints, entry: int, ids: Ints, at: int) -> tuple[int, int]:
-    """Write an entry's ids. Return their count and their proof."""
-    last = table[entry + _LAST_VALUE]
-    if last >= 0:
-        return write_inline_ids(table, entry, ids, at), SPELLS_TEXT
-    copy(ids, at, long_ids, table[entry + _VALUE] & _LOW_32, last & _LOW_32)
-    return last & _LOW_32, last >> 32 & 0xFF
-
-
-@inlined
-def _find_free_entry(table: Longs, slots: int, head: int, tail: int) -> int:
-    """Return -1 if there is no place, or if another thread has stored the key meanwhile."""
-    entry = first_entry(head, tail, slots)
-    for _ in range(MOST_PROBES):
-        if table[entry + _HEAD] == 0:
-            return entry
-        if table[entry + _HEAD] == head and table[entry + _TAIL] == tail:
             break
-        entry = entry + ENTRY_FIELDS & slots * ENTRY_FIELDS - 1
-    return -1
+        probe, entry = find_slot(index, slots, mix(head, tail), probe + 1)
+    return probe, entry
+
+
+@inlined
+def write_inline_ids(value: int, last_value: int, ids: Ints, at: int) -> int:
+    """Always write four ids, and return how many of them count."""
+    store64(ids, at, value)
+    store64(ids, at + 2, last_value & _LOW_56)
+    return last_value >> 56
+
+
+@inlined
+def write_long_ids(value: int, last_value: int, long_ids: Ints, ids: Ints, at: int) -> tuple[int, int]:
+    """Write the ids of an entry that does not hold them itself. Return their count and their proof."""
+    copy(ids, at, long_ids, value & _LOW_32, last_value & _LOW_32)
+    return last_value & _LOW_32, last_value >> 32 & 0xFF
 
 
 def insert(
-    table: Longs,
+    index: Ints,
     slots: int,
+    entries: Longs,
     long_words: Bytes,
     long_ids: Ints,
     room: Longs,
@@ -168,7 +164,10 @@ def insert(
     answers: Ints,
     ids: Ints,
 ) -> int:
-    """Store words with their answers. Return how many were dealt with, which is fewer once the table is full."""
+    """Store words with their answers. Return how many were dealt with, which is fewer once the table is full.
+
+    `slots` is a power of two of at most 2**22, and there are fewer entries than slots.
+    """
     for word in range(word_count):
         record, answer = word * WORD_FIELDS, word * ANSWER_FIELDS
         start, size = words[record + START], words[record + SIZE]
@@ -178,22 +177,25 @@ def insert(
         if room[FREE_ENTRIES] == 0 or room[FREE_BYTES] < size or room[FREE_IDS] < count:
             return word
         head, tail = key_of(data, start, size, words[record + IS_FIRST])
-        entry = _find_free_entry(table, slots, head, tail)
-        if entry < 0:
+        probe, entry = find_entry(index, slots, entries, long_words, head, tail, data, start, size)
+        # Another thread may have stored the word meanwhile.
+        if entry >= 0 or probe == MOST_PROBES:
             continue
         room[FREE_ENTRIES] -= 1
-        table[entry + _TAIL] = tail
+        entry = room[FREE_ENTRIES] * ENTRY_FIELDS
+        entries[entry + HEAD], entries[entry + TAIL] = head, tail
         if size <= SHORT_WORD and count <= _INLINE_IDS and proof == SPELLS_TEXT:
-            table[entry + _LAST_VALUE] = np.int64(count) << 56
+            entries[entry + VALUE], entries[entry + LAST_VALUE] = 0, np.int64(count) << 56
             for at in range(count):
-                table[entry + _VALUE + at // 2] |= np.int64(ids[first_id + at]) << 32 * (at % 2)
+                entries[entry + VALUE + at // 2] |= np.int64(ids[first_id + at]) << 32 * (at % 2)
         else:
             if size > SHORT_WORD:
                 room[FREE_BYTES] -= size
                 copy(long_words, room[FREE_BYTES], data, start, size)
             room[FREE_IDS] -= count
             copy(long_ids, room[FREE_IDS], ids, first_id, count)
-            table[entry + _VALUE] = room[FREE_BYTES] << 32 | room[FREE_IDS]
-            table[entry + _LAST_VALUE] = _SIGN | np.int64(proof) << 32 | count
-        store_release(table, entry + _HEAD, head)
+            entries[entry + VALUE] = room[FREE_BYTES] << 32 | room[FREE_IDS]
+            entries[entry + LAST_VALUE] = _SIGN | np.int64(proof) << 32 | count
+        mixed = mix(head, tail)
+        store_release(index, mixed + probe & slots - 1, _tag_of(mixed) | room[FREE_ENTRIES] + 1)
     return word_count
