@@ -1,5 +1,6 @@
 """`shardsmith.open_dataset`, against readers that use none of shardsmith's code."""
 
+import gc
 import json
 import multiprocessing
 import pickle
@@ -7,6 +8,7 @@ import random
 import shutil
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +17,7 @@ import pytest
 import shardsmith
 from shardsmith import ConfigError, DataError, open_dataset
 from shardsmith.dataset import token_dataset
+from shardsmith.storage import Location
 from tests.support import GPT2, GPT2_EOS, ROOT, documents, manifest, shard_paths, write
 from tests.support.golden import ANSWERS, TEXTS, spell
 from tests.support.packing import stored_rows
@@ -184,6 +187,23 @@ def test_s3_is_read_with_the_storage_options_in_a_forked_worker_too(s3):
     assert list(map(plain, data)) == expected
     assert plain(data[0]) == expected[0]
     assert read_in_fork(data, -1) == expected[-1]
+
+
+def test_a_forked_worker_leaves_its_parents_client_alone(large):
+    with serve(large) as web:
+        data = open_dataset(web.url)
+        assert data[0]["row"] == 0
+        client = weakref.ref(Location.of(web.url).fs)
+
+        def read_and_look():
+            data[2999]
+            gc.collect()
+            sys.exit(client() is None)
+
+        worker = multiprocessing.get_context("fork").Process(target=read_and_look)
+        worker.start()
+        worker.join(60)
+    assert worker.exitcode == 0
 
 
 def test_a_relative_path_survives_a_change_of_directory(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,12 @@ from shardsmith.core.redaction import redact_url
 from shardsmith.storage.failures import describe_cause, is_network_trouble
 from shardsmith.storage.hub import HubFileSystem, is_hub_repository
 from shardsmith.storage.metering import metered_options
+
+# A forked process, such as a DataLoader's worker, shares its parent's connections. If it dropped a client that it
+# inherited, the client's finalizer would try to close them, and print a traceback.
+_clients: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_clients_at_a_fork: dict[int, Any] = {}
+os.register_at_fork(before=lambda: _clients_at_a_fork.update(_clients))
 
 
 def open_url(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
@@ -34,6 +41,8 @@ def open_url(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         if is_network_trouble(error):
             raise StorageError(f"{attempt} Check the server, then run again.") from None
         raise ConfigError(f"{attempt} Check the URL and its options.") from None
+    if fs.async_impl:
+        _clients[id(fs)] = fs
     return fs, path.rstrip("/") or path
 
 
