@@ -45,9 +45,9 @@ def test_help_lists_the_common_options_first():
     ("options", "message"),
     [
         ({"prune": True, "keep_missing": True}, "removed (prune=True) or kept (keep_missing=True). Drop one."),
-        ({"pad_to": 8, "format": "megatron"}, "Drop pad_to, or use format='parquet'."),
-        ({"pad_to": 4, "max_length": 8}, "Lower max_length, or leave it out to split at pad_to."),
-        ({"text_column": "--prune"}, "it has no column '--prune', only 'text'. Correct text_column."),
+        ({"pad_to": 8, "format": "megatron"}, "Drop `pad_to`, or use format='parquet'."),
+        ({"pad_to": 4, "max_length": 8}, "Lower `max_length`, or leave it out to split at `pad_to`."),
+        ({"text_column": "--prune"}, "it has no column '--prune', only 'text'. Correct `text_column`."),
         ({"output": None}, "Give output=OUTPUT, or put it in the config file."),
     ],
 )

@@ -60,7 +60,7 @@ def test_the_text_column_is_found_when_there_is_no_doubt(tmp_path, out, name):
 @pytest.mark.parametrize(
     ("columns", "wanted", "message"),
     [
-        ({"Text": ["a"], "content": ["b"]}, None, "holds the text: 'Text', 'content'. Name it with text_column"),
+        ({"Text": ["a"], "content": ["b"]}, None, "holds the text: 'Text', 'content'. Name it with `text_column`"),
         ({"id": ["a"], "url": ["b"]}, None, "holds the text: 'id', 'url'"),
         ({"text": ["a"]}, "txt", "no column 'txt', only 'text'. Did you mean 'text'"),
         ({"text": [1]}, None, "holds int64, not text"),

@@ -77,7 +77,7 @@ def test_a_tokenizer_saved_in_the_newer_format_is_frozen_with_its_bos(run_on, ou
 
 def test_an_unknown_eos_is_never_assumed(run_on, out, tmp_path):
     alone = shutil.copy(GPT2 / "tokenizer.json", tmp_path / "mine.json")
-    with pytest.raises(shardsmith.ConfigError, match=r"Choose one with eos: '<\|endoftext\|>'"):
+    with pytest.raises(shardsmith.ConfigError, match=r"Choose one with `eos`: '<\|endoftext\|>'"):
         run_on(["a"], alone)
     run_on(["a"], alone, eos="<|endoftext|>")
     assert ids(out) == [[64, GPT2_EOS]]

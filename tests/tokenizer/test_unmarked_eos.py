@@ -23,7 +23,7 @@ def test_the_message_names_the_candidate_and_its_remedy_works(spelling, file, tm
     remedy = f"Choose one with --eos: '{spelling}' (named by {file}, but not marked as special)."
     with pytest.raises(shardsmith.ConfigError) as caught:
         run_on(["a"], folder)
-    assert str(caught.value).endswith(remedy.replace("--eos", "eos"))
+    assert str(caught.value).endswith(remedy.replace("--eos", "`eos`"))
     assert remedy in [finding.fix for finding in shardsmith.doctor(folder).findings]
     run_on(["a", "b"], folder, eos=spelling)
     assert ids(out) == [[0, 2], [1, 2]]

@@ -375,20 +375,20 @@ def test_a_closed_pipe_is_no_error(made):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"offset": 0, "row": 0}, "offset and row choose different things"),
-        ({"id": "a1", "random": True}, "id and random=True"),
-        ({"rejects": True, "shard": "0"}, "rejects=True and shard"),
+        ({"offset": 0, "row": 0}, "`offset` and `row` choose different things"),
+        ({"id": "a1", "random": True}, "`id` and random=True"),
+        ({"rejects": True, "shard": "0"}, "rejects=True and `shard`"),
         ({"offset": 10**9}, r"past the end of the output, which has [\d,]+ tokens\. Give an offset from 0 to"),
         ({"shard": "99"}, "no shard '99'. Give a place from 0 to"),
         ({"shard": "val"}, "no shard 'val'"),
         ({"source": "a.parqet"}, "no source 'a.parqet'. Did you mean 'a.parquet'"),
-        ({"row": 3}, "2 sources, so row needs a source"),
+        ({"row": 3}, "2 sources, so `row` needs a `source`"),
         ({"source": "a.parquet", "row": 60}, "no row 60 in 'a.parquet', which has 60 rows"),
         ({"id": "c1"}, "No document of the output has the id 'c1'"),
         ({"id": "\udcff"}, "not UTF-8|not valid"),
         ({"shard": "0", "source": "b.parquet"}, "No document of that shard is from 'deep/b.parquet'"),
         ({"reason": "emty"}, "No row was rejected as 'emty'. Did you mean 'empty'"),
-        ({"rejects": True, "row": 8}, "No reject has that row"),
+        ({"rejects": True, "row": 8}, "No reject has that `row`"),
     ],
 )
 def test_a_selector_that_conflicts_or_matches_nothing_is_refused(made, options, words):

@@ -12,7 +12,7 @@ from shardsmith.commands.keywords import build_signature, describe_keywords, res
 from shardsmith.config.groups import Config
 from shardsmith.config.options import Option, options_of
 from shardsmith.config.resolve import AnyConfig, resolve
-from shardsmith.core.errors import ShardsmithError
+from shardsmith.core.errors import ConfigError, ShardsmithError
 
 _Keywords = ParamSpec("_Keywords")
 _Result = TypeVar("_Result")
@@ -71,6 +71,8 @@ def command(
             # An unknown keyword is left to `resolve`, which suggests the nearest one.
             known = {name: value for name, value in keywords.items() if name in names}
             given = keywords | signature.bind(*arguments, **known).arguments
+            if "path" in given and "inputs" in given:
+                raise ConfigError("Unknown setting 'inputs'. Give all paths as `path`.")
             try:
                 return perform(cast(AnyConfig, entry.resolve({names.get(k, k): v for k, v in given.items()})))
             except ShardsmithError as error:

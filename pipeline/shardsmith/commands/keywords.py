@@ -56,7 +56,7 @@ def respell_flags(message: str, options: Mapping[str, Option]) -> str:
         if re.fullmatch(r"'.*'|-?\d+|[A-Z_]+", word):
             return f"{name}={word}"
         # Any other word after a flag is its value only if it cannot be part of the sentence.
-        is_value = word in (*options[name].choices, "none", "all", "train") or repr(word) in message
-        return f"{name}={word!r}" if word and is_value else name + rest
+        is_value = word in (*options[name].choices, "none", "all", "train", "text") or repr(word) in message
+        return f"{name}={word!r}" if word and is_value else f"`{name}`{rest}"
 
     return _MENTION.sub(respell, message)
