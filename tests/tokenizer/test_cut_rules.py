@@ -202,3 +202,26 @@ def test_real_tokenizers_keep_the_oracles_ids(oracle, tmp_path, case):
     long = ["".join(mixtures(hard[:12], 3000)), "x" * 5000 + " y", " " * 3000 + "a", "日本語" * 700]
     for texts in mixtures(hard, 3000 * EFFORT), documents(50, longest=400), long, [""], ["\x01"], []:
         assert differing(texts, cached.ids(texts), oracle(folder, texts)["ids"] if texts else []) == []
+
+
+def test_a_special_token_that_hides_another_is_not_cut():
+    # `a1b` hides `b2c`, which would otherwise hide `c3`.
+    added = [added_token("a1b", 0), added_token("b2c", 0), added_token("c3", 0, special=False)]
+    texts = ["a1b2c3", "b2c3", "1b2c3"]
+    assert_same_ids(revealing(["x"], SPLIT_RULES["gpt2"], added), texts)
+
+
+def test_an_added_token_does_not_hide_that_the_normalizer_changed_a_word():
+    added = [added_token(text, 0, special=False) | {"normalized": True} for text in ("ﬁ", "fi(")]
+    assert_same_ids(revealing(["x"], SPLIT_RULES["gpt2"], added, normalizer={"type": "NFKC"}), ["ﬁ(", "ﬁ"])
+
+
+@pytest.mark.parametrize("added", [[], [added_token("0", 4, special=False)]], ids=["dropped", "added"])
+def test_a_guard_that_changes_the_text_after_it_does_not_stop_the_run(added):
+    spec = metaspace("always") | {
+        "added_tokens": added,
+        "decoder": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"},
+        "model": {"type": "BPE", "vocab": {"▁": 0, "A": 1, "C": 2, "▁A": 3}, "merges": [["▁", "A"]]},
+    }
+    assert Cached(spec).ids(["CA" * 2000]) == [[0, *[2, 1] * 2000]]
+    assert Cached(spec).ids(["C" + "A" * 4000]) == [[0, 2, *[1] * 4000]]

@@ -117,10 +117,16 @@ def derive_cut_rule(spec: Sections, model: ModelSettings) -> CutRule | None:
         # A word that has no guard could be encoded only as the start of a text, where it would get a space.
         _forbid(pairs, _ANY, before == 0, _ANY_CUT)
         before, after = _find_guards(pairs)
-    far_reaching = [
-        token["content"] for token in matched if prefix == "always" or token.get("lstrip") or token.get("rstrip")
-    ]
+    far_reaching = [token["content"] for token in matched if prefix == "always" or _reaches_far(token, normalizers)]
     return CutRule(classes, np.ascontiguousarray(pairs.T), before, after, prefix != "never", far_reaching)
+
+
+def _reaches_far(token: dict[str, Any], normalizers: list[dict[str, Any]]) -> bool:
+    if token.get("lstrip") or token.get("rstrip"):
+        return True
+    # A token that the normalizer changes still spells its own text, so a word with it would pass its proof.
+    forms = [step["type"] for step in normalizers if step["type"] in _FORMS and token.get("normalized")]
+    return not all(unicodedata.is_normalized(form, token["content"]) for form in forms)
 
 
 def _byte_level_prefix(normalizers: list[dict[str, Any]], spaces: dict[str, Any] | None) -> str | None:
@@ -243,10 +249,10 @@ def _cuts_of_merges(merges: list[list[str]]) -> tuple[Bytes, Bytes | None]:
 
 def _protected_spellings(added: list[dict[str, Any]], *, has_normalizer: bool, is_byte_level: bool) -> set[str]:
     """Return every spelling by which the library may find an added token that matters."""
-    matched = {token["content"] for token in added if not token["special"]}
+    if all(token["special"] for token in added):
+        return set()
     # The library finds special tokens too, and then ignores them. That hides any other token that they overlap.
-    characters = set("".join(matched))
-    texts = matched | {token["content"] for token in added if not characters.isdisjoint(token["content"])}
+    texts = {token["content"] for token in added}
     if is_byte_level and has_normalizer:
         texts |= {unicodedata.normalize(form, text) for text in texts for form in _FORMS}
     elif not is_byte_level:

@@ -115,7 +115,7 @@ class WordCache:
         self._loops["splice"](own.ids, misses, distinct_of, answers, answer_ids, spans, span_count, proofs, ids)
 
         is_unproven = proofs >= UNPROVEN
-        self._check_sample(data, ids, spans, first_spans, is_unproven)
+        self._check_sample(texts, ids, spans, first_spans, is_unproven)
         offsets = spans[first_spans, IDS_BEFORE].astype(np.int64)
         if not is_unproven.any():
             return Encoded(ids, offsets, proofs), library_bytes
@@ -171,14 +171,14 @@ class WordCache:
             _stop(text[row_bounds[wrong_row] : row_bounds[wrong_row + 1]].tobytes())
         return answers, ids, int(row_bounds[rows])
 
-    def _check_sample(self, data: Bytes, ids: Ids, spans: Ints, first_spans: Offsets, is_unproven: Flags) -> None:
+    def _check_sample(self, texts: pa.Array, ids: Ids, spans: Ints, first_spans: Offsets, is_unproven: Flags) -> None:
         """Compare the ids of some spans with those that the library gives for the same text."""
-        span_count = len(spans) - 1
+        data, span_count = raw_bytes(texts)[0], len(spans) - 1
         # Short documents are a span each, so more of them make up the same amount of text.
         wanted = min(_SAMPLE_SPANS * WINDOW * span_count // max(len(data), 1) + 1, _MOST_SAMPLE_SPANS, span_count)
         chosen = np.array(random.Random(len(data)).sample(range(span_count), wanted), np.int64)
         documents = first_spans.searchsorted(chosen, "right") - 1
-        texts, results = [], []
+        samples, results = [], []
         for span, document in zip(chosen.tolist(), documents.tolist(), strict=True):
             if is_unproven[document]:
                 continue
@@ -186,13 +186,19 @@ class WordCache:
             if self._rule.adds_space and span != first_spans[document]:
                 symbol = first_symbols(text[:4].decode(errors="replace"), self._rule.classes)[0]
                 text = bytes([self._rule.guards_before[symbol]]) + text
-            texts.append(text)
-            results.append(ids[spans[span, IDS_BEFORE] : spans[span + 1, IDS_BEFORE]])
-        expected, offsets = self._library(pa.array(texts, pa.large_binary()).view(pa.large_string()))
-        for row, (text, result) in enumerate(zip(texts, results, strict=True)):
+            samples.append(text)
+            results.append((document, ids[spans[span, IDS_BEFORE] : spans[span + 1, IDS_BEFORE]]))
+        expected, offsets = self._library(pa.array(samples, pa.large_binary()).view(pa.large_string()))
+        for row, (document, result) in enumerate(results):
             # Both spell the same text, so only the ids of a guard can come before the span's.
-            if not np.array_equal(expected[offsets[row] : offsets[row + 1]][-len(result) :], result):
-                _stop(text)
+            if np.array_equal(expected[offsets[row] : offsets[row + 1]][-len(result) :], result):
+                continue
+            # A guard that the tokenizer drops, or matches as an added token, moves the space onto the span.
+            # So where guards are used, the whole document decides.
+            start, stop = spans[first_spans[document : document + 2], IDS_BEFORE]
+            whole = texts[document : document + 1]
+            if not (self._rule.adds_space and np.array_equal(self._library(whole)[0], ids[start:stop])):
+                _stop(samples[row])
 
 
 def _stop(text: bytes) -> NoReturn:
