@@ -121,12 +121,14 @@ def o200k(corpus: Path, other: str, rounds: int, scratch: Path) -> None:
 def gil(corpus: Path, other: str, rounds: int, scratch: Path) -> None:
     def count_worker_samples(python: str, which: str) -> int:
         stacks = scratch / "stacks.txt"
-        options = ["--nonblocking", "--threads", "--full-filenames", "--rate", "250", "--format", "raw", "-o", stacks]
+        options = ["--full-filenames", "--rate", "250", "--format", "raw", "-o", stacks]
         command = run_command(python, corpus, LLAMA3, "--format", "megatron", "--workers", "1")
         # py-spy exits with 1 if the process ends during a sample.
         measure([PY_SPY, "record", which, *options, "--", *command], codes=(0, 1))
-        lines = (line for line in stacks.read_text().splitlines() if "MainThread" not in line)
-        return sum(int(line.rpartition(" ")[2]) for line in lines if "process_all" in line)
+        lines = stacks.read_text().splitlines()
+        # A worker's stack starts in `threading`, and goes through the executors' package.
+        working = [line for line in lines if line.startswith("_bootstrap") and "shardsmith/execut" in line]
+        return sum(int(line.rpartition(" ")[2]) for line in working)
 
     table("one worker, Llama 3, to Megatron", "share of the worker's time that holds the GIL", "target")
     for name, python in ("other", other), ("this checkout", sys.executable):

@@ -20,6 +20,7 @@ from shardsmith.tokenizer.canonical_spec import CanonicalSpec, plain_split
 from shardsmith.tokenizer.files.tokenizer_json import BYTE_PIECES, ModelSettings, added_token, parsed, sections_of
 from shardsmith.tokenizer.kernels import library
 from shardsmith.tokenizer.kernels.cut_rule import CutRule, derive_cut_rule
+from shardsmith.tokenizer.kernels.row_joining import RowJoiner
 from shardsmith.tokenizer.vocabulary import BYTE_ALPHABET, UNKNOWN, Vocabulary
 
 _PARTS = {
@@ -79,6 +80,7 @@ class TokenizersBackend:
             token["special"] &= token["content"] not in allowed
         self._compiled = compiling.result() if compiling else self._edited(added_tokens=self._added)
         self._model_ids: dict[str, int] = vocab if isinstance(vocab, dict) else self._compiled.get_vocab(False)
+        self._joiner = RowJoiner(self._spec | {"added_tokens": self._added}, self._compiled)
         self._without: dict[frozenset[int], library.Compiled] = {}
         self.special = {token: id for token in special if (id := self.token_to_id(token)) is not None}
         self.added = {token.content: id for id, token in self._compiled.added_tokens.items()}
@@ -205,7 +207,8 @@ class TokenizersBackend:
         return np.split(ids, offsets[1:])[:-1]
 
     def encode_column(self, texts: pa.Array) -> tuple[Ids, Offsets]:
-        return library.encode(self._compiled, texts.to_pylist())
+        joined = self._joiner.encode(texts) if self._joiner.is_worth_using(texts) and not self.cut_rule else None
+        return joined or library.encode(self._compiled, texts.to_pylist())
 
     def encode_without(self, text: str, hidden: frozenset[int]) -> NDArray[np.integer]:
         if hidden not in self._without:
