@@ -20,7 +20,7 @@ from shardsmith.chat.spec import Chat
 from shardsmith.config.commands import EncodeConfig
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, DataError, InternalError, ShardsmithError, classify
-from shardsmith.executors.ray.actor import WorkerState, serialize_task
+from shardsmith.executors.ray.actor import WorkerState, serialize_task, store_task
 from shardsmith.executors.ray.actor_pool import explain_ray_errors, on_actors
 from shardsmith.executors.task import SERIAL
 from shardsmith.sources.columns import ColumnError, choose_columns, choose_in_schema
@@ -128,15 +128,13 @@ class _Tokenize:
 
 
 def map_blocks(dataset: ray.data.Dataset, stage: Stage, workers: int | None) -> ray.data.Dataset:
-    job = serialize_task(stage)
     # On a tiny cluster, actors that held cores could leave none to the steps that feed them.
     cpus = int(ray.cluster_resources().get("CPU", 0))
     shares = 0 < cpus <= _FEW_CORES
     mapped: ray.data.Dataset = on_actors(
         dataset,
         _Tokenize,
-        # Behind a function, as Ray logs the arguments that it can read.
-        fn_constructor_args=[lambda: WorkerState(job)],
+        fn_constructor_args=[store_task(serialize_task(stage))],
         batch_size=None,
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers or (cpus if shares else None)),
         num_cpus=int(not shares),

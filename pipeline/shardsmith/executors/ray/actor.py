@@ -76,8 +76,8 @@ class _ActorWorker(Worker):
 class WorkerState:
     """The task that an actor's threads share. Its first use loads it: Ray would bury an error in a constructor."""
 
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
+    def __init__(self, stored_task: Any) -> None:
+        self._stored_task = stored_task
         self._attempts: Attempts[Any, Any] | None = None
         self._held = ExitStack()
         self._loading = threading.Lock()
@@ -90,7 +90,7 @@ class WorkerState:
     def _load(self) -> Attempts[Any, Any]:
         import ray
 
-        versions, pickled = pickle.loads(self._pickled)
+        versions, pickled = pickle.loads(ray.get(self._stored_task))
         if libraries() != versions:
             raise ConfigError(
                 f"A Ray worker has {libraries()}, but the driver has {versions}, so their shards could differ. "
@@ -110,12 +110,23 @@ class WorkerState:
         return Attempts(task, isolate=restarted, cores=1)
 
 
+def store_task(pickled: bytes) -> Callable[[], WorkerState]:
+    """Put a serialized task in Ray's object store, and return the constructor argument that gives it to an actor.
+
+    The argument must be small: older releases of Ray free a large one, and can then never restart the actor.
+    """
+    import ray
+
+    stored_task = ray.put(pickled)
+    return lambda: WorkerState(stored_task)
+
+
 class Actor:
     """The callable that Ray Data maps over a table of bundles."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, new_state: Callable[[], WorkerState]) -> None:
         tune_process()
-        self._state = WorkerState(work.task)
+        self._state = new_state()
 
     def __call__(self, table: Any) -> Any:
         import pyarrow as pa

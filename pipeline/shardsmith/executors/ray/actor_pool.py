@@ -13,7 +13,7 @@ from typing import Any, cast
 from shardsmith.core.errors import ConfigError, InternalError, ShardsmithError, StorageError, format_bug
 from shardsmith.core.metrics import Metric
 from shardsmith.core.process import BORROWING
-from shardsmith.executors.ray.actor import Actor, Done, Work
+from shardsmith.executors.ray.actor import Actor, Done, Work, store_task
 
 # Without a limit, Ray would retry a unit that kills its actor for ever. But until it has given up on a lost node,
 # which can take a minute, it also spends a retry on each failure to reach the actor, at most 5 seconds apart.
@@ -73,7 +73,13 @@ def _build_dataset(work: Work) -> Any:
     # A busy cluster may not have every core free at once, and the job should start regardless.
     pool = ray.data.ActorPoolStrategy(min_size=1, max_size=most, initial_size=min(most, cpus), **options)
     dataset = on_actors(
-        bundles, Actor, fn_constructor_args=[work], batch_size=1, compute=pool, num_cpus=1, max_concurrency=threads
+        bundles,
+        Actor,
+        fn_constructor_args=[store_task(work.task)],
+        batch_size=1,
+        compute=pool,
+        num_cpus=1,
+        max_concurrency=threads,
     )
     # By default Ray adds an actor only when each has nearly two bundles for each of its threads, and ours never have.
     # All bundles are known from the start, so the pool should grow while any wait, and shrink only when none do.
