@@ -85,6 +85,8 @@ def _build_dataset(work: Work) -> Any:
     # All bundles are known from the start, so the pool should grow while any wait, and shrink only when none do.
     dataset.context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.1
     dataset.context.autoscaling_config.actor_pool_util_downscaling_threshold = -1
+    # Until a first bundle is done, older releases reserve two blocks of this size for each. Our answers are small.
+    dataset.context.target_max_block_size = 1 << 20
     dataset.context.enable_progress_bars = False
     # A unit gives no output until it is done, and a huge gzip file can take hours.
     dataset.context.execution_no_progress_timeout_s = -1
