@@ -74,9 +74,9 @@ def column_of(texts):
 def random_texts(seeded):
     def text():
         if seeded.random() < 0.3:
-            return seeded.randbytes(seeded.choice([0, 1, 7, 16, 1023, 1024, 1025, 3000]))
+            return seeded.randbytes(seeded.choice([0, 1, 7, 16, 2047, 2048, 2049, 5000]))
         if seeded.random() < 0.2:
-            return seeded.choice([b"a1", b"\xe4\xb8\xad", b" "]) * seeded.randrange(1200)
+            return seeded.choice([b"a1", b"\xe4\xb8\xad", b" "]) * seeded.randrange(2400)
         return b"".join(seeded.choices([*FRAGMENTS, "é中😀".encode()], k=seeded.randrange(60)))
 
     return [text() for _ in range(seeded.randrange(5))]

@@ -86,7 +86,8 @@ def assert_same_ids(spec, texts):
 def test_every_short_text_is_cut_only_where_the_split_rule_splits_it(name):
     # A cut depends on at most four characters.
     every = map("".join, itertools.product("sB1 \t\n'(/中・\u0301", repeat=4 if EFFORT == 1 else 5))
-    texts = [*every, *mixtures([*patterns.FRAGMENTS, *"  \n(s"], 1000 * EFFORT, longest=5)]
+    # o200k keeps a slash with the line break before it, which takes five characters to show.
+    texts = [*every, "(\n/(s", "(\n//s", *mixtures([*patterns.FRAGMENTS, *"  \n(s"], 1000 * EFFORT, longest=5)]
     assert_same_ids(revealing(texts, SPLIT_RULES[name]), texts)
 
 

@@ -70,7 +70,11 @@ class Kernel:
             work, self._work = self._work, 0
             rule = self._backend.cut_rule
             if rule and (loops := native.loader.request(work)):
-                far_ids = [self._backend.added[token] for token in rule.far_reaching if token in self._backend.added]
+                found = [
+                    *map(self._backend.added.get, rule.far_reaching),
+                    *map(self._backend.token_to_id, rule.far_reaching),
+                ]
+                far_ids = [id for id in found if id is not None]
                 self._cache = WordCache(self._backend.encode_column, rule, get_vocabulary(), far_ids, loops)
             return self._cache
 

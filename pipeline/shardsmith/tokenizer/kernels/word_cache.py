@@ -45,7 +45,7 @@ Library = Callable[[pa.Array], tuple[Ids, Offsets]]
 MOST_BYTES = 1 << 28
 """The loops count in 32 bits, so the library encodes a larger batch."""
 _ROW_BYTES = 2048
-_SAMPLE_SPANS, _MOST_SAMPLE_SPANS = 4, 32
+_SAMPLE_BYTES, _MOST_SAMPLE_SPANS = 4096, 32
 # Each thread keeps its buffers for batches of up to this size, because fresh memory costs a page fault for each page.
 _KEPT_BYTES = 8 << 20
 
@@ -175,7 +175,7 @@ class WordCache:
         """Compare the ids of some spans with those that the library gives for the same text."""
         data, span_count = raw_bytes(texts)[0], len(spans) - 1
         # Short documents are a span each, so more of them make up the same amount of text.
-        wanted = min(_SAMPLE_SPANS * WINDOW * span_count // max(len(data), 1) + 1, _MOST_SAMPLE_SPANS, span_count)
+        wanted = min(_SAMPLE_BYTES * span_count // max(len(data), 1) + 1, _MOST_SAMPLE_SPANS, span_count)
         chosen = np.array(random.Random(len(data)).sample(range(span_count), wanted), np.int64)
         documents = first_spans.searchsorted(chosen, "right") - 1
         samples, results = [], []

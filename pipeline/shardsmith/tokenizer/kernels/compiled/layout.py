@@ -10,7 +10,7 @@ Shorts: TypeAlias = NDArray[np.uint16]
 Ints: TypeAlias = NDArray[np.int32]
 Longs: TypeAlias = NDArray[np.int64]
 
-WINDOW = 1024
+WINDOW = 2048
 """The number of bytes that are scanned at a time. All that is kept of a window fits in the L1 cache."""
 PADDING = 16
 """The spare items at the end of an array that is read or written 16 bytes at a time."""
