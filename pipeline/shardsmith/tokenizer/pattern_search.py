@@ -4,8 +4,9 @@ import re
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from shardsmith.core.batch import Flags, raw_bytes
+from shardsmith.core.batch import Flags, Offsets, raw_bytes
 
 
 class MultiPatternSearch:
@@ -24,8 +25,19 @@ class MultiPatternSearch:
         data, starts = raw_bytes(texts)
         spelled = np.zeros(len(texts), bool)
         for first, follows in self._openings.items():
-            at = np.flatnonzero(data == first)
-            at = at[follows[data.take(at + 1, mode="clip")]]
+            at = _find_openings(data, first, follows)
             for row in np.unique(starts.searchsorted(at, "right") - 1).tolist():
                 spelled[row] = self._spelling.search(data.data, starts[row], starts[row + 1]) is not None
         return spelled
+
+
+def _find_openings(data: NDArray[np.uint8], first: int, follows: Flags) -> Offsets:
+    """Return the places of the byte `first` at which one of the bytes in `follows` comes next."""
+    seconds = np.flatnonzero(follows)
+    if len(seconds) > 1:
+        at = np.flatnonzero(data == first)
+        return np.compress(follows[data.take(at + 1, mode="clip")], at)
+    # Most tokenizers have one opening, such as `<|`. A pair is far rarer than a byte, and takes half the time to find.
+    pair = first | int(seconds[0]) << 8
+    even, odd = (part[: len(part) // 2 * 2].view("<u2") for part in (data, data[1:]))
+    return np.concatenate([2 * np.flatnonzero(even == pair), 2 * np.flatnonzero(odd == pair) + 1])

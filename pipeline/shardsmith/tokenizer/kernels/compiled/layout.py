@@ -49,8 +49,8 @@ SPAN_FIELDS = 3
 
 ENTRY_FIELDS = 4
 """The number of 64-bit values in an entry of the table."""
-RECENT_BITS = 14
-"""Each thread keeps copies of the 2**14 entries that it has used last. Unlike the table, they fit in the L2 cache."""
+RECENT_BITS = 15
+"""Each thread keeps copies of the 2**15 entries that it has used last. Unlike the table, they stay in its caches."""
 LONGEST_WORD = 256
 """A word of more bytes is unlikely to come again, and is not stored."""
 

@@ -61,10 +61,15 @@ def _read_recent(text: Bytes, start: int, cuts: Shorts, count: int, recent: Long
     for word in range(count):
         stop = int(np.int64(cuts[word]))
         head, tail = short_key(load64(text, stop), load64(text, stop + 8), stop - start)
+        # The key waits in the place of its values while its entry is loaded.
+        values[2 * word], values[2 * word + 1] = head, tail
+        prefetch(recent, _recent_entry(head, tail))
+        start = stop
+    for word in range(count):
+        head, tail = values[2 * word], values[2 * word + 1]
         entry = _recent_entry(head, tail)
         marks[word] = (recent[entry + HEAD] ^ head | recent[entry + TAIL] ^ tail) != 0
         copy(values, 2 * word, recent, entry + VALUE, 2)
-        start = stop
 
 
 @inlined
