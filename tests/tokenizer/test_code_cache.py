@@ -2,9 +2,11 @@
 
 import logging
 import os
+import subprocess
 import sys
 import tempfile
 import threading
+import time
 
 import pytest
 
@@ -77,6 +79,46 @@ def test_a_compiler_that_fails_costs_only_a_warning(home, monkeypatch, caplog):
     assert loader.request(LARGE) is None
     (record,) = [record for record in caplog.records if record.levelno == logging.WARNING]
     assert "cannot be compiled (exit code 1)" in record.getMessage()
+
+
+def with_numba(source, folder):
+    """Return an environment in which a run waits for the compiler, and importing Numba runs this source."""
+    (folder / "numba.py").write_text(source)
+    return os.environ | {"PYTHONPATH": str(folder), "SHARDSMITH_WORD_CACHE": "always"}
+
+
+@pytest.mark.slow
+def test_the_command_line_says_that_the_compiler_failed(home, tmp_path):
+    source, env = write(tmp_path / "in.parquet", ["a"]), with_numba("raise ImportError('too old')", tmp_path)
+    done = cli("run", source, "-o", tmp_path / "out", "-t", GPT2, env=env)
+    assert done.returncode == 0
+    assert "The word cache cannot be compiled (ImportError: too old)" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_terminated_run_leaves_no_compiler_behind(home, tmp_path):
+    pid = tmp_path / "pid"
+    env = with_numba(f"import os, time\nos.symlink(str(os.getpid()), {str(pid)!r})\ntime.sleep(60)", tmp_path)
+    arguments = ["run", write(tmp_path / "in.parquet", ["a"]), "-o", tmp_path / "out", "-t", GPT2]
+    run = subprocess.Popen([sys.executable, "-m", "shardsmith", *arguments], env=env, stderr=subprocess.PIPE, text=True)
+    while not pid.is_symlink() and run.poll() is None:
+        time.sleep(0.05)
+    run.terminate()
+    assert "word cache" not in run.communicate(timeout=30)[1]
+    assert run.returncode == 143
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid.readlink().name), 0)
+
+
+def test_a_compiler_that_was_interrupted_is_started_again(home, code, tmp_path, monkeypatch, caplog):
+    (tmp_path / "numba.py").write_text("raise KeyboardInterrupt")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("SHARDSMITH_WORD_CACHE", "always")
+    loader = native.Loader()
+    assert loader.request(0) is None
+    code_cache.write(code)
+    assert "look_up" in loader.request(0)
+    assert not [record for record in caplog.records if record.levelno == logging.WARNING]
 
 
 def test_the_code_is_kept_where_only_its_user_can_read_it(home, code):

@@ -160,8 +160,9 @@ def main() -> int:
     bugs_of_threads = _collect_bugs_of_threads()
     # The log format is guessed until the settings are known, so that an error in them is logged like any other.
     ending = _Ending("--json" in arguments, json_log="--log-format json" in " ".join(arguments).replace("=", " "))
-    # A wait for a rate limit would otherwise look like a hang.
-    logging.getLogger("shardsmith.storage").addHandler(_Warnings(ending))
+    # A wait for a rate limit would otherwise look like a hang, and a run without the word cache would just be slow.
+    for name in "shardsmith.storage", "shardsmith.tokenizer":
+        logging.getLogger(name).addHandler(_Warnings(ending))
     try:
         _perform(arguments, ending)
     except SystemExit:

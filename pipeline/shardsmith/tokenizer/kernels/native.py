@@ -4,9 +4,11 @@ Numba takes seconds to compile the loops, and a third of a second even to load t
 only in a process of its own, and workers load the resulting machine code with llvmlite and call it with ctypes.
 """
 
+import atexit
 import ctypes
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -16,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardsmith.core.errors import ConfigError
+from shardsmith.core.process import INTERRUPTED
 
 if TYPE_CHECKING:
     from shardsmith.tokenizer.kernels.code_cache import MachineCode
@@ -66,8 +69,9 @@ class Loader:
             if self._work >= _WORK_BEFORE_COMPILING and not self._loops and not self._compiler:
                 self._compiler = threading.Thread(target=self._compile, name="shardsmith-compiler", daemon=True)
                 self._compiler.start()
-        if chosen == "always" and self._compiler:
-            self._compiler.join()
+            compiler = self._compiler
+        while chosen == "always" and compiler and compiler.is_alive() and not INTERRUPTED.is_set():
+            compiler.join(0.1)
         return self._loops
 
     def _load_from_cache(self) -> None:
@@ -88,11 +92,19 @@ class Loader:
         try:
             from shardsmith.tokenizer.kernels import code_cache
 
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
-            if code := code_cache.deserialize(done.stdout):
+            pipe = subprocess.PIPE
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=environment)
+            atexit.register(_end_if_interrupted, process)
+            output, errors = process.communicate()
+            if code := code_cache.deserialize(output):
                 self._link(code)
                 return
-            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+            if -process.returncode in (signal.SIGINT, signal.SIGTERM):
+                # A notebook goes on after Ctrl-C, so its next job starts the compiler again.
+                with self._lock:
+                    self._work, self._compiler = 0, None
+                return
+            cause = errors.decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {process.returncode}"
         except (ImportError, OSError) as error:
             cause = str(error)
         _log.warning("The word cache cannot be compiled (%s). The ids are the same without it, but come slower.", cause)
@@ -110,6 +122,13 @@ class Loader:
         address_of = self._engine.get_function_address
         self._loops = {name: _as_function(address_of(name), dtypes) for name, dtypes in code.parameters.items()}
         _log.debug("The word cache's code is loaded.")
+
+
+def _end_if_interrupted(compiler: subprocess.Popen[bytes]) -> None:
+    """A job that ends by itself lets the compiler finish for the next job. One that was stopped leaves no process."""
+    if INTERRUPTED.is_set():
+        compiler.terminate()
+        compiler.wait()
 
 
 def _as_function(address: int, dtypes: list[str | None]) -> Callable[..., int]:
