@@ -75,7 +75,7 @@ def test_a_commit_may_stop_after_any_step(tmp_path, monkeypatch):
         corpus, out = tmp_path / f"in-{allowed}", tmp_path / f"out-{allowed}"
         write(corpus / "x.parquet", ["a"])
         write(corpus / "y.parquet", ["c"])
-        run(corpus, out)
+        run(corpus, out, shard_bytes=1)
         write(corpus / "x.parquet", ["a", "b"])
         write(corpus / "y.parquet", ["c", "d"])
         steps = itertools.count(allowed, -1)

@@ -139,7 +139,7 @@ def test_a_worker_that_dies_just_after_its_write_leaves_no_duplicate(s3, cluster
 def test_listings_of_more_than_a_thousand_keys(s3, tmp_path):
     bucket = s3.bucket()
     s3.fs.pipe({f"{bucket}/in/{number:04}.jsonl": b'{"text": "a"}\n' for number in range(1003)}, batch_size=4)
-    arguments = f"s3://{bucket}/in", "-o", f"s3://{bucket}/out", "-t", GPT2
+    arguments = f"s3://{bucket}/in", "-o", f"s3://{bucket}/out", "-t", GPT2, "--shard-bytes", "1"
     assert cli_json(*arguments, env=s3.env)["tokens"] == 2 * 1003
     s3.fs.pipe_file(f"{bucket}/in/1002.jsonl", b'{"text": "a b"}\n')
     again = cli_json(*arguments, env=s3.env)
