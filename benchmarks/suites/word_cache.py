@@ -127,7 +127,7 @@ def gil(corpus: Path, other: str, rounds: int, scratch: Path) -> None:
         measure([PY_SPY, "record", which, *options, "--", *command], codes=(0, 1))
         lines = stacks.read_text().splitlines()
         # A worker's stack starts in `threading`, and goes through the executors' package.
-        working = [line for line in lines if line.startswith("_bootstrap") and "shardsmith/execut" in line]
+        working = [line for line in lines if "threading.py" in line.partition(";")[0] and "shardsmith/execut" in line]
         return sum(int(line.rpartition(" ")[2]) for line in working)
 
     table("one worker, Llama 3, to Megatron", "share of the worker's time that holds the GIL", "target")
