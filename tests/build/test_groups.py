@@ -192,7 +192,7 @@ def test_a_migration_names_the_members_whose_sources_it_needs(tmp_path, out):
 
 @pytest.mark.parametrize(
     ("row", "options", "cause"),
-    [({"prompt": "Hi", "completion": "Yes"}, {"train_on": "all"}, "train_on changed"), ({"text": "Hi"}, {}, "none")],
+    [({"prompt": "Hi", "completion": "Yes"}, {"train_on": "all"}, "`train_on` changed"), ({"text": "Hi"}, {}, "none")],
 )
 def test_the_rows_of_a_vanished_member_do_not_mix_with_other_masks(tmp_path, out, row, options, cause):
     (folder := tmp_path / "in").mkdir()

@@ -61,7 +61,7 @@ def plant(monkeypatch, target, kind):
         ("storage.listing.local_stat", TypeError),
         ("storage.location._open_at", ValueError),
         ("storage.scratch.ScratchFile.finish", AssertionError),
-        ("storage.location._with_our_options", TypeError),
+        ("storage.urls._with_our_options", TypeError),
     ],
 )
 def test_the_api_raises_a_bug_as_it_is(target, kind, source, out, monkeypatch):
