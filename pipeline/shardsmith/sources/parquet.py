@@ -32,8 +32,13 @@ _FEW_ROWS = 32
 _REPEATING_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
 
 
+def _for_arrow(file: io.BufferedReader) -> io.BufferedReader | pa.BufferReader:
+    """Let Arrow read a file that is in memory by itself. Each of its calls to a Python file waits for the GIL."""
+    return pa.BufferReader(file.raw.getvalue()) if isinstance(file.raw, io.BytesIO) else file
+
+
 def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[Part]]:
-    parquet = pq.ParquetFile(file)
+    parquet = pq.ParquetFile(_for_arrow(file))
     try:
         columns = choose_in_schema(parquet.schema_arrow, options)
     except ColumnError:
@@ -98,7 +103,7 @@ def _main_sizes(parquet: pq.ParquetFile, columns: Columns) -> list[_Size]:
 def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
     # No row is larger than all the text together, so a tiny part is safe to decode at once.
     if part.rows and 0 < part.rows * part.text_bytes <= BATCH_BYTES and part.size <= _TINY_BYTES:
-        parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+        parquet = pq.ParquetFile(_for_arrow(file), pre_buffer=False, page_checksum_verification=True)
         table = parquet.read_row_groups(part.row_groups, columns.all_names, use_threads=False).combine_chunks()
         return ((selected, 1.0) for batch in table.to_batches() for selected in select(batch, columns))
     return evenly(_read(file, columns, part))
