@@ -100,3 +100,8 @@ def _resident(root: psutil.Process) -> tuple[int, int]:
                         sizes[name].append(int(value.split()[0]) * 1024)
     # Libraries and Ray's object store are mapped by many processes, and held once.
     return max(sizes["VmHWM"]), sum(sizes["RssAnon"]) + max(sizes["RssFile"]) + max(sizes["RssShmem"])
+
+
+def take_turns(versions: list[str], rounds: int) -> list[str]:
+    """Return the order of the runs. Each version runs once in a round, and they take turns at going first."""
+    return [version for number in range(rounds) for version in sorted(versions, reverse=number % 2 == 1)]

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.harness import corpora
-from benchmarks.harness.measuring import MATERIAL, OUTPUT, Command, measure
+from benchmarks.harness.measuring import MATERIAL, OUTPUT, Command, measure, take_turns
 from benchmarks.harness.results import add_save_option, recording, row, table
 from benchmarks.harness.s3_server import seaweedfs
 from benchmarks.suites.operations import tiny_files
@@ -77,11 +77,9 @@ def compare(given: argparse.Namespace) -> None:
     for name in given.only:
         times: dict[str, list[float]] = {given.other: [], sys.executable: []}
         with tempfile.TemporaryDirectory() as scratch, contextmanager(JOBS[name])(given.corpus, Path(scratch)) as words:
-            for number in range(given.rounds):
-                # The two versions take turns at going first.
-                for python in sorted(times, reverse=number % 2 == 1):
-                    command = [python, "-m", "shardsmith", "run", *words(), "-t", MATERIAL / "llama3"]
-                    times[python].append(measure(command).seconds)
+            for python in take_turns(list(times), given.rounds):
+                command = [python, "-m", "shardsmith", "run", *words(), "-t", MATERIAL / "llama3"]
+                times[python].append(measure(command).seconds)
         before, after = map(statistics.median, times.values())
         ranges = [f"{min(each):.1f}-{max(each):.1f}" for each in times.values()]
         row(name, f"{before:.2f}", ranges[0], f"{after:.2f}", ranges[1], f"{after / before - 1:+.1%}")

@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.harness import corpora
-from benchmarks.harness.measuring import MATERIAL, OUTPUT, ROOT, Command, Measured, measure
+from benchmarks.harness.measuring import MATERIAL, OUTPUT, ROOT, Command, Measured, measure, take_turns
 from benchmarks.harness.results import add_save_option, recording, row, table
 
 LLAMA3 = MATERIAL / "llama3"
@@ -78,11 +78,9 @@ def texts(corpus: Path, other: str, rounds: int, scratch: Path) -> None:
     table("text, to Megatron", "MB", "other, s", "CPU s", "this checkout, s", "CPU s", "speed-up", "peak MB")
     for name, (source, tokenizer) in jobs.items():
         runs: dict[str, list[Measured]] = {other: [], sys.executable: []}
-        for number in range(rounds):
-            # The two versions take turns at going first.
-            for python in sorted(runs, reverse=number % 2 == 1):
-                command = run_command(python, source, tokenizer, "--format", "megatron")
-                runs[python].append(measure(command, watch_memory=True))
+        for python in take_turns(list(runs), rounds):
+            command = run_command(python, source, tokenizer, "--format", "megatron")
+            runs[python].append(measure(command, watch_memory=True))
         before, after = map(median_seconds, runs.values())
         cpu_before, cpu_after = (statistics.median(run.cpu_seconds for run in each) for each in runs.values())
         times = (f"{seconds:.2f}" for seconds in (before, cpu_before, after, cpu_after))
