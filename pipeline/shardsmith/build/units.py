@@ -76,7 +76,8 @@ def as_group(members: Sequence[Unit]) -> Unit:
 def group_neighbours(units: Iterable[tuple[int, Unit]], shard_bytes: int) -> Iterator[Unit]:
     """Join small files that are neighbours in input order. Each unit comes with its file's place in that order.
 
-    A group is filled until the next file does not fit. A resumed run therefore cuts where a calm one does.
+    A group is filled until the next file does not fit. A resumed run therefore makes the same groups as an
+    uninterrupted one.
     """
     group: list[Unit] = []
     weight = last = 0
