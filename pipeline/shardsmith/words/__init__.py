@@ -1,0 +1,1 @@
+"""Turn ids into folded text and words, so that documents can be compared whatever their case and punctuation."""
