@@ -94,5 +94,6 @@ def _are_whole(data: Bytes, starts: Offsets) -> Flags:
     """Flag the pieces that neither start nor end inside a character."""
     is_inner = (data & 0xC0) == 0x80
     announced = (data >= 0xC0).astype(np.int8) + (data >= 0xE0) + (data >= 0xF0)
-    is_balanced: Flags = np.diff(offsets_of(announced - is_inner)[starts]) == 0
-    return is_balanced & ~np.append(is_inner, False)[starts[:-1]]
+    is_balanced = np.diff(offsets_of(announced - is_inner)[starts]) == 0
+    is_whole: Flags = is_balanced & ~np.append(is_inner, False)[starts[:-1]]
+    return is_whole

@@ -5,7 +5,7 @@ ROW = 16
 UNLISTED = 255
 """This stands for the size of a piece that is too long for its row, or that holds only part of a character."""
 LONGEST_CHARACTER = 48
-"""No character folds to more bytes than this. The longest is the Arabic ligature U+FDFA, which stands for four words."""
+"""No character folds to more bytes than this. The longest is U+FDFA, a ligature of four Arabic words."""
 CODE_POINTS = 0x20000
 """The table of characters ends here. What follows is nearly all rare Chinese characters, which have nothing to fold."""
 SPACE = 32

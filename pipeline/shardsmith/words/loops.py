@@ -1,7 +1,5 @@
 """The compiled loops that fold ids and hash words. They follow the rules of `tokenizer.kernels.compiled`."""
 
-import numpy as np
-
 from shardsmith.tokenizer.kernels.compiled.layout import Bytes, Ints, Longs
 from shardsmith.tokenizer.kernels.compiled.primitives import copy, inlined, load64
 from shardsmith.words.layout import CODE_POINTS, ROW, SPACE, UNLISTED
@@ -63,19 +61,19 @@ def fold_ids(
         # A character may be spread over several ids. These hold its bits so far, and how many bytes it still lacks.
         point = lacking = 0
         for position in range(offsets[sequence], offsets[sequence + 1]):
-            id = np.int64(ids[position])
+            id: int = ids[position]
             if id < 0 or id >= vocabulary_size:
                 continue
             if size > room:
                 return -1
-            listed = np.int64(rows[id * ROW + ROW - 1])
+            listed: int = rows[id * ROW + ROW - 1]
             if listed != UNLISTED:
                 copy(text, size, rows, id * ROW, ROW)
                 size += listed
                 lacking = 0
                 continue
             for at in range(piece_starts[id], piece_starts[id + 1]):
-                byte = np.int64(pieces[at])
+                byte: int = pieces[at]
                 if byte < 0x80:
                     point, lacking = byte, 0
                 elif byte >= 0xC0:
