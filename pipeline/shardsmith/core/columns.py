@@ -13,6 +13,10 @@ CHAT = "is_chat"
 """True for a conversation, whose template decides its BOS and EOS."""
 SEQ_LENGTHS = "seq_lengths"
 """In a packed row, the length of each piece, and then that of the padding if there is any."""
+MIX_SOURCE = "mix_source"
+"""In a mixture, the number of the source that the document was drawn from."""
+REPEAT = "mix_repeat"
+"""In a mixture, how often the source has given this document before. It is 0 for the first copy."""
 
 PROVENANCE = pa.schema(
     {
@@ -25,6 +29,8 @@ PROVENANCE = pa.schema(
         ENDS: pa.bool_(),
         "exact": pa.bool_(),  # Whether the ids decode to the very text. Null if there was no text.
         CHAT: pa.bool_(),
+        MIX_SOURCE: pa.int32(),
+        REPEAT: pa.int32(),
     }
 )
 """What a shard may say about each piece of a document, in stored order. A packed row has a list of each."""

@@ -60,6 +60,36 @@ class ChatRecipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The oldest version of the masking rules that gives these masks with this template."""
 
 
+class SourceRecipe(msgspec.Struct, frozen=True, kw_only=True):
+    """A source of a mixture: those documents of some inputs that meet a condition."""
+
+    name: str | None
+    """None for a source that is simply one of the inputs, since no path may enter a recipe."""
+    origins: list[int]
+    where: str | None
+    max_epochs: float
+
+
+class PhaseRecipe(msgspec.Struct, frozen=True, kw_only=True):
+    name: str | None
+    """None for the only phase of a mixture that lists no phases."""
+    tokens: int | None
+    """None asks for as many as the sources allow."""
+    weights: list[float] | None
+    """One for each source. None weights each source by its tokens."""
+
+
+class MixtureRecipe(msgspec.Struct, frozen=True, kw_only=True):
+    """Which documents `pack` takes, and how often."""
+
+    sources: list[SourceRecipe]
+    phases: list[PhaseRecipe]
+    where: str | None
+    exclude: str | None
+    """A digest of what --exclude leaves out."""
+    val_by: str | None
+
+
 class PackRecipe(msgspec.Struct, frozen=True, kw_only=True):
     seq_len: int | None
     strategy: Strategy | None
@@ -70,6 +100,8 @@ class PackRecipe(msgspec.Struct, frozen=True, kw_only=True):
     inputs: str
     """A digest of the input shards. Every packed shard depends on all of them."""
     shuffle_version: int
+    mixture: MixtureRecipe | msgspec.UnsetType = msgspec.UNSET
+    """It is left out if every document of the inputs is taken once."""
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
@@ -114,6 +146,10 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     def seq_len(self) -> int | None:
         """The length of every row, if rows hold several documents."""
         return self.packing.seq_len if self.packing else None
+
+    @property
+    def mixture(self) -> MixtureRecipe | None:
+        return (self.packing.mixture or None) if self.packing else None
 
     @property
     def row_length(self) -> int | None:

@@ -1,10 +1,11 @@
 """Compare the files in an output's folder with its manifest, without reading the shards."""
 
 import posixpath
+import re
 
 from shardsmith.dataset.damage import check_sums, damaged, open_parquet
 from shardsmith.dataset.reader import RERUN, DatasetReader, miscounted
-from shardsmith.dataset.schema import MANIFEST, PENDING, SHARD_FOLDERS, SHARDS, StoredFile
+from shardsmith.dataset.schema import MANIFEST, PENDING, SHARD_FOLDER, SHARDS, StoredFile
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.storage import for_each
@@ -26,7 +27,7 @@ def stray_files(output: DatasetReader) -> list[str]:
 
 
 def _may_be_read(output: DatasetReader, path: str) -> bool:
-    is_likely = posixpath.dirname(path) in SHARD_FOLDERS or path.endswith(_SHARD_SUFFIXES)
+    is_likely = bool(re.fullmatch(SHARD_FOLDER, posixpath.dirname(path))) or path.endswith(_SHARD_SUFFIXES)
     file = File(output.folder / path, output.listing[path])
     return FORMATS[output.head.recipe.format].reads_stray(path, file, is_likely)
 

@@ -8,9 +8,9 @@ from typing import Literal
 import msgspec
 
 from shardsmith.core.digests import digest
-from shardsmith.dataset.schema import SHARD_FOLDERS, Input, Manifest, is_ours
+from shardsmith.dataset.schema import SHARD_FOLDER, Input, Manifest, is_ours
 
-_SHARD = re.compile(f"(?P<output>.*)/(?P<shard>({'|'.join(SHARD_FOLDERS)})/[^/]+)")
+_SHARD = re.compile(f"(?P<output>.*)/(?P<shard>{SHARD_FOLDER}/[^/]+)")
 
 
 @dataclass

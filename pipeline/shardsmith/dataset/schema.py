@@ -28,7 +28,8 @@ RECORDS = "records.json"
 CARD = "README.md"
 TOKENIZER = "tokenizer"
 SHARDS = "shards"
-SHARD_FOLDERS = (SHARDS, f"{SHARDS}/train", f"{SHARDS}/val")
+SHARD_FOLDER = rf"{SHARDS}(?:/val|/train(?:/[\w-]+)?)?"
+"""A regular expression for the folders that hold shards. Each phase of a mixture has a folder below `train`."""
 LOGS = ("rejects", "repairs")
 RECORD_FOLDER = "records"
 PENDING = "pending"
@@ -38,7 +39,7 @@ FOLDERS = (TOKENIZER, PENDING, SHARDS, *LOGS, RECORD_FOLDER, BLOCK_LISTS)
 UNLISTED_BYTES = 256 << 10
 """A file of up to this size has no list of block checksums. A reader fetches and checks it whole."""
 
-_NAMED_FOLDERS = "|".join([*SHARD_FOLDERS, f"{PENDING}/{SHARDS}", *LOGS, RECORD_FOLDER])
+_NAMED_FOLDERS = "|".join([SHARD_FOLDER, f"{PENDING}/{SHARDS}", *LOGS, RECORD_FOLDER])
 _NAME = r"[\w-]+-\d{10,}-[0-9a-f]{16}(\.\w+){1,2}"
 _OURS = re.compile(rf"({_NAMED_FOLDERS})/{_NAME}|{BLOCK_LISTS}/{_NAME}\.xxh3")
 _FIRST_ROW = re.compile(r"-(\d{10,})-[0-9a-f]{16}\.")
@@ -80,6 +81,8 @@ class Shard(StoredFile, kw_only=True):
     chat: bool = False
     """Whether it is known to hold only conversations."""
     split: Split = "train"
+    phase: str | msgspec.UnsetType = msgspec.UNSET
+    """The name of a training shard's phase, if the mixture has phases. The manifest lists phases in their order."""
 
     @property
     def files(self) -> list[StoredFile]:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardsmith.core.batch import Batch, Flags, Offsets, concatenate, offsets_of, portion_bounds
-from shardsmith.core.columns import ENDS, PER_TOKEN, SEQ_LENGTHS, STARTS
+from shardsmith.core.columns import ENDS, MIX_SOURCE, PER_TOKEN, REPEAT, SEQ_LENGTHS, STARTS
 from shardsmith.core.lazy import lazy
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
@@ -27,7 +27,7 @@ Query = Mapping[str, Sequence[str | int | None]]
 REPACK = "Remove the shard, then repeat the `shardsmith pack` that made this output."
 BLOCK_TOKENS = 1 << 20
 # The pieces of one document agree in those of these columns that the shard has.
-_DOCUMENT_KEY = ("origin", "source", "row")
+_DOCUMENT_KEY = ("origin", "source", "row", MIX_SOURCE, REPEAT)
 _TOKEN_COLUMNS = ("input_ids", *PER_TOKEN)
 
 

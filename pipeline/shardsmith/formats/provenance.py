@@ -8,7 +8,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardsmith.core.batch import Batch, Offsets, offsets_of
-from shardsmith.core.columns import CHAT, ENDS, PADDING, PROVENANCE, SEQ_LENGTHS, STARTS, is_metadata
+from shardsmith.core.columns import (
+    CHAT,
+    ENDS,
+    MIX_SOURCE,
+    PADDING,
+    PROVENANCE,
+    REPEAT,
+    SEQ_LENGTHS,
+    STARTS,
+    is_metadata,
+)
 from shardsmith.formats.base import File, ShardFault, ShardSpec
 
 SUFFIX = ".provenance.parquet"
@@ -35,6 +45,7 @@ def fields(spec: ShardSpec) -> dict[str, pa.DataType]:
     may_be_cut = has_pieces or recipe.token_rows
     varies = {"id": spec.has_id, "piece": has_pieces, STARTS: may_be_cut, ENDS: may_be_cut}
     varies |= {"origin": bool(recipe.packing), CHAT: bool(recipe.packing)}
+    varies |= dict.fromkeys([MIX_SOURCE, REPEAT], recipe.mixture is not None)
     columns = {field.name: field.type for field in (*PROVENANCE, *recipe.metadata) if varies.get(field.name, True)}
     if not recipe.seq_len:
         return columns

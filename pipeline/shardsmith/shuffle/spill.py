@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardsmith.core.batch import Batch, offsets_of
-from shardsmith.core.columns import PROVENANCE
+from shardsmith.core.columns import MIX_SOURCE, PROVENANCE, REPEAT
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError, StorageError
 from shardsmith.dataset.shard_writer import require_visible
@@ -41,7 +41,8 @@ class Spills:
     @property
     def schema(self) -> pa.Schema:
         """The columns of a whole document."""
-        return pa.schema([field for field in (*PROVENANCE, *self.metadata) if field.name != "piece"])
+        unused = "piece", MIX_SOURCE, REPEAT
+        return pa.schema([field for field in (*PROVENANCE, *self.metadata) if field.name not in unused])
 
     def check_node(self) -> None:
         require_visible(self.folder)
