@@ -151,7 +151,7 @@ def be_another_user(file, monkeypatch):
 
 
 def change_the_processor(file, monkeypatch):
-    monkeypatch.setattr(code_cache, "_key", lambda: bytes(32))
+    monkeypatch.setattr(code_cache, "_key", lambda _: bytes(32))
     file.rename(file.with_name(f"kernels-{'0' * 32}.bin"))
 
 

@@ -21,6 +21,9 @@ import llvmlite
 import llvmlite.binding as llvm
 import msgspec
 
+WORD_CACHE = f"{__package__}.compiled.compiler"
+"""Each module that lists `LOOPS` has a file of its own in the cache. This one lists the loops that encode text."""
+
 _log = logging.getLogger(__name__)
 _CHECKSUM_BYTES = 32
 _READ, _CREATE = os.O_RDONLY | os.O_NOFOLLOW, os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -48,26 +51,27 @@ def target_machine() -> Any:
 
 
 @functools.cache
-def _key() -> bytes:
+def _key(module: str) -> bytes:
     """Return a digest of all that the machine code depends on. Nodes of several kinds may share a home folder."""
-    files = sorted(resources.files(f"{__package__}.compiled").iterdir(), key=lambda file: file.name)
+    folders = sorted({f"{__package__}.compiled", module.rpartition(".")[0]})
+    files = [file for each in folders for file in sorted(resources.files(each).iterdir(), key=lambda file: file.name)]
     sources = [file.read_bytes() for file in files if file.is_file()]
-    return hashlib.sha256(msgspec.msgpack.encode([sources, llvmlite.__version__, _processor()])).digest()
+    return hashlib.sha256(msgspec.msgpack.encode([module, sources, llvmlite.__version__, _processor()])).digest()
 
 
-def _file_name() -> str:
-    return f"kernels-{_key().hex()[:32]}.bin"
+def _file_name(module: str) -> str:
+    return f"kernels-{_key(module).hex()[:32]}.bin"
 
 
-def serialize(code: MachineCode) -> bytes:
+def serialize(code: MachineCode, module: str) -> bytes:
     body = msgspec.msgpack.encode(code)
-    return hashlib.sha256(_key() + body).digest() + body
+    return hashlib.sha256(_key(module) + body).digest() + body
 
 
-def deserialize(data: bytes) -> MachineCode | None:
+def deserialize(data: bytes, module: str) -> MachineCode | None:
     """Return None if the data is damaged, or was made from other source or for another processor."""
     checksum, body = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-    if hashlib.sha256(_key() + body).digest() != checksum:
+    if hashlib.sha256(_key(module) + body).digest() != checksum:
         return None
     return msgspec.msgpack.decode(body, type=MachineCode)
 
@@ -104,24 +108,24 @@ def _private_folders(stack: ExitStack, *, for_writing: bool) -> Iterator[int]:
             yield folder
 
 
-def read() -> MachineCode | None:
+def read(module: str = WORD_CACHE) -> MachineCode | None:
     with ExitStack() as stack:
         for folder in _private_folders(stack, for_writing=False):
-            with suppress(OSError), os.fdopen(os.open(_file_name(), _READ, dir_fd=folder), "rb") as file:
-                if _is_private(file.fileno()) and (code := deserialize(file.read())):
+            with suppress(OSError), os.fdopen(os.open(_file_name(module), _READ, dir_fd=folder), "rb") as file:
+                if _is_private(file.fileno()) and (code := deserialize(file.read(), module)):
                     return code
     return None
 
 
-def write(code: MachineCode) -> None:
+def write(code: MachineCode, module: str = WORD_CACHE) -> None:
     """Save the code in the first folder that takes it. If none does, every large job compiles it again."""
-    partial = f"{_file_name()}.{os.getpid()}.tmp"
+    partial = f"{_file_name(module)}.{os.getpid()}.tmp"
     with ExitStack() as stack:
         for folder in _private_folders(stack, for_writing=True):
             try:
                 with os.fdopen(os.open(partial, _CREATE, 0o600, dir_fd=folder), "wb") as file:
-                    file.write(serialize(code))
-                os.replace(partial, _file_name(), src_dir_fd=folder, dst_dir_fd=folder)
+                    file.write(serialize(code, module))
+                os.replace(partial, _file_name(module), src_dir_fd=folder, dst_dir_fd=folder)
                 return
             except OSError:
                 with suppress(OSError):

@@ -30,6 +30,8 @@ WORK_BEFORE_LOADING = 3 << 20
 _WORK_BEFORE_COMPILING = 48 << 20
 
 _log = logging.getLogger(__name__)
+# An engine owns the memory that its loops are in.
+_engines: list[Any] = []
 
 Loops = dict[str, Callable[..., int]]
 """The functions of `compiled.compiler.LOOPS`, by name. They release the GIL."""
@@ -51,8 +53,6 @@ class Loader:
         self._has_read_cache = False
         self._compiler: threading.Thread | None = None
         self._loops: Loops | None = None
-        # The engine owns the memory that the loops are in.
-        self._engine: Any = None
 
     def request(self, work: int) -> Loops | None:
         """Return the loops, or None if the caller is to do this much work without them."""
@@ -84,19 +84,13 @@ class Loader:
             _log.debug("Cannot load the word cache's code: %s", error)
 
     def _compile(self) -> None:
-        # Numba's settings are meant for the user's own code, and some would make these loops need its runtime.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-        command = [sys.executable, "-P", "-m", f"{__package__}.compiled"]
         _log.debug("Compiling the word cache's code.")
         try:
             from shardsmith.tokenizer.kernels import code_cache
 
-            pipe = subprocess.PIPE
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=environment)
-            atexit.register(_end_if_interrupted, process)
+            process = start_compiler(code_cache.WORD_CACHE)
             output, errors = process.communicate()
-            if code := code_cache.deserialize(output):
+            if code := code_cache.deserialize(output, code_cache.WORD_CACHE):
                 self._link(code)
                 return
             if -process.returncode in (signal.SIGINT, signal.SIGTERM):
@@ -110,18 +104,34 @@ class Loader:
         _log.warning("The word cache cannot be compiled (%s). The ids are the same without it, but come slower.", cause)
 
     def _link(self, code: "MachineCode") -> None:
-        import llvmlite.binding as llvm
-
-        from shardsmith.tokenizer.kernels.code_cache import target_machine
-
-        # This raises OSError where the system forbids generated code.
-        llvm.check_jit_execution()
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
-        self._engine.finalize_object()
-        address_of = self._engine.get_function_address
-        self._loops = {name: _as_function(address_of(name), dtypes) for name, dtypes in code.parameters.items()}
+        self._loops = link(code)
         _log.debug("The word cache's code is loaded.")
+
+
+def start_compiler(module: str) -> subprocess.Popen[bytes]:
+    """Start the process that compiles a module's `LOOPS`. It saves their machine code, and also writes it to stdout."""
+    # Numba's settings are meant for the user's own code, and some would make these loops need its runtime.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    command = [sys.executable, "-P", "-m", f"{__package__}.compiled", module]
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=environment)
+    atexit.register(_end_if_interrupted, process)
+    return process
+
+
+def link(code: "MachineCode") -> Loops:
+    """Load machine code into this process. Raise `OSError` where the system forbids generated code."""
+    import llvmlite.binding as llvm
+
+    from shardsmith.tokenizer.kernels.code_cache import target_machine
+
+    llvm.check_jit_execution()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
+    engine.finalize_object()
+    _engines.append(engine)
+    return {name: _as_function(engine.get_function_address(name), dtypes) for name, dtypes in code.parameters.items()}
 
 
 def _end_if_interrupted(compiler: subprocess.Popen[bytes]) -> None:

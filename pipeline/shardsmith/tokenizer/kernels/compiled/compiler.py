@@ -1,6 +1,7 @@
 """Compile the loops with Numba into one object file that needs nothing but the C library."""
 
 import inspect
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 import llvmlite.binding as llvm
@@ -30,10 +31,10 @@ def _item_type(annotation: Any) -> str | None:
     return str(np.dtype(get_args(get_args(annotation)[-1])[0]))
 
 
-def compile_loops() -> MachineCode:
+def compile_loops(loops: Iterable[Callable[..., int]]) -> MachineCode:
     parameters = {}
     linked = llvm.parse_assembly("")
-    for loop in LOOPS:
+    for loop in loops:
         dtypes = [_item_type(each.annotation) for each in inspect.signature(loop).parameters.values()]
         types = [numba.types.CPointer(numba.from_dtype(np.dtype(each))) if each else numba.int64 for each in dtypes]
         function = numba.cfunc(numba.int64(*types), error_model="numpy")(loop)
