@@ -191,6 +191,16 @@ class PackConfig(
     output: Annotated[str, Help(_FOLDER, "PACKED", required=True)] = field(default="", converter=to_path)
 
 
+@frozen(slots=False)
+class ScanConfig(groups.OutputConfig, groups.InputConfig, groups.ExecutorConfig):
+    """What `dedup` and `decontaminate` have in common."""
+
+    inputs: _Outputs = field(default=None, converter=to_list)
+    output: Annotated[str, Help("the drop list to write, local or a URL", "DROPS", required=True)] = field(
+        default="", converter=to_path
+    )
+
+
 @frozen(kw_only=True, slots=False)
 class _ShowOptions(groups.Config):
     heading: ClassVar[str] = "what to show"
