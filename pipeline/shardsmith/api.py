@@ -89,14 +89,16 @@ def repair(config: configs.RepairConfig) -> Result:
 @command(
     configs.VerifyConfig,
     CommandLine(
-        "PATH [-t TOKENIZER] [--deep]",
-        "check anyone's token shards; writes nothing",
+        "PATH [-t TOKENIZER] [--deep [-o DROPS]]",
+        "check anyone's token shards; changes nothing",
         "Check an output of shardsmith, or other tools' shards (which need -t). Exits 1 if it finds a fault.",
         summary.summarize_verification,
     ),
 )
 def verify(config: configs.VerifyConfig) -> Verification:
-    """Check an output of shardsmith, or anyone's token shards with their `tokenizer`. Nothing is written.
+    """Check an output of shardsmith, or anyone's token shards with their `tokenizer`. They stay as they are.
+
+        shardsmith.verify("tokens/", deep=True, output="repeats.parquet").repetitive_documents  # 12
 
     It returns only if the shards pass, so that a job cannot train on them by overlooking a result.
     Otherwise it raises a `DataError` whose `result.findings` lists the faults.

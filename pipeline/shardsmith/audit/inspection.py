@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
+from shardsmith.audit.training_checks import Survey, Surveyor
 from shardsmith.build.pipeline import Pipeline, PipelineTask
 from shardsmith.build.units import Unit
 from shardsmith.core.batch import Batch
@@ -42,6 +43,8 @@ class ShardStats:
     error: DataError | None = None
     outline: int = 0
     """A cheap digest of the documents, which is equal for shards that hold the same ones."""
+    survey: Survey | None = None
+    """With `--deep`, what the checks before training found in a unit. `add` leaves it out."""
 
     def mark(self, name: str, mark: Occurrence) -> None:
         old = self.marks.get(name, mark._replace(rows=0))
@@ -66,10 +69,13 @@ class Inspection(PipelineTask[ShardStats]):
     """The tokens to re-encode in each unit. None for all."""
     seed: int
     made_from_text: bool
+    shards_with_pieces: frozenset[str]
+    """The shards of an output in which `--max-length` cut a document."""
 
     def process(self, unit: Unit, worker: Worker) -> ShardStats:
         seen, ledger, encoder = ShardStats(unit.file.source), Ledger(), self.pipeline.encoder
         random = np.random.default_rng([self.seed, xxhash.xxh32_intdigest(unit.file.source.encode()), unit.index])
+        surveyor = Surveyor(encoder, unit.file.source in self.shards_with_pieces) if self.sample is None else None
         sampled = 0.0
         try:
             for rows, batch, share in self.pipeline.run(unit, ledger, worker):
@@ -80,13 +86,21 @@ class Inspection(PipelineTask[ShardStats]):
                 _enter(seen, entries := ledger.settle())
                 _mark_filler_rows(seen, rows, entries)
                 seen.outline = (seen.outline + _outline(batch)) % (1 << 64)
+                if surveyor:
+                    surveyor.add(batch)
                 if self.sample is None:
                     self._reencode(seen, batch)
                 elif (due := self.sample * (share - sampled)) >= _SMALLEST_SAMPLE or not sampled or share == 1:
-                    self._reencode(seen, _sample(batch, max(due, _SAMPLE_OF_DOCUMENT), random))
+                    sample = _sample(batch, max(due, _SAMPLE_OF_DOCUMENT), random)
+                    self._reencode(seen, sample)
+                    seen.counts["reencoded_bytes"] += int(encoder.vocabulary.sizes.take(sample.ids).sum())
                     sampled = share
+            if surveyor:
+                seen.survey = surveyor.finish(unit, self.pipeline.recipe)
         except DataError as error:
             seen.error = error
+        if surveyor:
+            seen.counts["reencoded_bytes"] = int(surveyor.id_counts @ encoder.vocabulary.sizes)
         return seen
 
     def _count(self, seen: ShardStats, rows: Batch, batch: Batch, ledger: Ledger) -> None:
@@ -110,8 +124,7 @@ class Inspection(PipelineTask[ShardStats]):
 
     def _reencode(self, seen: ShardStats, batch: Batch) -> None:
         encoder = self.pipeline.encoder
-        spelled = int(encoder.vocabulary.sizes.take(batch.ids).sum())
-        seen.counts.update(reencoded=len(batch.ids), reencoded_rows=len(batch), reencoded_bytes=spelled)
+        seen.counts.update(reencoded=len(batch.ids), reencoded_rows=len(batch))
         seen.counts["cut_rows"] += int(np.count_nonzero(~batch.flags(STARTS)))
         for row, count, detail in reencode.find_differences(batch, encoder):
             garbled = reencode.is_garbled(count, int(batch.lengths[row]))

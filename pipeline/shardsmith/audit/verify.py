@@ -1,7 +1,8 @@
-"""`verify`: send anyone's shards through the steps of `repair`, write nothing, and report what it would do."""
+"""`verify`: send anyone's shards through the steps of `repair`, change nothing, and report what it would do."""
 
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from shardsmith.audit.inspection import Inspection, ShardStats
 from shardsmith.audit.origins import OriginCheck
 from shardsmith.audit.packed_source import PackedSource
 from shardsmith.audit.shard_copies import find_copies
+from shardsmith.audit.training_checks import TrainingChecks
 from shardsmith.build.conversations import notes_on_masks
 from shardsmith.build.inputs import list_sources, skip_non_token_files
 from shardsmith.build.pipeline import Pipeline
@@ -29,6 +31,7 @@ from shardsmith.core.recipe import Recipe, TokenRows
 from shardsmith.core.results import Finding, Verification
 from shardsmith.dataset.card import as_output
 from shardsmith.dataset.damage import check_sums
+from shardsmith.dataset.drop_list import choose_file
 from shardsmith.dataset.folder_check import folder_faults
 from shardsmith.dataset.reader import DatasetReader, is_output, miscounted
 from shardsmith.dataset.schema import MANIFEST, TOKENIZER, ManifestHeader, Shard
@@ -76,6 +79,11 @@ def verify(config: VerifyConfig) -> Verification:
 
 
 def _verify_foreign(config: VerifyConfig, report: Verification) -> None:
+    if config.output:
+        raise ConfigError(
+            f"A drop list needs one output of shardsmith, and {report.path} is not one. Verify one output at a time, "
+            "and convert other tools' shards with `shardsmith repair` first. Or drop --output."
+        )
     files, ignored = list_sources(config, None, of_tokens=True)
     if not config.tokenizer:
         raise ConfigError(
@@ -87,13 +95,16 @@ def _verify_foreign(config: VerifyConfig, report: Verification) -> None:
     source = TokenSource.of(encoder, recipe, config)
     files, bystanders = skip_non_token_files(files, source.options)
     report.ignored_files = ignored + bystanders
-    _inspect(files, source, config, report, None)
+    _inspect(files, source, config, report, None, TrainingChecks(encoder, lists_spans=False))
     if not (report.tokens or report.findings):
         report.findings.append(Finding(kind="no_tokens", cause="there is no document", remedy="Check the path."))
 
 
 def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verification) -> None:
-    manifest = output.manifest
+    manifest, drop_list = output.manifest, None
+    if config.output:
+        output.refuse_packed("verify --output")
+        drop_list = choose_file(config.output, config.output_storage_options, [output], "verify")
     report.findings += [finding_of(path, fault) for path, fault in folder_faults(output)]
     encoder = load_frozen(output)
     if config.tokenizer or any(getattr(config, name) is not None for name in _FRAMING):
@@ -115,7 +126,8 @@ def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verificati
         source = PackedSource(
             source.options, encoder, recipe, source.turn_rules, held_out=held_out, made_from_text=from_text
         )
-    seen = _inspect(list(map(output.input, shards)), source, config, report, output)
+    checks = TrainingChecks(encoder, lists_spans=drop_list is not None)
+    seen = _inspect(list(map(output.input, shards)), source, config, report, output, checks)
     faulty = {finding.shard for finding in report.findings}
     for shard in shards:
         if shard.path not in faulty:
@@ -129,6 +141,11 @@ def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verificati
         report.findings += origins.findings
         report.notes += origins.notes
     report.notes += notes_on_masks(output, encoder, original_config(manifest, config))
+    if drop_list and report.findings:
+        report.notes.append(f"The drop list {drop_list} was not written, because the output has faults.")
+    elif drop_list:
+        checks.spans.write(drop_list, output)
+        report.drop_list = str(drop_list)
 
 
 def _check_guide(output: DatasetReader, units: list[Unit], config: VerifyConfig, report: Verification) -> None:
@@ -199,6 +216,7 @@ def _inspect(
     config: VerifyConfig,
     report: Verification,
     ours: DatasetReader | None,
+    checks: TrainingChecks,
 ) -> dict[str, tuple[Unit, ShardStats]]:
     encoder = source.encoder
     pipeline = Pipeline(source, partial(token_steps, source, trusts_our_shards=True), encoder, source.recipe)
@@ -210,12 +228,16 @@ def _inspect(
         raise ConfigError(f"Cannot use {files[0].location}: {probed[0]}")
 
     sample = None if config.deep else max(_SAMPLE_TOKENS // max(len(units), 1), _SAMPLE_OF_UNIT)
-    task = Inspection(pipeline, sample, config.seed, ours is not None and ours.manifest.recipe.token_rows is None)
+    made_from_text = ours is not None and ours.manifest.recipe.token_rows is None
+    task = Inspection(pipeline, sample, config.seed, made_from_text, _shards_with_pieces(ours))
     executors = Executors(config, config.inputs)
     executors.check(units)
     shards = {unit.file.source: (unit, ShardStats(unit.file.source)) for unit in units if not unit.index}
-    for seen in executors.run("Verifying", task, units):
-        shards[seen.source][1].add(seen)
+    with closing(executors.stream("Verifying", task, units)) as outcomes:
+        for seen in outcomes:
+            shards[seen.source][1].add(seen)
+            if seen.survey:
+                checks.add(seen.source, seen.survey)
 
     report.formats = sorted({unit.layout.kind for unit, _ in shards.values()})
     repair = REPACK if source.recipe.packing else _repair_command(config, [f for f in files if f.stat.size], ours)
@@ -237,7 +259,15 @@ def _inspect(
     report.highest_id = whole.highest if whole.highest >= 0 else None
     if expected:
         _check_model(expected, encoder, whole, report)
+    if config.deep:
+        checks.describe(report, ours)
     return shards
+
+
+def _shards_with_pieces(output: DatasetReader | None) -> frozenset[str]:
+    if output is None or output.head.recipe.packing:
+        return frozenset()
+    return frozenset(shard.path for shard in output.manifest.shards if shard.sequences > shard.documents)
 
 
 def _repair_command(config: VerifyConfig, files: list[InputFile], ours: DatasetReader | None) -> str:

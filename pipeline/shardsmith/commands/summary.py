@@ -159,6 +159,8 @@ def summarize_verification(report: Verification) -> str:
         ]
     if report.ignored_files:
         lines.append(("not data", some_of(report.ignored_files, 3)))
+    if report.drop_list:
+        lines.append(("drop list", f"{report.drop_list}, with {report.repetitive_documents:,} document(s)"))
     lines += [("time", f"{report.seconds:.1f} s"), *(("note", note) for note in report.notes)]
     shown = report.findings[:_MOST_FINDINGS]
     for finding, following in zip(shown, [*shown[1:], None], strict=False):

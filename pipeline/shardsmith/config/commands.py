@@ -106,12 +106,15 @@ class RepairConfig(WriteConfig, groups.FilterConfig, groups.TokenRowConfig, _Rep
 @frozen(kw_only=True, slots=False)
 class _VerifyOptions(groups.Config):
     heading: ClassVar[str] = "sampling"
-    deep: Annotated[bool, Help("decode and re-encode every document, not only a sample", common=True)] = False
+    deep: Annotated[
+        bool, Help("re-encode every document, and look for repeated spans and untrained tokens", common=True)
+    ] = False
     seed: Annotated[Whole, Help("chooses the sample", "N")] = 0
 
 
 @frozen(slots=False)
 class VerifyConfig(
+    groups.OutputConfig,
     groups.InputConfig,
     groups.ExecutorConfig,
     groups.DuplicatesConfig,
@@ -123,6 +126,14 @@ class VerifyConfig(
         default=None, converter=to_list, alias="path"
     )
     tokenizer: Annotated[groups.Tokenizer, Help(_TOKENIZER, "TOKENIZER")] = field(default="", converter=to_tokenizer)
+    output: Annotated[
+        str, Help("with --deep, write the documents with repeated spans to this drop list", "DROPS", common=True)
+    ] = field(default="", converter=to_path, kw_only=True)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.output and not self.deep:
+            raise ConfigError("Only --deep finds the documents for a drop list. Add it, or drop --output.")
 
 
 @frozen(slots=False)

@@ -29,7 +29,7 @@ def resolve(kind: type[AnyConfig], command: str, given: dict[str, Any], every_op
     elif "dataset" in fields and is_dataset(given.get("inputs")):
         given = given | {"inputs": [], "dataset": given["inputs"]}
     stored = read_config_file(Path(given["config"])) if given.get("config") else {}
-    if "output" not in options or command == "report":
+    if "output" not in options or command in ("report", "verify"):
         stored = _aim_at_output(stored, options, every_option, has_inputs=bool(to_list(given.get("inputs"))))
     values = {name: value for name, value in given.items() if name in fields and name not in options}
     for layer in stored, {name: value for name, value in given.items() if name not in values}:

@@ -185,6 +185,23 @@ class Finding(Struct, kw_only=True):
     remedy: str
 
 
+class RepeatedSpan(Struct, kw_only=True):
+    """The longest run of a repeated span in one document."""
+
+    shard: str
+    sequence: int
+    """The row of the shard in which the document starts, from 0."""
+    source: str | None = None
+    """The source, row and id are given for an output of shardsmith that is not packed."""
+    row: int | None = None
+    id: str | None = None
+    start: int
+    end: int
+    period: int
+    """The number of tokens in the span. It repeats from the document's token `start` to the one before `end`."""
+    text: str
+
+
 class Verification(Struct, kw_only=True):
     ok: bool
     path: str
@@ -201,6 +218,16 @@ class Verification(Struct, kw_only=True):
     highest_id: int | None = None
     verdict: Verdict | None = None
     """What the named tokenizer means for the output, if it is one of shardsmith."""
+    repetitive_documents: int | None = None
+    """With `deep`, the number of documents that hold a long run of a repeated span."""
+    repeated_spans: list[RepeatedSpan] = []
+    """The 20 longest of those runs."""
+    drop_list: str | None = None
+    """The file to which those documents were written."""
+    unused_ids: list[int] = []
+    """With `deep`, the ids that never occur, with those of added tokens first."""
+    rare_ids: list[int] = []
+    """Likewise the ids that occur 1 to 9 times."""
     ignored_files: list[str] = []
     findings: list[Finding]
     notes: list[str] = []
