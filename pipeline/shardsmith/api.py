@@ -191,14 +191,15 @@ def pack(config: configs.PackConfig) -> Packing:
 @command(
     configs.ShowConfig,
     CommandLine(
-        "OUTPUT",
-        "look at documents and rejects",
-        "Print documents with their token boundaries, special tokens and loss mask, or list the rejects.",
+        "OUTPUT | DROPS",
+        "look at documents, rejects and drop lists",
+        "Print documents with their token boundaries, special tokens and loss mask, or list the rejects. "
+        "For a drop list, print each entry beside what it matched.",
         display=present,
     ),
 )
 def show(config: configs.ShowConfig) -> Showing:
-    """Find documents or rejects of an output. Nothing is printed.
+    """Find documents or rejects of an output, or entries of a drop list. Nothing is printed.
 
     shardsmith.show("tokens/", shard=3, offset=1_000_000)  # which source row is behind this loss spike?
     """

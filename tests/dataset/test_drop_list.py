@@ -2,7 +2,6 @@
 
 import shutil
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -11,6 +10,9 @@ from shardsmith.dataset import drop_list
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.storage import Location
 from tests.support import GPT2, write
+from tests.support.drop_lists import entry, save
+
+COPY = entry(0, 2, kept=(0, 0))
 
 
 @pytest.fixture(scope="module")
@@ -20,43 +22,32 @@ def tokens(tmp_path_factory):
     return folder / "tokens"
 
 
-def entry(**changes):
-    values = {"output_index": 0, "sequence": 2, "source": "in.parquet", "row": 2, "reason": "exact_duplicate"}
-    return pa.Table.from_pylist([values | {"match_output_index": 0, "match_sequence": 0} | changes])
-
-
-def save(url, tokens, entries, command="dedup", settings=None):
-    outputs = [DatasetReader(Location.of(str(tokens)))]
-    target = drop_list.choose_file(str(url), None, outputs, command)
-    return drop_list.write_drop_list(target, entries, outputs, command, settings or {})
-
-
 def digest_of(folder):
     return drop_list.content_digest(DatasetReader(Location.of(str(folder))).manifest)
 
 
 @pytest.mark.parametrize("name", ["drops", "drops.parquet", "new/folder/drops", "folder/"])
 def test_any_name_gives_a_list_that_pyarrow_reads(tmp_path, tokens, name):
-    assert save(f"{tmp_path}/{name}", tokens, []) == 0
+    save(f"{tmp_path}/{name}", [tokens], [])
     assert pq.read_table(tmp_path / name).num_rows == 0
-    assert save(f"{tmp_path}/{name}", tokens, [entry()]) == 1
+    save(f"{tmp_path}/{name}", [tokens], [COPY])
     (found,) = pq.read_table(tmp_path / name).to_pylist()
     assert (found["output"], found["source"], found["row"], found["id"]) == (str(tokens), "in.parquet", 2, None)
     assert (found["reason"], found["match_output"]) == ("exact_duplicate", str(tokens))
 
 
 def test_a_failure_leaves_the_earlier_list(tmp_path, tokens):
-    save(tmp_path / "drops", tokens, [entry()])
+    save(tmp_path / "drops", [tokens], [COPY])
     before = (tmp_path / "drops").read_bytes()
     with pytest.raises(AssertionError, match="names the copy that is kept"):
-        save(tmp_path / "drops", tokens, [entry(sequence=1), entry(sequence=0)])
+        save(tmp_path / "drops", [tokens], [COPY, entry(0, 0, kept=(0, 0))])
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("drops", before)]
 
 
 def test_nothing_else_is_replaced(tmp_path, tokens):
     write(tmp_path / "texts.parquet", ["mine"])
     (tmp_path / "notes").write_text("mine")
-    save(tmp_path / "leaks", tokens, [], "decontaminate")
+    save(tmp_path / "leaks", [tokens], [], "decontaminate")
     for url, cause in {
         tmp_path / "texts.parquet": "is not a drop list",
         tmp_path / "notes": "is not a drop list",
@@ -65,12 +56,12 @@ def test_nothing_else_is_replaced(tmp_path, tokens):
         tokens / "drops.parquet": "stays as it is",
     }.items():
         with pytest.raises(shardsmith.ConfigError, match=cause):
-            save(url, tokens, [])
+            save(url, [tokens], [])
 
 
 def test_no_credential_is_stored(tmp_path, tokens):
     url = "https://user:hunter22@example.org/test.jsonl?signature=hunter22"
-    save(tmp_path / "drops", tokens, [entry(match_source=url)], settings={"against": [url]})
+    save(tmp_path / "drops", [tokens], [entry(0, 1, match_source=url)], settings={"against": [url]})
     table = pq.read_table(tmp_path / "drops")
     assert table["match_source"].to_pylist() == ["https://example.org/test.jsonl"]
     assert b'"against":["https://example.org/test.jsonl"]' in table.schema.metadata[b"shardsmith.drop_list"]

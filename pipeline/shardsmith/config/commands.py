@@ -217,7 +217,9 @@ class _ShowOptions(groups.Config):
     heading: ClassVar[str] = "what to show"
     rejects: Annotated[bool, Help("list the rejects by reason", common=True)] = False
     count: Annotated[Count, Help("how many documents, or rejects of each reason", "N", common=True)] = 3
-    reason: Annotated[str | None, Help("list only the rejects with this reason", "REASON")] = None
+    reason: Annotated[
+        str | None, Help("list only the rejects, or the entries of a drop list, with this reason", "REASON")
+    ] = None
     shard: Annotated[str | None, Help("a shard, by its path, its name or its place from 0", "SHARD")] = field(
         default=None, converter=to_name
     )

@@ -221,6 +221,11 @@ class DropList:
     def __len__(self) -> int:
         return int(self._footer.num_rows)
 
+    @property
+    def has_its_columns(self) -> bool:
+        """Whether the file is meant as a drop list, and is not some other Parquet file."""
+        return "output_digest" in self._schema.names
+
     @lazy
     def header(self) -> Header | None:
         """It is None if the list was saved by a tool that drops the metadata of a Parquet file."""

@@ -11,6 +11,7 @@ from shardsmith.dataset.reader import DatasetReader, IncompleteOutput
 from shardsmith.dataset.schema import Manifest, Record
 from shardsmith.storage import Location
 from shardsmith.viewing.choosing import build_query, choose, resolve_sources
+from shardsmith.viewing.drop_entries import show_drop_list
 from shardsmith.viewing.escaping import counted
 from shardsmith.viewing.excerpts import build_excerpt
 from shardsmith.viewing.records import committed_records, latest_records, output_folder
@@ -30,6 +31,8 @@ _CONFLICTS = {
 
 
 def show(config: ShowConfig) -> Showing:
+    if (entries := show_drop_list(config)) is not None:
+        return entries
     _refuse_conflicts(config)
     folder = output_folder(config)
     result = Showing(path=str(folder), color=config.color)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardsmith.viewing.drop_views import drop_lines
 from shardsmith.viewing.escaping import columns, counted, visible
 from shardsmith.viewing.views import Document, Reason, Report, Showing, Stretch
 
@@ -74,6 +75,7 @@ class _Printer:
             if number or self.result.notes:
                 yield ""
             yield from self._reason(reason)
+        yield from drop_lines(self.result.drops, _escape, lambda text: self._styled(text, _BOLD))
 
     def _styled(self, text: str, style: str) -> str:
         return f"\x1b[{style}m{text}\x1b[0m" if self.colour else text

@@ -35,6 +35,10 @@ class TokenDecoder:
             return "".join(tokens)
         return self._backend.decode(ids)
 
+    def plain_text(self, ids: Ids) -> str:
+        """Decode all ids but the special ones at once."""
+        return self._backend.decode(ids[self._known(ids) & ~among(ids, sorted(self._special))])
+
     def _known(self, ids: Ids) -> Flags:
         return (ids >= 0) & (ids < self._vocabulary.size) & ~among(ids, self._vocabulary.gaps)
 

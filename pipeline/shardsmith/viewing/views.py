@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from shardsmith.config.options import Split
 from shardsmith.core.results import Counts
+from shardsmith.viewing.drop_views import DropReason
 
 
 class Reject(Struct):
@@ -79,6 +80,8 @@ class Showing(Struct, kw_only=True):
     path: str
     documents: list[Document] = []
     rejects: list[Reason] = []
+    drops: list[DropReason] = []
+    """The entries of a drop list, by reason."""
     notes: list[str] = []
     masked: bool = False
     """Whether the shards hold a loss mask."""
