@@ -1,9 +1,18 @@
 """Tokenize sharded text into token shards that are checked document by document."""
 
 from shardsmith._version import __version__
-from shardsmith.api import doctor, migrate, pack, repair, report, run, show, tokenize, verify
+from shardsmith.api import dedup, doctor, migrate, pack, repair, report, run, show, tokenize, verify
 from shardsmith.core.errors import ConfigError, DataError, InternalError, ShardsmithError, StorageError
-from shardsmith.core.results import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
+from shardsmith.core.results import (
+    Comparison,
+    Deduplication,
+    Diagnosis,
+    Migration,
+    Packing,
+    Result,
+    Tokenized,
+    Verification,
+)
 from shardsmith.dataset import open_dataset
 from shardsmith.viewing.views import Report, Showing
 
@@ -11,6 +20,7 @@ __all__ = [
     "Comparison",
     "ConfigError",
     "DataError",
+    "Deduplication",
     "Diagnosis",
     "InternalError",
     "Migration",
@@ -23,6 +33,7 @@ __all__ = [
     "Tokenized",
     "Verification",
     "__version__",
+    "dedup",
     "doctor",
     "migrate",
     "open_dataset",

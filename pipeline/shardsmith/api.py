@@ -8,7 +8,16 @@ from shardsmith.config import commands as configs
 from shardsmith.config.options import PathLike
 from shardsmith.config.resolve import is_dataset
 from shardsmith.core.errors import ConfigError
-from shardsmith.core.results import Comparison, Diagnosis, Migration, Packing, Result, Tokenized, Verification
+from shardsmith.core.results import (
+    Comparison,
+    Deduplication,
+    Diagnosis,
+    Migration,
+    Packing,
+    Result,
+    Tokenized,
+    Verification,
+)
 from shardsmith.viewing.terminal import present
 from shardsmith.viewing.views import Report, Showing
 
@@ -186,6 +195,30 @@ def pack(config: configs.PackConfig) -> Packing:
     from shardsmith.packing.pack import pack
 
     return pack(config)
+
+
+@command(
+    configs.DedupConfig,
+    CommandLine(
+        "OUTPUT... -o DROPS [--similarity 0.8]",
+        "list exact copies, and near ones too",
+        "Write a drop list of the documents that repeat an earlier one, for `pack --exclude`. Each is verified against "
+        "the copy that is kept. The outputs are left as they are, and a rerun resumes.",
+        summary.summarize_deduplication,
+    ),
+)
+def dedup(config: configs.DedupConfig) -> Deduplication:
+    """Write a drop list of the documents that repeat an earlier one. The first input wins, and no input is changed.
+
+        shardsmith.dedup(["books/", "web/"], "copies.parquet", similarity=0.8).dropped  # 299
+        shardsmith.pack(["books/", "web/"], "packed/", exclude="copies.parquet")
+
+    Without `similarity`, only exact copies are listed. Every entry names the document that is kept, and was compared
+    with that very document.
+    """
+    from shardsmith.duplicates.dedup import dedup
+
+    return dedup(config)
 
 
 @command(

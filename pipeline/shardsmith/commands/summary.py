@@ -8,6 +8,7 @@ from humanize import naturalsize
 from shardsmith.core.errors import printable, some_of, tally
 from shardsmith.core.results import (
     Comparison,
+    Deduplication,
     Diagnosis,
     Migration,
     Packing,
@@ -144,6 +145,30 @@ def summarize_packing(result: Packing) -> str:
         rows = f"{split.sequences:,} rows, " if result.seq_len else ""
         lines.append((name, f"{split.documents:,} documents, {split.tokens:,} tokens, {rows}{split.shards:,} shard(s)"))
     return _join(f"Complete: {result.output}", [*lines, *_shards(result), *(("note", note) for note in result.notes)])
+
+
+def summarize_deduplication(result: Deduplication) -> str:
+    near = "not looked for; add --similarity 0.8"
+    if result.similarity is not None:
+        near = f"{result.near_duplicates:,} documents, at a similarity of {result.similarity} or more"
+    share = result.dropped_tokens / max(result.tokens, 1)
+    lines = [
+        ("input", f"{result.documents:,} documents, {result.tokens:,} tokens"),
+        ("exact", f"{result.exact_duplicates:,} documents"),
+        ("near", near),
+        ("to drop", f"{result.dropped:,} documents, {result.dropped_tokens:,} tokens ({share:.1%})"),
+    ]
+    if len(result.inputs) > 1:
+        for each in result.inputs:
+            dropped = each.exact_duplicates + each.near_duplicates
+            lines.append(("", f"{dropped:,} of the {each.documents:,} in {each.path}"))
+    resumed = f"; an earlier run had finished {result.resumed_units:,} unit(s)" if result.resumed_units else ""
+    lines.append(("time", f"{result.seconds:.1f} s on {result.executor}{resumed}"))
+    if result.dropped:
+        lines.append(
+            ("next", "Look at the list with `shardsmith show`, and apply it with `shardsmith pack --exclude`.")
+        )
+    return _join(f"Wrote the drop list {result.output}", lines)
 
 
 def summarize_verification(report: Verification) -> str:

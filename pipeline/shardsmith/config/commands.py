@@ -213,6 +213,20 @@ class ScanConfig(groups.OutputConfig, groups.InputConfig, groups.ExecutorConfig)
 
 
 @frozen(kw_only=True, slots=False)
+class _DedupOptions(groups.Config):
+    heading: ClassVar[str] = "duplicates"
+    similarity: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        Help("also find near copies, which share this much of their word 5-grams; try 0.8", "SHARE", common=True),
+    ] = None
+
+
+@frozen(slots=False)
+class DedupConfig(ScanConfig, _DedupOptions):
+    """Without `similarity`, only exact copies are found."""
+
+
+@frozen(kw_only=True, slots=False)
 class _ShowOptions(groups.Config):
     heading: ClassVar[str] = "what to show"
     rejects: Annotated[bool, Help("list the rejects by reason", common=True)] = False

@@ -173,6 +173,37 @@ class Packing(Result, kw_only=True):
     """The documents that lie in more than one row."""
 
 
+class OutputCopies(Struct, kw_only=True):
+    """What `dedup` found in one of its inputs."""
+
+    path: str
+    documents: int
+    tokens: int
+    exact_duplicates: int
+    near_duplicates: int
+    dropped_tokens: int
+
+
+class Deduplication(Struct, kw_only=True):
+    """The result of `dedup`."""
+
+    output: str
+    """The drop list."""
+    similarity: float | None
+    documents: int
+    tokens: int
+    dropped: int
+    """The entries of the drop list, which are the exact and the near duplicates."""
+    exact_duplicates: int
+    near_duplicates: int
+    dropped_tokens: int
+    inputs: list[OutputCopies]
+    executor: str
+    resumed_units: int
+    """The units of work that an interrupted run had finished."""
+    seconds: float
+
+
 class Finding(Struct, kw_only=True):
     """One kind of fault in one shard, or in the shards as a whole."""
 

@@ -8,8 +8,9 @@ import pyarrow as pa
 from shardsmith.core.batch import Batch, Offsets, raw_bytes
 from shardsmith.core.columns import ENDS, STARTS
 from shardsmith.core.ledger import Ledger
+from shardsmith.tokenizer.decoding import decode_to_bytes
 from shardsmith.tokenizer.encoder import Encoder
-from shardsmith.tokenizer.vocabulary import UNKNOWN, without_first_space
+from shardsmith.tokenizer.vocabulary import UNKNOWN
 
 
 def strip_bos_eos(documents: Batch, encoder: Encoder) -> Batch:
@@ -19,11 +20,7 @@ def strip_bos_eos(documents: Batch, encoder: Encoder) -> Batch:
 
 def decode_ids(batch: Batch, encoder: Encoder) -> pa.Array:
     """Decode each row to bytes. For a row that is `exact`, these are the very bytes that were encoded."""
-    backend = encoder.backend
-    if not backend.joins_pieces:
-        return pa.array([backend.decode(batch.sequence(row)).encode() for row in range(len(batch))], pa.large_binary())
-    decoded = encoder.vocabulary.decode_bytes(batch.ids, batch.offsets)
-    return without_first_space(decoded) if backend.strips_space else decoded
+    return decode_to_bytes(encoder.backend, encoder.vocabulary, batch)
 
 
 def decode_documents(documents: Batch, encoder: Encoder) -> Batch:

@@ -103,7 +103,7 @@ class ShufflePlan:
 
     def first_round(self) -> list[MapUnit]:
         """Plan the map tasks that read the input shards."""
-        bounds = {split: _partition_bounds(plan.windows) for split, plan in self._splits.items()}
+        bounds = {split: partition_bounds(plan.windows) for split, plan in self._splits.items()}
         groups = (self._sources[span] for span in _group_by_tokens([source.tokens for source in self._sources]))
         return [
             MapUnit(next(self._numbers), sum(source.file.stat.size for source in group), bounds, sources=group)
@@ -131,7 +131,7 @@ class ShufflePlan:
                     for first, stop in itertools.pairwise(bounds):
                         plan.partitions[range(first, stop)] = segments[slice(*windows.searchsorted([first, stop]))]
             for wide in [partition for partition in plan.partitions if len(partition) > 1]:
-                held, narrower = plan.partitions.pop(wide), {split: _partition_bounds(wide)}
+                held, narrower = plan.partitions.pop(wide), {split: partition_bounds(wide)}
                 following += [
                     MapUnit(next(self._numbers), _stored_bytes(held[span]), narrower, segments=held[span])
                     for span in _group_by_tokens(held["tokens"].tolist())
@@ -155,7 +155,7 @@ class ShufflePlan:
                 yield ReduceUnit(split, index, len(shards), _stored_bytes(np.concatenate(windows)), windows)
 
 
-def _partition_bounds(windows: range) -> list[int]:
+def partition_bounds(windows: range) -> list[int]:
     """Divide windows into as few partitions as possible without needing another round."""
     rounds = next(count for count in itertools.count(1) if _MOST_PARTITIONS**count >= len(windows))
     partitions = next(count for count in itertools.count(1) if count**rounds >= len(windows))

@@ -28,6 +28,10 @@ SEGMENT = np.dtype(
 )
 
 
+class LostSpill(StorageError):
+    """A spill is missing, or no longer holds what was written."""
+
+
 @dataclass(frozen=True)
 class Spills:
     """Writes, reads and removes the spills of one job."""
@@ -90,7 +94,7 @@ class Spills:
             data = file.read_range(start, start + int(segment["bytes"]))
             if xxhash.xxh3_64_intdigest(data) == segment["hash"]:
                 return data
-        raise StorageError(
+        raise LostSpill(
             f"The scratch file {file} was removed or changed. Check that nothing else changes the output, "
             "then run again; finished shards are kept."
         )

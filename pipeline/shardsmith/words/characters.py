@@ -20,8 +20,8 @@ class Style(enum.Enum):
     """Only letters and digits are left, without their accents: "Café, 5 €" becomes "cafe5"."""
     WORDS = enum.auto()
     """Accents are removed, and punctuation parts words as a space does: "cafe 5"."""
-    WORDS_AND_SIGNS = enum.auto()
-    """Accents stay, and each punctuation mark or symbol is a word: "café , 5 €"."""
+    SPACED_WORDS = enum.auto()
+    """Accents and punctuation stay, and only white space parts words: "café, 5 €"."""
 
 
 # These scripts are written without spaces, so each character counts as a word.
@@ -34,7 +34,7 @@ _FALSE_LETTERS = r"\x{2b9}-\x{2bf}\x{640}"
 _RULES = {
     Style.LETTERS: [(rf"[^\pL\pN]|[{_FALSE_LETTERS}]", "")],
     Style.WORDS: [(rf"[\p{{Cf}}{_ACCENTS}]", ""), (rf"[^\pL\pN\pM]|[{_FALSE_LETTERS}]", " "), (_UNSPACED, r" \1 ")],
-    Style.WORDS_AND_SIGNS: [(r"[\pZ\p{Cc}\x{2581}]", " "), (r"([^\pL\pN\pM ])", r" \1 "), (_UNSPACED, r" \1 ")],
+    Style.SPACED_WORDS: [(r"[\pZ\t-\r\x1c-\x1f\x85\x{2581}]", " "), (_UNSPACED, r" \1 ")],
 }
 
 

@@ -1,0 +1,1 @@
+"""`dedup`: find exact and near copies, and verify each against the document that is kept."""

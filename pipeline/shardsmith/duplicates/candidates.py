@@ -1,0 +1,115 @@
+"""The first two stages: give each document its keys, then pair it with earlier documents that share a key.
+
+A document's *number* is that of its first sequence, counted through all outputs in the order of the inputs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardsmith.core.batch import Batch, Flags, Offsets
+from shardsmith.duplicates import boilerplate, minhash
+from shardsmith.duplicates.content import Speller, hash_contents
+from shardsmith.duplicates.grouping import group_by_size
+from shardsmith.executors.task import Task, Worker
+from shardsmith.scanning.corpus import ScanUnit, read_documents
+from shardsmith.shuffle.exchange import SPILL_BYTES, Exchange, Share, encode_segments
+from shardsmith.words.folding import Style
+
+KEY_WIDTH = 3
+"""A key's record holds the key, the document's number and the hash of its content. That hash is also a key."""
+PAIR_WIDTH = 2
+"""A pair's record holds the number of the earlier document, which is the *match*, and that of the later one."""
+_MATCHES_PER_KEY = 8
+"""A document is paired only with the first few that have its key, so that a large cluster takes linear time."""
+# So many documents are signed at a time, since a signature is larger than a short document.
+_SIGNED_DOCUMENTS = 4096
+
+
+@dataclass(frozen=True)
+class HashTask(Task[ScanUnit, pa.RecordBatch]):
+    """Sends the keys of a unit's documents. For near copies it also sends their anchors."""
+
+    spellers: list[Speller]
+    first_numbers: Offsets
+    """For each output, the number of its first sequence."""
+    band_rows: int | None
+    """None if only exact copies are wanted."""
+    keys: Exchange
+    anchors: Exchange
+
+    def process(self, unit: ScanUnit, worker: Worker) -> pa.RecordBatch:
+        batches = (
+            batch.slice(start, _SIGNED_DOCUMENTS)
+            for batch in read_documents(unit, worker)
+            for start in range(0, len(batch), _SIGNED_DOCUMENTS)
+        )
+        hashed = worker.map(lambda batch: self._hash(batch, unit.output), batches)
+        sent_keys, sent_anchors = [], []
+        for part, group in enumerate(group_by_size(hashed, lambda each: each[0].nbytes + each[1].nbytes, SPILL_BYTES)):
+            keys, anchors = map(np.concatenate, zip(*group, strict=True))
+            sent_keys.append(self.keys.send_records(unit.number, part, keys))
+            sent_anchors.append(self.anchors.send_records(unit.number, part, anchors[:, None]))
+        return encode_segments(keys=sent_keys, anchors=sent_anchors)
+
+    def _hash(self, documents: Batch, output: int) -> tuple[Offsets, Offsets]:
+        speller = self.spellers[output]
+        numbers = documents.rows["sequence"].to_numpy() + self.first_numbers[output]
+        hashes = hash_contents(speller.spell(documents))
+        exact = np.column_stack([hashes, numbers, hashes])
+        if self.band_rows is None:
+            return exact, np.empty(0, np.int64)
+        ngrams = speller.decoder.hash_ngrams(documents, Style.WORDS)
+        signatures, has_words = minhash.sign(ngrams), np.diff(ngrams.bounds) > 0
+        bands = minhash.hash_bands(signatures[has_words], self.band_rows)
+        near = np.repeat(exact[has_words], bands.shape[1], axis=0)
+        near[:, 0] = bands.ravel()
+        return np.concatenate([exact, near]), boilerplate.list_anchors(ngrams, signatures, hashes)
+
+
+@dataclass(frozen=True)
+class PairTask(Task[Share, pa.RecordBatch]):
+    """Pairs the documents that share a key of one window, and sends each pair to the unit that holds its match."""
+
+    keys: Exchange
+    pairs: Exchange
+
+    def process(self, unit: Share, worker: Worker) -> pa.RecordBatch:
+        keys, numbers, hashes = _sort_shared(self.keys.receive_records(unit.segments, KEY_WIDTH)).T
+        worker.advance(unit.size, 0)
+        is_first = _starts_run(keys)
+        buckets = is_first.cumsum() - 1
+        # Exact copies take only one place among a key's matches.
+        by_content = np.lexsort([hashes, buckets])
+        matches = np.sort(by_content[_starts_run(buckets[by_content]) | _starts_run(hashes[by_content])])
+        first_match = matches.searchsorted(np.flatnonzero(is_first))[buckets]
+        found = []
+        later = np.arange(len(keys))
+        for place in range(_MATCHES_PER_KEY):
+            later = later[first_match[later] + place < matches.searchsorted(later)]
+            earlier = matches[first_match[later] + place]
+            # Two exact copies share every key, and one pair is enough.
+            is_new = (hashes[earlier] != hashes[later]) | (keys[later] == hashes[later])
+            found.append(distinct_pairs(np.column_stack([numbers[earlier[is_new]], numbers[later[is_new]]])))
+        return encode_segments(pairs=[self.pairs.send_records(unit.number, 0, np.concatenate(found))])
+
+
+def distinct_pairs(pairs: Offsets) -> Offsets:
+    """Sort pairs by their match and then by their later document, and leave out the repeats."""
+    pairs = pairs[np.lexsort(pairs.T[::-1])]
+    return pairs[_starts_run(pairs[:, 0]) | _starts_run(pairs[:, 1])]
+
+
+def _sort_shared(records: Offsets) -> Offsets:
+    """Return the records whose key another one has too, sorted by key and then by number."""
+    order = records[:, 0].argsort()
+    is_first = _starts_run(records[order, 0])
+    shared = records[order[~(is_first & np.append(is_first[1:], True))]]
+    return shared.take(np.lexsort([shared[:, 1], shared[:, 0]]), axis=0)
+
+
+def _starts_run(values: Offsets) -> Flags:
+    flags = np.ones(len(values), bool)
+    flags[1:] = values[1:] != values[:-1]
+    return flags
