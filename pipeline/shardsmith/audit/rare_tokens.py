@@ -13,7 +13,7 @@ from shardsmith.tokenizer.encoder import Encoder
 RARE_BELOW = 10
 """An id is rare if it occurs fewer times than this."""
 
-_ADDED_IN_THE_NOTE, _OTHERS_IN_THE_NOTE = 20, 5
+_ADDED_IN_THE_NOTE, _EXAMPLES_IN_A_NOTE = 50, 3
 # Many tokenizers set hundreds of ids aside for later, and those must not crowd out the tokens that are meant for use.
 _PLACEHOLDER = re.compile(r"reserved|unused|extra_id|dummy|place.?holder|control_\d|special_\d", re.IGNORECASE)
 
@@ -35,14 +35,19 @@ def describe_rare_tokens(counts: Offsets, encoder: Encoder, report: Verification
     ids = np.concatenate([added_ids, others])
     report.unused_ids, report.rare_ids = ids[counts[ids] == 0].tolist(), ids[counts[ids] > 0].tolist()
     if added:
-        names = some_of((_name(text, id, counts) for text, id in added), _ADDED_IN_THE_NOTE)
+        in_use = sum(not _PLACEHOLDER.search(text) for text, _ in added)
+        most = min(in_use + _EXAMPLES_IN_A_NOTE, _ADDED_IN_THE_NOTE)
+        names = some_of((_name(text, id, counts) for text, id in added), most)
         report.notes.append(
             f"{len(added):,} added token(s) occur fewer than {RARE_BELOW} times, so this data does not train them: "
             f"{names}."
         )
     if len(others):
-        rarest = others[counts[others].argsort(kind="stable")[:_OTHERS_IN_THE_NOTE]].tolist()
-        names = ", ".join(_name(encoder.backend.id_to_token(id) or "", id, counts) for id in rarest)
+        # The lowest ids are often single bytes, which make poor examples.
+        rarest = others[np.lexsort([-others, counts[others]])[:_EXAMPLES_IN_A_NOTE]]
+        pieces = encoder.vocabulary.decode_bytes(rarest, np.arange(len(rarest) + 1)).to_pylist()
+        texts = [piece.decode(errors="replace") for piece in pieces]
+        names = ", ".join(_name(text, id, counts) for text, id in zip(texts, rarest.tolist(), strict=True))
         unused = np.count_nonzero(counts[others] == 0)
         report.notes.append(
             f"Of the ordinary tokens, {unused:,} never occur and {len(others) - unused:,} occur fewer than "
