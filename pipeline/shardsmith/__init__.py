@@ -1,10 +1,11 @@
 """Tokenize sharded text into token shards that are checked document by document."""
 
 from shardsmith._version import __version__
-from shardsmith.api import dedup, doctor, migrate, pack, repair, report, run, show, tokenize, verify
+from shardsmith.api import decontaminate, dedup, doctor, migrate, pack, repair, report, run, show, tokenize, verify
 from shardsmith.core.errors import ConfigError, DataError, InternalError, ShardsmithError, StorageError
 from shardsmith.core.results import (
     Comparison,
+    Decontamination,
     Deduplication,
     Diagnosis,
     Migration,
@@ -20,6 +21,7 @@ __all__ = [
     "Comparison",
     "ConfigError",
     "DataError",
+    "Decontamination",
     "Deduplication",
     "Diagnosis",
     "InternalError",
@@ -33,6 +35,7 @@ __all__ = [
     "Tokenized",
     "Verification",
     "__version__",
+    "decontaminate",
     "dedup",
     "doctor",
     "migrate",

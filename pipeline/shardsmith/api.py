@@ -10,6 +10,7 @@ from shardsmith.config.resolve import is_dataset
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.results import (
     Comparison,
+    Decontamination,
     Deduplication,
     Diagnosis,
     Migration,
@@ -173,6 +174,29 @@ def migrate(config: configs.MigrateConfig) -> Comparison | Migration:
     from shardsmith.migration.migrate import migrate
 
     return migrate(config)
+
+
+@command(
+    configs.DecontaminateConfig,
+    CommandLine(
+        "OUTPUT... --against EVAL... -o DROPS",
+        "list the documents that hold a benchmark's items",
+        "Find the documents that hold items of evaluation files, whatever their case, spacing and punctuation, and "
+        "write a drop list for `pack --exclude`. Exits 0 whatever it finds. A rerun resumes.",
+        summary.summarize_decontamination,
+    ),
+)
+def decontaminate(config: configs.DecontaminateConfig) -> Decontamination:
+    """Write a drop list of the documents that hold items of the evaluation files. The outputs stay as they are.
+
+        result = shardsmith.decontaminate("tokens/", "leaks.parquet", against=["gsm8k-test.jsonl"])
+        result.dropped, result.benchmarks[0].share  # (12, 0.0068)
+
+    An evaluation file with a row that cannot be read raises a `DataError`, and one without items a `ConfigError`.
+    """
+    from shardsmith.contamination.decontaminate import decontaminate
+
+    return decontaminate(config)
 
 
 @command(

@@ -39,9 +39,7 @@ def test_each_family_of_tokenizers_folds_alike(name):
 
 @pytest.mark.parametrize("name", [None, "gpt2", "mistral"])
 def test_signs_stay_in_their_words_and_characters_may_span_ids(name):
-    assert fold(["X+=1; É 東京𠮷。🙂ﷺ"], Style.SPACED_WORDS, name) == [
-        "x+=1; e\u0301 東 京 𠮷 。🙂صلى الله عليه وسلم"
-    ]
+    assert fold(["X+=1; É 東京𠮷。🙂ﷺ"], Style.SPACED_WORDS, name) == ["x+=1; e\u0301 東 京 𠮷 。🙂صلى الله عليه وسلم"]
     assert fold(["東京、𠮷。Ｘ１ ıİ"], Style.LETTERS, name) == ["東京𠮷x1ii"]
 
 

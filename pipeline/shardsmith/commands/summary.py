@@ -8,8 +8,10 @@ from humanize import naturalsize
 from shardsmith.core.errors import printable, some_of, tally
 from shardsmith.core.results import (
     Comparison,
+    Decontamination,
     Deduplication,
     Diagnosis,
+    Leak,
     Migration,
     Packing,
     Result,
@@ -19,6 +21,7 @@ from shardsmith.core.results import (
 )
 
 _MOST_FINDINGS = 20
+_MOST_BENCHMARKS = 20
 _WIDTH = 118
 _PROMPT_CHARACTERS = 40
 # The manifest counts these among the repairs, but they happen to healthy text.
@@ -151,17 +154,22 @@ def summarize_deduplication(result: Deduplication) -> str:
     near = "not looked for; add --similarity 0.8"
     if result.similarity is not None:
         near = f"{result.near_duplicates:,} documents, at a similarity of {result.similarity} or more"
-    share = result.dropped_tokens / max(result.tokens, 1)
-    lines = [
-        ("input", f"{result.documents:,} documents, {result.tokens:,} tokens"),
-        ("exact", f"{result.exact_duplicates:,} documents"),
-        ("near", near),
-        ("to drop", f"{result.dropped:,} documents, {result.dropped_tokens:,} tokens ({share:.1%})"),
-    ]
+    by_input = []
     if len(result.inputs) > 1:
         for each in result.inputs:
             dropped = each.exact_duplicates + each.near_duplicates
-            lines.append(("", f"{dropped:,} of the {each.documents:,} in {each.path}"))
+            by_input.append(("", f"{dropped:,} of the {each.documents:,} in {each.path}"))
+    return _summarize_scan(result, [("exact", f"{result.exact_duplicates:,} documents"), ("near", near)], by_input)
+
+
+def _summarize_scan(result: Deduplication | Decontamination, found: _Lines, remarks: _Lines) -> str:
+    share = result.dropped_tokens / max(result.tokens, 1)
+    lines = [
+        ("input", f"{result.documents:,} documents, {result.tokens:,} tokens"),
+        *found,
+        ("to drop", f"{result.dropped:,} documents, {result.dropped_tokens:,} tokens ({share:.1%})"),
+        *remarks,
+    ]
     resumed = f"; an earlier run had finished {result.resumed_units:,} unit(s)" if result.resumed_units else ""
     lines.append(("time", f"{result.seconds:.1f} s on {result.executor}{resumed}"))
     if result.dropped:
@@ -169,6 +177,25 @@ def summarize_deduplication(result: Deduplication) -> str:
             ("next", "Look at the list with `shardsmith show`, and apply it with `shardsmith pack --exclude`.")
         )
     return _join(f"Wrote the drop list {result.output}", lines)
+
+
+def summarize_decontamination(result: Decontamination) -> str:
+    leaks = sorted(result.benchmarks, key=lambda leak: -leak.share)
+    fields = dict.fromkeys(field for leak in result.benchmarks for field in leak.fields)
+    lines = [("items", f"{sum(leak.items for leak in leaks):,}, from {some_of(map(repr, fields), 6)}")]
+    lines += [("leaked", f"{leak.path}: {_leaked_rows([leak])}") for leak in leaks[:_MOST_BENCHMARKS]]
+    if more := leaks[_MOST_BENCHMARKS:]:
+        lines.append(("leaked", f"{len(more):,} more file(s), which --json lists: {_leaked_rows(more)}"))
+    return _summarize_scan(result, lines, [("note", note) for note in result.notes])
+
+
+def _leaked_rows(leaks: list[Leak]) -> str:
+    rows, leaked = sum(leak.rows for leak in leaks), sum(leak.leaked_rows for leak in leaks)
+    share = leaked / max(rows, 1)
+    text = f"{leaked:,} of {rows:,} rows ({'under 0.1%' if 0 < share < 0.001 else f'{share:.1%}'})"
+    if unchecked := rows - sum(leak.checked_rows for leak in leaks):
+        text += f"; {unchecked:,} row(s) have no item and were not checked"
+    return text
 
 
 def summarize_verification(report: Verification) -> str:

@@ -227,6 +227,23 @@ class DedupConfig(ScanConfig, _DedupOptions):
 
 
 @frozen(kw_only=True, slots=False)
+class _BenchmarkOptions(groups.Config):
+    heading: ClassVar[str] = "benchmarks"
+    against: Annotated[
+        Paths, Help("the evaluation files, folders or globs, local or URLs", "EVAL", common=True, required=True)
+    ] = field(default=None, converter=to_list)
+    against_column: Annotated[
+        list[str], Help("take items only from these fields (default: every text field)", "NAME", common=True)
+    ] = field(default=None, converter=to_list)
+    min_words: Annotated[Annotated[int, Meta(ge=5, le=1000)], Help("a text of fewer words is no item", "N")] = 10
+
+
+@frozen(slots=False)
+class DecontaminateConfig(ScanConfig, _BenchmarkOptions):
+    """The evaluation files are read with the storage options of the inputs."""
+
+
+@frozen(kw_only=True, slots=False)
 class _ShowOptions(groups.Config):
     heading: ClassVar[str] = "what to show"
     rejects: Annotated[bool, Help("list the rejects by reason", common=True)] = False

@@ -204,6 +204,45 @@ class Deduplication(Struct, kw_only=True):
     seconds: float
 
 
+class Leak(Struct, kw_only=True):
+    """How much of one evaluation file the outputs hold."""
+
+    path: str
+    rows: int
+    checked_rows: int
+    """The rows that have an item. The others have no text that is telling enough to look for."""
+    leaked_rows: int
+    """The rows with an item that some document holds."""
+    share: float
+    """`leaked_rows` divided by `rows`."""
+    fields: list[str]
+    """The fields that the items came from."""
+    items: int
+    leaked_items: int
+    documents: int
+    """The documents that hold one of its items."""
+
+
+class Decontamination(Struct, kw_only=True):
+    """The result of `decontaminate`."""
+
+    output: str
+    """The drop list."""
+    inputs: list[str]
+    documents: int
+    tokens: int
+    dropped: int
+    """The documents in the drop list."""
+    dropped_tokens: int
+    entries: int
+    """The rows of the drop list. A document has one for each item that it holds."""
+    benchmarks: list[Leak]
+    executor: str
+    resumed_units: int
+    notes: list[str]
+    seconds: float
+
+
 class Finding(Struct, kw_only=True):
     """One kind of fault in one shard, or in the shards as a whole."""
 

@@ -156,6 +156,10 @@ class Checkpoints:
             self._executors.run(doing, _SavingTask(task, self.work, self._stages), remaining, last=False)
         return self._load_all(names)
 
+    def reread(self, units: Sequence[NumberedUnit]) -> Iterator[pa.RecordBatch]:
+        """Return another iterator over the outcomes of the last task."""
+        return self._load_all([f"{self._stages} {unit.number}" for unit in units])
+
     def _load_all(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         step = 1 if self.work.folder.is_local else _READ_AHEAD
         for start in range(0, len(names), step):

@@ -45,18 +45,23 @@ def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOpt
 
 
 def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
-    is_stream = not file.peek(len(_FILE_MAGIC)).startswith(_FILE_MAGIC)
-    for batch in filter(len, _open(file)[1]):
+    for batch in read_batches(file, part.size):
         # Arrow trusts a file's offsets and indices.
         for name in columns.all_names:
             _as_bytes(batch[name]).validate(full=True)
         for selected in select(batch, columns):
             yield selected, file.tell() / part.size
+
+
+def read_batches(file: io.BufferedReader, size: int) -> Iterator[pa.RecordBatch]:
+    """Yield the batches of a file of this size, with all their columns. They are not validated."""
+    is_stream = not file.peek(len(_FILE_MAGIC)).startswith(_FILE_MAGIC)
+    yield from filter(len, _open(file)[1])
     # A stream has no footer. Cut between batches, or followed by more, it would read as complete.
     if is_stream:
         end = file.tell()
         file.seek(max(end - len(_END_OF_STREAM), 0))
-        if end != part.size or file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+        if end != size or file.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
             raise pa.ArrowInvalid("the Arrow stream does not end where the file does")
 
 

@@ -52,16 +52,21 @@ class Folder:
         count = load_loops(_LOOPS)["hash_words"](text, bounds, len(bounds) - 1, hashes, word_offsets)
         return hashes[:count], word_offsets
 
-    def _fold_padded(self, ids: Ids, offsets: Offsets) -> tuple[Bytes, Offsets]:
+    def locate(self, ids: Ids) -> Offsets:
+        """Return where each id of one sequence starts in its folded text, followed by the text's size."""
+        return self._fold_padded(ids, np.arange(len(ids) + 1), is_one_text=True)[1]
+
+    def _fold_padded(self, ids: Ids, offsets: Offsets, is_one_text: bool = False) -> tuple[Bytes, Offsets]:
         ids, offsets = np.ascontiguousarray(ids, np.int32), np.ascontiguousarray(offsets, np.int64)
         if offsets.min() < 0 or offsets.max() > len(ids):
             raise IndexError("The offsets lie outside the ids.")
-        tables = self._rows, *self._pieces, self._size, *self._characters, int(self._style is not Style.LETTERS)
+        tables = self._rows, *self._pieces, self._size, *self._characters
+        flags = self._style is not Style.LETTERS, is_one_text
         bounds = np.zeros(len(offsets), np.int64)
         room = _USUAL_BYTES * len(ids)
         while True:
             text = np.empty(room + LONGEST_CHARACTER + ROW, np.uint8)
-            if load_loops(_LOOPS)["fold_ids"](ids, offsets, len(offsets) - 1, *tables, text, room, bounds) >= 0:
+            if load_loops(_LOOPS)["fold_ids"](ids, offsets, len(offsets) - 1, *tables, *flags, text, room, bounds) >= 0:
                 return text, bounds
             room *= 2
 

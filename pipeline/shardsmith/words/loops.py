@@ -47,6 +47,7 @@ def fold_ids(
     characters: Bytes,
     character_starts: Longs,
     is_spaced: int,
+    is_one_text: int,
     text: Bytes,
     room: int,
     bounds: Longs,
@@ -54,12 +55,14 @@ def fold_ids(
     """Write the folded text of each sequence, and its end to `bounds[1:]`. Return the size, or -1 if room is short.
 
     `text` holds `room + LONGEST_CHARACTER` bytes. An id outside the vocabulary spells nothing, and so do bytes that
-    are not UTF-8.
+    are not UTF-8. With `is_one_text`, a character may go on in the next sequence, and then counts for that one.
     """
     size = 0
+    # A character may be spread over several ids. These hold its bits so far, and how many bytes it still lacks.
+    point = lacking = 0
     for sequence in range(sequences):
-        # A character may be spread over several ids. These hold its bits so far, and how many bytes it still lacks.
-        point = lacking = 0
+        if not is_one_text:
+            lacking = 0
         for position in range(offsets[sequence], offsets[sequence + 1]):
             id: int = ids[position]
             if id < 0 or id >= vocabulary_size:

@@ -1,0 +1,1 @@
+"""`decontaminate`: find the documents that hold items of benchmarks."""
