@@ -1,13 +1,11 @@
 """Inputs whose plain reading would give other documents than the user meant."""
 
 import gzip
-import io
 import json
 import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import zipfile
 
 import datasets
@@ -239,18 +237,10 @@ def test_backups_are_passed_over_and_listed(tmp_path, out):
     assert shardsmith.run(tmp_path / "in/x.jsonl.bak", tmp_path / "named", GPT2).kept == 1
 
 
-@pytest.mark.parametrize("name", ["corpus.tar", "corpus.tar.gz", "corpus.zip"])
-def test_an_archive_of_json_lines_is_refused(tmp_path, out, name):
-    data, path = lines(TEXTS), tmp_path / name
-    if name.endswith(".zip"):
-        with zipfile.ZipFile(path, "w") as archive:
-            archive.writestr("a.jsonl", data)
-    else:
-        with tarfile.open(path, "w:gz" if name.endswith(".gz") else "w") as archive:
-            member = tarfile.TarInfo("a.jsonl")
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
-    with pytest.raises(shardsmith.DataError, match="it is a tar or zip archive"):
+def test_a_zip_archive_is_refused(tmp_path, out):
+    with zipfile.ZipFile(path := tmp_path / "corpus.zip", "w") as archive:
+        archive.writestr("a.jsonl", lines(TEXTS))
+    with pytest.raises(shardsmith.DataError, match="it is a zip archive"):
         shardsmith.run(path, out, GPT2)
 
 

@@ -339,10 +339,10 @@ def test_each_kind_of_bad_line_has_its_reason(tmp_path, out):
     ("data", "cause"),
     [
         (LINES.decode().encode("utf-16"), "UTF-16"),
-        (json.dumps([{"text": "a"}], indent=1).encode(), "not one object on each line"),
+        (json.dumps([["a"]], indent=1).encode(), "its rows are not objects"),
         (LINES.replace(b"\n", b",\n"), r"not valid JSON \(line 1: Extra data at column 25\)"),
         (b"\n{'text': 'a'}\n", r"not valid JSON \(line 2: Expecting property name enclosed in double quotes"),
-        (b"id,text\n1,a\n", "not Parquet, Arrow or JSON Lines"),
+        (b"id,text\n1,a\n", r"not Parquet, Arrow, JSON or a tar archive\. If it is CSV"),
         (gzip.compress(LINES * 10_000)[:-40], "damaged or cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"", "empty"),
@@ -373,13 +373,13 @@ def test_a_saved_dataset_is_read_without_its_cache_files(tmp_path, out):
         shardsmith.run(tmp_path / "in", tmp_path / "again", GPT2)
 
 
-def test_a_zstd_window_that_is_too_large_is_not_called_damage(tmp_path, out):
+def test_a_long_zstd_window_is_read(tmp_path, out):
     line = b'{"text": "a"}\n'
     # A frame with a window of 2 GiB, and one raw block.
     frame = b"\x28\xb5\x2f\xfd\x00" + bytes([21 << 3]) + (len(line) << 3 | 1).to_bytes(3, "little") + line
     (source := tmp_path / "long.jsonl.zst").write_bytes(frame)
-    with pytest.raises(shardsmith.DataError, match="Compress it again without --long"):
-        shardsmith.run(source, out, GPT2)
+    shardsmith.run(source, out, GPT2)
+    assert ids(out) == [A]
 
 
 def test_an_id_that_python_cannot_hold_costs_no_document(tmp_path, out):

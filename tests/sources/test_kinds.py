@@ -3,6 +3,7 @@
 import json
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
@@ -22,12 +23,15 @@ WRITERS = {
     "parquet": pq.write_table,
     "arrow": write_arrow,
     "jsonl": lambda table, path: path.write_text("".join(json.dumps(row) + "\n" for row in table.to_pylist())),
+    "json": lambda table, path: path.write_text(json.dumps(table.to_pylist())),
+    "csv": pyarrow.csv.write_csv,
+    "tsv": lambda table, path: pyarrow.csv.write_csv(table, path, pyarrow.csv.WriteOptions(delimiter="\t")),
 }
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=[kind for kind in KINDS if kind != "text"])
 def path(request, tmp_path):
-    """A file of each kind, which has the kind's name as its stem."""
+    """A file of each kind that has columns, which has the kind's name as its stem."""
     path = tmp_path / (request.param + KINDS[request.param].SUFFIXES[0])
     WRITERS[request.param](TABLE, path)
     return path

@@ -14,7 +14,7 @@ import pyarrow as pa
 from shardsmith.build.conversations import with_chat
 from shardsmith.build.estimate import estimate
 from shardsmith.build.input_copies import refuse_copies
-from shardsmith.build.inputs import choose_sources, skip_non_token_files
+from shardsmith.build.inputs import choose_sources, skip_non_token_files, with_member_columns
 from shardsmith.build.job import Job, run_job
 from shardsmith.build.keeping import KeepingTask, with_missing_inputs
 from shardsmith.build.kept_columns import kept_from_files
@@ -25,6 +25,7 @@ from shardsmith.build.sink import Unreadable, WriteTask
 from shardsmith.build.stored import StoredUnit
 from shardsmith.build.units import default_shard_bytes, group_neighbours
 from shardsmith.config.commands import RepairConfig, WriteConfig
+from shardsmith.core.columns import TAR_MEMBER
 from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.recipe import Recipe
 from shardsmith.core.results import Result, total
@@ -36,6 +37,8 @@ from shardsmith.executors.selection import Executors
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.kinds import TAR
+from shardsmith.sources.side_files import may_hold_text
 from shardsmith.sources.splits import held_out_sources
 from shardsmith.storage import Location
 
@@ -59,7 +62,8 @@ def write_files(
         # A first run surely has work, so Ray can start while the tokenizer loads.
         if config.executor == "ray" and not (ray.address or config.dry_run) and (output / RECIPE_FILE).read() is None:
             ray.start()
-        pipeline = make_pipeline(config, files, kept_from_files(config.keep_columns, files, output))
+        kept = config.keep_columns if of_tokens else with_member_columns(config.keep_columns, files, output)
+        pipeline = make_pipeline(config, files, kept_from_files(kept, files, output))
         files, others = skip_non_token_files(files, pipeline.source.options)
         verb = "Repairing" if of_tokens else "Tokenizing"
         return FileJob(config, pipeline, files, executors, started, verb, ignored + others, parent).run()
@@ -166,6 +170,8 @@ class FileJob(Job):
             notes.append(f"Columns that the output does not have: {some_of(unused, 20)}")
         if self.config.split is None and 0 < len(held_out := held_out_sources(self.files)) < len(self.files):
             notes.append(f"These look held out, and --split train would leave them out: {some_of(held_out, 3)}")
+        if recipe.token_rows is None and TAR in dict(read) and TAR_MEMBER not in recipe.metadata.names:
+            notes.append(f"This output began without archives, so it has no column `{TAR_MEMBER}` for their members")
         return Result(
             tokens=plan.finished.tokens,
             output=str(self.writer.folder),
@@ -193,6 +199,12 @@ class FileJob(Job):
         result.shards_written = records.shards - result.shards_skipped
         result.tokens_written = records.tokens - result.tokens
         result.retokenized, result.unreadable_files = records.retokenized, dict(sorted(plan.unreadable.items()))
+        result.ignored_files = self.ignored + sorted(records.passed_over)
+        if texts := list(filter(may_hold_text, result.ignored_files)):
+            result.notes.append(
+                f"These may hold text, and were passed over: {some_of(texts, 5)}. "
+                "To read a file that lies beside other data, also name it as an input."
+            )
         if any("content_lost" in counts.rejects for counts in records.by_source.values()):
             result.notes.append(
                 "The chat template leaves out part of the rows that are `content_lost`. "

@@ -20,7 +20,7 @@ from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.ledger import Ledger
 from shardsmith.dataset.schema import SHARDS, is_ours
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.kinds import DATA_SUFFIX
+from shardsmith.sources.kinds import DATA_SUFFIX, TAR, kind_by_name
 from shardsmith.sources.layout import ReadOptions
 from shardsmith.sources.reading import probe, read
 from shardsmith.steps.text import decode_utf8, drop_unparsed
@@ -47,6 +47,7 @@ def refuse_copies(files: list[InputFile], plan: Plan, wanted: ReadOptions) -> No
     pending = {unit.file.source for unit in plan.units if unit.of > 1 or unit.part.rows not in (0, 1)}
     files = [f for f in files if f.source in pending or (f.source in counts and counts[f.source].kept > 1)]
     _refuse_merged(files, pending, wanted)
+    _refuse_extracted(files, pending, plan, wanted)
     tails = {source: tail for source, (_, tail) in plan.finished.versions.items()}
     tails |= {unit.file.source: unit.layout.tail for unit in plan.units}
     sketches = plan.finished.sketches | {unit.file.source: unit.part.sketch for unit in plan.units if not unit.index}
@@ -88,6 +89,35 @@ def _refuse_merged(files: _Group, pending: set[str], wanted: ReadOptions) -> Non
             raise ConfigError(
                 f"{present[-1].location} seems to be merged from the other inputs, such as {part.location}, whose "
                 "documents would be trained twice. Leave out that file or its parts, or add --allow-duplicates."
+            )
+
+
+def _refuse_extracted(files: _Group, pending: set[str], plan: Plan, wanted: ReadOptions) -> None:
+    """Refuse an archive whose first member also lies among the inputs as a file."""
+    present = [file for file in files if not file.former_place]
+    known = {unit.file.source: unit.layout.archive for unit in plan.units}
+    archives = [file for file in present if known.get(file.source) or kind_by_name(file.source) == TAR]
+    if not (archives and pending) or len(archives) == len(present):
+        return
+    by_name = {(posixpath.basename(file.source), file.stat.size): file for file in present}
+    has_new_files = not pending <= {file.source for file in archives}
+
+    def find_copy(archive: InputFile) -> InputFile | None:
+        with suppress(DataError):
+            contents = known.get(archive.source) or (probe(archive, wanted)[0].archive if has_new_files else None)
+            name, size = contents.first if contents and contents.first else ("", 0)
+            if file := by_name.get((posixpath.basename(name), size)):
+                hashes = _hash_start(file, wanted)
+                return file if len(hashes) > 1 and hashes <= _hash_start(archive, wanted) else None
+        return None
+
+    for archive, file in zip(
+        archives, for_each(find_copy, archives, (each.location for each in archives)), strict=True
+    ):
+        if file:
+            raise ConfigError(
+                f"{file.location} seems to be extracted from {archive.location}, whose documents would be trained "
+                "twice. Leave out the archive or its files, or add --allow-duplicates."
             )
 
 

@@ -2,23 +2,24 @@
 
 import os
 import posixpath
-import re
+from contextlib import suppress
+from dataclasses import replace
 
 from shardsmith.config.commands import WriteConfig
 from shardsmith.config.groups import InputConfig
-from shardsmith.core.errors import DataError
+from shardsmith.core.columns import TAR_MEMBER, TAR_ROW
+from shardsmith.core.errors import UNDECODABLE, DataError
 from shardsmith.dataset.reader import shards_of
-from shardsmith.dataset.schema import RECIPE_FILE
+from shardsmith.dataset.schema import RECIPE_FILE, SHARDS, RecipeFile, decode
 from shardsmith.sources.columns import ColumnError
-from shardsmith.sources.discovery import InputFile, list_inputs, original_of
-from shardsmith.sources.kinds import BINARY_SUFFIXES
+from shardsmith.sources.discovery import InputFile, list_inputs
+from shardsmith.sources.kinds import BINARY_SUFFIXES, TAR, kind_by_name
 from shardsmith.sources.layout import ReadOptions
-from shardsmith.sources.reading import probe
+from shardsmith.sources.reading import is_archive, probe
+from shardsmith.sources.side_files import MAPPED_ROWS, original_of
 from shardsmith.sources.splits import choose_split
 from shardsmith.sources.tables import TableFinder
-from shardsmith.storage import Location
-
-_MAPPED_ROWS = re.compile(r".*/cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
+from shardsmith.storage import Location, for_each
 
 
 def list_sources(
@@ -32,27 +33,61 @@ def list_sources(
 def choose_sources(config: WriteConfig, output: Location, of_tokens: bool) -> tuple[list[InputFile], list[str]]:
     """List the files that the user meant to train on, and name the others. Raise where that is in doubt."""
     files, ignored = list_sources(config, output, of_tokens, None if config.ignore_table_log else TableFinder())
-    files, other_splits = choose_split(files, config.split)
+    files, other_splits = choose_split(_with_rules_for_members(files, config), config.split)
     # A shell's glob names each file outright, backups too.
     paths = {file.location.path for file in files}
     repeats = {file.source for file in files if original_of(file.location.path) in paths}
     # `datasets` caches the result of `map` beside the rows that it was made from.
     with_rows = {
-        posixpath.dirname(path) for path in paths if path.endswith(".arrow") and not _MAPPED_ROWS.fullmatch(path)
+        posixpath.dirname(path) for path in paths if path.endswith(".arrow") and not MAPPED_ROWS.fullmatch(path)
     }
     for file in files:
-        if _MAPPED_ROWS.fullmatch(file.location.path) and posixpath.dirname(file.location.path) in with_rows:
+        if MAPPED_ROWS.fullmatch(file.location.path) and posixpath.dirname(file.location.path) in with_rows:
             repeats.add(file.source)
     if not config.allow_duplicates:
         repeats |= _hard_links([file for file in files if file.source not in repeats])
     return [file for file in files if file.source not in repeats], ignored + other_splits + sorted(repeats)
 
 
+def _with_rules_for_members(files: list[InputFile], config: WriteConfig) -> list[InputFile]:
+    """Tell the archives what the options say about their members, which only reading them will show."""
+
+    def apply(file: InputFile) -> InputFile:
+        if kind_by_name(file.source) not in (TAR, None):
+            return file
+        split = config.split if config.split and is_archive(file) else None
+        return replace(file, split=split, may_hold_copies=config.allow_duplicates)
+
+    return for_each(apply, files, (file.location for file in files if config.split))
+
+
+def with_member_columns(names: list[str], files: list[InputFile], output: Location) -> list[str]:
+    """Add the columns that trace a document to its archive's member to the columns that are to be kept.
+
+    The first run of an output settles its columns, so later runs follow that one.
+    """
+    suspects = [file for file in files if kind_by_name(file.source) in (TAR, None)]
+    has_members = _has_member_columns(output)
+    if has_members is None:
+        has_members = any(for_each(is_archive, suspects, (file.location for file in suspects)))
+    return [*names, TAR_MEMBER, TAR_ROW] if has_members else names
+
+
+def _has_member_columns(output: Location) -> bool | None:
+    """Return None if the output has no shards yet."""
+    with suppress(*UNDECODABLE):
+        recipe = decode((output / RECIPE_FILE).read() or b"", RecipeFile, output / RECIPE_FILE).recipe
+        if next((output / SHARDS).walk(), None):
+            return TAR_MEMBER in recipe.metadata.names
+    return None
+
+
 def _hard_links(files: list[InputFile]) -> set[str]:
     """Find the sources that are only another name for an earlier file."""
     links, seen = set(), set()
     for file in files:
-        if file.location.is_local and file.stat.size:
+        # Equal documents are no mistake of the inputs, and a text file is one document.
+        if file.location.is_local and file.stat.size and kind_by_name(file.source) != "text":
             try:
                 status = os.stat(file.location.path)  # noqa: PTH116
             except OSError:

@@ -22,7 +22,12 @@ from shardsmith.storage import Location, Stat
 def absent(listed: Input, near: Location, fingerprint: str) -> InputFile:
     """Return a stand-in for an input of the manifest that is no longer there."""
     file = InputFile(listed.source, near / listed.source, Stat(0, fingerprint), former_place=listed.place)
-    return replace(file, root=listed.root, prefix=listed.prefix)
+    return as_listed(file, listed, listed.root)
+
+
+def as_listed(file: InputFile, listed: Input, root: int | None) -> InputFile:
+    """Give a file the name that it has in the manifest, and what the manifest says about how it was read."""
+    return replace(file, source=listed.source, root=root, prefix=listed.prefix, split=listed.split or None)
 
 
 def with_missing_inputs(files: list[InputFile], writer: DatasetWriter) -> list[InputFile]:

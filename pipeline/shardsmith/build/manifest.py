@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec import UNSET
+
 from shardsmith.config.groups import BudgetConfig
 from shardsmith.core.errors import DataError, tally
 from shardsmith.core.recipe import Recipe
@@ -95,6 +97,7 @@ def build_manifest(
                 rows=counts[file.source].rows,
                 kept=counts[file.source].kept,
                 tokens=counts[file.source].tokens,
+                split=file.split or UNSET,
             )
             for file in files
         ],

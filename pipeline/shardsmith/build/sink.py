@@ -137,6 +137,7 @@ def _member(unit: Unit, counts: Counts, loss: Loss | None) -> Member:
         counts=counts,
         sketch=unit.part.sketch if unit.part.sketch and not unit.index else msgspec.UNSET,
         loss=loss if loss and loss != Loss() else msgspec.UNSET,
+        passed_over=sorted(unit.layout.archive.passed_over if unit.layout.archive else ()) or msgspec.UNSET,
     )
 
 

@@ -35,6 +35,9 @@ PROVENANCE = pa.schema(
 )
 """What a shard may say about each piece of a document, in stored order. A packed row has a list of each."""
 
+TAR_MEMBER, TAR_ROW = "tar_member", "tar_row"
+"""Metadata of a document from a tar archive: the member that holds it, and its row in that member."""
+
 IGNORED_LABEL = -100
 LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 PER_TOKEN = ("attention_mask", "labels", *LOSS_MASKS)

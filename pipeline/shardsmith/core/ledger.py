@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from shardsmith.core.batch import Batch, Flags, Offsets, raw_bytes
-from shardsmith.core.columns import LINE_BYTES, LINE_ROWS
+from shardsmith.core.columns import LINE_BYTES, LINE_ROWS, TAR_MEMBER, TAR_ROW
 from shardsmith.core.tally import Tally, file_of
 
 REJECT_SCHEMA = pa.schema(
@@ -89,6 +89,9 @@ class Ledger:
             " ".join(map(str, batch.sequence(row)[:_EXCERPT_IDS].tolist())) if text is None else text
             for row, text in zip(indices, texts, strict=True)
         ]
+        if batch.has(TAR_MEMBER) and batch.has(TAR_ROW):
+            places = zip(details.items(), rows[TAR_MEMBER].to_pylist(), rows[TAR_ROW].to_pylist(), strict=True)
+            details = {at: f"member {name}, row {row}: {text}" if name else text for (at, text), name, row in places}
         values = [rows["source"], rows["row"], ids, [reason] * len(rows)]
         values += [list(map(self.spelling, each)) for each in (details.values(), excerpts)]
         values += _weights(rows, batch.lengths[indices])

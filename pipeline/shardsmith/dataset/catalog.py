@@ -80,6 +80,8 @@ class Records(_Scratch):
         """Each input format with its text column."""
         self.chats: set[ChatRecipe] = set()
         self.ignored_keys: set[str] = set()
+        self.passed_over: list[str] = []
+        """The members of archives that were not read."""
         self.masked: set[bool] = set()
         self.units = self.shards = self.tokens = self.retokenized = 0
 
@@ -106,6 +108,7 @@ class Records(_Scratch):
         add_to(self.by_source[member.source], member.counts)
         self.versions[member.source] = member.fingerprint, member.tail
         self.read.add((member.input_format, member.text_column))
+        self.passed_over += [f"{member.source}/{name}" for name in member.passed_over or ()]
         if member.sketch:
             self.sketches[member.source] = member.sketch
         if member.loss:

@@ -108,6 +108,7 @@ class Member(Struct, kw_only=True):
     counts: Counts
     sketch: str | msgspec.UnsetType = msgspec.UNSET
     loss: Loss | msgspec.UnsetType = msgspec.UNSET
+    passed_over: list[str] | msgspec.UnsetType = msgspec.UNSET
 
 
 class Record(Versioned, kw_only=True):
@@ -141,6 +142,8 @@ class Record(Versioned, kw_only=True):
     """The sketch of a file's first part, by which a later run finds a copy of the file."""
     loss: Loss | msgspec.UnsetType = msgspec.UNSET
     """It is left out where nothing was lost. An unset field is not written, so stored records keep their bytes."""
+    passed_over: list[str] | msgspec.UnsetType = msgspec.UNSET
+    """For a tar archive, the members that were not read."""
     ignored_keys: list[str] | msgspec.UnsetType = msgspec.UNSET
     """The keys of messages that nothing reads. It is left out of a record that has none."""
     group: list[Member] | msgspec.UnsetType = msgspec.UNSET
@@ -179,6 +182,7 @@ def describe_members(members: list[Member]) -> dict[str, Any]:
         "counts": counts,
         "sketch": unset,
         "loss": unset,
+        "passed_over": unset,
         "group": members,
     }
 
@@ -199,6 +203,8 @@ class Input(Struct, kw_only=True):
     rows: int
     kept: int
     tokens: int
+    split: str | msgspec.UnsetType = msgspec.UNSET
+    """For a tar archive, the split whose members were read."""
 
 
 class UserOverrides(Struct, kw_only=True):

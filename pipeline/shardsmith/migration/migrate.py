@@ -9,7 +9,7 @@ import msgspec
 
 from shardsmith.build.file_job import FileJob, write_files
 from shardsmith.build.inputs import list_sources
-from shardsmith.build.keeping import absent
+from shardsmith.build.keeping import absent, as_listed
 from shardsmith.build.plan import displaced_sources
 from shardsmith.build.stored import StoredRecord, StoredUnit
 from shardsmith.config.commands import MigrateConfig, RepairConfig, RunConfig
@@ -204,7 +204,7 @@ def _present(old: Manifest, config: RunConfig, was_named: bool, output: Location
             continue
         root = min(listed.root, len(places) - 1)
         if file := listings[root].get(listed.source.removeprefix(listed.prefix)):
-            found[listed.source] = replace(file, source=listed.source, root=root, prefix=listed.prefix)
+            found[listed.source] = as_listed(file, listed, root)
     return found
 
 

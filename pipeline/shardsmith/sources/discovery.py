@@ -13,22 +13,13 @@ from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.redaction import redact_url
 from shardsmith.formats import foreign
 from shardsmith.formats.base import File, Files
-from shardsmith.sources.kinds import DATA_SUFFIX, MAGIC_BYTES, kind_by_magic
+from shardsmith.sources.kinds import MAGIC_BYTES
+from shardsmith.sources.outranked import find_outranked, side_files_of_a_shell_glob
 from shardsmith.sources.shards import grouping
+from shardsmith.sources.side_files import is_marker
 from shardsmith.sources.tables import TableFinder
 from shardsmith.storage import Location, Stat
 from shardsmith.storage.location import SMALL_FILE_BYTES
-
-_MARKER_FILE = re.compile(r"_(common_)?metadata|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini", re.IGNORECASE)
-_LIKELY_MARKER = re.compile(r"_.*|(readme|licen[sc]e|notice)([._-].*)?", re.IGNORECASE)
-# What editors, download tools and people leave beside a file, as in `x.jsonl.bak`. The group is the original's name.
-_LEFTOVER = re.compile(
-    r"(.+?)(~|\.~\d+~|-e|\.(part|partial|filepart|crdownload|download|incomplete|inprogress|_copying_|gstmp|aria2|lock)"
-    r"|[._-](bak|bk|backup|orig|old|save|swp|tmp|temp)([._-]?[\d_-]+)?(\.(gz|zstd?))?)",
-    re.IGNORECASE,
-)
-_HUB_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
-_MARKER_FOLDERS = {"_temporary", "_delta_log", "_change_data", "_spark_metadata", "__MACOSX", "__pycache__"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +48,10 @@ class InputFile:
     """The split that it belongs to, if it lies in a saved `DatasetDict`."""
     is_snapshot: bool = False
     """Whether all its files are in memory, and were as listed when they were fetched."""
+    split: str | None = None
+    """For a tar archive, the split whose members are to be read."""
+    may_hold_copies: bool = True
+    """For a tar archive, whether two members may hold the same documents."""
 
     @property
     def files(self) -> Files:
@@ -69,7 +64,9 @@ class InputFile:
 
     @property
     def fingerprint(self) -> str:
-        return " ".join(file.stat.fingerprint for file in self.files.values())
+        versions = " ".join(file.stat.fingerprint for file in self.files.values())
+        # Another split of an archive gives other rows.
+        return f"{versions} split={self.split}" if self.split and not self.former_place else versions
 
     @property
     def place(self) -> str:
@@ -95,11 +92,16 @@ def list_inputs(
     trainer's glob would list it. With `tables`, the files of a table are refused.
     """
     files: dict[str, InputFile] = {}
-    ignored: list[str] = []
+    ignored: list[tuple[str, str]] = []
     seen: set[str] = set()
     endings: dict[str, str] = {}
     inside_output = (f"{output.real_path()}/",) if output else ()
+    side_files = set() if shards_of else side_files_of_a_shell_glob(roots)
+    outranked = []
     for number, root in enumerate(roots):
+        if root.path in side_files:
+            ignored.append((_printable(posixpath.basename(root.path)), root.real_path()))
+            continue
         if f"{root.real_path()}/".startswith(inside_output):
             raise ConfigError(f"The input {root} is the output or lies inside it. Choose another output folder.")
         folder, found = _expand(root, shards_of is not None)
@@ -121,11 +123,14 @@ def list_inputs(
             passed_over = {path for path in names.keys() - chosen.keys() - used if not path.startswith(outputs)}
         else:
             foreign.refuse_by_name(root, chosen, of_tokens=False)
-        ignored += [name for path, name in names.items() if path in passed_over]
+            outranked.append(find_outranked(root, {path: names[path] for path in chosen}, found))
+            passed_over |= outranked[-1].ranks.keys()
+            chosen = {path: file for path, file in chosen.items() if path not in passed_over}
+        ignored += [(name, real[path]) for path, name in names.items() if path in passed_over]
         if not (names := _relative(root, folder, chosen)):
             kinds = "token shards, " if shards_of else ""
             raise ConfigError(
-                f"The input {root} holds no data files. Give {kinds}Parquet, JSON Lines or a saved dataset."
+                f"The input {root} holds no data files. Give {kinds}Parquet, JSON, CSV, text or a saved dataset."
             )
         # Links and overlapping inputs must not double a file. Its own name wins over a link's.
         for path in sorted(names, key=lambda path: not real[path].endswith(names[path])):
@@ -138,13 +143,10 @@ def list_inputs(
         prefix = next(p for p in prefixes if not any(p + name in files for name in names.values()))
         for path, name in names.items():
             files[prefix + name] = replace(chosen[path], source=prefix + name, root=number, prefix=prefix)
-    return list(files.values()), ignored
-
-
-def original_of(path: str) -> str | None:
-    """If this is a backup or an unfinished download, return the path of the file that it stands for."""
-    leftover = _LEFTOVER.fullmatch(path)
-    return leftover[1] if leftover else None
+    for each in outranked:
+        each.refuse_doubt(is_read=seen)
+    # What one input passes over, another may name.
+    return list(files.values()), [name for name, real_path in ignored if real_path not in seen]
 
 
 def _saved_split(path: str, found: dict[str, Stat]) -> str | None:
@@ -230,15 +232,7 @@ def _not_data(root: Location, names: dict[str, str], found: dict[str, Stat], out
 
 
 def _is_marker(name: str, file: Location, stat: Stat) -> bool:
-    *folders, last = parts = name.split("/")
-    if any(part.startswith(".") for part in parts) or not _MARKER_FOLDERS.isdisjoint(folders):
-        return True
-    if last in _HUB_METADATA or _MARKER_FILE.fullmatch(last) or DATA_SUFFIX.search(original_of(last) or ""):
-        return True
-    if not _LIKELY_MARKER.fullmatch(last) or DATA_SUFFIX.search(last):
-        return False
-    # A file with the magic bytes of an input kind is data whatever its name, even `license_plates`.
-    return not stat.size or not kind_by_magic(file.read_range(0, min(MAGIC_BYTES, stat.size)))
+    return is_marker(name, lambda: file.read_range(0, min(MAGIC_BYTES, stat.size)) if stat.size else b"")
 
 
 def _saved_files(folder: Location, listed: dict[str, str]) -> set[str]:

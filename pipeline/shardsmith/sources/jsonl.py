@@ -1,4 +1,4 @@
-"""JSON Lines input, plain or compressed. A blank line is no row; a broken line is one rejected row."""
+"""JSON Lines and JSON input, plain or compressed. A blank line is no row; a broken line is one rejected row."""
 
 import array
 import io
@@ -115,15 +115,18 @@ def _not_json_lines(first: str, fault: str) -> tuple[str, str]:
     """Return the cause and the remedy for a file with this first line."""
     if first.startswith(("\udcff\udcfe", "\udcfe\udcff", "{\0", "\0{")):
         return "it is UTF-16 or UTF-32, and JSON Lines must be UTF-8", "Save it as UTF-8."
-    if first.encode(errors="surrogateescape")[257:262] == b"ustar" or first.startswith("PK\3\4"):
-        return "it is a tar or zip archive", "Extract it, and name the files that it holds."
+    if first.startswith("PK\3\4"):
+        return "it is a zip archive or an Excel workbook", "Extract it, or save it as CSV in UTF-8."
     if first.lstrip().startswith("[") or first.strip() == "{":
-        return "it is JSON, but not one object on each line", "Convert it to JSON Lines, or leave it out."
+        return "it is JSON, but its rows are not objects", "Save each row as an object, or leave it out."
     if first.lstrip().startswith("{") and fault:
         return f"its lines are not valid JSON ({fault})", "Write each row with a JSON library, and nothing after it."
     if first.startswith("version https://git-lfs"):
         return "it is a Git LFS pointer, not the data", "Run `git lfs pull`."
-    return "it is not Parquet, Arrow or JSON Lines (plain, gzip or zstd)", "Convert it, or leave it out."
+    remedy = (
+        "If it is CSV, TSV or plain text, end its name in .csv, .tsv or .txt. Otherwise convert it, or leave it out."
+    )
+    return "it is not Parquet, Arrow, JSON or a tar archive", remedy
 
 
 def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:

@@ -1,7 +1,6 @@
 """The lines of a file, plain or compressed, in batches. No Python object is made for a line that opens with `{`."""
 
 import codecs
-import gzip
 import io
 import itertools
 import json
@@ -14,14 +13,13 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.core.batch import Offsets, as_binary, raw_bytes
+from shardsmith.core.batch import Offsets, as_binary, offsets_of, raw_bytes
+from shardsmith.sources.compression import decompressed
+from shardsmith.sources.json_values import has_values, read_values
 from shardsmith.sources.layout import BATCH_BYTES
 
-_GZIP = b"\x1f\x8b"
-_ZSTD = b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"
 # Among lines that end in a line feed, a lone CR is whitespace, unless it stands between two objects.
 _CR_BETWEEN_OBJECTS = re.compile(rb'\}[ \t]*\r(?=\s*(?:\xef\xbb\xbf)?\{\s*")')
-_BUFFER_BYTES = 1 << 16
 # The text layer copies what it reads several times, which costs little while that stays in the CPU's cache.
 _STEP_BYTES = 1 << 18
 LONG_LINE_BYTES = 1 << 20
@@ -79,9 +77,13 @@ def batches(
 
     A batch ends with the line that fills it. Blank lines fill nothing, so they move no batch's bounds,
     and so no shard's.
+
+    Each row of a JSON array or of indented JSON comes as one line. Such a row is never cut.
     """
-    stream = io.BufferedReader(_decompressed(file), _BUFFER_BYTES)
-    head = stream.peek(_BUFFER_BYTES)
+    stream = decompressed(file)
+    if has_values(head := stream.peek()):
+        yield from _value_batches(read_values(stream, limit), batch_bytes)
+        return
     ends_in_cr = b"\r" in head and b"\n" not in head and _CR_BETWEEN_OBJECTS.search(head) is not None
     # Latin-1 leaves bytes as they are, so all that this does is find the ends of lines.
     text = io.TextIOWrapper(stream, encoding="latin-1", newline=None if ends_in_cr else "\n")
@@ -102,12 +104,18 @@ def batches(
         yield _joined(held)
 
 
-def _decompressed(file: io.BufferedReader) -> Any:
-    head = file.peek(4)
-    if head.startswith(_GZIP):
-        # Unlike Arrow's reader, this one accepts the zeros with which tapes and block devices pad a file.
-        return gzip.GzipFile(fileobj=file)
-    return pa.CompressedInputStream(file, "zstd") if head.startswith(_ZSTD) else file
+def _value_batches(values: Iterator[tuple[int, str]], batch_bytes: int) -> Iterator[Lines]:
+    while True:
+        numbers, texts, size = [], [], 0
+        for number, text in values:
+            numbers.append(number)
+            texts.append(text)
+            if (size := size + len(text) + 1) >= batch_bytes:
+                break
+        if not texts:
+            return
+        data = np.frombuffer("\n".join([*texts, ""]).encode("latin-1"), np.uint8)
+        yield Lines(as_binary(data, offsets_of([len(text) + 1 for text in texts])), np.array(numbers))
 
 
 def _whole_lines(text: io.TextIOWrapper, size: int, limit: int, outline: bool) -> bytes:

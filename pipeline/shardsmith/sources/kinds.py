@@ -8,8 +8,9 @@ from typing import Protocol
 import pyarrow as pa
 
 from shardsmith.formats import FORMATS
-from shardsmith.sources import arrow, jsonl, parquet
+from shardsmith.sources import arrow, compression, delimited, jsonl, parquet, plain_text
 from shardsmith.sources.columns import Columns
+from shardsmith.sources.json_values import has_values
 from shardsmith.sources.layout import Part, ReadOptions, Rows
 
 
@@ -32,25 +33,58 @@ class InputKind(Protocol):
         """Read the rows of one part. `selecting.select` gives a table's columns the names that the steps know."""
 
 
-KINDS: dict[str, InputKind] = {"parquet": parquet, "arrow": arrow, "jsonl": jsonl}
+KINDS: dict[str, InputKind] = {
+    "parquet": parquet,
+    "arrow": arrow,
+    "jsonl": jsonl,
+    "json": jsonl,
+    "csv": delimited.CSV,
+    "tsv": delimited.TSV,
+    "text": plain_text,
+}
+TAR = "tar"
+"""The kind of an archive, whose members are of the other kinds. `sources.archives` reads it."""
 _FALLBACK = "jsonl"
 
-_COMPRESSED = (".gz", ".zst", ".zstd")
-_SUFFIXES = [*_COMPRESSED, *(each.suffix for each in FORMATS.values())]
-_SUFFIXES += [suffix for kind in KINDS.values() for suffix in kind.SUFFIXES]
+_TAR_SUFFIXES = (".tar", ".tgz", ".tzst", ".txz", ".tbz2")
+_TAR_MAGIC = re.compile(rb".{257}ustar(\0|  \0)", re.DOTALL)
+_SUFFIXES = [*compression.SUFFIXES, *_TAR_SUFFIXES, *(each.suffix for each in FORMATS.values())]
+_SUFFIXES += [suffix for kind in KINDS.values() if kind is not plain_text for suffix in kind.SUFFIXES]
 DATA_SUFFIX = re.compile(f"({'|'.join(map(re.escape, _SUFFIXES))})+$", re.IGNORECASE)
+"""The suffixes that only data has. A README may end in `.txt`, so plain text is not among them."""
 TEXTUAL_SUFFIXES = tuple(suffix for kind in KINDS.values() if not kind.MAGIC for suffix in kind.SUFFIXES)
 BINARY_SUFFIXES = tuple(suffix for kind in KINDS.values() if kind.MAGIC for suffix in kind.SUFFIXES)
 MAGIC_BYTES = 8
+_KIND_OF_SUFFIX = {suffix: name for name, kind in reversed(KINDS.items()) for suffix in kind.SUFFIXES}
+_KIND_OF_SUFFIX |= dict.fromkeys(_TAR_SUFFIXES, TAR)
+# Two lines that are each an object, or a first line that is too long to see its end.
+_JSON_LINES = re.compile(rb'(\xef\xbb\xbf)?\s*\{[ \t]*"([^\n]*\}\s*[\r\n]\s*\{[ \t]*"|[^\n]{60000})')
 
 
 def kind_by_magic(head: bytes) -> str | None:
     return next((name for name, kind in KINDS.items() if head.startswith(kind.MAGIC)), None)
 
 
+def kind_by_name(path: str) -> str | None:
+    _, dot, suffix = compression.without_suffix(path).rpartition(".")
+    return _KIND_OF_SUFFIX.get(dot + suffix)
+
+
+def is_json_lines(head: bytes) -> bool:
+    """Return whether content that starts so is surely JSON Lines, and not just one JSON object."""
+    return _JSON_LINES.match(head) is not None and not has_values(head)
+
+
 def kind_of(path: str, head: bytes) -> str:
-    """Find the kind of a file by its first bytes, or else by its name."""
-    for suffix in _COMPRESSED:
-        path = path.lower().removesuffix(suffix)
-    by_suffix = (name for name, kind in KINDS.items() if not kind.MAGIC and path.endswith(kind.SUFFIXES))
-    return kind_by_magic(head) or next(by_suffix, _FALLBACK)
+    """Find the kind of a file by the start of its decompressed content, or else by its name."""
+    if _TAR_MAGIC.match(head):
+        return TAR
+    if kind := kind_by_magic(head):
+        return kind
+    named = kind_by_name(path)
+    if named in ("csv", "tsv", "text") and not is_json_lines(head):
+        return named
+    # The oldest tar format has no magic bytes, and neither has an empty archive.
+    if named == TAR and b"\0" in head:
+        return TAR
+    return "json" if has_values(head) else _FALLBACK

@@ -1,8 +1,9 @@
 """Read any input file. Flat shards go through `sources.shards`, and other files through the module of their kind."""
 
-import zlib
+import io
+import tarfile
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from shardsmith.core.columns import LOSS_MASKS
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError
 from shardsmith.formats.base import ShardFault
-from shardsmith.sources import kinds
+from shardsmith.sources import archives, compression, kinds
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part, ReadOptions
@@ -35,6 +36,7 @@ class Layout:
     binary: probing.Binary | None = None
     has_mask: bool = False
     """Whether it says which tokens are trained."""
+    archive: archives.Contents | None = None
 
 
 @contextmanager
@@ -44,10 +46,8 @@ def _bad_content() -> Iterator[None]:
         yield
     except MemoryError:
         raise DataError("it is damaged, or one block of it does not fit in memory", "Write it again.") from None
-    except (pa.ArrowException, OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+    except (pa.ArrowException, *compression.DAMAGE, tarfile.TarError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())[:200].rstrip(".")
-        if "too much memory for decoding" in cause:
-            raise DataError("its zstd window is over 128 MiB", "Compress it again without --long.") from None
         raise DataError(f"it is damaged or cut short ({cause})", "Replace it, or leave it out.") from None
 
 
@@ -69,13 +69,32 @@ def probe(file: InputFile, options: ReadOptions) -> tuple[Layout, list[Part]]:
         return Layout(shard.format, Columns(None, None), tail_digest(file), shard, "mask" in file.sides), parts
     if options.tokens and (owner := token_file_of(file.source)):
         raise ShardFault("missing_shard", f"its token file {owner} is missing", "Restore that, or remove this one.")
-    if not file.stat.size and not file.source.endswith(kinds.TEXTUAL_SUFFIXES):
+    if not file.stat.size and not file.source.lower().endswith(kinds.TEXTUAL_SUFFIXES):
         raise DataError("it is empty, or a pipe and not a file", "Replace it, or leave it out.")
     with _bad_content(), file.location.open(file.stat.size, _PROBE_BUFFER) as stream:
-        kind = kinds.kind_of(file.source, stream.peek(kinds.MAGIC_BYTES))
-        columns, parts = kinds.KINDS[kind].probe(stream, options)
+        kind, contents = _kind_of(file.source, stream), None
+        if kind == kinds.TAR:
+            columns, parts, contents = archives.probe(stream, file, options)
+        else:
+            columns, parts = kinds.KINDS[kind].probe(stream, options)
     has_mask = columns.needs_template or not {"labels", *LOSS_MASKS}.isdisjoint(columns.others)
-    return Layout(kind, columns, tail_digest(file), None, has_mask), parts
+    return Layout(kind, columns, tail_digest(file), None, has_mask, contents), parts
+
+
+def _kind_of(name: str, stream: io.BufferedReader) -> str:
+    kind = kinds.kind_of(name, compression.read_head(stream))
+    if kind != kinds.TAR and kinds.KINDS[kind].MAGIC and compression.is_compressed(stream.peek()):
+        raise DataError(f"it is a {kind.title()} file that was compressed as a whole", "Decompress it.")
+    return kind
+
+
+def is_archive(file: InputFile) -> bool:
+    """Return whether a file is a tar archive. Only a file whose name does not say is opened."""
+    if kind := kinds.kind_by_name(file.source):
+        return kind == kinds.TAR
+    with suppress(DataError), _bad_content(), file.location.open(file.stat.size, _PROBE_BUFFER) as stream:
+        return _kind_of(file.source, stream) == kinds.TAR
+    return False
 
 
 def read_schema(file: InputFile, names: list[str], sample_bytes: int) -> pa.Schema:
@@ -84,7 +103,8 @@ def read_schema(file: InputFile, names: list[str], sample_bytes: int) -> pa.Sche
     if table is None:
         return pa.schema([])
     with _bad_content(), table.location.open(table.size, _PROBE_BUFFER) as stream:
-        kind = kinds.kind_of(table.name, stream.peek(kinds.MAGIC_BYTES))
+        if (kind := _kind_of(table.name, stream)) == kinds.TAR:
+            return archives.read_schema(stream, file, names, sample_bytes)
         return kinds.KINDS[kind].read_schema(stream, names, sample_bytes)
 
 
@@ -129,6 +149,11 @@ def snapshot(file: InputFile) -> InputFile:
 
 
 def _table_rows(file: InputFile, layout: Layout, part: Part, options: ReadOptions) -> Iterator[tuple[Batch, float]]:
+    if layout.archive:
+        with file.location.open(file.stat.size, min(archives.BUFFER_BYTES, file.stat.size + 1)) as stream:
+            for rows, share in archives.read(stream, file, layout.columns, layout.archive, options):
+                yield Batch.of_rows(rows), share
+        return
     kind = kinds.KINDS[layout.kind]
     with file.location.open(file.stat.size, min(kind.BUFFER_BYTES, file.stat.size + 1)) as stream:
         for rows, share in kind.read(stream, layout.columns, part, options):

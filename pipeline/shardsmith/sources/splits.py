@@ -6,8 +6,9 @@ import re
 from collections import defaultdict
 
 from shardsmith.core.errors import ConfigError, some_of
+from shardsmith.sources.compression import without_suffix
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.kinds import DATA_SUFFIX
+from shardsmith.sources.kinds import DATA_SUFFIX, kind_by_name
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -15,6 +16,7 @@ _SPLITS = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation", "holdout", "heldout"], "test"),
 }
 _HELD_OUT = {"validation", "test"}
+_BETWEEN_NAMES = re.compile(r"[-./=]")
 _BETWEEN_WORDS = re.compile(r"[-._ 0-9=]+")
 # The Hub's own layout, in which a split may have any name: `train_sft-00000-of-00003.parquet`.
 _SHARD_OF_SPLIT = re.compile(r"(\w+)-\d{5}-of-\d{5}\b.*")
@@ -47,12 +49,49 @@ def choose_split(files: list[InputFile], wanted: str | None) -> tuple[list[Input
     aliases = [each for each in by_split if _SPLITS.get(each, each) == name]
     chosen = wanted.lower() if wanted.lower() in by_split else next(iter(aliases), None)
     has_plain_files = len(names) < len(files)
-    if chosen is None and not (name == "train" and has_plain_files and "train" not in map(_usual_split, by_split)):
+    # Only reading an archive shows the splits of its members.
+    archives = {file.source for file in files if file.split and file.source not in names}
+    is_implied = name == "train" and has_plain_files and "train" not in map(_usual_split, by_split)
+    if chosen is None and not (is_implied or archives):
         remedy = f"They have {_describe(by_split)}. Choose one." if by_split else "They have none, so drop --split."
         raise ConfigError(f"The inputs have no split {wanted!r}. {remedy}")
-    read = {chosen} if _usual_split(name) in _HELD_OUT else {chosen, None}
-    others = [file.source for file in files if names.get(file.source) not in read]
-    return [file for file in files if names.get(file.source) in read], others
+    read = (
+        {chosen or name, None}
+        if name == "train" or (chosen and _usual_split(name) not in _HELD_OUT)
+        else {chosen or name}
+    )
+    is_read = {file.source: names.get(file.source) in read or file.source in archives for file in files}
+    return [file for file in files if is_read[file.source]], [source for source in is_read if not is_read[source]]
+
+
+class MemberSplits:
+    """Applies the rules of `choose_split` to the members of an archive, one at a time."""
+
+    def __init__(self, archive: InputFile) -> None:
+        self._archive = archive
+        self._wanted = archive.split and _SPLITS.get(archive.split.lower(), archive.split.lower())
+        self._own = _split_of(archive.source.lower())
+        self._examples: dict[str, str] = {}
+
+    def wants(self, member: str) -> bool:
+        """Return whether a member is to be read. Raise once training and held-out members have both come."""
+        if self._wanted == "all":
+            return True
+        path = member.lower()
+        name = _exact_split(_without_text_suffix(path)) if kind_by_name(path) == "text" else _split_of(path)
+        if self._wanted:
+            if name := name or self._own:
+                return name == self._wanted
+            return self._wanted == "train" or self._wanted in _BETWEEN_NAMES.split(path)
+        if role := name and _usual_split(name):
+            self._examples.setdefault(role, member)
+            if "train" in self._examples and len(self._examples) > 1:
+                found = some_of(f"{split} ({example})" for split, example in sorted(self._examples.items()))
+                raise ConfigError(
+                    f"{self._archive.location} holds training and held-out splits together: {found}. "
+                    "Choose one, as in --split train; or add --split all to train on every one."
+                )
+        return True
 
 
 def held_out_sources(files: list[InputFile]) -> list[str]:
@@ -72,8 +111,14 @@ def _split_names(files: list[InputFile]) -> dict[str, str]:
     shared = os.path.commonprefix([file.location.path for file in files]).rfind("/") + 1  # noqa: RUF071
     names = {}
     shards_in: dict[str, dict[str, str]] = defaultdict(dict)
+    texts_in: dict[str, dict[str, str | None]] = defaultdict(dict)
     for file in files:
         path = file.location.path[shared:].lower()
+        # A text file is one document, which may well be about a train or a test.
+        if kind_by_name(path) == "text":
+            folder, last = posixpath.split(path)
+            texts_in[folder][file.source] = _usual_split(last)
+            continue
         depth = file.source.removeprefix(file.prefix).count("/") + 2
         if name := file.saved_split or _exact_split(path) or _nearest_split(path.split("/")[-depth:]):
             names[file.source] = name.lower()
@@ -83,7 +128,20 @@ def _split_names(files: list[InputFile]) -> dict[str, str]:
     for shards in shards_in.values():
         if len(set(shards.values())) > 1:
             names |= {source: name for source, name in shards.items() if source not in names}
+    for folder, texts in texts_in.items():
+        if name := _exact_split(f"{folder}/"):
+            names |= dict.fromkeys(texts, name)
+        elif all(texts.values()):
+            names |= {source: name for source, name in texts.items() if name}
     return names
+
+
+def _split_of(path: str) -> str | None:
+    return _exact_split(path) or _nearest_split(path.split("/"))
+
+
+def _without_text_suffix(path: str) -> str:
+    return posixpath.splitext(without_suffix(path))[0]
 
 
 def _exact_split(path: str) -> str | None:

@@ -65,6 +65,11 @@ class TableFinder:
             raise _refusal(kind.name, root.at(folder), kind.reader)
 
 
+def is_log_file(path: str) -> bool:
+    folder, name = posixpath.split(path)
+    return any(posixpath.basename(folder) == kind.log_folder and re.fullmatch(kind.log_file, name) for kind in _KINDS)
+
+
 def _possible_tables(root: Location, data: Collection[str]) -> Iterator[tuple[str, _Kind]]:
     """Yield each folder above the files, with each kind of table that would keep its files there."""
     examples = {(posixpath.dirname(path), posixpath.splitext(path)[1]): path for path in data}.values()

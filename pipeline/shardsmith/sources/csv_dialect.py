@@ -1,0 +1,99 @@
+"""Find how a CSV or TSV file is written: its delimiter, its header, and whether its quotes mean anything."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardsmith.core.batch import Offsets
+from shardsmith.core.errors import DataError
+
+_DELIMITERS = ",;\t|"
+# With only one column there is nothing to divide, and Excel leaves its commas unquoted where `;` is the delimiter.
+_NO_DELIMITER = "\x1f"
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+_LONGEST_HEADER = 1 << 20
+QUOTE = ord('"')
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    delimiter: str
+    lines: int
+    """The lines that it takes, with those before it."""
+    is_padded: bool = False
+    """Whether a space follows each delimiter."""
+
+    def split(self, lines: Iterable[str], is_quoted: bool) -> Any:
+        """Return Python's reader of these lines, which raises on a quote that is out of place."""
+        quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+        return csv.reader(
+            lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.is_padded, strict=True
+        )
+
+
+def read_header(text: io.TextIOWrapper, usual_delimiter: str) -> Header | None:
+    """Read the first row that is not blank from a stream of Latin-1. Return None if there is none."""
+    delimiters = usual_delimiter + _DELIMITERS
+    for number in itertools.count(1):
+        if not (line := text.readline(_LONGEST_HEADER)):
+            break
+        line = line.removeprefix(codecs.BOM_UTF8.decode("latin-1"))
+        if stated := _SEP_LINE.fullmatch(line):
+            delimiters = stated[1]
+        elif line.strip(f"{_DELIMITERS} \r\n"):
+            # A column's name may hold a line break.
+            while line.count('"') % 2 and len(line) < _LONGEST_HEADER and (more := text.readline(_LONGEST_HEADER)):
+                line, number = line + more, number + 1
+            return _parse_header(line, delimiters, number)
+    return None
+
+
+def _parse_header(line: str, delimiters: str, lines: int) -> Header:
+    try:
+        splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in delimiters}
+    except csv.Error as error:
+        raise DataError(f"its first row is no header ({error})", "Name the columns in the first row.") from None
+    delimiter = max(splits, key=lambda each: len(splits[each]))
+    names = [name.encode("latin-1").decode(errors="replace") for name in splits[delimiter]]
+    if len(names) == 1:
+        return Header(names, _NO_DELIMITER, lines)
+    return Header(names, delimiter, lines, is_padded=line.count(f"{delimiter} ") == len(names) - 1)
+
+
+def find_quotes(block: bytes) -> Offsets:
+    return np.flatnonzero(np.frombuffer(block, np.uint8) == QUOTE)
+
+
+def are_in_place(block: bytes, quotes: Offsets, delimiter: str) -> bool:
+    """Return whether each quote of these lines opens a cell, closes one, or is doubled inside one."""
+    data = np.frombuffer(block, np.uint8)
+    may_touch = np.zeros(256, bool)
+    may_touch[list(f'{delimiter}"\r\n'.encode("latin-1"))] = True
+    # At either end of the block, a quote is its own neighbour.
+    before, after = data.take(quotes[::2] - 1, mode="clip"), data.take(quotes[1::2] + 1, mode="clip")
+    return bool(may_touch[before].all() and may_touch[after].all())
+
+
+def uses_quoting(block: bytes, header: Header, is_cut: bool) -> bool:
+    """Decide whether the quotes in these lines of a TSV file enclose cells, or are part of the text.
+
+    Spreadsheets and pandas quote a TSV file as they do a CSV file, while databases and scripts do not.
+    `is_cut` says that the file goes on, so the last line may be the start of a cell.
+    """
+    quotes, tab = find_quotes(block), header.delimiter.encode("latin-1")
+    lines = [line for line in block.splitlines() if line]
+    if any(line.count(tab) != len(header.names) - 1 for line in lines):
+        # Either a cell holds a line break, or a row is broken.
+        return b'\n"' in block or tab + b'"' in block or block.startswith(b'"')
+    if not are_in_place(block, quotes, header.delimiter):
+        return False
+    # Each line is a whole row, so a quote that stays open at its end is text, unless the row has only one cell.
+    return len(header.names) == 1 or not any(line.count(b'"') % 2 for line in (lines[:-1] if is_cut else lines))

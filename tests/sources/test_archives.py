@@ -1,0 +1,132 @@
+"""Tar archives. The rules for a folder hold for their members too."""
+
+import gzip
+import json
+import lzma
+
+import pyarrow as pa
+import pytest
+
+import shardsmith
+from shardsmith.sources import tar_members
+from tests.support import GPT2, MATERIAL, documents, rejects, rows, write
+from tests.support.files import lines, put, tar, texts
+
+TEXTS = documents(150)
+PARTS = {f"corpus/part{number}.jsonl": lines(TEXTS[50 * number : 50 * number + 50]) for number in range(3)}
+
+
+def places(out):
+    return [(row["source"], row["row"], row["tar_member"], row["tar_row"]) for row in rows(out)]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("in.tar", tar(PARTS)),
+        ("in.tgz", tar(PARTS, "w:gz")),
+        ("in.tar.bz2", tar(PARTS, "w:bz2")),
+        ("in.tar.zst", pa.compress(tar(PARTS), "zstd", asbytes=True)),
+        ("unnamed.xz", tar(PARTS, "w:xz")),
+        ("joined.tar", b"".join(tar([member]) for member in PARTS.items())),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_row_is_traced_to_its_member(tmp_path, out, name, data):
+    assert shardsmith.run(put(tmp_path / name, data), out, GPT2).input_formats == ["tar"]
+    assert texts(out) == TEXTS
+    assert places(out) == [(name, row, f"corpus/part{row // 50}.jsonl", row % 50) for row in range(150)]
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+@pytest.mark.parametrize("small_bytes", [1 << 20, 10])
+def test_members_may_be_of_any_kind_and_size(tmp_path, monkeypatch, mode, small_bytes):
+    monkeypatch.setattr(tar_members, "_STEP_BYTES", small_bytes * 7)
+    many = documents(3000, seed=1)
+    archives = {
+        "shards": {
+            "a.parquet": write(tmp_path / "a.parquet", TEXTS, group_rows=40).read_bytes(),
+            "b.jsonl.gz": gzip.compress(lines("a")),
+            "c.jsonl": lines(many),
+            "d.jsonl": "",
+        },
+        "tables": {"a.csv": "content\na\n", "b.json": json.dumps([{"text": "b"}], indent=1), "c.tsv": "text\tid\nc\t1"},
+        "texts": {"a.txt": "\ufeffa\r\n", "b.txt.xz": lzma.compress(b"b"), "in.xz": tar({"c.txt": "c" * 99}, "w:xz")},
+    }
+    expected = {"shards": [*TEXTS, "a", *many], "tables": list("abc"), "texts": ["a\n", "b", "c" * 99]}
+    for name, members in archives.items():
+        shardsmith.run(put(tmp_path / f"{name}.tar", tar(members, mode)), tmp_path / name, GPT2, shard_bytes=9000)
+        assert texts(tmp_path / name) == expected[name]
+    assert places(tmp_path / "texts")[-1] == ("texts.tar", 2, "in.xz/c.txt", 0)
+
+
+def test_a_reject_names_its_member_and_columns_are_kept(tmp_path, out):
+    members = {"a.jsonl": '{"text": "a", "stars": 1}\n', "b.jsonl": '{"text": "b", "stars": 2.5}\n{"text": \n'}
+    shardsmith.run(put(tmp_path / "in.tar", tar(members)), out, GPT2, keep_columns=["stars"])
+    assert [row["stars"] for row in rows(out)] == [1.0, 2.5]
+    [reject] = rejects(out)
+    assert (reject["row"], reject["detail"][:30]) == (2, "member b.jsonl, row 1: line 2:")
+
+
+def test_side_files_are_passed_over_and_listed_by_every_run(tmp_path, out):
+    before = {"README.md": "no data", "corpus/._part0.jsonl": b"\0\5", "files.txt": "a list"}
+    after = {"corpus/part0.jsonl.bak": lines("x"), "sample.csv": "text\nx"}
+    path = put(tmp_path / "in.tar.gz", tar(before | PARTS | after, "w:gz"))
+    for _ in range(2):
+        assert shardsmith.run(path, out, GPT2).ignored_files == sorted(f"in.tar.gz/{name}" for name in before | after)
+    assert texts(out) == TEXTS
+
+
+def test_splits_inside_an_archive_need_a_choice_which_migrate_repeats(tmp_path, out):
+    path = put(tmp_path / "in.tar", tar({"d/train.jsonl": lines("a"), "d/test.jsonl": lines("b")}))
+    with pytest.raises(
+        shardsmith.ConfigError, match=r"test \(d/test\.jsonl\), train \(d/train\.jsonl\).*split='train'"
+    ):
+        shardsmith.run(path, out, GPT2)
+    for split, expected in ("all", ["a", "b"]), ("train", ["a"]), ("test", ["b"]):
+        shardsmith.run(path, out, GPT2, split=split)
+        assert texts(out) == expected
+    assert shardsmith.migrate(out, tmp_path / "neox", MATERIAL / "neox").changed_sources == []
+    assert places(tmp_path / "neox") == [("in.tar", 0, "d/test.jsonl", 0)]
+
+
+def test_copies_inside_and_beside_an_archive_are_refused(tmp_path, out):
+    path = put(tmp_path / "twice.tar", tar({"x.jsonl": lines(TEXTS), "y.jsonl.gz": gzip.compress(lines(TEXTS))}))
+    with pytest.raises(shardsmith.ConfigError, match=r"x\.jsonl and y\.jsonl\.gz of .* hold the same documents"):
+        shardsmith.run(path, out, GPT2)
+    assert shardsmith.run(path, out, GPT2, allow_duplicates=True).kept == 300
+    put(tmp_path / "in/all.tar", tar(PARTS))
+    shardsmith.run(tmp_path / "in", tmp_path / "second", GPT2)
+    for name, data in PARTS.items():
+        put(tmp_path / "in" / name, data)
+    with pytest.raises(shardsmith.ConfigError, match=r"part0\.jsonl seems to be extracted from .*all\.tar"):
+        shardsmith.run(tmp_path / "in", tmp_path / "second", GPT2)
+
+
+WHOLE = tar({"a.jsonl": lines("a"), "b.jsonl": lines("b")})
+REFUSED = {
+    "lacks its end mark": WHOLE[:1024],
+    "unexpected end of data": WHOLE[:1540],
+    "header of a member is broken": WHOLE[:1024] + b"?" + WHOLE[1025:],
+    "two versions of a.jsonl": tar([("a.jsonl", lines("a")), ("a.jsonl", lines("b"))]),
+    "member b.png cannot be read": tar({"a.jsonl": lines("a"), "b.png": b"\x89PNG\0"}),
+    "it holds a table": tar({"t/a.jsonl": lines("a"), "t/_delta_log/00000000000000000000.json": "{}"}),
+    "both text and conversations": tar({"a.jsonl": lines("a"), "b.jsonl": '{"prompt": "a", "completion": "b"}'}),
+    "not clear whether both are the corpus": tar({"web/a.jsonl": lines("a"), "books/b.txt": "b"}),
+    "after files of another kind": tar({f"{number}.txt": "a" for number in range(300)} | PARTS),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_an_archive_that_cannot_be_read_whole_is_refused(tmp_path, out, cause):
+    with pytest.raises(shardsmith.DataError, match=rf"in\.tar: .*{cause}"):
+        shardsmith.run(put(tmp_path / "in.tar", REFUSED[cause]), out, GPT2)
+    assert not (out / "manifest.json").exists()
+
+
+def test_an_archive_may_join_an_output_that_began_without_one(tmp_path, out):
+    put(tmp_path / "in/a.jsonl", lines("a"))
+    shardsmith.run(tmp_path / "in", out, GPT2)
+    put(tmp_path / "in/b.tar", tar({"b.jsonl": lines("b")}))
+    result = shardsmith.run(tmp_path / "in", out, GPT2)
+    assert (texts(out), "has no column `tar_member`" in result.notes[-1]) == (["a", "b"], True)
