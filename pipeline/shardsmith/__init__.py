@@ -1,5 +1,7 @@
 """Tokenize sharded text into token shards that are checked document by document."""
 
+from typing import TYPE_CHECKING
+
 from shardsmith._version import __version__
 from shardsmith.api import decontaminate, dedup, doctor, migrate, pack, repair, report, run, show, tokenize, verify
 from shardsmith.core.errors import ConfigError, DataError, InternalError, ShardsmithError, StorageError
@@ -17,6 +19,9 @@ from shardsmith.core.results import (
 from shardsmith.dataset import open_dataset
 from shardsmith.viewing.views import Report, Showing
 
+if TYPE_CHECKING:
+    from shardsmith.loader.loader import Loader
+
 __all__ = [
     "Comparison",
     "ConfigError",
@@ -25,6 +30,7 @@ __all__ = [
     "Deduplication",
     "Diagnosis",
     "InternalError",
+    "Loader",
     "Migration",
     "Packing",
     "Report",
@@ -48,3 +54,12 @@ __all__ = [
     "tokenize",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> "type[Loader]":
+    # The import is here so that `import shardsmith` loads neither NumPy nor Arrow.
+    if name == "Loader":
+        from shardsmith.loader.loader import Loader
+
+        return Loader
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

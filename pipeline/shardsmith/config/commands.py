@@ -247,7 +247,10 @@ class DecontaminateConfig(ScanConfig, _BenchmarkOptions):
 class _ShowOptions(groups.Config):
     heading: ClassVar[str] = "what to show"
     rejects: Annotated[bool, Help("list the rejects by reason", common=True)] = False
-    count: Annotated[Count, Help("how many documents, or rejects of each reason", "N", common=True)] = 3
+    count: Annotated[
+        Count | None,
+        Help("how many documents, or rejects of each reason (default: 3, or a whole --step)", "N", common=True),
+    ] = None
     reason: Annotated[
         str | None, Help("list only the rejects, or the entries of a drop list, with this reason", "REASON")
     ] = None
@@ -260,10 +263,24 @@ class _ShowOptions(groups.Config):
     )
     row: Annotated[Whole | None, Help("the document from this row of its input file, from 0", "N")] = None
     id: Annotated[str | None, Help("the documents with this id", "ID")] = field(default=None, converter=to_name)
+    step: Annotated[Whole | None, Help("the documents of this training step, from 0", "N")] = None
+    global_batch: Annotated[Count | None, Help("the sequences in a training step, on all ranks together", "B")] = None
+    seq_len: Annotated[Count | None, Help("the loader's sequence length, if `pack` was given none", "N")] = None
     random: Annotated[bool, Help("documents at random, as when nothing else chooses")] = False
     seed: Annotated[Whole, Help("chooses the random documents", "N")] = 0
     max_tokens: Annotated[Whole, Help("how much of a long document to show; 0 for all", "N")] = 400
     color: Annotated[Literal["auto", "always", "never"], Help("use colours")] = "auto"
+
+    @property
+    def most_shown(self) -> int:
+        """The `count` with its usual default."""
+        return self.count or 3
+
+    def validate(self) -> None:
+        super().validate()
+        for flag, value in ("--step", self.step), ("--seq-len", self.seq_len):
+            if value is not None and self.global_batch is None:
+                raise ConfigError(f"{flag} needs --global-batch, which says how many sequences a training step has.")
 
 
 @frozen(slots=False)

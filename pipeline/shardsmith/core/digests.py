@@ -37,24 +37,33 @@ def block_checksum(block: bytes | memoryview) -> bytes:
     return xxhash.xxh3_64_digest(block)
 
 
-class BlockChecksums:
-    """Computes the `block_checksum` of every `BLOCK_BYTES` of a stream. The last block may be shorter."""
+def block_checksums(data: bytes | memoryview, block_bytes: int) -> bytes:
+    """Return the `block_checksum` of each block of the data, back to back. The last block may be shorter."""
+    view, hash_block = memoryview(data), xxhash.xxh3_64_digest
+    return b"".join([hash_block(view[at : at + block_bytes]) for at in range(0, len(view), block_bytes)])
 
-    def __init__(self) -> None:
-        self.size = 0
+
+class BlockChecksums:
+    """Computes the `block_checksums` of data that arrives in pieces."""
+
+    def __init__(self, block_bytes: int = BLOCK_BYTES) -> None:
+        self.size, self.block_bytes = 0, block_bytes
         self._finished = bytearray()
         self._state = xxhash.xxh3_64()
 
     def add(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
-        while rest:
-            taken = rest[: BLOCK_BYTES - self.size % BLOCK_BYTES]
-            self._state.update(taken)
-            self.size += len(taken)
-            rest = rest[len(taken) :]
-            if self.size % BLOCK_BYTES == 0:
-                self._finished += self._state.digest()
-                self._state.reset()
+        view, size = memoryview(data), self.block_bytes
+        missing = -self.size % size
+        self.size += len(view)
+        self._state.update(view[:missing])
+        if len(view) < missing:
+            return
+        if missing:
+            self._finished += self._state.digest()
+            self._state.reset()
+        end = len(view) - self.size % size
+        self._finished += block_checksums(view[missing:end], size)
+        self._state.update(view[end:])
 
     def __bytes__(self) -> bytes:
-        return bytes(self._finished) + (self._state.digest() if self.size % BLOCK_BYTES else b"")
+        return bytes(self._finished) + (self._state.digest() if self.size % self.block_bytes else b"")

@@ -1,16 +1,18 @@
 """Find out whether the files of a shard are still those that the manifest lists."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardsmith.core.digests import BLOCK_BYTES, BLOCK_CHECKSUM_BYTES, block_checksum, checksum
+from shardsmith.core.digests import BLOCK_CHECKSUM_BYTES, BlockChecksums, Checksum, block_checksums, checksum
 from shardsmith.core.errors import ConfigError, StorageError
 from shardsmith.core.lazy import lazy
+from shardsmith.dataset.schema import UNLISTED_BYTES
 from shardsmith.formats.base import File, ShardFault
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
@@ -32,8 +34,14 @@ def check_size(file: File) -> None:
         raise damaged(cause, "wrong_size")
 
 
-def check_sum(file: File, expected: str | None) -> None:
-    if expected is not None and checksum(file.location.chunks(file.size)) != expected:
+def check_sum(file: File, expected: str | None, on_chunk: Callable[[bytes], None] = lambda chunk: None) -> None:
+    if expected is None:
+        return
+    found = Checksum()
+    for chunk in file.location.chunks(file.size):
+        found.add(chunk)
+        on_chunk(chunk)
+    if str(found) != expected:
         raise damaged(f"{file.name} does not have the checksum that the manifest lists")
 
 
@@ -50,48 +58,78 @@ def check_reads(shard: InputFile, already_checked: Collection[str] = ()) -> Inpu
     files = shard.files
     for role, file in files.items():
         if file.name in shard.block_lists and file.name not in already_checked:
-            blocks = _CheckedBlocks(file, *shard.block_lists[file.name])
-            files[role] = File(file.location.read_through(blocks.read_range), file.stat)
+            block_list, list_checksum, block_bytes = shard.block_lists[file.name]
+            files[role] = _with_checks(file, partial(_read_block_list, block_list, list_checksum), block_bytes)
     return replace(shard, location=files.pop("data").location, sides=files)
+
+
+def open_checked(shard: InputFile, role: str) -> File:
+    """Open a file of a shard of ours so that no read of it, now or later, can return a damaged byte.
+
+    A small file is checked and kept in memory. A large one without block checksums is read once to compute them.
+    """
+    file = shard.files[role]
+    if file.name in shard.block_lists:
+        block_list, list_checksum, block_bytes = shard.block_lists[file.name]
+        listed = _read_block_list(block_list, list_checksum)
+        return _with_checks(file, lambda: listed, block_bytes)
+    if file.size <= UNLISTED_BYTES:
+        file = File(file.location.cache_if_small(file.size, UNLISTED_BYTES), file.stat)
+        check_sum(file, shard.checksums[file.name])
+        return file
+    blocks = BlockChecksums()
+    check_sum(file, shard.checksums[file.name], blocks.add)
+    return _with_checks(file, partial(bytes, blocks), blocks.block_bytes)
+
+
+def _read_block_list(block_list: Location, expected: str) -> bytes:
+    if (data := block_list.read()) is None:
+        raise damaged(f"{block_list} is missing", "missing_shard")
+    if checksum([data]) != expected:
+        raise damaged(f"{block_list} does not have the checksum that the manifest lists")
+    return data
+
+
+def _with_checks(file: File, read_checksums: Callable[[], bytes], block_bytes: int) -> File:
+    return File(file.location.read_through(_CheckedBlocks(file, read_checksums, block_bytes).read_range), file.stat)
 
 
 class _CheckedBlocks:
     """Reads a file in whole blocks and checks them. It keeps the last block, in which the next read often starts."""
 
-    def __init__(self, file: File, block_list: Location, list_checksum: str) -> None:
-        self._file, self._list, self._list_checksum = file, block_list, list_checksum
+    def __init__(self, file: File, read_checksums: Callable[[], bytes], block_bytes: int) -> None:
+        self._file, self._read_checksums, self._block_bytes = file, read_checksums, block_bytes
         self._last = 0, b""
 
     @lazy
     def _checksums(self) -> bytes:
-        if (data := self._list.read()) is None:
-            raise damaged(f"{self._list} is missing", "missing_shard")
-        if checksum([data]) != self._list_checksum:
-            raise damaged(f"{self._list} does not have the checksum that the manifest lists")
-        return data
+        return self._read_checksums()
 
     def read_range(self, start: int, end: int) -> bytes:
-        kept_start, kept = self._last
+        (kept_start, kept), size = self._last, self._block_bytes
         known = kept[start - kept_start : end - kept_start] if kept_start <= start <= end else b""
         start, end = start + len(known), min(end, self._file.size)
         if start >= end:
             return known
-        first = start // BLOCK_BYTES * BLOCK_BYTES
-        stop = min(math.ceil(end / BLOCK_BYTES) * BLOCK_BYTES, self._file.size)
+        first, stop = start // size * size, min(math.ceil(end / size) * size, self._file.size)
         data = self._file.location.read_range(first, stop)
         if len(data) != stop - first:
             raise damaged(f"{self._file.location} is shorter than the manifest says", "wrong_size")
-        for at in range(0, len(data), BLOCK_BYTES):
-            self._check(first + at, memoryview(data)[at : at + BLOCK_BYTES])
-        self._last = first + at, data[at:]
-        return known + data[start - first : end - first]
+        self._check(first, data)
+        last = (len(data) - 1) // size * size
+        self._last = first + last, data[last:]
+        return known + memoryview(data)[start - first : end - first]
 
-    def _check(self, start: int, block: memoryview) -> None:
-        at = start // BLOCK_BYTES * BLOCK_CHECKSUM_BYTES
-        if block_checksum(block) != self._checksums[at : at + BLOCK_CHECKSUM_BYTES]:
+    def _check(self, first: int, data: bytes) -> None:
+        size, width = self._block_bytes, BLOCK_CHECKSUM_BYTES
+        found, at = block_checksums(data, size), first // size * width
+        listed = self._checksums[at : at + len(found)]
+        if found != listed:
+            wrong = next(at for at in range(0, len(found), width) if found[at : at + width] != listed[at : at + width])
+            start = first + wrong // width * size
             raise damaged(
                 f"{self._file.name} does not have the checksum that the manifest lists, "
-                f"in its bytes {start:,} to {start + len(block) - 1:,}"
+                f"in its bytes {start:,} to {min(start + size, first + len(data)) - 1:,}"
             )
 
 

@@ -7,8 +7,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TypeVar
 
-from shardsmith.core.digests import checksum
+from shardsmith.core.digests import BLOCK_BYTES, checksum
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, some_of
+from shardsmith.core.results import Counts
 from shardsmith.dataset.damage import damaged
 from shardsmith.dataset.schema import (
     BLOCK_LISTS,
@@ -22,6 +23,7 @@ from shardsmith.dataset.schema import (
     RecipeFile,
     Shard,
     StoredFile,
+    Versioned,
     decode,
     refuse_unknown_keys,
 )
@@ -33,7 +35,11 @@ from shardsmith.storage import Location, Stat
 RERUN = "Run the command that made it again."
 _HEAD_BYTES = 1 << 20
 _CONVERT = "Text goes through `shardsmith run` first, and other tools' shards through `shardsmith repair`."
-_Kind = TypeVar("_Kind", bound=ManifestHeader)
+_Kind = TypeVar("_Kind", bound=Versioned)
+
+
+class _ShardList(Versioned, kw_only=True):
+    shards: list[Shard]
 
 
 class IncompleteOutput(ShardFault):
@@ -67,6 +73,7 @@ class DatasetReader:
             remedy = f"{RERUN} Until then, `shardsmith show --rejects` lists what it rejected."
             raise IncompleteOutput("incomplete", cause, remedy)
         start = File(folder / MANIFEST, *found.values()).head(_HEAD_BYTES) if len(found) == 1 else b""
+        self._whole = start if 0 < len(start) < _HEAD_BYTES else None
         head, lists, _ = start.partition(b',\n "inputs": [')
         self.head: ManifestHeader = self._decode(head + b"}", ManifestHeader) if lists else self.manifest
         self._check_recipe(recipe_file or b"")
@@ -88,9 +95,12 @@ class DatasetReader:
         if first != recipe or ids != [recipe.bos_id, recipe.eos_id, recipe.pad_id]:
             raise ShardFault("bad_manifest", f"{folder / MANIFEST} does not have the recipe of {RECIPE_FILE}", RERUN)
 
+    def _read_manifest(self) -> bytes:
+        return self._whole or (self.folder / MANIFEST).read() or b""
+
     @cached_property
     def _manifest_and_checksum(self) -> tuple[Manifest, str]:
-        data = (self.folder / MANIFEST).read() or b""
+        data = self._read_manifest()
         return self._decode(data, Manifest), checksum([data])
 
     @property
@@ -100,6 +110,12 @@ class DatasetReader:
     @property
     def checksum(self) -> str:
         return self._manifest_and_checksum[1]
+
+    def read_shard_list(self) -> list[Shard]:
+        """Return the manifest's shards, checked against its totals. The inputs, which may be millions, are skipped."""
+        shards, counts = self._decode(self._read_manifest(), _ShardList).shards, self.head.counts
+        self._refuse(_miscounts(_shard_sums(counts, shards)))
+        return shards
 
     @cached_property
     def listing(self) -> dict[str, Stat]:
@@ -111,6 +127,18 @@ class DatasetReader:
             names.append(BLOCK_LISTS)
         start = len(self.folder.path)
         return {path[start:].lstrip("/"): stat for name in names for path, stat in (self.folder / name).walk()}
+
+    def resolve_split(self, name: str) -> str:
+        """Return a split's name as the manifest has it, or refuse a split that the output lacks."""
+        splits = ["train", "val"] if self.head.recipe.is_split else ["train"]
+        # `datasets` and the card know the held-out split by its long name.
+        split = "val" if name == "validation" else name
+        if split not in splits:
+            raise ConfigError(
+                f"{self.folder} has no split {name!r}, only {' and '.join(map(repr, splits))}. "
+                "The split 'val' holds the documents that `pack` held out."
+            )
+        return split
 
     def has(self, file: StoredFile) -> bool:
         """Return whether a file is in storage with the size that the manifest lists."""
@@ -158,7 +186,10 @@ class DatasetReader:
             )
 
     def check_counts(self) -> None:
-        if faults := self.count_faults():
+        self._refuse(self.count_faults())
+
+    def _refuse(self, faults: list[ShardFault]) -> None:
+        if faults:
             raise DataError(f"Cannot read {self.folder}, whose manifest is damaged: {faults[0]}")
 
     def count_faults(self) -> list[ShardFault]:
@@ -168,14 +199,24 @@ class DatasetReader:
             "rows, but its kept and rejected ones are": (counts.rows - counts.filtered, counts.kept + counts.rejected),
             "rejects, but their reasons add up to": (counts.rejected, sum(counts.rejects.values())),
             "rows, but its inputs have": (counts.rows, sum(each.rows for each in manifest.inputs)),
-            "documents, but its shards have": (counts.kept, sum(shard.documents for shard in manifest.shards)),
-            "tokens, but its shards have": (counts.tokens, sum(shard.tokens for shard in manifest.shards)),
-            "shards, but different ones are": (len(manifest.shards), len({shard.path for shard in manifest.shards})),
+            **_shard_sums(counts, manifest.shards),
         }
         if manifest.recipe.packing:
             for name, count in ("documents", counts.kept), ("tokens", counts.tokens):
                 sums[f"{name}, but its origins have"] = count, sum(getattr(each, name) for each in manifest.origins)
-        return [miscounted(f"it counts {a:,} {words} {b:,}") for words, (a, b) in sums.items() if a != b]
+        return _miscounts(sums)
+
+
+def _shard_sums(counts: Counts, shards: list[Shard]) -> dict[str, tuple[int, int]]:
+    return {
+        "documents, but its shards have": (counts.kept, sum(shard.documents for shard in shards)),
+        "tokens, but its shards have": (counts.tokens, sum(shard.tokens for shard in shards)),
+        "shards, but different ones are": (len(shards), len({shard.path for shard in shards})),
+    }
+
+
+def _miscounts(sums: dict[str, tuple[int, int]]) -> list[ShardFault]:
+    return [miscounted(f"it counts {a:,} {words} {b:,}") for words, (a, b) in sums.items() if a != b]
 
 
 def as_input(folder: Location, file: StoredFile, listing: Mapping[str, Stat] | None = None) -> InputFile:
@@ -190,7 +231,7 @@ def as_input(folder: Location, file: StoredFile, listing: Mapping[str, Stat] | N
         {roles.get(side.path, side.path): File(folder / side.path, stats[side.path]) for side in sides},
         {posixpath.basename(each.path): each.checksum for each in (file, *sides)},
         {
-            posixpath.basename(each.path): (folder / blocks.path, blocks.checksum)
+            posixpath.basename(each.path): (folder / blocks.path, blocks.checksum, each.block_bytes or BLOCK_BYTES)
             for each in (file, *sides)
             if (blocks := each.block_list)
         },

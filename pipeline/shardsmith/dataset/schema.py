@@ -5,7 +5,7 @@ import posixpath
 import re
 from functools import cache
 from types import UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import msgspec
 import numpy as np
@@ -62,13 +62,15 @@ class StoredFile(Struct, kw_only=True):
     checksum: str
     block_checksums: str | msgspec.UnsetType = msgspec.UNSET
     """The checksum of its `block_list`. It is left out for a small file, and for one that an earlier version wrote."""
+    block_bytes: Annotated[int, msgspec.Meta(ge=1)] | msgspec.UnsetType = msgspec.UNSET
+    """The size of its blocks. It is left out if that is `BLOCK_BYTES`."""
 
     @property
     def block_list(self) -> "StoredFile | None":
         """The file that holds the checksum of each block of this one."""
         if self.block_checksums is msgspec.UNSET:
             return None
-        size = math.ceil(self.bytes / BLOCK_BYTES) * BLOCK_CHECKSUM_BYTES
+        size = math.ceil(self.bytes / (self.block_bytes or BLOCK_BYTES)) * BLOCK_CHECKSUM_BYTES
         return StoredFile(path=block_list_path(self.path), bytes=size, checksum=self.block_checksums)
 
 

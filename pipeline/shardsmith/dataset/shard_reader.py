@@ -27,7 +27,7 @@ Query = Mapping[str, Sequence[str | int | None]]
 REPACK = "Remove the shard, then repeat the `shardsmith pack` that made this output."
 BLOCK_TOKENS = 1 << 20
 # The pieces of one document agree in those of these columns that the shard has.
-_DOCUMENT_KEY = ("origin", "source", "row", MIX_SOURCE, REPEAT)
+DOCUMENT_KEY = ("origin", "source", "row", MIX_SOURCE, REPEAT)
 _TOKEN_COLUMNS = ("input_ids", *PER_TOKEN)
 
 
@@ -112,7 +112,7 @@ class ShardReader:
         if "piece" not in rows.schema.names:
             return np.array([piece])
         pieces = matching_rows(
-            rows, {name: [rows[name][piece].as_py()] for name in _DOCUMENT_KEY if name in rows.schema.names}
+            rows, {name: [rows[name][piece].as_py()] for name in DOCUMENT_KEY if name in rows.schema.names}
         )
         return pieces[np.argsort(rows["piece"].take(pieces))]
 
@@ -295,7 +295,7 @@ def _divide_packed(stored: Batch, owners: Offsets, recipe: Recipe, first: int) -
 
 def _first_piece_of_each(rows: pa.RecordBatch) -> Offsets:
     """For each piece, find the first piece of its document. Fail if a document lacks a piece or has one twice."""
-    keys = [name for name in _DOCUMENT_KEY if name in rows.schema.names]
+    keys = [name for name in DOCUMENT_KEY if name in rows.schema.names]
     order = pc.sort_indices(rows, [(name, "ascending") for name in (*keys, "piece")]).to_numpy().astype(np.int64)
     ordered = rows.take(order)
     goes_on = [np.array(pc.equal(ordered[name][1:], ordered[name][:-1]), bool) for name in keys]

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.core.batch import Batch, Offsets
-from shardsmith.core.digests import checksum, digest
+from shardsmith.core.digests import BLOCK_BYTES, checksum, digest
 from shardsmith.core.errors import ConfigError, ShardsmithError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
@@ -48,6 +48,7 @@ class OpenFile:
     writer: Any
     source: str
     first_row: int
+    block_bytes: int
     documents: int = 0
     sequences: int = 0
     tokens: int = 0
@@ -62,25 +63,30 @@ class Publisher(ExitStack):
         self._folder, self._stages = folder, stages
 
     def open_shard(self, spec: ShardSpec, source: str, first_row: int) -> OpenFile:
-        writer = FORMATS[spec.recipe.format].writer
+        kind = FORMATS[spec.recipe.format]
+        writer, block_bytes = kind.writer, kind.packed_block_bytes if spec.recipe.packing else BLOCK_BYTES
         assert writer
-        return self._open(source, first_row, lambda new_file: writer(new_file, spec))
+        return self._open(source, first_row, lambda new_file: writer(new_file, spec), block_bytes)
 
     def publish_shard(self, shard: OpenFile, folder: str) -> Shard:
         main, *sides = self._publish(shard, folder)
         fields: dict[str, Any] = msgspec.structs.asdict(main) | {"side_files": sides}
         return Shard(**fields, documents=shard.documents, sequences=shard.sequences, tokens=shard.tokens)
 
-    def _open(self, source: str, first_row: int, writer_for: Callable[[NewFile], Any]) -> OpenFile:
+    def _open(
+        self, source: str, first_row: int, writer_for: Callable[[NewFile], Any], block_bytes: int = BLOCK_BYTES
+    ) -> OpenFile:
         scratch: dict[str, ScratchFile] = {}
         files = self.enter_context(ExitStack())
 
         def new_file(suffix: str) -> ScratchFile:
-            return scratch.setdefault(suffix, files.enter_context(self._folder.spool()))
+            file = files.enter_context(self._folder.spool())
+            file.use_blocks_of(block_bytes)
+            return scratch.setdefault(suffix, file)
 
         writer = writer_for(new_file)
         self.callback(_close_quietly, writer)
-        return OpenFile(scratch, writer, source, first_row)
+        return OpenFile(scratch, writer, source, first_row, block_bytes)
 
     def _publish(self, file: OpenFile, folder: str) -> list[StoredFile]:
         file.writer.close()
@@ -99,6 +105,8 @@ class Publisher(ExitStack):
             if folder.startswith(SHARDS) and size > UNLISTED_BYTES:
                 (self._folder / block_list_path(entry.path)).write(blocks := scratch.block_checksums())
                 entry.block_checksums = checksum([blocks])
+                if file.block_bytes != BLOCK_BYTES:
+                    entry.block_bytes = file.block_bytes
             destination(self._folder, entry.path, self._stages).publish(scratch)
         return stored[::-1]
 

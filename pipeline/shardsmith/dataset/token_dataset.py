@@ -3,9 +3,7 @@
 import itertools
 import operator
 import os
-import threading
 from bisect import bisect_right
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, SupportsIndex, overload
@@ -14,8 +12,9 @@ import numpy as np
 
 from shardsmith.core.batch import Batch
 from shardsmith.core.columns import IGNORED_LABEL
-from shardsmith.core.digests import BLOCK_BYTES, BLOCK_CHECKSUM_BYTES
-from shardsmith.core.errors import ConfigError, redact
+from shardsmith.core.digests import BLOCK_CHECKSUM_BYTES
+from shardsmith.core.errors import redact
+from shardsmith.dataset.cache import Cache
 from shardsmith.dataset.damage import check_reads, check_size, check_sum, damaged, explain_damage
 from shardsmith.dataset.reader import DatasetReader, as_input
 from shardsmith.dataset.schema import UNLISTED_BYTES
@@ -39,14 +38,7 @@ class TokenDataset:
         output = DatasetReader(Location.of(url, storage_options))
         output.check_counts()
         self._recipe = output.head.recipe
-        splits = ["train", "val"] if self._recipe.is_split else ["train"]
-        # `datasets` and the card know the held-out split by its long name.
-        self._split = "val" if split == "validation" else split
-        if self._split not in splits:
-            raise ConfigError(
-                f"{output.folder} has no split {split!r}, only {' and '.join(map(repr, splits))}. "
-                "The split 'val' holds the documents that `pack` held out."
-            )
+        self._split = output.resolve_split(split)
         self._url = output.folder.path if output.folder.is_local else url
         self._storage_options = storage_options
         self._shards = [shard for shard in output.manifest.shards if shard.split == self._split]
@@ -75,16 +67,10 @@ class TokenDataset:
             raise IndexError(f"There is no sequence {index:,} in the {self._split} split, which has {len(self):,}.")
         index %= len(self)
         number = bisect_right(self._starts, index) - 1
-        state = self._process_state()
-        if (shard := state.get(number)) is None:
-            shard = self._open(number, whole=False)
-            state.put(number, shard, _open_bytes(shard))
+        cache = self._process_state().cache
+        shard = cache.get(number, lambda: self._open(number, whole=False), _open_bytes)
         block, row = shard.find_row(index - self._starts[number])
-        if (rows := state.get((number, block))) is None:
-            with explain_damage(shard.file):
-                rows = shard.read_block(block)
-            # The masks take a byte for each id.
-            state.put((number, block), rows, rows.rows.nbytes + rows.ids.nbytes + 2 * len(rows.ids))
+        rows = cache.get((number, block), lambda: _read_block(shard, block), _block_bytes)
         return next(_items(rows.slice(row, 1)))
 
     def __iter__(self) -> Iterator[Item]:
@@ -136,7 +122,9 @@ def _open_bytes(shard: ShardReader) -> int:
     """Estimate the memory of an open shard. It may keep a small remote file, and a large file's block checksums."""
     total = shard.nbytes
     for file in shard.file.files.values():
-        total += file.size // BLOCK_BYTES * BLOCK_CHECKSUM_BYTES
+        if file.name in shard.file.block_lists:
+            _, _, block_bytes = shard.file.block_lists[file.name]
+            total += file.size // block_bytes * BLOCK_CHECKSUM_BYTES
         if not file.location.is_local:
             total += min(file.size, _CHECKED_REMOTE_BYTES)
     return total
@@ -147,26 +135,18 @@ class _ProcessState:
 
     def __init__(self, folder: Location) -> None:
         self.folder, self.pid = folder, os.getpid()
-        self._lock = threading.Lock()
-        self._cache: OrderedDict[object, tuple[Any, int]] = OrderedDict()
-        self._bytes = 0
+        # The last shard and its block always stay.
+        self.cache = Cache(_CACHE_BYTES, least_values=2)
 
-    def get(self, key: object) -> Any:
-        with self._lock:
-            if key not in self._cache:
-                return None
-            self._cache.move_to_end(key)
-            return self._cache[key][0]
 
-    def put(self, key: object, value: object, size: int) -> None:
-        """Add a value, and drop those that were used longest ago. The last shard and its block always stay."""
-        with self._lock:
-            if key not in self._cache:
-                self._cache[key] = value, size
-                self._bytes += size
-            while self._bytes > _CACHE_BYTES and len(self._cache) > 2:
-                _, (_, freed) = self._cache.popitem(last=False)
-                self._bytes -= freed
+def _read_block(shard: ShardReader, block: int) -> Batch:
+    with explain_damage(shard.file):
+        return shard.read_block(block)
+
+
+def _block_bytes(rows: Batch) -> int:
+    # The masks take a byte for each id.
+    return int(rows.rows.nbytes) + rows.ids.nbytes + 2 * len(rows.ids)
 
 
 def _items(rows: Batch) -> Iterator[Item]:

@@ -235,6 +235,8 @@ class Format:
     writer: Callable[[NewFile, ShardSpec], Writer] | None = None
     most_tokens: int = 1 << 33
     """The most tokens that a shard is planned to hold. A long document may take it further."""
+    packed_block_bytes: int = 16 << 10
+    """How many bytes of a packed shard share a checksum. A rank fetches whole blocks for each training step."""
     holds_mask: bool = False
     holds_rows: bool = False
     """Whether its trainer can take packed rows as they are, and leave out their padding."""

@@ -33,8 +33,8 @@ class InputFile:
     sides: Files = field(default_factory=dict)
     checksums: dict[str, str] = field(default_factory=dict)
     """For a shard of our own, the checksum of each of its files by name."""
-    block_lists: dict[str, tuple[Location, str]] = field(default_factory=dict)
-    """For a shard of our own, where the block checksums of each large file lie, and the checksum of that list."""
+    block_lists: dict[str, tuple[Location, str, int]] = field(default_factory=dict)
+    """For each large file of a shard of our own: its list of block checksums, the list's checksum, the block size."""
     beside_shards: bool = False
     is_chat: bool = False
     """Whether it is a shard of ours that holds conversations."""

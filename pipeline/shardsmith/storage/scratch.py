@@ -33,6 +33,10 @@ class ScratchFile(io.BufferedWriter):
         self._sum, self._blocks = Checksum(), BlockChecksums()
         self._is_sequential = True
 
+    def use_blocks_of(self, block_bytes: int) -> None:
+        """Choose how many bytes share a block checksum. Call this before the first write."""
+        self._blocks = BlockChecksums(block_bytes)
+
     def write(self, data: Any, /) -> int:
         view = memoryview(data).cast("B")
         self._store(view)
@@ -59,7 +63,7 @@ class ScratchFile(io.BufferedWriter):
     def measure(self) -> tuple[int, str]:
         """Return the size and the checksum of the finished bytes. A file whose writer has sought is read back."""
         if not self._is_sequential:
-            self._sum, self._blocks = Checksum(), BlockChecksums()
+            self._sum, self._blocks = Checksum(), BlockChecksums(self._blocks.block_bytes)
             for chunk in self._read_back():
                 self._sum.add(chunk)
                 self._blocks.add(chunk)

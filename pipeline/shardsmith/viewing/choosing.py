@@ -59,7 +59,10 @@ def build_query(config: ShowConfig, sources: list[str]) -> Query:
 
 
 def choose(output: DatasetReader, config: ShowConfig, sources: list[str]) -> list[Chosen]:
-    manifest, count = output.manifest, config.count
+    manifest, count = output.manifest, config.most_shown
+    if config.global_batch and config.count is None and (config.id is not None or config.row is not None):
+        # A mixture may repeat the document, and each copy has steps of its own.
+        count = manifest.counts.kept
     numbers = _shards_named(manifest, config.shard)
     if config.offset is not None:
         return [_at_offset(output, numbers, config.offset, config.shard)]
@@ -70,9 +73,10 @@ def choose(output: DatasetReader, config: ShowConfig, sources: list[str]) -> lis
         numbers = sorted(_shards_of(output, set(sources), config.row).intersection(numbers))
     holds_others = False
     if named := set(sources):
-        # The search can end when all are found, and an input has each row once.
+        # The search can end when all are found, and an input has each row once. A mixture may repeat it.
         kept = [each.kept for each in manifest.inputs if each.source in named]
-        count = min(count, sum(kept) if config.row is None else len(kept))
+        if not manifest.recipe.mixture:
+            count = min(count, sum(kept) if config.row is None else len(kept))
         holds_others = is_packed or sum(manifest.shards[number].documents for number in numbers) != sum(kept)
     rng = random.Random(config.seed) if is_random else None
     if rng and not holds_others:

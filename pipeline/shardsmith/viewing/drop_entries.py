@@ -20,7 +20,7 @@ from shardsmith.viewing.drop_passages import ListedDocuments
 from shardsmith.viewing.drop_views import DropReason
 from shardsmith.viewing.views import Showing
 
-_NOT_FOR_DROP_LISTS = ("rejects", "shard", "offset", "step")
+_NOT_FOR_DROP_LISTS = ("rejects", "shard", "offset", "step", "global_batch")
 
 
 def show_drop_list(config: ShowConfig) -> Showing | None:
@@ -33,7 +33,8 @@ def show_drop_list(config: ShowConfig) -> Showing | None:
         raise ConfigError(f"{len(lists):,} drop lists are named, but only one can be shown at a time. Give one.")
     for name in _NOT_FOR_DROP_LISTS:
         if (value := getattr(config, name, None)) is not None and value is not False:
-            raise ConfigError(f"--{name} does not apply to a drop list. Choose entries by --reason, --source or --id.")
+            flag = "--" + name.replace("_", "-")
+            raise ConfigError(f"{flag} does not apply to a drop list. Choose entries by --reason, --source or --id.")
     drops, moved = lists[0], [DatasetReader(place) for place, each in zip(places, found, strict=True) if each is None]
     documents = ListedDocuments(drops, moved, config.input_storage_options)
     counts, examples = _choose(drops, config)
@@ -75,7 +76,9 @@ def _choose(drops: DropList, config: ShowConfig) -> tuple[Counter[str], dict[str
     rng = random.Random(config.seed)
     wanted = {
         name: np.sort(
-            rng.sample(range(count), min(config.count, count)) if config.random else range(count)[: config.count]
+            rng.sample(range(count), min(config.most_shown, count))
+            if config.random
+            else range(count)[: config.most_shown]
         )
         for name, count in counts.items()
     }

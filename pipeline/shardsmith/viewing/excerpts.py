@@ -27,7 +27,7 @@ def build_excerpt(chosen: Chosen, manifest: Manifest, decoder: TokenDecoder, mos
         centre = start + len(piece.ids) - 1 if mark.position is None else mark.position
     stretches = [
         stretch
-        for window in _windows(starts[-1], most, centre)
+        for window in choose_windows(starts[-1], most, centre)
         for stretch in _stretches(chosen, stored.tolist(), starts, window, manifest.recipe.row_length, decoder)
     ]
     row = shard.provenance.slice(chosen.piece, 1).to_pylist()[0]
@@ -47,7 +47,7 @@ def build_excerpt(chosen: Chosen, manifest: Manifest, decoder: TokenDecoder, mos
     )
 
 
-def _windows(length: int, most: int, centre: int | None) -> list[range]:
+def choose_windows(length: int, most: int, centre: int | None) -> list[range]:
     """Choose the tokens to show: those around the mark, or else both ends, where BOS and EOS go wrong."""
     if not 0 < most < length:
         return [range(length)]

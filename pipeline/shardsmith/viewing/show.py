@@ -17,13 +17,15 @@ from shardsmith.viewing.excerpts import build_excerpt
 from shardsmith.viewing.records import committed_records, latest_records, output_folder
 from shardsmith.viewing.rejects import list_rejects, search_rejects
 from shardsmith.viewing.token_text import TokenDecoder
+from shardsmith.viewing.training_steps import TrainingSteps
 from shardsmith.viewing.views import Reason, Showing
 
-_OF_SHARDS = ("shard", "offset", "random")
+_OF_SHARDS = ("shard", "offset", "random", "step", "global_batch")
 # For each option, the options that would choose something else to show.
 _CONFLICTS = {
     "rejects": _OF_SHARDS,
     "reason": _OF_SHARDS,
+    "step": ("shard", "offset", "source", "row", "id", "random"),
     "offset": ("source", "row", "id", "random"),
     "row": ("id", "random"),
     "id": ("random",),
@@ -51,11 +53,18 @@ def _refuse_conflicts(config: ShowConfig) -> None:
     for name, others in _CONFLICTS.items():
         for other in others:
             if {name, other} <= given:
-                raise ConfigError(f"--{name} and --{other} choose different things to show. Drop one.")
+                raise ConfigError(
+                    f"--{name} and --{other.replace('_', '-')} choose different things to show. Drop one."
+                )
 
 
 def _add_documents(result: Showing, output: DatasetReader, config: ShowConfig) -> None:
     manifest = output.manifest
+    steps = TrainingSteps(output, config) if config.global_batch else None
+    if steps and config.step is not None:
+        result.documents, summary = steps.list_documents(config.step, config.count, config.max_tokens)
+        result.notes, result.masked, result.pad = [summary], manifest.masked, manifest.special_tokens.pad.text
+        return
     known = dict.fromkeys(each.source for each in manifest.inputs)
     sources = resolve_sources(config.source, known)
     if config.row is not None and not sources and config.shard is None:
@@ -69,6 +78,7 @@ def _add_documents(result: Showing, output: DatasetReader, config: ShowConfig) -
         for each in chosen:
             with explain_damage(each.shard.file):
                 result.documents.append(build_excerpt(each, manifest, decoder, config.max_tokens))
+                result.documents[-1].steps = steps.find_steps(each) if steps else None
         result.masked, result.pad = manifest.masked, manifest.special_tokens.pad.text
         return
     if manifest.rejects and config.shard is None:
@@ -136,5 +146,5 @@ def _rejects(folder: Location, records: list[Record], config: ShowConfig, source
     ]
     has_groups = any(record.group for record in records)
     if query := build_query(config, sources if has_groups else []):
-        return search_rejects(folder, records, {**query, "reason": [reason]} if reason else query, config.count)
-    return list_rejects(folder, records, config.count, reason)
+        return search_rejects(folder, records, {**query, "reason": [reason]} if reason else query, config.most_shown)
+    return list_rejects(folder, records, config.most_shown, reason)

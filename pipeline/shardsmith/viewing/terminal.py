@@ -101,6 +101,8 @@ class _Printer:
         size += ", exact only as normalized" if document.exact is False else ""
         split = f" ({document.split})" if document.split else ""
         yield visible(f"  {size}; shard {document.place}{split}, {document.shard}")
+        if document.steps is not None:
+            yield f"  {_describe_steps(document.steps, document)}"
         if (mark := document.mark) and mark.position is None:
             yield f"  ▶ offset {mark.offset} of the shard is padding after this document, and is not trained"
         elif mark:
@@ -159,6 +161,15 @@ class _Printer:
                 yield _INDENT + self._styled(_escape(reject.excerpt), _FAINT)
         if more := reason.count - len(reason.examples):
             yield self._styled(f"  … {more:,} more; --count shows them", _FAINT)
+
+
+def _describe_steps(steps: list[int], document: Document) -> str:
+    if document.batch_sequence is not None:
+        return f"in sequence {document.batch_sequence} of training step {steps[0]}"
+    if not steps:
+        cause = "it is held out" if document.split == "val" else "it lies after the last whole batch"
+        return f"in no training step, as {cause}"
+    return f"in training step{'s' if len(steps) > 1 else ''} {', '.join(map(str, steps))}"
 
 
 def _escape(text: str) -> str:

@@ -74,6 +74,10 @@ class Document(Struct, kw_only=True):
     pieces: int
     stretches: list[Stretch]
     mark: Mark | None
+    steps: list[int] | None = None
+    """With `global_batch`, the training steps that hold a token of it. With `step`, only that step."""
+    batch_sequence: int | None = None
+    """With `step`, the sequence of the global batch that holds this piece of it, from 0."""
 
 
 class Showing(Struct, kw_only=True):

@@ -1,0 +1,1 @@
+"""`Loader`: the batches of a packed output, by training step."""
