@@ -35,14 +35,15 @@ class Vocabulary:
     def __init__(self, pieces: dict[int, bytes]) -> None:
         self.size = max(pieces) + 1
         """The highest id plus one."""
-        present = np.zeros(self.size, bool)
-        present[np.fromiter(pieces, np.int64, len(pieces))] = True
-        self.gaps: Ids = np.flatnonzero(~present).astype(np.int32)
-        ordered = [pieces.get(index, b"") for index in range(self.size)]
-        self.sizes = np.fromiter(map(len, ordered), np.int64, self.size)
+        # An id that has no piece gets the empty one that is appended here.
+        listed = [*pieces.values(), b""]
+        places = np.full(self.size, len(pieces))
+        places[np.fromiter(pieces, np.int64, len(pieces))] = np.arange(len(pieces))
+        self.gaps: Ids = np.flatnonzero(places == len(pieces)).astype(np.int32)
+        data, self.starts = raw_bytes(pa.array(listed, pa.large_binary()).take(places))
+        self.sizes = np.diff(self.starts)
         """The bytes in each id's piece."""
-        self.starts = offsets_of(self.sizes)
-        self.pieces = np.frombuffer(b"".join(ordered) + bytes(PADDING), np.uint8)
+        self.pieces = np.append(data, np.zeros(PADDING, np.uint8))
         """The bytes of all pieces in the order of their ids. `starts` says where each piece starts."""
         self.first_bytes = self.pieces[self.starts[:-1]]
 

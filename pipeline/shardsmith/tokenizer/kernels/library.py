@@ -29,7 +29,8 @@ def parse(json: bytes) -> tokenizers.Tokenizer:
     if IS_OLD:
         return cast(tokenizers.Tokenizer, older_library.Tokenizer(json))
     with library_errors():
-        return tokenizers.Tokenizer.from_str(json.decode())
+        # Over half of a saved file is indentation, which would be converted to a string and back under the GIL.
+        return tokenizers.Tokenizer.from_str(msgspec.json.format(json, indent=-1).decode())
 
 
 def compile_parsed(parsed: tokenizers.Tokenizer) -> Compiled:
