@@ -4,40 +4,33 @@ import re
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+import pyarrow.compute as pc
 
-from shardsmith.core.batch import Flags, Offsets, raw_bytes
+from shardsmith.core.batch import Flags, raw_bytes
 
 
 class MultiPatternSearch:
     """Finds the texts that spell any of some tokens."""
 
     def __init__(self, tokens: list[str]) -> None:
-        self._spelling = re.compile(b"|".join(re.escape(text.encode()) for text in tokens))
-        self._openings: dict[int, Flags] = {}
-        for text in tokens:
-            first, *rest = text.encode()
-            self._openings.setdefault(first, np.zeros(256, bool))[rest[0] if rest else slice(None)] = True
+        spellings = [text.encode() for text in tokens]
+        self._spelling = re.compile(b"|".join(map(re.escape, spellings)))
+        seconds: dict[bytes, set[bytes]] = {}
+        for spelling in spellings:
+            seconds.setdefault(spelling[:1], set()).add(spelling[1:2])
+        self._openings = [f"{_escape(first)}(?:{'|'.join(map(_escape, rest))})" for first, rest in seconds.items()]
 
     def find_any(self, texts: pa.Array) -> Flags:
-        # A search of every text would cost as much as the round trip. The first two bytes of the
-        # spellings, sought in the whole buffer at once, leave few texts to search.
+        # A search of every text would cost as much as the round trip. Arrow finds a pattern that has one first
+        # byte as fast as it reads memory, and the first two bytes of the spellings leave few texts to search.
         data, starts = raw_bytes(texts)
         spelled = np.zeros(len(texts), bool)
-        for first, follows in self._openings.items():
-            at = _find_openings(data, first, follows)
-            for row in np.unique(starts.searchsorted(at, "right") - 1).tolist():
+        for opening in self._openings:
+            has_opening = pc.match_substring_regex(texts.view(pa.large_binary()), opening)
+            for row in pc.indices_nonzero(has_opening).to_pylist():
                 spelled[row] = self._spelling.search(data.data, starts[row], starts[row + 1]) is not None
         return spelled
 
 
-def _find_openings(data: NDArray[np.uint8], first: int, follows: Flags) -> Offsets:
-    """Return the places of the byte `first` at which one of the bytes in `follows` comes next."""
-    seconds = np.flatnonzero(follows)
-    if len(seconds) > 1:
-        at = np.flatnonzero(data == first)
-        return np.compress(follows[data.take(at + 1, mode="clip")], at)
-    # Most tokenizers have one opening, such as `<|`. A pair is far rarer than a byte, and takes half the time to find.
-    pair = first | int(seconds[0]) << 8
-    even, odd = (part[: len(part) // 2 * 2].view("<u2") for part in (data, data[1:]))
-    return np.concatenate([2 * np.flatnonzero(even == pair), 2 * np.flatnonzero(odd == pair) + 1])
+def _escape(data: bytes) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in data)

@@ -36,6 +36,7 @@ from shardsmith.tokenizer.kernels.compiled.primitives import (
     inlined,
     load64,
     load_acquire,
+    prefetch,
     store64,
     store_release,
 )
@@ -168,6 +169,9 @@ def insert(
 
     `slots` is a power of two of at most 2**22, and there are fewer entries than slots.
     """
+    for record in range(0, word_count * WORD_FIELDS, WORD_FIELDS):
+        head, tail = key_of(data, words[record + START], words[record + SIZE], words[record + IS_FIRST])
+        prefetch(index, mix(head, tail) & slots - 1)
     for word in range(word_count):
         record, answer = word * WORD_FIELDS, word * ANSWER_FIELDS
         start, size = words[record + START], words[record + SIZE]
