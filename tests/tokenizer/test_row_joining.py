@@ -2,6 +2,7 @@
 
 import pytest
 
+import shardsmith
 from shardsmith.tokenizer.kernels import library, row_joining
 from tests.support import MATERIAL, added_token, edited
 from tests.support.word_cache import Cached, mixtures
@@ -22,7 +23,7 @@ def rows_sent(monkeypatch):
 def test_short_rows_are_joined_and_keep_their_own_ids(oracle, rows_sent, name):
     tokenizer, texts = Cached((MATERIAL / name / "tokenizer.json").read_bytes()), mixtures(HARD, 2000)
     assert tokenizer.ids(texts) == oracle(name, texts)["ids"]
-    assert rows_sent[-1] < 10
+    assert sum(rows_sent[-33:]) < 42
     holding = [*texts[:20], f"a{row_joining.SEPARATOR}b"]
     assert tokenizer.ids(holding) == oracle(name, holding)["ids"]
 
@@ -35,4 +36,21 @@ def test_an_added_token_at_the_edge_of_a_row_does_not_reach_into_the_next(oracle
     folder = edited("gpt2", tmp_path / "t", edit=edit, normalizer={"type": "Lowercase"})
     texts = mixtures(["zork", " ", "\n", "a", "."], 500)
     assert Cached((folder / "tokenizer.json").read_bytes()).ids(texts) == oracle(folder, texts)["ids"]
-    assert rows_sent[-1] == 1
+    assert rows_sent[-33:] == [1] * 33
+
+
+def test_a_difference_from_the_library_stops_the_run_until_joining_is_off(oracle, rows_sent, monkeypatch):
+    tokenizer, texts = Cached((MATERIAL / "bert" / "tokenizer.json").read_bytes()), ["one two", "three"] * 50
+    expected = oracle("bert", texts)["ids"]
+    assert tokenizer.ids(texts) == expected
+    encode_joined = row_joining._encode_joined
+
+    def swap_ids(compiled, rows):
+        ids, offsets = encode_joined(compiled, rows)
+        return ids[::-1], offsets
+
+    monkeypatch.setattr(row_joining, "_encode_joined", swap_ids)
+    with pytest.raises(shardsmith.ConfigError, match=r"Joining short rows disagrees.*SHARDSMITH_WORD_CACHE=off"):
+        tokenizer.ids(texts)
+    monkeypatch.setenv("SHARDSMITH_WORD_CACHE", "off")
+    assert tokenizer.ids(texts) == expected

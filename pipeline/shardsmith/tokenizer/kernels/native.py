@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -42,6 +42,15 @@ def mode() -> str:
     if chosen not in _MODES:
         raise ConfigError(f"{SWITCH} is {chosen!r}. Set it to auto, always or off.")
     return chosen
+
+
+def stop_on_difference(fast_path: str, text: bytes) -> NoReturn:
+    start = text[:80].decode(errors="ignore")
+    # Documents outside the sample may be wrong too, so nothing written so far is proven.
+    raise ConfigError(
+        f"{fast_path} disagrees with the tokenizer's library on the text that starts {start!r}. "
+        f"Set {SWITCH}=off and use a new output, and please report this with the tokenizer."
+    )
 
 
 class Loader:

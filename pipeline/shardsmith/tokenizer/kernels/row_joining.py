@@ -17,7 +17,7 @@ from shardsmith.core.batch import Ids, Offsets, as_texts, offsets_of, raw_bytes
 from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.files.patterns import FRAGMENTS
 from shardsmith.tokenizer.files.tokenizer_json import Sections, added_token, parsed
-from shardsmith.tokenizer.kernels import library
+from shardsmith.tokenizer.kernels import library, native
 
 SEPARATOR = "\x05"
 """This is neither a space nor part of a word, so an added token beside it acts as it does at the end of a text."""
@@ -27,6 +27,7 @@ _SHORT_ROW = 400
 # This many rows cost about as much as compiling a second tokenizer does.
 _ROWS_BEFORE_JOINING = 200_000
 _JOINED_ROWS = 512
+_SAMPLE_ROWS = 32
 
 
 class RowJoiner:
@@ -45,7 +46,7 @@ class RowJoiner:
         if library.IS_OLD or len(raw_bytes(texts)[0]) >= _SHORT_ROW * len(texts):
             return False
         self._rows += len(texts)
-        return self._rows > _ROWS_BEFORE_JOINING
+        return self._rows > _ROWS_BEFORE_JOINING and native.mode() != "off"
 
     def encode(self, texts: pa.Array) -> tuple[Ids, Offsets] | None:
         """Return None if these texts cannot be joined."""
@@ -55,7 +56,18 @@ class RowJoiner:
                 self._compiled = self._compile()
         if self._compiled is None or (raw_bytes(texts)[0] == ord(SEPARATOR)).any():
             return None
-        return _encode_joined(self._compiled, texts)
+        joined = _encode_joined(self._compiled, texts)
+        if joined:
+            self._check_sample(texts, *joined)
+        return joined
+
+    def _check_sample(self, texts: pa.Array, ids: Ids, offsets: Offsets) -> None:
+        """Compare the ids of some rows with those that the library gives for each row alone."""
+        rows = random.Random(len(ids)).sample(range(len(texts)), min(len(texts), _SAMPLE_ROWS))
+        for row in rows:
+            text = texts[row].as_py()
+            if not np.array_equal(library.encode(self._original, [text])[0], ids[offsets[row] : offsets[row + 1]]):
+                native.stop_on_difference("Joining short rows", text.encode())
 
     def _compile(self) -> "library.Compiled | None":
         """Return None unless the new tokenizer gives the original's ids on text that is hard to split."""

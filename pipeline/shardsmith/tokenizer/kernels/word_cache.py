@@ -7,14 +7,13 @@ ids of a document are known to spell it, and need no round trip.
 import random
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.core.batch import Flags, Ids, Offsets, as_binary, as_texts, raw_bytes
-from shardsmith.core.errors import ConfigError
 from shardsmith.tokenizer.kernels.compiled.layout import (
     ANSWER_FIELDS,
     BYTES_BEFORE,
@@ -34,7 +33,7 @@ from shardsmith.tokenizer.kernels.compiled.layout import (
     Ints,
 )
 from shardsmith.tokenizer.kernels.cut_rule import CutRule
-from shardsmith.tokenizer.kernels.native import SWITCH, Loops
+from shardsmith.tokenizer.kernels.native import Loops, stop_on_difference
 from shardsmith.tokenizer.kernels.symbols import first_symbols
 from shardsmith.tokenizer.kernels.word_table import WordTable, allocate_entries
 from shardsmith.tokenizer.vocabulary import Vocabulary
@@ -44,7 +43,7 @@ Library = Callable[[pa.Array], tuple[Ids, Offsets]]
 
 MOST_BYTES = 1 << 28
 """The loops count in 32 bits, so the library encodes a larger batch."""
-_ROW_BYTES = 2048
+_ROW_BYTES = 8192
 _SAMPLE_BYTES, _MOST_SAMPLE_SPANS = 4096, 32
 # Each thread keeps its buffers for batches of up to this size, because fresh memory costs a page fault for each page.
 _KEPT_BYTES = 8 << 20
@@ -168,7 +167,7 @@ class WordCache:
             *(self._pieces, self._piece_spans, len(self._piece_spans), answers),
         )
         if wrong_row >= 0:
-            _stop(text[row_bounds[wrong_row] : row_bounds[wrong_row + 1]].tobytes())
+            stop_on_difference("The word cache", text[row_bounds[wrong_row] : row_bounds[wrong_row + 1]].tobytes())
         return answers, ids, int(row_bounds[rows])
 
     def _check_sample(self, texts: pa.Array, ids: Ids, spans: Ints, first_spans: Offsets, is_unproven: Flags) -> None:
@@ -198,13 +197,4 @@ class WordCache:
             start, stop = spans[first_spans[document : document + 2], IDS_BEFORE]
             whole = texts[document : document + 1]
             if not (self._rule.adds_space and np.array_equal(self._library(whole)[0], ids[start:stop])):
-                _stop(samples[row])
-
-
-def _stop(text: bytes) -> NoReturn:
-    start = text[:80].decode(errors="ignore")
-    # Documents outside the sample may be wrong too, so nothing written so far is proven.
-    raise ConfigError(
-        f"The word cache disagrees with the tokenizer's library on the text that starts {start!r}. "
-        f"Set {SWITCH}=off and use a new output, and please report this with the tokenizer."
-    )
+                stop_on_difference("The word cache", samples[row])
