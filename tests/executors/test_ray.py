@@ -129,6 +129,22 @@ def test_a_killed_actor_changes_nothing(slow, out, tmp_path):
     assert contents(out) == contents(tmp_path / "calm")
 
 
+def test_two_cores_share_an_actor_for_parquet_text_and_survive_its_death(out, tmp_path):
+    source = write(tmp_path / "in.parquet", documents(60_000), group_rows=500)
+    arguments = [source, "-t", GPT2, "--shard-bytes", "200000"]
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        process = start(arguments, out)
+    finally:
+        os.sched_setaffinity(0, cores)
+    (actor,) = actors(process)
+    actor.kill()
+    assert process.wait() == 0
+    cli_json(*arguments, "-o", tmp_path / "calm")
+    assert contents(out) == contents(tmp_path / "calm")
+
+
 def run_with_two_retries(source, out):
     with mock.patch.object(actor_pool, "_RETRIES", 2), pytest.raises(shardsmith.StorageError) as caught:
         shardsmith.run(source, out, GPT2)

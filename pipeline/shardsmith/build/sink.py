@@ -47,6 +47,10 @@ class WriteTask(PipelineTask[list[Record | Unreadable]]):
     def check_node(self) -> None:
         require_visible(self.output)
 
+    def releases_gil(self, unit: Unit) -> bool:
+        # Arrow decodes row groups and the word cache encodes text, whereas Python handles lines and conversations.
+        return bool(unit.part.row_groups and unit.layout.columns.text and self.pipeline.encoder.backend.cut_rule)
+
     def metrics(self, outcome: list[Record | Unreadable]) -> Counter[Metric]:
         return metrics_of(total(each.counts for each in outcome if isinstance(each, Record)))
 

@@ -62,6 +62,10 @@ class Task(Generic[AnyUnit, Outcome]):
         """Return a context in which the task's libraries start no threads, since the workers fill the cores."""
         return nullcontext()
 
+    def releases_gil(self, unit: AnyUnit) -> bool:
+        """Return whether nearly all work on this unit runs without the GIL, so that threads do as well as processes."""
+        return False
+
     def metrics(self, outcome: Outcome) -> Counter[Metric]:
         """Return what a finished unit adds to a cluster's counters."""
         return Counter()

@@ -40,6 +40,7 @@ class Work:
     task: bytes = field(repr=False)
     bundles: list[bytes] = field(repr=False)
     workers: int | None
+    actor_cores: int
     io_concurrency: int
     shared: dict[str, str]
     """Local files that every node must see, each with the input or output that it stands for."""
@@ -56,15 +57,15 @@ class Done(NamedTuple):
 
 @dataclass
 class _ActorWorker(Worker):
-    """Adds up one bundle's progress. An actor's threads take turns on its one core."""
+    """Adds up one bundle's progress. An actor's threads take turns on its cores."""
 
-    core: threading.Semaphore
+    cores: threading.Semaphore
     input_bytes: int = 0
     items_made: int = 0
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
-            with self.core:
+            with self.cores:
                 result = function(item)
             yield result
 
@@ -76,8 +77,8 @@ class _ActorWorker(Worker):
 class WorkerState:
     """The task that an actor's threads share. Its first use loads it: Ray would bury an error in a constructor."""
 
-    def __init__(self, stored_task: Any) -> None:
-        self._stored_task = stored_task
+    def __init__(self, stored_task: Any, cores: int) -> None:
+        self._stored_task, self._cores = stored_task, cores
         self._attempts: Attempts[Any, Any] | None = None
         self._held = ExitStack()
         self._loading = threading.Lock()
@@ -107,10 +108,10 @@ class WorkerState:
             ) from None
         task.check_node()
         self._held.enter_context(task.limit_threads())
-        return Attempts(task, isolate=restarted, cores=1)
+        return Attempts(task, isolate=restarted, cores=self._cores)
 
 
-def store_task(pickled: bytes) -> Callable[[], WorkerState]:
+def store_task(pickled: bytes, cores: int = 1) -> Callable[[], WorkerState]:
     """Put a serialized task in Ray's object store, and return the constructor argument that gives it to an actor.
 
     The argument must be small: older releases of Ray free a large one, and can then never restart the actor.
@@ -118,7 +119,7 @@ def store_task(pickled: bytes) -> Callable[[], WorkerState]:
     import ray
 
     stored_task = ray.put(pickled)
-    return lambda: WorkerState(stored_task)
+    return lambda: WorkerState(stored_task, cores)
 
 
 class Actor:

@@ -59,26 +59,26 @@ def _build_dataset(work: Work) -> Any:
         [{"bundle": bundle} for bundle in work.bundles], override_num_blocks=len(work.bundles)
     )
     work.bundles.clear()
-    cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+    room = max(int(ray.cluster_resources().get("CPU", 1)) // work.actor_cores, 1)
     most = min(work.workers or bundles.count(), bundles.count())
     # The first actor to start must not take bundles that would leave a later one with none.
-    share = max(bundles.count() // (work.workers or cpus), 1)
-    threads = min(work.io_concurrency, share)
-    options: dict[str, Any] = {"max_tasks_in_flight_per_actor": min(max(threads, 2), share)}
+    share = max(bundles.count() // (work.workers or room), 1)
+    threads = min(work.actor_cores * work.io_concurrency, share)
+    options: dict[str, Any] = {"max_tasks_in_flight_per_actor": min(max(threads, 2 * work.actor_cores), share)}
     if "enable_true_multi_threading" in inspect.signature(ray.data.ActorPoolStrategy).parameters:
         options["enable_true_multi_threading"] = threads > 1
     else:
         # Ray 2.52 runs an actor's calls one at a time.
         threads = 1
     # A busy cluster may not have every core free at once, and the job should start regardless.
-    pool = ray.data.ActorPoolStrategy(min_size=1, max_size=most, initial_size=min(most, cpus), **options)
+    pool = ray.data.ActorPoolStrategy(min_size=1, max_size=most, initial_size=min(most, room), **options)
     dataset = on_actors(
         bundles,
         Actor,
-        fn_constructor_args=[store_task(work.task)],
+        fn_constructor_args=[store_task(work.task, work.actor_cores)],
         batch_size=1,
         compute=pool,
-        num_cpus=1,
+        num_cpus=work.actor_cores,
         max_concurrency=threads,
     )
     # By default Ray adds an actor only when each has nearly two bundles for each of its threads, and ours never have.

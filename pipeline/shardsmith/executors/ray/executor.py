@@ -17,6 +17,8 @@ from shardsmith.executors.ray.session import refuse_unchecked_release
 from shardsmith.executors.task import AnyUnit, Outcome, Task
 
 _CONNECT_SECONDS = 10
+# More threads than this would often wait for the GIL.
+_MOST_ACTOR_CORES = 4
 
 
 def is_attached() -> bool:
@@ -77,11 +79,18 @@ class RayExecutor(ExitStack):
     ) -> Generator[Outcome]:
         self.start()
         bundles = list(map(serialize, bundle(units, self._cpus * self._io_concurrency)))
-        work = Work(serialize_task(task), bundles, self._workers, self._io_concurrency, shared)
+        actor_cores = self._choose_actor_cores(task, units)
+        work = Work(serialize_task(task), bundles, self._workers, actor_cores, self._io_concurrency, shared)
         with closing(_map_in_driver(self._driver, work, last) if self._driver else map_on_actors(work)) as finished:
             for done in finished:
                 progress.advance(done.input_bytes, done.items_made)
                 yield from deserialize(done.outcomes)
+
+    def _choose_actor_cores(self, task: Task[AnyUnit, Outcome], units: list[AnyUnit]) -> int:
+        """Let cores share an actor, which then starts once for them all. A user's cluster may lack the room."""
+        if self._workers or not self.is_private or not all(map(task.releases_gil, units)):
+            return 1
+        return max(cores for cores in range(1, _MOST_ACTOR_CORES + 1) if self._cpus % cores == 0)
 
 
 def _map_in_driver(driver: Child, work: Work, last: bool) -> Generator[Done]:
