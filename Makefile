@@ -6,7 +6,7 @@ FAST = -m 'not (ray or s3 or oracle or slow)'
 # `datasets` comes with the tests, and datatrove and TRL with the oracle environment.
 PEERS = .venv/installed-for-tests .cache/material/ready .venv-oracle/installed .cache/gigatoken/installed
 
-.PHONY: demo test test-fast test-lowest lint bench race wide
+.PHONY: demo test test-fast test-lowest lint bench race wide bench-dedup
 
 demo: .venv/installed .cache/sample
 	.venv/bin/shardsmith run --config configs/demo.yaml
@@ -31,6 +31,9 @@ bench: $(PEERS)
 
 race: $(PEERS)
 	.venv/bin/python -m benchmarks "$(CORPUS)" --only race $(ARGS)
+
+bench-dedup: .venv/installed .cache/material/ready .venv-oracle/installed .cache/dedup-peers/installed
+	.venv/bin/python -m benchmarks.suites.duplicates "$(CORPUS)" $(ARGS)
 
 wide: .venv/installed .cache/material/ready
 	.venv/bin/python -m benchmarks.suites.workloads "$(CORPUS)" $(ARGS)
@@ -63,6 +66,11 @@ wide: .venv/installed .cache/material/ready
 .cache/gigatoken/installed: requirements/peers.txt
 	$(PYTHON) -m venv --clear .cache/gigatoken
 	.cache/gigatoken/bin/pip install --quiet --requirement requirements/peers.txt
+	touch $@
+
+.cache/dedup-peers/installed: requirements/dedup-peers.txt
+	$(PYTHON) -m venv --clear .cache/dedup-peers
+	.cache/dedup-peers/bin/pip install --quiet --requirement requirements/dedup-peers.txt
 	touch $@
 
 # transformers converts two of the tokenizers. It does that without torch, in an environment that is then removed.
