@@ -10,23 +10,31 @@ import os
 import sys
 from pathlib import Path
 
+import xxhash
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline.dedup import minhash
 from datatrove.pipeline.readers import ParquetReader
 from datatrove.utils.word_tokenizers import WhitespaceTokenizer
 
 
-class SplitWords(WhitespaceTokenizer):  # type: ignore[misc]
+class SplitWords(WhitespaceTokenizer):
     def word_tokenize(self, text: str) -> list[str]:
         return text.split()
+
+
+def hash_ngram(ngram: str) -> int:
+    return xxhash.xxh64_intdigest(ngram.encode())
 
 
 if __name__ == "__main__":
     corpus, output = sys.argv[1:]
     cores, config = len(os.sched_getaffinity(0)), minhash.MinhashConfig()
     signatures, buckets, removals = (f"{output}/{name}" for name in ("signatures", "buckets", "removals"))
+    signer = minhash.MinhashDedupSignature(signatures, config, SplitWords())
+    # datatrove gives xxhash a string, which xxhash 4 no longer encodes itself.
+    signer._hash_func = hash_ngram
     stages = [
-        ([ParquetReader(corpus), minhash.MinhashDedupSignature(signatures, config, SplitWords())], cores),
+        ([ParquetReader(corpus), signer], cores),
         ([minhash.MinhashDedupBuckets(signatures, buckets, config=config)], config.num_buckets),
         ([minhash.MinhashDedupCluster(buckets, removals, config)], 1),
         # The kept documents are not written, since the other contenders only make a list too.

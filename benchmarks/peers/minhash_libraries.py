@@ -77,7 +77,9 @@ if __name__ == "__main__":
     peer, corpus = sys.argv[1:]
     os.environ["RAYON_NUM_THREADS"] = "1"
     with Pool(len(os.sched_getaffinity(0))) as pool:
-        keys = np.concatenate(pool.starmap(sign_file, [(peer, each) for each in sorted(Path(corpus).rglob("*.parquet"))], 1))
+        keys = np.concatenate(
+            pool.starmap(sign_file, [(peer, each) for each in sorted(Path(corpus).rglob("*.parquet"))], 1)
+        )
     # A document is a copy if an earlier one has one of its keys.
     is_copy = np.zeros(len(keys), bool)
     for band in keys.T:

@@ -87,7 +87,10 @@ def speed(inputs: Inputs) -> None:
         row(name, f"{megabytes:.0f}", f"{peer.seconds:.1f}", f"{ours:.2f}", f"{peer.seconds / ours:.1f}", *drops)
 
     table("exact copies, Megatron shards", "M tokens", "s", "M tokens/s")
-    cases = {"the corpus": [inputs.tokens], "the corpus, and a twelfth of it again": [inputs.tokens, inputs.slice_tokens]}
+    cases = {
+        "the corpus": [inputs.tokens],
+        "the corpus, and a twelfth of it again": [inputs.tokens, inputs.slice_tokens],
+    }
     for name, outputs in cases.items():
         runs = [measure(dedup(*outputs)) for _ in range(3)]
         seconds, millions = statistics.median(run.seconds for run in runs), json.loads(runs[0].stdout)["tokens"] / 1e6

@@ -40,7 +40,9 @@ def jaccard(one, other):
 
 def tokenized(folder, texts, tokenizer=GPT2, **options):
     """Tokenize texts into this folder. Every such output has the source name `in.parquet`."""
-    source = write(folder.with_name(f"{folder.name}-text") / "in.parquet", texts, 50, id=list(map(str, range(len(texts)))))
+    source = write(
+        folder.with_name(f"{folder.name}-text") / "in.parquet", texts, 50, id=list(map(str, range(len(texts))))
+    )
     assert shardsmith.run(source, folder, tokenizer, **options).kept == len(texts)
     return folder
 
