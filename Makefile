@@ -11,7 +11,7 @@ PEERS = .venv/installed-for-tests .cache/material/ready .venv-oracle/installed .
 demo: .venv/installed .cache/sample
 	.venv/bin/shardsmith run --config configs/demo.yaml
 
-test: .venv/installed-for-tests .cache/material/ready .venv-oracle/installed
+test: .venv/installed-for-tests .cache/material/ready .venv-oracle/installed .cache/makers/installed
 	.venv/bin/pytest $(PARALLEL) $(ARGS)
 
 test-fast: .venv/installed-for-tests .cache/material/ready
@@ -61,6 +61,11 @@ wide: .venv/installed .cache/material/ready
 	$(PYTHON) -m venv .venv-oracle
 	.venv-oracle/bin/pip install --quiet --constraint requirements/oracle.txt torch
 	.venv-oracle/bin/pip install --quiet --no-deps --requirement requirements/oracle.txt
+	touch $@
+
+.cache/makers/installed: requirements/makers.txt | .venv-oracle/installed
+	rm -rf .cache/makers
+	.venv-oracle/bin/pip install --quiet --no-deps --no-compile --target .cache/makers --requirement $<
 	touch $@
 
 .cache/gigatoken/installed: requirements/peers.txt

@@ -1,4 +1,5 @@
-# Llama 3 from Meta's own ranks file. Special tokens in a list take the ids after the last rank.
+# A ranks file with its split pattern, here Llama 3's. Special tokens in a list take the ids after the last rank.
+# Meta's own files need no config: `-t tokenizer.model` is enough for them.
 inputs: corpus/
 output: tokens/llama3
 tokenizer:

@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, settings
 import shardsmith
 from tests.support import CLEAN_TEXTS, GPT2, GPT2_EOS, MATERIAL, ORACLE_PYTHON, ROOT, framed, write
 from tests.support.golden import copy_golden
+from tests.support.makers import makers_oracle
 from tests.support.ray_cluster import Cluster
 from tests.support.s3 import S3Server, keep_off_real_clouds
 from tests.support.tokenizer_cache import share_tokenizers
@@ -32,6 +33,7 @@ _MARKER_OF_FIXTURE = {
     "cluster": "ray",
     "head": "ray",
     "s3": "s3",
+    "makers": "oracle",
     "oracle": "oracle",
     "trainers": "oracle",
     "opened": "slow",
@@ -102,6 +104,13 @@ def oracle():
             print(json.dumps([str(MATERIAL / folder), texts, add_special_tokens]), file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
+        yield ask
+
+
+@pytest.fixture(scope="session")
+def makers():
+    """A function that encodes texts with the library of a tokenizer's makers, such as llama-models."""
+    with makers_oracle() as ask:
         yield ask
 
 

@@ -33,6 +33,7 @@ from tests.support import (
     write_rows,
 )
 from tests.support.chat import CHATML, conversations, write_chat
+from tests.support.makers import HARD_TEXTS, RAW
 
 pytestmark = pytest.mark.oracle
 
@@ -144,3 +145,12 @@ def test_an_output_of_one_major_version_verifies_under_the_other_and_is_never_ad
     wider = edited("gpt2", tmp_path / "t", edit=lambda t: t["added_tokens"].append(added_token("mill", 17805, False)))
     assert old("migrate", older, tmp_path / "wider", wider)["verdict"] == "partial"
     assert ids(tmp_path / "wider") == framed(oracle, wider, texts, GPT2_EOS)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gpt2", "tekken"])
+def test_a_makers_file_gives_the_same_shards_and_frozen_files_as_with_the_newer_library(old, tmp_path, out, name):
+    source = write(tmp_path / "in.parquet", HARD_TEXTS)
+    old("run", source, out, RAW / name)
+    shardsmith.run(source, tmp_path / "new", RAW / name)
+    assert ids(out) == ids(tmp_path / "new")
+    assert contents(out / "tokenizer") == contents(tmp_path / "new/tokenizer")

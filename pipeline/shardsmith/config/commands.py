@@ -27,7 +27,7 @@ from shardsmith.core.errors import ConfigError
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-_TOKENIZER = "a Hub id[@revision], a folder, a tokenizer.json or tiktoken:NAME"
+_TOKENIZER = "a Hub id[@revision], a folder, a tokenizer's file or tiktoken:NAME"
 _FOLDER = "the output folder, local or a URL"
 _Inputs = Annotated[
     Paths, Help("a file, folder or glob, local or a URL such as s3://bucket/data", "INPUT", required=True)

@@ -32,4 +32,5 @@ def libraries() -> dict[str, str]:
     """Return the version of each library that can change a shard."""
     from importlib.metadata import version
 
-    return {"shardsmith": __version__} | {name: version(name) for name in ("tokenizers", "tiktoken", "pyarrow")}
+    names = ("tokenizers", "tiktoken", "sentencepiece", "pyarrow")
+    return {"shardsmith": __version__} | {name: version(name) for name in names}

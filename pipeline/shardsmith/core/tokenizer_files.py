@@ -15,6 +15,9 @@ from shardsmith.core.digests import digest
 DIGESTS = "digests.json"
 SETTINGS_FILE = "tiktoken.json"
 RANKS_FILE = "ranks.tiktoken"
+MODEL_FILE = "tokenizer.model"
+SENTENCEPIECE_FILE = "sentencepiece.json"
+"""Marks a frozen SentencePiece model. In any other folder, a tokenizer.json comes before the model beside it."""
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 FILE_NAMES = (
     "tokenizer.json",
@@ -25,6 +28,8 @@ FILE_NAMES = (
     *TEMPLATE_FILES.values(),
     SETTINGS_FILE,
     RANKS_FILE,
+    SENTENCEPIECE_FILE,
+    MODEL_FILE,
 )
 
 

@@ -176,7 +176,7 @@ def _manifest(packable: Packable, records: list[Record]) -> Manifest:
         id_bits=lead.id_bits,
         masked=packable.spec.masked,
         chat=lead.chat,
-        libraries={name: ", ".join(sorted({r.libraries[name] for r in records})) for name in records[0].libraries},
+        libraries=_libraries_of([record.libraries for record in records]),
         counts=msgspec.structs.replace(
             total(record.counts for record in records),
             text_bytes=given.text_bytes,
@@ -249,3 +249,9 @@ def _result(
         padding_share=padding / stored,
         cut_documents=sum(record.cut_documents for record in records),
     )
+
+
+def _libraries_of(versions: list[dict[str, str]]) -> dict[str, str]:
+    """List each library's versions. A record of an earlier release names fewer libraries."""
+    names = dict.fromkeys(name for each in versions for name in each)
+    return {name: ", ".join(sorted({each[name] for each in versions if name in each})) for name in names}

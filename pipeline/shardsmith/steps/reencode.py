@@ -81,7 +81,9 @@ def _stretches(batch: Batch, encoder: Encoder) -> tuple[Batch, Offsets, Offsets]
 
     Text on two sides of a special token, or of a change in the loss mask, was often encoded separately.
     """
-    special = batch.positions(np.array([*encoder.backend.special.values(), *encoder.roles.special, *encoder.unknown]))
+    # A tokenizer that puts a space before a text may put one after any added token, where no text had it.
+    tokens = encoder.backend.added if encoder.adds_space else encoder.backend.special
+    special = batch.positions(np.array([*tokens.values(), *encoder.roles.special, *encoder.unknown]))
     bounds = batch.stretches(special)
     stretches = Batch(pa.record_batch({"start": bounds[:-1]}), batch.ids, bounds)
     stretches = stretches.filter(stretches.lengths > 2 * _EDGE)

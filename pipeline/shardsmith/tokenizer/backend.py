@@ -20,7 +20,7 @@ MAX_ID = (1 << 24) - 1
 
 
 class Backend(Protocol):
-    """A loaded tokenizer, as either `tokenizers` or tiktoken provides it."""
+    """A loaded tokenizer, as `tokenizers`, tiktoken or sentencepiece provides it."""
 
     kind: str
     """The kind of model, such as "byte-level BPE"."""

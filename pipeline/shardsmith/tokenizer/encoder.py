@@ -15,7 +15,7 @@ from shardsmith.core.columns import ROUNDTRIP_PROOF
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.results import SpecialTokens
-from shardsmith.core.tokenizer_files import SETTINGS_FILE
+from shardsmith.core.tokenizer_files import SENTENCEPIECE_FILE, SETTINGS_FILE
 from shardsmith.tokenizer.backend import Backend, Files
 from shardsmith.tokenizer.failures import LibraryError
 from shardsmith.tokenizer.files.ranks import Definition
@@ -28,6 +28,10 @@ from shardsmith.tokenizer.vocabulary import Vocabulary
 
 
 def open_backend(files: Files, allowed: Sequence[str]) -> Backend:
+    if SENTENCEPIECE_FILE in files:
+        from shardsmith.tokenizer.sentencepiece_backend import SentencePieceBackend
+
+        return SentencePieceBackend(files, allowed)
     if SETTINGS_FILE not in files:
         if "tokenizer.json" not in files:
             raise LibraryError("there is no tokenizer.json")

@@ -7,7 +7,7 @@ import msgspec
 
 from shardsmith.config.groups import TokenizerConfig
 from shardsmith.core.errors import ConfigError
-from shardsmith.core.tokenizer_files import DIGESTS, FILE_NAMES, SETTINGS_FILE, digest_file, parse_json
+from shardsmith.core.tokenizer_files import DIGESTS, FILE_NAMES, MODEL_FILE, SETTINGS_FILE, digest_file, parse_json
 from shardsmith.dataset.damage import damaged
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import MANIFEST, TOKENIZER
@@ -118,5 +118,6 @@ def _is_foreign(name: str, digests: dict[str, str] | None) -> bool:
     if name in _NEVER_FROZEN:
         return True
     if name in FILE_NAMES:
-        return digests is not None and name not in digests
+        # transformers does not read a tokenizer.model that lies beside a tokenizer.json.
+        return digests is not None and name not in digests and name != MODEL_FILE
     return name.startswith(_TEMPLATES) and name.endswith(".jinja")

@@ -30,6 +30,12 @@ class Declarations:
     before: list[int] = field(default_factory=list)
     """The ids that the post-processor puts before a text."""
     after: list[int] = field(default_factory=list)
+    before_origin: str = "the post-processor"
+    """What says that those ids come before a text. A tokenizer without a tokenizer.json has no post-processor."""
+    makers: dict[str, str] = field(default_factory=dict)
+    """The tokens that the tokenizer's makers use, for the roles that no config fills."""
+    adds_bos_by_config: bool = False
+    """Whether `add_bos_token` in tokenizer_config.json decides on BOS, in place of a post-processor."""
 
 
 class UndecidedToken(ConfigError):
@@ -169,8 +175,11 @@ def stated(backend: Backend, claims: Declarations, role: str) -> list[Token]:
     """Return every token that any file names for this role, including the tokens that `resolve` ignores."""
     configs = {"config.json": claims.model, "generation_config.json": claims.generation}
     by_id = [from_ids(backend, config.get(f"{role}_token_id"), origin) for origin, config in configs.items()]
-    added = from_ids(backend, {"bos": claims.before, "eos": claims.after}.get(role), "the post-processor")
-    return [*_named(backend, claims, role), *by_id[0], *by_id[1], *added]
+    added = {
+        "bos": from_ids(backend, claims.before, claims.before_origin),
+        "eos": from_ids(backend, claims.after, "the post-processor"),
+    }
+    return [*dict.fromkeys([*_named(backend, claims, role), *by_id[0], *by_id[1], *added.get(role, [])])]
 
 
 def _the_one(tokens: list[Token], role: str) -> Token:
@@ -201,7 +210,7 @@ def _bos(backend: Backend, claims: Declarations, wanted: str | bool | None) -> T
     if wanted is False:
         return None
     # A BOS that is only declared is not added unless the user asks: GPT-2 and SmolLM declare a BOS and never add it.
-    tokens = from_ids(backend, claims.before, "the post-processor")
+    tokens = from_ids(backend, claims.before, claims.before_origin)
     if wanted and not (tokens := tokens or declared(backend, claims, "bos")):
         raise ConfigError(
             f"The tokenizer declares no BOS token. Name one with --bos: {_choices(backend, claims, 'bos')}."

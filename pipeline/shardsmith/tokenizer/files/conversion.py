@@ -37,7 +37,7 @@ def as_json(definition: Definition, pattern: str = patterns.GPT2) -> bytes:
     vocab = {codecs.charmap_decode(token, "strict", BYTE_ALPHABET)[0]: rank for token, rank in ranks.items()}
     order = np.fromiter(ranks.values(), np.int64).argsort()
     spellings = np.array(list(vocab), object)[order]
-    lefts, rights = _merges(pa.array(list(ranks), pa.binary()).take(order))
+    lefts, rights = list_merges(pa.array(list(ranks), pa.binary()).take(order))
     merges = list(zip(spellings[lefts].tolist(), spellings[rights].tolist(), strict=True))
     pa.default_memory_pool().release_unused()
     special = {id: token for token, id in definition.special.items()}
@@ -56,8 +56,11 @@ def as_json(definition: Definition, pattern: str = patterns.GPT2) -> bytes:
     )
 
 
-def _merges(tokens: pa.Array) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
-    """List every pair of tokens that spells another token. tiktoken merges any such pair, lowest rank first."""
+def list_merges(tokens: pa.Array) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+    """List every pair of tokens that spells another token, in the order of those tokens, and shortest left part first.
+
+    tiktoken and sentencepiece have no list of merges. They merge any such pair, starting with the best token.
+    """
     sizes = pc.binary_length(tokens).to_numpy()
     owners, lefts, rights = [], [], []
     longer = np.arange(len(tokens))

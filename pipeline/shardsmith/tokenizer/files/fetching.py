@@ -2,56 +2,93 @@
 
 import json
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from shardsmith.core.errors import ConfigError, ShardsmithError, StorageError, passed_through
-from shardsmith.core.tokenizer_files import FILE_NAMES, SETTINGS_FILE
+from shardsmith.core.tokenizer_files import FILE_NAMES, MODEL_FILE, RANKS_FILE, SENTENCEPIECE_FILE, SETTINGS_FILE
 from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import Files
+from shardsmith.tokenizer.files import recognition
 from shardsmith.tokenizer.files.downloads import hub_snapshot
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>.+))?")
-_FORMS = "Give a Hub id, a folder, a tokenizer.json or tiktoken:NAME."
+_FORMS = "Give a Hub id, a folder, a tokenizer's file or tiktoken:NAME."
+# Many models have a tokenizer.model beside their tokenizer.json. It is not used then, and so it is not fetched.
+_FIRST_FILES = [file for file in FILE_NAMES if file != MODEL_FILE]
+_WHOLE_FILES = ("tokenizer.json", SETTINGS_FILE)
+_CONFIG_FILES = [
+    *(file for file in _FIRST_FILES if file not in (*_WHOLE_FILES, RANKS_FILE, SENTENCEPIECE_FILE)),
+    recognition.ADDED_FILE,
+]
 
 
 def fetch(name: str) -> Files:
     if re.fullmatch(r"[a-z]+\d+k_[a-z]+", name) and not Path(name).exists():
         raise ConfigError(f"There is no tokenizer {name!r}. Did you mean tiktoken:{name}?")
     hub_id = _HUB_ID.fullmatch(name)
-    if hub_id and not name.endswith(".json") and not Path(name).exists():
-        location = Location.of(_download(name, hub_id["repo"], hub_id["revision"]))
+    is_file_name = name.endswith(".json") or name.rpartition("/")[2] in recognition.USUAL_NAMES
+    if hub_id and not is_file_name and not Path(name).exists():
+        location = _download_repository(name, hub_id["repo"], hub_id["revision"])
     else:
         location = Location.of(name)
     folder, _, last = location.path.rpartition("/")
-    single = location.read() if last.endswith(".json") or Path(name).is_file() else None
+    single = location.read() if recognition.FILE_NAME.search(last) or Path(name).is_file() else None
     if single is not None:
-        # The files beside `other.json` may well describe another tokenizer.
         if last != "tokenizer.json":
-            return {"tokenizer.json": single}
+            return _with_companions(location, single, has_config=recognition.has_usual_name(last))
         location = location.at(folder)
     # An output of shardsmith keeps its tokenizer one folder down.
     if files := read_folder(location) or read_folder(location / "tokenizer"):
         return files
+    if (file := recognition.find_file(location)) and (data := file.read()) is not None:
+        return _with_companions(file, data, has_config=True)
     if not location.files():
         raise ConfigError(f"There is no tokenizer at {location}. {_FORMS}")
     raise ConfigError(
-        f"{name if hub_id else location} has no tokenizer.json. If it holds another kind of tokenizer, load it "
-        "with transformers' AutoTokenizer and call save_pretrained, which writes one."
+        f"{name if hub_id else location} has no tokenizer.json, tokenizer.model or tekken.json, and no vocab.json with "
+        "merges.txt. If its tokenizer is in a file of another name, give that file. For another kind of tokenizer, "
+        "load it with transformers' AutoTokenizer and call save_pretrained, which writes a tokenizer.json."
     )
 
 
 def read_folder(folder: Location) -> Files:
-    """Read a tokenizer's files. The result is empty if the folder has neither tokenizer.json nor tiktoken.json."""
-    files = {file: data for file in FILE_NAMES if (data := (folder / file).read()) is not None}
+    """Read a tokenizer's files. The result is empty if the folder has no tokenizer.json and no frozen tokenizer."""
+    files = _read_all(folder, _FIRST_FILES)
+    if SENTENCEPIECE_FILE in files:
+        return files | _read_all(folder, [MODEL_FILE])
     return files if "tokenizer.json" in files or SETTINGS_FILE in files else {}
 
 
-def _download(name: str, repo: str, revision: str | None) -> str:
+def _read_all(folder: Location, names: Iterable[str]) -> Files:
+    return {name: data for name in names if (data := (folder / name).read()) is not None}
+
+
+def _with_companions(file: Location, data: bytes, *, has_config: bool) -> Files:
+    """Return one file under the usual name of its kind, with the files beside it that belong to it.
+
+    The config beside a file of an unusual name, such as `other.json`, may well describe another tokenizer.
+    """
+    files = recognition.recognize(file, data)
+    if has_config and "tokenizer.json" not in files:
+        files |= _read_all(file.parent, _CONFIG_FILES)
+    return files
+
+
+def _download_repository(name: str, repo: str, revision: str | None) -> Location:
+    """Download the other kinds of tokenizer file only if the repository has no tokenizer.json to use."""
+    folder = Path(_download(name, repo, revision, _FIRST_FILES))
+    if (folder / SENTENCEPIECE_FILE).exists() or not any((folder / file).exists() for file in _WHOLE_FILES):
+        folder = Path(_download(name, repo, revision, [*FILE_NAMES, *recognition.PATTERNS]))
+    return Location.of(str(folder))
+
+
+def _download(name: str, repo: str, revision: str | None, files: Sequence[str]) -> str:
     from huggingface_hub import errors
 
     try:
-        return hub_snapshot(repo, revision, FILE_NAMES)
+        return hub_snapshot(repo, revision, files)
     except Exception as error:
         if isinstance(error, ShardsmithError) or not passed_through(error, ["huggingface_hub"]):
             raise

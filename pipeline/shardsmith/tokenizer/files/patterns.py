@@ -13,14 +13,14 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3 = rf"{_ENDING}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_O200K = (
+LLAMA3 = rf"{_ENDING}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+O200K = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}?"
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 )
-_QWEN2 = _LLAMA3.replace("{1,3}", "")
-_TEKKEN = _O200K.replace(f"{_ENDING}?", "").replace("{1,3}", "")
-LIKE_GPT4 = (_LLAMA3, _QWEN2, _O200K, _TEKKEN)
+QWEN2 = LLAMA3.replace("{1,3}", "")
+_TEKKEN = O200K.replace(f"{_ENDING}?", "").replace("{1,3}", "")
+LIKE_GPT4 = (LLAMA3, QWEN2, O200K, _TEKKEN)
 """The patterns that differ from GPT-4's only in how they split digits, capitals and contractions."""
 DEEPSEEK = (
     r"\p{N}{1,3}",
@@ -34,7 +34,7 @@ DEEPSEEK = (
 # in tiktoken, and in a regex dialect where `{1,3}+` and `$` mean something else.
 FAST = {pattern: pattern for pattern in (GPT2, *LIKE_GPT4)} | {
     _R50K: GPT2,
-    CL100K: _LLAMA3,
+    CL100K: LLAMA3,
 }
 PORTABLE = frozenset(FAST.values())
 """The patterns that mean the same in every regex dialect."""

@@ -2,7 +2,7 @@
 
 import binascii
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -15,10 +15,11 @@ from shardsmith.tokenizer.failures import library_errors
 from shardsmith.tokenizer.files.downloads import named_encoding
 
 
-class _Stored(msgspec.Struct):
+class _Stored(msgspec.Struct, omit_defaults=True):
     pattern: str
     special_tokens: dict[str, int]
     convert: bool
+    roles: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,20 @@ class Definition:
     pattern: str
     special: dict[str, int]
     convert: bool
+    roles: dict[str, str] = field(default_factory=dict)
+    """The tokens that the makers of a model's encoding use, such as `{"bos_token": "<s>"}`."""
 
     @classmethod
     def from_files(cls, files: Files) -> "Definition":
         with library_errors():
             stored = msgspec.json.decode(files[SETTINGS_FILE], type=_Stored)
-        ranks = _parse_ranks(files.get(RANKS_FILE, b""), RANKS_FILE)
-        return cls(ranks, stored.pattern, stored.special_tokens, stored.convert)
+        ranks = parse_ranks(files.get(RANKS_FILE, b""), RANKS_FILE)
+        return cls(ranks, stored.pattern, stored.special_tokens, stored.convert, stored.roles)
 
     def to_files(self) -> Files:
         ordered = sorted(self.ranks, key=self.ranks.__getitem__)
         lines = (b"%s %d\n" % (binascii.b2a_base64(token, newline=False), self.ranks[token]) for token in ordered)
-        stored = _Stored(self.pattern, self.special, self.convert)
+        stored = _Stored(self.pattern, self.special, self.convert, self.roles)
         return {RANKS_FILE: b"".join(lines), SETTINGS_FILE: msgspec.json.encode(stored, order="sorted")}
 
 
@@ -55,16 +58,16 @@ def define(settings: TiktokenSettings) -> Definition:
         location = Location.of(settings["ranks"])
         if (data := location.read()) is None:
             raise ConfigError(f"The ranks file {location} does not exist. Check the path.")
-        ranks, pattern, special = _parse_ranks(data, str(location)), "", {}
+        ranks, pattern, special = parse_ranks(data, str(location)), "", {}
     extra = settings.get("special_tokens", {})
     first_free = max(max(ranks.values()), *special.values(), 0) + 1
     pairs = extra.items() if isinstance(extra, dict) else ((name, first_free + n) for n, name in enumerate(extra))
     # A YAML block scalar ends in a line break, which would become part of the last alternative.
     pattern = settings.get("pattern", pattern).removesuffix("\n")
-    return Definition(ranks, pattern, _with_special(ranks, special, pairs), settings.get("convert", True))
+    return Definition(ranks, pattern, with_special(ranks, special, pairs), settings.get("convert", True))
 
 
-def _with_special(ranks: dict[bytes, int], base: dict[str, int], extra: Iterable[tuple[str, int]]) -> dict[str, int]:
+def with_special(ranks: dict[bytes, int], base: dict[str, int], extra: Iterable[tuple[str, int]]) -> dict[str, int]:
     special = dict(base)
     owners: dict[int, str | bytes] = {rank: token for token, rank in ranks.items()}
     owners |= {id: token for token, id in base.items()}
@@ -84,7 +87,7 @@ def _with_special(ranks: dict[bytes, int], base: dict[str, int], extra: Iterable
     return special
 
 
-def _parse_ranks(data: bytes, name: str) -> dict[bytes, int]:
+def parse_ranks(data: bytes, name: str) -> dict[bytes, int]:
     # tiktoken's own loader caches by path, so it would return the old ranks of an edited file.
     ranks: dict[bytes, int] = {}
     seen = set()
