@@ -262,7 +262,7 @@ def test_pack_plans_few_shards_at_any_size(tokens, most):
         shuffle_version=1,
     )
     plan = ShufflePlan([InputShard(None, None, 0, tokens // 10**6, tokens // 1000)] * 1000, recipe)
-    assert most // 2 < sum(split.shards for split in plan._splits.values()) <= most
+    assert most // 2 < sum(split.shards for split in plan._sets.values()) <= most
 
 
 def test_a_packed_output_keeps_its_shard_size(tmp_path, out, corpus):

@@ -10,6 +10,7 @@ import xxhash
 from tests.support import manifest
 
 PER_PIECE = ("origin", "source", "row", "id", "piece", "starts_document", "ends_document", "is_chat")
+PER_COPY = ("mix_source", "mix_repeat")
 
 
 def stored_rows(output, split=None):
@@ -44,7 +45,7 @@ def pieces(output, split=None):
             continue
         at = 0
         for number, length in enumerate(row["seq_lengths"][: len(row["row"])]):
-            piece = {name: row[name][number] for name in PER_PIECE if name in row}
+            piece = {name: row[name][number] for name in (*PER_PIECE, *PER_COPY) if name in row}
             tokens = {name: row[name][at : at + length] for name in ("input_ids", "labels")}
             found.append(piece | tokens | {"shard": row["shard"]})
             at += length
@@ -57,6 +58,19 @@ def unpacked(output, split=None, column="input_ids"):
     for piece in sorted(pieces(output, split), key=lambda piece: piece["piece"]):
         documents[piece["origin"], piece["source"], piece["row"]] += piece[column]
     return dict(documents)
+
+
+def copies(output, split="train"):
+    """Return each copy of a document of a mixture, in stored order, with its joined ids and its `key`."""
+    found, listed = {}, pieces(output, split)
+    for piece in listed:
+        key = piece["origin"], piece["source"], piece["row"]
+        copy = found.setdefault((key, piece["mix_source"], piece["mix_repeat"]), piece | {"key": key, "parts": {}})
+        assert piece["piece"] not in copy["parts"]
+        copy["parts"][piece["piece"]] = piece["input_ids"]
+    for copy in found.values():
+        copy["input_ids"] = [id for _, ids in sorted(copy.pop("parts").items()) for id in ids]
+    return list(found.values())
 
 
 def textbook_rows(lengths, capacity):

@@ -16,6 +16,7 @@ from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import ManifestHeader, Shard
 from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.migration.decoding import decode_ids, strip_bos_eos
+from shardsmith.shuffle.rng import hash_rows
 from shardsmith.tokenizer.frozen import load_frozen
 
 # The hash of a document whose content cannot be compared.
@@ -46,9 +47,12 @@ def find_losses(
     """Look for the documents of the `suspects` in all sources of the origin but the `unchanged` ones."""
 
     def suspect_documents() -> Iterator[tuple[Shard, Batch]]:
+        seen: set[int] = set()
         for shard, documents in _read(output, suspects, as_pieces=False):
             if lineage.command == "pack":
                 documents = documents.filter(documents.rows["origin"].to_numpy() == lineage.number)
+            if output.head.recipe.mixture:
+                documents = _without_repeats(documents, seen)
             yield shard, documents
 
     held = _hash_all(output, origin.head, suspect_documents())
@@ -72,6 +76,15 @@ def find_losses(
             return Losses(count, documents.rows.slice(at, 1).to_pylist()[0] | {"shard": shard.path}, 0)
         at -= len(documents)
     raise AssertionError("a lost document is in no shard")
+
+
+def _without_repeats(documents: Batch, seen: set[int]) -> Batch:
+    """A mixture may hold several copies of one document of its origin. Keep those that are not yet `seen`."""
+    is_new = np.zeros(len(documents), bool)
+    for place, key in enumerate(hash_rows(documents.rows).tolist()):
+        is_new[place] = key not in seen
+        seen.add(key)
+    return documents.filter(is_new)
 
 
 def _read(output: DatasetReader, sources: set[str], as_pieces: bool) -> Iterator[tuple[Shard, Batch]]:

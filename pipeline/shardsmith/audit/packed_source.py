@@ -57,5 +57,6 @@ class PackedSource(TokenSource):
         assert self.recipe.packing
         if self.made_from_text:
             refuse("bad_pieces", "has lost a piece", ~(documents.flags(STARTS) & documents.flags(ENDS)))
-        wrong = is_held_out(documents, self.recipe.packing.val_fraction) != is_val
-        refuse("wrong_split", f"belongs to the {'train' if is_val else 'val'} split by its content", wrong)
+        wrong = is_held_out(documents, self.recipe.packing) != is_val
+        basis = self.recipe.mixture.val_by if self.recipe.mixture and self.recipe.mixture.val_by else "content"
+        refuse("wrong_split", f"belongs to the {'train' if is_val else 'val'} split by its {basis}", wrong)

@@ -11,6 +11,7 @@ import msgspec
 
 from shardsmith.audit.findings import build_findings, finding_of
 from shardsmith.audit.inspection import Inspection, ShardStats
+from shardsmith.audit.mixture import check_mixture
 from shardsmith.audit.origins import OriginCheck
 from shardsmith.audit.packed_source import PackedSource
 from shardsmith.audit.shard_copies import find_copies
@@ -132,6 +133,8 @@ def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verificati
     for shard in shards:
         if shard.path not in faulty:
             report.findings += [finding_of(MANIFEST, fault) for fault in _miscounts(shard, *seen[shard.path], recipe)]
+    if not report.findings:
+        report.findings += check_mixture(output, Executors(config, config.inputs))
     _check_tokenizer_files(output, encoder, config, report)
     # These checks go by the manifest, so a fault of the manifest would be blamed on other files too.
     if not any(finding.shard == MANIFEST or finding.kind == "wrong_split" for finding in report.findings):

@@ -103,7 +103,7 @@ def _add_arguments(parser: argparse.ArgumentParser, config: type) -> None:
             parser.add_argument(option.name, nargs=count, metavar=option.help.metavar, help=option.help.text)
         elif option.short_flag or option.help.common:
             _add_option(common, option)
-        else:
+        elif option.help.has_flag:
             others[option.heading].append(option)
     common.add_argument("--config", action=_Once, metavar="FILE", help="a YAML file of options; flags win")
     common.add_argument("--json", action="store_true", help="print the result on stdout as one JSON object")
@@ -140,7 +140,11 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
 
 def _refuse_flag(flag: str, command: str) -> NoReturn:
     options = options_of(COMMANDS[command].config).values()
-    flags = {"--config", "--json", *(option.flag for option in options if not option.is_operand)}
+    flags = {
+        "--config",
+        "--json",
+        *(option.flag for option in options if option.help.has_flag and not option.is_operand),
+    }
     flags |= {option.flag.replace("--", "--no-") for option in options if option.help.negation}
     # All flags are somewhat alike, by their dashes.
     hint = did_you_mean(flag, flags - {flag}, 0.7) or f" See `shardsmith {command} --help`."

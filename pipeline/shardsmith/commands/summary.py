@@ -5,6 +5,7 @@ from collections import Counter
 
 from humanize import naturalsize
 
+from shardsmith.commands.mixture_table import describe_mixture
 from shardsmith.core.errors import printable, some_of, tally
 from shardsmith.core.results import (
     Comparison,
@@ -140,6 +141,12 @@ def _shards(result: Result) -> _Lines:
 def summarize_packing(result: Packing) -> str:
     lines = _tokenizer(result.tokenizer, result.special_tokens)
     lines.append(("input", f"{result.files:,} shard(s), {some_of(result.input_formats)}; {some_of(result.origins, 3)}"))
+    if result.mixture:
+        lines += describe_mixture(result.mixture, "val" in result.splits)
+    notes = [("note", note) for note in result.notes]
+    if result.dry_run:
+        lines += [(name, f"{s.documents:,} documents, {s.tokens:,} tokens") for name, s in result.splits.items()]
+        return _join(f"Dry run{' for ' if result.output else ''}{result.output}; nothing was written", lines + notes)
     lines.append(("shuffled", f"{result.kept:,} documents, with seed {result.seed}"))
     if result.seq_len:
         how = f"rows of {result.seq_len:,} tokens, by {result.strategy}; {result.cut_documents:,} documents are cut"
@@ -147,7 +154,7 @@ def summarize_packing(result: Packing) -> str:
     for name, split in result.splits.items():
         rows = f"{split.sequences:,} rows, " if result.seq_len else ""
         lines.append((name, f"{split.documents:,} documents, {split.tokens:,} tokens, {rows}{split.shards:,} shard(s)"))
-    return _join(f"Complete: {result.output}", [*lines, *_shards(result), *(("note", note) for note in result.notes)])
+    return _join(f"Complete: {result.output}", [*lines, *_shards(result), *notes])
 
 
 def summarize_deduplication(result: Deduplication) -> str:

@@ -7,6 +7,7 @@ from attrs import field, frozen
 from msgspec import Meta
 
 from shardsmith.config import groups
+from shardsmith.config.mixture import MixtureConfig
 from shardsmith.config.options import (
     Count,
     Dtype,
@@ -166,7 +167,7 @@ class _PackOptions(groups.Config):
     heading: ClassVar[str] = "packing"
     seq_len: Annotated[Length | None, Help("pack documents into rows of N tokens", "N", common=True)] = None
     val_fraction: Annotated[
-        float, Meta(ge=0, lt=1), Help("hold out this share of the documents, by their content", "SHARE", common=True)
+        float, Meta(ge=0, lt=1), Help("hold out this share of the documents", "SHARE", common=True)
     ] = 0.0
     seed: Annotated[Whole, Help("decides the order of the documents", "N", common=True)] = 0
     format: Annotated[
@@ -196,10 +197,23 @@ class PackConfig(
     groups.InputConfig,
     groups.ExecutorConfig,
     groups.DuplicatesConfig,
+    MixtureConfig,
     _PackOptions,
 ):
-    inputs: _Outputs = field(default=None, converter=to_list)
-    output: Annotated[str, Help(_FOLDER, "PACKED", required=True)] = field(default="", converter=to_path)
+    # Named sources may bring the inputs, and a dry run needs no output.
+    inputs: Annotated[Paths, Help("an output of shardsmith, local or a URL", "OUTPUT")] = field(
+        default=None, converter=to_list
+    )
+    output: Annotated[str, Help(_FOLDER, "PACKED")] = field(default="", converter=to_path)
+
+    def validate(self) -> None:
+        if not (self.inputs or self.sources):
+            raise ConfigError("The setting 'inputs' is missing. Give OUTPUT, or put it in the config file.")
+        if not (self.output or self.dry_run):
+            raise ConfigError("The setting 'output' is missing. Give -o PACKED, or put it in the config file.")
+        super().validate()
+        if self.val_by and not self.val_fraction:
+            raise ConfigError("--val-by says how documents are held out, but not how many. Add --val-fraction.")
 
 
 @frozen(slots=False)

@@ -44,6 +44,8 @@ class Help(NamedTuple):
     required: bool = False
     negation: str | None = None
     """What `--no-NAME` means, if the option has that flag too."""
+    has_flag: bool = True
+    """False for a nested setting, which only a config file or a Python keyword can give."""
 
 
 class Option(NamedTuple):

@@ -10,6 +10,8 @@ from shardsmith.core.errors import ConfigError
 _EXPANDED = (
     "inputs",
     "source",
+    "sources",
+    "exclude",
     "output",
     "model_config",
     "ray_address",

@@ -18,6 +18,9 @@ MIX_SOURCE = "mix_source"
 REPEAT = "mix_repeat"
 """In a mixture, how often the source has given this document before. It is 0 for the first copy."""
 
+WINDOW = "mix_window"
+"""In the spills of a mixture, the window of the shuffle that a copy of a document is bound for."""
+
 PROVENANCE = pa.schema(
     {
         "origin": pa.int32(),  # The number of the output that `pack` took the document from.
@@ -75,7 +78,7 @@ TRANSIENT = frozenset(
         "offset",  # the token at which the piece starts,
         "document",  # and a number that the pieces of one document share.
         *(LINE_BYTES, LINE_ROWS, PADDING, BEFORE_FILLER, MAY_GO_ON, OWN_EOS, OWN_TRAILER),
-        *(PADDED_AS_WANTED, EXAMPLE, ROUNDTRIP_PROOF),
+        *(PADDED_AS_WANTED, EXAMPLE, WINDOW, ROUNDTRIP_PROOF),
     ]
 )
 

@@ -207,8 +207,27 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         if packing := values.pop("packing"):
             values |= msgspec.structs.asdict(packing)
             values["the inputs have changed: their digest"] = values.pop("inputs")
+            values |= _mixture_settings(values.pop("mixture"))
         command = "pack" if packing else "repair" if rows else "run"
         return {"the command": command} | values | msgspec.structs.asdict(rows or TokenRows())
+
+
+def _mixture_settings(mixture: MixtureRecipe | msgspec.UnsetType) -> dict[str, Any]:
+    """Return the settings of a mixture under the names of their options."""
+    if not mixture:
+        return {"the mixture": "not asked for"}
+    sources, phases = mixture.sources, mixture.phases
+    return {
+        "the mixture": "asked for",
+        "sources": [(source.name, source.origins, source.where) for source in sources],
+        "max_epochs": [source.max_epochs for source in sources],
+        "phases": [phase.name for phase in phases],
+        "tokens": [phase.tokens for phase in phases],
+        "weights": [phase.weights for phase in phases],
+        "where": mixture.where,
+        "the digest of --exclude": mixture.exclude,
+        "val_by": mixture.val_by,
+    }
 
 
 def _digested(value: Any) -> Any:

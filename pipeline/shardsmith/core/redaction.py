@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import quote, unquote
 
-_SECRET_NAME = re.compile("key|secret|token|password|credential|connection_string|authorization", re.IGNORECASE)
+_SECRET_NAME = re.compile("key|secret|token(?!s$)|password|credential|connection_string|authorization", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(r"(^|_)(KEY|KEY_ID|SECRET|TOKEN|PASSWORD|CONNECTION_STRING)$")
 # A shorter value, such as the `r` of `sp=r`, is no secret, and would be found in many words.
 _SHORTEST_SECRET = 6

@@ -157,8 +157,75 @@ class SplitCounts(Struct):
     tokens: int
 
 
+class MixtureSource(Struct, kw_only=True):
+    """What a source of a mixture has for training, and what all phases together take from it."""
+
+    name: str
+    available_documents: int
+    available_tokens: int
+    """The tokens of one epoch: those that are left after exclusion, conditions and the validation split."""
+    longest_document: int
+    target_tokens: int
+    tokens: int
+    documents: int
+    """Each copy of a document counts."""
+    epochs: float
+    val_documents: int
+    val_tokens: int
+
+
+class MixtureShare(Struct):
+    """What one phase takes from one source."""
+
+    weight: float
+    """The share of the phase's tokens that was asked for. The weights of a phase add up to 1."""
+    target_tokens: int
+    tokens: int
+    documents: int
+    epochs: float
+
+
+class MixturePhase(Struct):
+    name: str | None
+    shares: list[MixtureShare]
+    """One for each source, in their order."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(share.tokens for share in self.shares)
+
+
+class Mixture(Struct, kw_only=True):
+    sources: list[MixtureSource]
+    phases: list[MixturePhase]
+    """A mixture that lists no phases has one, without a name."""
+    excluded: int
+    """The documents that --exclude left out."""
+    unmatched: int
+    """The documents that a condition left out."""
+    without_val_by: int
+    """The documents that have no value in the column of --val-by."""
+
+    @property
+    def unsampled(self) -> int:
+        """The training documents that the budget had no room for."""
+        return sum(max(source.available_documents - source.documents, 0) for source in self.sources)
+
+    @property
+    def left_out(self) -> int:
+        return self.excluded + self.unmatched + self.unsampled
+
+    @property
+    def stored_documents(self) -> int:
+        return sum(source.documents + source.val_documents for source in self.sources)
+
+    @property
+    def stored_tokens(self) -> int:
+        return sum(source.tokens + source.val_tokens for source in self.sources)
+
+
 class Packing(Result, kw_only=True):
-    """The result of `pack`. Its `rows` are the documents of the inputs, and all of them are kept."""
+    """The result of `pack`. Its `rows` are the documents of the inputs, and every further copy that a mixture makes."""
 
     origins: list[str]
     seed: int
@@ -171,6 +238,11 @@ class Packing(Result, kw_only=True):
     """The share of the stored ids that is padding."""
     cut_documents: int
     """The documents that lie in more than one row."""
+    mixture: Mixture | None = None
+    """It is None if every document of the inputs was taken once, unless this is a dry run."""
+    dry_run: bool = False
+    missing_ids: list[str] = []
+    """The ids of --exclude that no input has."""
 
 
 class OutputCopies(Struct, kw_only=True):

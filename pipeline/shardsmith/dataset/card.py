@@ -35,6 +35,9 @@ def guides(manifest: Manifest, folder: Location, has_id: bool) -> tuple[dict[str
         lines.append("The documents are shuffled.")
     else:
         lines.append(f"Of {counts.rows:,} input rows, {counts.rejected:,} were rejected; `rejects/` says why.")
+    if output.phases:
+        names = ", ".join(f"`{name}`" for name in output.phases)
+        lines.append(f"PHASE stands for each phase of the mixture. Train on them in this order: {names}.")
     if held_out := sum(shard.documents for shard in manifest.shards if shard.split == "val"):
         lines.append(f"{held_out:,} of them are held out for validation, in `shards/val`.")
     if recipe.seq_len:

@@ -201,7 +201,13 @@ class DatasetReader:
             "rows, but its inputs have": (counts.rows, sum(each.rows for each in manifest.inputs)),
             **_shard_sums(counts, manifest.shards),
         }
-        if manifest.recipe.packing:
+        if mixture := manifest.mixture:
+            # The rows of a mixture include the copies that it makes.
+            del sums["rows, but its inputs have"]
+            sums["documents, but its mixture has"] = counts.kept, mixture.stored_documents
+            sums["tokens, but its mixture has"] = counts.tokens, mixture.stored_tokens
+            sums["filtered documents, but its mixture leaves out"] = counts.filtered, mixture.left_out
+        elif manifest.recipe.packing:
             for name, count in ("documents", counts.kept), ("tokens", counts.tokens):
                 sums[f"{name}, but its origins have"] = count, sum(getattr(each, name) for each in manifest.origins)
         return _miscounts(sums)

@@ -17,7 +17,7 @@ from shardsmith.core.digests import BLOCK_BYTES, BLOCK_CHECKSUM_BYTES, digest
 from shardsmith.core.errors import ConfigError
 from shardsmith.core.ledger import Loss
 from shardsmith.core.recipe import ChatRecipe, Recipe
-from shardsmith.core.results import Counts, SpecialTokens, Verdict, total
+from shardsmith.core.results import Counts, Mixture, SpecialTokens, Verdict, total
 from shardsmith.sources.kinds import DATA_SUFFIX
 from shardsmith.storage import Location
 
@@ -140,6 +140,8 @@ class Record(Versioned, kw_only=True):
     cut_documents: int = 0
     """Those that `pack` divided among several rows."""
     cut_conversations: int = 0
+    conversations: int | msgspec.UnsetType = msgspec.UNSET
+    """The documents that are conversations. Only a mixture counts them, since its inputs' counts do not tell."""
     sketch: str | msgspec.UnsetType = msgspec.UNSET
     """The sketch of a file's first part, by which a later run finds a copy of the file."""
     loss: Loss | msgspec.UnsetType = msgspec.UNSET
@@ -258,6 +260,7 @@ class ManifestHeader(RecipeFile, kw_only=True):
     conversations: int
     """The documents in shards that hold conversations."""
     origins: list[Origin] = []
+    mixture: Mixture | msgspec.UnsetType = msgspec.UNSET
 
 
 class Manifest(ManifestHeader, kw_only=True):

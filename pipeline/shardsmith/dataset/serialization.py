@@ -24,7 +24,8 @@ def _lines(items: Iterable[object]) -> Iterator[bytes]:
 
 def manifest_pieces(manifest: Manifest) -> Iterator[bytes]:
     fields = msgspec.structs.asdict(manifest)
-    yield as_json({name: fields.pop(name) for name in ManifestHeader.__struct_fields__}).removesuffix(b"\n}\n")
+    header = ManifestHeader(**{name: fields.pop(name) for name in ManifestHeader.__struct_fields__})
+    yield as_json(header).removesuffix(b"\n}\n")
     for name, items in fields.items():
         yield b',\n "%s": [' % name.encode()
         yield from _lines(items)

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+from msgspec import UnsetType
 from numpy.typing import DTypeLike, NDArray
 
 from shardsmith.config.options import Dtype, Split
@@ -123,6 +124,9 @@ class ListedShard(Protocol):
     tokens: int
 
     @property
+    def phase(self) -> str | UnsetType: ...
+
+    @property
     def files(self) -> Sequence[Any]:
         """The token file and its side files, each with its `path`, its `bytes` and its `checksum`."""
 
@@ -148,7 +152,18 @@ class Output(NamedTuple):
         return [shard for shard in self.shards if shard.split == split]
 
     @property
+    def phases(self) -> dict[str, "Output"]:
+        """For each named phase of a mixture, in order, the output without the training shards of the others."""
+        names = dict.fromkeys(shard.phase for shard in self.shards if shard.phase)
+        return {
+            name: self._replace(shards=[shard for shard in self.shards if shard.phase == name or shard.split == "val"])
+            for name in names
+        }
+
+    @property
     def train_folder(self) -> str:
+        if self.phases:
+            return "shards/train/PHASE"
         return "shards/train" if self.spec.recipe.is_split else "shards"
 
     @property

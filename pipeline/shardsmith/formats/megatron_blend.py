@@ -7,7 +7,7 @@ fault only if Megatron would find other files there.
 import json
 import math
 import os
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import msgspec
@@ -29,6 +29,7 @@ from shardsmith.storage import Location, for_each
 
 BLEND = "blend.txt"
 SPLIT_BLEND = "blend-per-split.json"
+PHASE_BLENDS = "phase-blends"
 # Megatron numbers the prefixes of a blend in 16 bits.
 _MOST_PREFIXES = 32_766
 # Measured with megatron-core 0.16.1, for a prefix that serves two splits. The spares are for the rest of a trainer.
@@ -44,7 +45,21 @@ class _SplitBlends(msgspec.Struct):
     test: list[str | float] | None
 
 
+def _parts(output: Output) -> dict[str, Output]:
+    """Map the folder of each blend to its shards. Megatron shuffles a blend, so each phase has its own."""
+    return {f"{PHASE_BLENDS}/{name}/": part for name, part in output.phases.items()} or {"": output}
+
+
 def make_guide(output: Output) -> Guide:
+    shown = f"{PHASE_BLENDS}/PHASE/" if output.phases else ""
+    guides = {folder: _guide_to(part, shown) for folder, part in _parts(output).items()}
+    files = {folder + name: data for folder, guide in guides.items() for name, data in guide.files.items()}
+    # The phase with the most shards has the highest needs.
+    largest = max(_parts(output).items(), key=lambda item: len(item[1].shards))[0]
+    return guides[largest]._replace(files=files)
+
+
+def _guide_to(output: Output, folder: str) -> Guide:
     is_split, count = output.spec.recipe.is_split, len(output.shards)
     if _is_too_large(output):
         cause = f"Megatron takes at most {_MOST_PREFIXES:,} shards and this output has {count:,}, so it has no blend."
@@ -60,10 +75,10 @@ def make_guide(output: Output) -> Guide:
     if is_split:
         splits = {"train": list(chain(*train)), "valid": list(chain(*val)) or None, "test": None}
         files[SPLIT_BLEND] = json.dumps(splits, indent=1).encode()
-        usage = [f"Give Megatron-LM `--per-split-data-args-path {SPLIT_BLEND}`."]
+        usage = [f"Give Megatron-LM `--per-split-data-args-path {folder}{SPLIT_BLEND}`."]
     else:
         # Megatron applies a split to each shard, and never returns if that leaves a split without a document.
-        usage = [f"Give Megatron-LM `--data-args-path {BLEND} --split 100,0,0`."]
+        usage = [f"Give Megatron-LM `--data-args-path {folder}{BLEND} --split 100,0,0`."]
         usage.append("Another split can hang on a shard of few documents. `--val-fraction` of `pack` holds some out.")
     usage.append("For `s3://` or `msc://`, add `--no-mmap-bin-files --object-storage-cache-path DIR`.")
     usage.append("Megatron reads no other remote storage.")
@@ -105,15 +120,16 @@ def _why_pack(output: Output, maps: int) -> str:
 
 def check_blends(output: Output, storage_options: dict[str, object], _: set[bool]) -> tuple[Faults, list[str]]:
     folder, faults, notes = output.folder, [], []
-    if _is_too_large(output):
+    if any(map(_is_too_large, _parts(output).values())):
         notes.append(f"Megatron takes at most {_MOST_PREFIXES:,} shards, so `pack` this output before you train on it.")
-    for name in BLEND, SPLIT_BLEND:
+    for (place, part), kind in product(_parts(output).items(), (BLEND, SPLIT_BLEND)):
+        name = place + kind
         data = (folder / name).read()
-        is_expected = not _is_too_large(output) and (name == BLEND or output.spec.recipe.is_split)
+        is_expected = not _is_too_large(part) and (kind == BLEND or output.spec.recipe.is_split)
         if data is None and not is_expected:
             continue
         try:
-            for root, shards in _shards_by_root(name, data, output).items():
+            for root, shards in _shards_by_root(kind, data, part).items():
                 if note := _check_root(root, shards, folder, storage_options):
                     notes.append(f"{name} {note}. A rerun writes it anew.")
         except ShardFault as fault:

@@ -67,16 +67,24 @@ class _WrongCard(Exception):
 def make_guide(output: Output) -> Guide:
     # Shards are named one by one: a glob would also match those of an unfinished run, in another order.
     # The features are stated, so that shards with and without `id` load together.
-    lines = ["---", "configs:", "- config_name: default", "  data_files:"]
-    for name, shards in _splits(output).items():
-        lines += [f"  - split: {name}", "    path:", *(f"    - {shard.path}" for shard in shards)]
+    lines = ["---", "configs:"]
+    # A name in quotes stays text, even if it is `1` or `no`.
+    for config, part in ({"default": output} | {f'"{name}"': part for name, part in output.phases.items()}).items():
+        lines += [f"- config_name: {config}", "  data_files:"]
+        for name, shards in _splits(part).items():
+            lines += [f"  - split: {name}", "    path:", *(f"    - {shard.path}" for shard in shards)]
     lines += [
         "dataset_info:",
         f"  features: {json.dumps(to_features(provenance.table_schema(output.spec)))}",
         "---",
         "\n",
     ]
-    return Guide("", "For TRL's `SFTTrainer`, set `max_length=None` and leave `packing` off.", "\n".join(lines))
+    usage = 'A trainer that shuffles must load one phase at a time: `load_dataset(OUTPUT, "PHASE")`.'
+    return Guide(
+        usage if output.phases else "",
+        "For TRL's `SFTTrainer`, set `max_length=None` and leave `packing` off.",
+        "\n".join(lines),
+    )
 
 
 def _splits(output: Output) -> dict[str, list[ListedShard]]:
@@ -88,9 +96,15 @@ def _splits(output: Output) -> dict[str, list[ListedShard]]:
 def check_card(output: Output, _: dict[str, object], shards_with_id: set[bool]) -> tuple[Faults, list[str]]:
     folder, faults = output.folder, []
     try:
-        config, info = _default_config(_read_metadata(folder))
+        metadata = _read_metadata(folder)
+        config, info = _default_config(metadata)
         _check_splits(_files_by_split(config, folder), info, output)
         _check_columns(config, info, output, shards_with_id)
+        configs = {each.config_name: each for each in metadata.configs or []}
+        for name, part in output.phases.items():
+            if name not in configs:
+                raise _WrongCard(f"the card has no config for the phase {name}")
+            _check_splits(_files_by_split(configs[name], folder), _Info(), part)
     except _WrongCard as error:
         cause = f"`load_dataset` would not load the shards of the manifest, because {error}"
         remedy = "Repeat the command that made this output, which writes the card anew."

@@ -1,6 +1,7 @@
 """Check that the inputs of `pack` go together, and work out the recipe of the packed output."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -10,7 +11,7 @@ from shardsmith.config.commands import PackConfig
 from shardsmith.config.options import FormatName
 from shardsmith.core.errors import ConfigError, some_of
 from shardsmith.core.metadata import unify
-from shardsmith.core.recipe import PackRecipe, TokenRows
+from shardsmith.core.recipe import MixtureRecipe, PackRecipe, Recipe, TokenRows
 from shardsmith.dataset.lineage import inputs_digest
 from shardsmith.dataset.reader import DatasetReader, overlap
 from shardsmith.dataset.schema import TOKENIZER
@@ -18,6 +19,15 @@ from shardsmith.dataset.writer import lasting_size
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import Format, ShardSpec
 from shardsmith.packing.duplicates import refuse_duplicates
+from shardsmith.packing.exclusion import Exclusions, find_exclusions
+from shardsmith.packing.mixture.budget import check_budget, compute_targets
+from shardsmith.packing.mixture.recipe import (
+    check_columns,
+    describe_mixture,
+    list_inputs,
+    source_names,
+    takes_everything_once,
+)
 from shardsmith.shuffle.partitioning import SHUFFLE_VERSION, InputShard, default_shard_tokens
 from shardsmith.storage import Location
 from shardsmith.tokenizer.encoder import Spec
@@ -35,31 +45,57 @@ class Packable:
     tokenizer: Spec
     packing: PackRecipe
     spec: ShardSpec
+    exclusions: Exclusions
+    mixture: MixtureRecipe
+    """It is in the recipe too, unless it takes every document once."""
+    allows_overlap: bool
+    """Whether a document may belong to several sources."""
+
+    @property
+    def source_names(self) -> list[str]:
+        return source_names(self.mixture, self.outputs)
+
+    @property
+    def mixture_recipe(self) -> Recipe:
+        """The recipe with its mixture, which a dry run surveys even if it takes every document once."""
+        packing = msgspec.structs.replace(self.packing, mixture=self.mixture)
+        return msgspec.structs.replace(self.spec.recipe, packing=packing)
+
+    @property
+    def listed_tokens(self) -> list[int]:
+        return _listed_tokens(self.mixture, self.outputs)
 
 
-def examine(config: PackConfig, target: Location) -> Packable:
+def examine(config: PackConfig, target: Location | None) -> Packable:
     """Open the inputs, and refuse any that do not go together. Nothing is written."""
-    outputs = [_open(Location.of(url, config.input_storage_options), target) for url in config.inputs]
+    folders, mixture_sources = list_inputs(config)
+    outputs = [_open(folder, target) for folder in folders]
     lead = next((output for output in outputs if output.head.chat), outputs[0])
     _refuse_mixing(outputs, lead, config)
     name = _format(outputs, config)
+    metadata = unify((str(output.folder), output.head.recipe.metadata) for output in outputs)
+    exclusions = find_exclusions(config.exclude, config.input_storage_options, outputs)
+    mixture = describe_mixture(config, mixture_sources, exclusions.digest)
+    check_columns(mixture, outputs, metadata)
     if not config.allow_duplicates:
-        refuse_duplicates(outputs)
+        refuse_duplicates(outputs, exclusions.deduplicated)
+    listed = _listed_tokens(mixture, outputs)
+    if not (config.val_fraction or mixture.exclude or mixture.where or any(each.where for each in mixture.sources)):
+        # The manifests tell what the sources have, so a budget that is too large is refused without a survey.
+        check_budget(mixture, listed, source_names(mixture, outputs))
+    most_tokens = sum(map(sum, compute_targets(mixture, [max(tokens, 1) for tokens in listed])))
     kind, heads = FORMATS[name], [output.head for output in outputs]
     tokenizer = load_frozen(lead, config.pad).spec
-    sources = [
-        InputShard(output.input(shard), output.head.recipe, origin, shard.documents, shard.tokens)
-        for origin, output in enumerate(outputs)
-        for shard in output.manifest.shards
-    ]
+    sources = [shard for origin, output in enumerate(outputs) for shard in _list_shards(origin, output, exclusions)]
     packing = PackRecipe(
         seq_len=config.seq_len,
         strategy=(config.strategy or "best-fit") if config.seq_len else None,
         seed=config.seed,
         val_fraction=config.val_fraction,
-        shard_tokens=_shard_tokens(config, target, kind, sum(head.counts.tokens for head in heads)),
+        shard_tokens=_shard_tokens(config, target, kind, most_tokens),
         inputs=inputs_digest([output.manifest for output in outputs]),
         shuffle_version=SHUFFLE_VERSION,
+        mixture=msgspec.UNSET if takes_everything_once(mixture) else mixture,
     )
     same_format = all(head.recipe.format == name and head.recipe.dtype == lead.head.recipe.dtype for head in heads)
     dtype = config.dtype or (lead.head.recipe.dtype if same_format else None)
@@ -72,25 +108,39 @@ def examine(config: PackConfig, target: Location) -> Packable:
         dtype=kind.dtype_for(lead.head.vocabulary_size, dtype),
         token_rows=TokenRows() if any(head.recipe.token_rows for head in heads) else None,
         packing=packing,
-    ).with_metadata(unify((str(output.folder), output.head.recipe.metadata) for output in outputs))
+    ).with_metadata(metadata)
     masked = kind.holds_mask and (bool(packing.seq_len) or any(head.masked for head in heads))
-    return Packable(outputs, lead, sources, tokenizer, packing, ShardSpec(recipe, tokenizer.name, masked))
+    spec = ShardSpec(recipe, tokenizer.name, masked)
+    return Packable(outputs, lead, sources, tokenizer, packing, spec, exclusions, mixture, config.allow_duplicates)
 
 
-def _shard_tokens(config: PackConfig, target: Location, kind: Format, tokens: int) -> int:
+def _listed_tokens(mixture: MixtureRecipe, outputs: list[DatasetReader]) -> list[int]:
+    """For each source, return the tokens of its inputs. It has these, unless documents are left out or held out."""
+    return [sum(outputs[origin].head.counts.tokens for origin in source.origins) for source in mixture.sources]
+
+
+def _list_shards(origin: int, output: DatasetReader, exclusions: Exclusions) -> Iterator[InputShard]:
+    shards = output.manifest.shards
+    excluded = exclusions.by_shard(origin, output) if len(exclusions.sequences[origin]) else [None] * len(shards)
+    for number, shard in enumerate(shards):
+        file, recipe = output.input(shard), output.head.recipe
+        yield InputShard(file, recipe, origin, shard.documents, shard.tokens, number, excluded[number])
+
+
+def _shard_tokens(config: PackConfig, target: Location | None, kind: Format, tokens: int) -> int:
     if config.shard_tokens and config.shard_tokens > kind.most_tokens:
         raise ConfigError(
             f"A {kind.name} shard can be planned for {kind.most_tokens:,} tokens at most. Lower --shard-tokens."
         )
     default = min(default_shard_tokens(tokens), kind.most_tokens)
-    return config.shard_tokens or lasting_size(
-        target, lambda old: old.packing.shard_tokens if old.packing else None, default
-    )
+    if config.shard_tokens or target is None:
+        return config.shard_tokens or default
+    return lasting_size(target, lambda old: old.packing.shard_tokens if old.packing else None, default)
 
 
-def _open(folder: Location, target: Location) -> DatasetReader:
+def _open(folder: Location, target: Location | None) -> DatasetReader:
     output = DatasetReader(folder)
-    if overlap(folder, target):
+    if target and overlap(folder, target):
         raise ConfigError(f"The packed output must lie outside {folder}, which stays as it is. Choose another folder.")
     output.require_usable_by("pack")
     output.check_counts()

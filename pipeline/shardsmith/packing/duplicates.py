@@ -8,7 +8,7 @@ however it was made, and files that only look alike in the manifests are told ap
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -52,10 +52,11 @@ class _File:
     """The rows into which --max-length cut the documents. `repair` takes each of them for a document."""
 
 
-def refuse_duplicates(outputs: list[DatasetReader]) -> None:
+def refuse_duplicates(outputs: list[DatasetReader], deduplicated: Sequence[set[int]] = ()) -> None:
+    """The inputs of each `deduplicated` group may share documents, since a drop list leaves out the copies."""
     if len(outputs) < 2:
         return
-    _refuse_copies(outputs)
+    _refuse_copies(outputs, deduplicated)
     files = _look_alikes(outputs)
     recipes = [output.head.recipe for output in outputs]
     by_shard = defaultdict(list)
@@ -64,6 +65,8 @@ def refuse_duplicates(outputs: list[DatasetReader]) -> None:
     for_each(lambda own: _sample(own, recipes), by_shard.values(), [output.folder for output in outputs])
     repeated: Counter[tuple[int, int, bool, bool]] = Counter()
     for first, second in _pairs(files):
+        if _are_deduplicated(first.origin, second.origin, deduplicated):
+            continue
         kind = first.origin, second.origin, first.is_whole_shard, second.is_whole_shard
         repeated[kind] += _repeated_documents(first, second)
         # One document that two corpora share is no sign that one corpus repeats the other.
@@ -74,11 +77,17 @@ def refuse_duplicates(outputs: list[DatasetReader]) -> None:
             )
 
 
-def _refuse_copies(outputs: list[DatasetReader]) -> None:
-    seen: dict[str, DatasetReader] = {}
-    for output in outputs:
-        if (first := seen.setdefault(output.checksum, output)) is output:
+def _are_deduplicated(first: int, second: int, deduplicated: Sequence[set[int]]) -> bool:
+    return any({first, second} <= group for group in deduplicated)
+
+
+def _refuse_copies(outputs: list[DatasetReader], deduplicated: Sequence[set[int]]) -> None:
+    seen: dict[str, int] = {}
+    for origin, output in enumerate(outputs):
+        earlier = seen.setdefault(output.checksum, origin)
+        if earlier == origin or _are_deduplicated(earlier, origin, deduplicated):
             continue
+        first = outputs[earlier]
         if first.folder.real_path() == output.folder.real_path():
             raise ConfigError(f"{output.folder} is given twice, which would repeat its documents. {_REMEDY}")
         raise ConfigError(

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import pyarrow.compute as pc
 
@@ -17,7 +18,7 @@ from shardsmith.dataset.shard_writer import Publisher, publish_record
 from shardsmith.executors.task import Task, Worker
 from shardsmith.formats.base import ShardSpec
 from shardsmith.packing.rows import arrange_rows
-from shardsmith.shuffle.partitioning import ReduceUnit
+from shardsmith.shuffle.partitioning import ReduceUnit, ShardSet
 from shardsmith.shuffle.spill import Spills
 
 
@@ -38,18 +39,18 @@ class ReduceTask(Task[ReduceUnit, Record]):
 
     def process(self, unit: ReduceUnit, worker: Worker) -> Record:
         """Write one shard. Running this again gives the same files."""
-        output, spec = self.spills.folder, self.spec
+        output, spec, shard_set = self.spills.folder, self.spec, unit.shard_set
         counts, histogram = [], length_histogram(np.empty(0, np.int64))
         conversations = cut_documents = cut_conversations = 0
         bytes_per_token = unit.size / sum(int(window["tokens"].sum()) for window in unit.windows)
         with Publisher(output) as publisher, output.spooling():
-            open_shard = publisher.open_shard(spec, unit.split, unit.index)
+            open_shard = publisher.open_shard(spec, shard_set.name, unit.index)
             for number, window in enumerate(unit.windows):
                 documents = self.spills.read(window)
                 counts.append(_counts(documents))
                 histogram += length_histogram(documents.lengths)
                 conversations += documents.rows[CHAT].true_count
-                key = f"{unit.split} {unit.index} {number}"
+                key = f"{shard_set.name} {unit.index} {number}"
                 for rows in arrange_rows(documents, self.recipe, spec.recipe.pad_id, key):
                     open_shard.writer.write(rows)
                     open_shard.sequences += len(rows)
@@ -61,14 +62,13 @@ class ReduceTask(Task[ReduceUnit, Record]):
                 del documents
             whole = total(counts)
             open_shard.documents, open_shard.tokens = whole.kept, whole.tokens
-            # Each split has its own folder, so that no path or pattern for one split matches the other.
-            folder = f"shards/{unit.split}" if self.recipe.val_fraction else "shards"
-            shard = publisher.publish_shard(open_shard, folder)
-        shard.split, shard.chat = unit.split, conversations == whole.kept
+            shard = publisher.publish_shard(open_shard, self._folder_of(shard_set))
+        shard.split, shard.phase = shard_set.split, shard_set.phase or msgspec.UNSET
+        shard.chat = conversations == whole.kept
         record = Record(
             format_version=FORMAT_VERSION,
             recipe=spec.recipe.digest(),
-            source=unit.split,
+            source=shard_set.name,
             fingerprint=self.recipe.inputs,
             tail="",
             part=unit.index,
@@ -89,9 +89,16 @@ class ReduceTask(Task[ReduceUnit, Record]):
             repairs=[],
             cut_documents=cut_documents,
             cut_conversations=cut_conversations,
+            conversations=conversations if self.recipe.mixture else msgspec.UNSET,
         )
         publish_record(output, record)
         return record
+
+    def _folder_of(self, shard_set: ShardSet) -> str:
+        """Each split and each phase has its own folder, so that no path or pattern for one matches another."""
+        if shard_set.phase:
+            return f"shards/train/{shard_set.phase}"
+        return f"shards/{shard_set.split}" if self.recipe.val_fraction else "shards"
 
 
 def _counts(documents: Batch) -> Counts:

@@ -1,31 +1,25 @@
 """The map stage of the shuffle: scatter documents into partitions with equal token counts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from shardsmith.config.options import Split
-from shardsmith.core.batch import Batch, Flags, Offsets, cast_exactly, concatenate, offsets_of
-from shardsmith.core.columns import CHAT
-from shardsmith.core.errors import DataError
+from shardsmith.core.batch import Batch, Flags, Offsets, concatenate, offsets_of
+from shardsmith.core.columns import WINDOW
 from shardsmith.core.recipe import PackRecipe
-from shardsmith.dataset.damage import damaged
-from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.executors.task import Task, Worker
-from shardsmith.formats import provenance
-from shardsmith.shuffle.partitioning import InputShard, MapUnit
+from shardsmith.shuffle.partitioning import TRAIN, VAL, MapUnit, ShardSet
+from shardsmith.shuffle.reading import read_documents
 from shardsmith.shuffle.rng import is_held_out, permutation, random_bits
 from shardsmith.shuffle.spill import SEGMENT, Segments, Spills
-from shardsmith.sources.reading import check_unchanged
 
-_SPILLS_PER_UNIT = 1 << 20
+SPILLS_PER_UNIT = 1 << 20
 
 
 class MapOutput(NamedTuple):
-    segments: dict[Split, Segments]
+    segments: dict[ShardSet, Segments]
     has_id: bool
 
 
@@ -41,36 +35,28 @@ class MapTask(Task[MapUnit, MapOutput]):
         self.spills.check_node()
 
     def process(self, unit: MapUnit, worker: Worker) -> MapOutput:
-        segments = {split: [np.empty(0, SEGMENT)] for split in unit.partitions}
-        has_id, spill = False, unit.number * _SPILLS_PER_UNIT
+        segments = {shard_set: [np.empty(0, SEGMENT)] for shard_set in unit.partitions}
+        has_id, spill = False, unit.number * SPILLS_PER_UNIT
         for documents, splits in self._load(unit, worker):
             has_id |= documents.rows["id"].null_count < len(documents)
-            for split, chosen in splits.items():
+            for shard_set, chosen in splits.items():
                 if chosen.any():
-                    partitions = self._scatter(documents, np.flatnonzero(chosen), unit.partitions[split], spill)
-                    segments[split].append(self.spills.write(spill, partitions))
+                    partitions = self._scatter(documents, np.flatnonzero(chosen), unit.partitions[shard_set], spill)
+                    segments[shard_set].append(self.spills.write(spill, partitions))
                     spill += 1
-        return MapOutput({split: np.concatenate(parts) for split, parts in segments.items()}, has_id)
+        return MapOutput({shard_set: np.concatenate(parts) for shard_set, parts in segments.items()}, has_id)
 
     def _scatter(self, batch: Batch, rows: Offsets, bounds: list[int], spill: int) -> Iterator[tuple[int, Batch]]:
-        """Lay the shuffled documents around a circle, and give each partition its arc.
+        if self.spills.is_mixture:
+            # The first round has given each copy its window.
+            windows = batch.rows[WINDOW].to_numpy()[rows]
+        else:
+            order, middles, tokens = lay_around_circle(batch.lengths[rows], self.recipe.seed, spill)
+            rows, windows = rows[order], bounds[0] + middles * (bounds[-1] - bounds[0]) // tokens
+        for window, places in group_by_partition(windows, bounds):
+            yield window, batch.take(rows[places])
 
-        Drawing a partition for each document would leave the sizes to chance. Arcs are even to within one document, and
-        since the circle is rotated at random, a long document is still equally likely to land anywhere.
-        """
-        order = rows[permutation(len(rows), self.recipe.seed, spill)]
-        offsets = offsets_of(batch.lengths[order])
-        tokens = int(offsets[-1])
-        rotation = int(random_bits(1, self.recipe.seed, spill, "turn")[0]) % tokens
-        middles = ((offsets[:-1] + offsets[1:]) // 2 + rotation) % tokens
-        first = middles.argmin()
-        order, middles = np.roll(order, -first), np.roll(middles, -first)
-        cuts = (bounds[0] + middles * (bounds[-1] - bounds[0]) // tokens).searchsorted(bounds[1:-1])
-        for window, arc in zip(bounds, np.split(order, cuts), strict=False):
-            if len(arc):
-                yield window, batch.take(arc)
-
-    def _load(self, unit: MapUnit, worker: Worker) -> Iterator[tuple[Batch, dict[Split, Flags]]]:
+    def _load(self, unit: MapUnit, worker: Worker) -> Iterator[tuple[Batch, dict[ShardSet, Flags]]]:
         """Yield as many documents at a time as fill a spill, with the flags of the documents in each split."""
         if unit.segments is not None:
             documents = self.spills.read(unit.segments)
@@ -79,37 +65,40 @@ class MapTask(Task[MapUnit, MapOutput]):
             return
         held: list[Batch] = []
 
-        def flush() -> tuple[Batch, dict[Split, Flags]]:
-            is_val = np.concatenate([is_held_out(batch, self.recipe.val_fraction) for batch in held])
+        def flush() -> tuple[Batch, dict[ShardSet, Flags]]:
+            is_val = np.concatenate([is_held_out(batch, self.recipe) for batch in held])
             documents = concatenate(held)
             held.clear()
-            return documents, {"train": ~is_val, "val": is_val}
+            return documents, {TRAIN: ~is_val, VAL: is_val}
 
         for source in unit.sources:
-            for documents in self._read_shard(source):
-                held.append(documents)
+            for documents in read_documents(source):
+                held.append(self.spills.conform(documents, source.origin, source.file.is_chat))
                 worker.advance(source.file.stat.size * len(documents.ids) // source.tokens, len(documents.ids))
                 if sum(len(batch.ids) for batch in held) >= self.spill_tokens:
                     yield flush()
         if held:
             yield flush()
 
-    def _read_shard(self, source: InputShard) -> Iterator[Batch]:
-        file, tokens = source.file, 0
-        try:
-            for batch in ShardReader.checked(file, source.recipe).documents():
-                own = {"origin": np.full(len(batch), source.origin, np.int32), CHAT: np.full(len(batch), file.is_chat)}
-                mask = None
-                if self.spills.masked:
-                    mask = np.ones(len(batch.ids), bool) if batch.mask is None else batch.mask
-                ids = cast_exactly(batch.ids, self.spills.dtype)
-                tokens += len(ids)
-                rows = provenance.table(
-                    batch, self.spills.schema, **{name: pa.array(values) for name, values in own.items()}
-                )
-                yield replace(batch, rows=rows, ids=ids, mask=mask)
-            check_unchanged(file)
-            if tokens != source.tokens:
-                raise damaged(f"it holds {tokens:,} tokens, and the manifest lists {source.tokens:,}", "wrong_count")
-        except DataError as error:
-            raise DataError(f"Cannot pack {file.location}: {error}") from None
+
+def lay_around_circle(lengths: Offsets, *key: object) -> tuple[Offsets, Offsets, int]:
+    """Lay documents around a circle in random order. Return that order, each one's middle, and the circle's tokens.
+
+    Each window then takes an equal arc. Drawing a window for each document would leave the sizes to chance. Arcs are
+    even to within one document, and since the circle is rotated at random, a long document may still land anywhere.
+    """
+    order = permutation(len(lengths), *key)
+    offsets = offsets_of(lengths[order])
+    tokens = int(offsets[-1])
+    rotation = int(random_bits(1, *key, "turn")[0]) % tokens
+    middles = ((offsets[:-1] + offsets[1:]) // 2 + rotation) % tokens
+    first = middles.argmin()
+    return np.roll(order, -first), np.roll(middles, -first), tokens
+
+
+def group_by_partition(windows: Offsets, bounds: list[int]) -> Iterator[tuple[int, Offsets]]:
+    """Yield the first window of each partition that gets a document, with the places of its documents in `windows`."""
+    order = windows.argsort(kind="stable")
+    for window, places in zip(bounds, np.split(order, windows[order].searchsorted(bounds[1:-1])), strict=False):
+        if len(places):
+            yield window, places

@@ -9,11 +9,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from shardsmith.config.options import Split
-from shardsmith.core.batch import offsets_of, portion_bounds
+from shardsmith.core.batch import Offsets, offsets_of, portion_bounds
 from shardsmith.core.recipe import PackRecipe, Recipe
 from shardsmith.shuffle.spill import SEGMENT, Segments
 from shardsmith.sources.discovery import InputFile
@@ -42,6 +43,31 @@ class InputShard:
     origin: int
     documents: int
     tokens: int
+    number: int = 0
+    """Its place among the shards of its dataset."""
+    excluded: Offsets | None = None
+    """The stored rows at which the documents start that --exclude leaves out."""
+    sample: Segments | None = None
+    """A copy of all its documents that a mixture may take, if reading that copy is quicker."""
+
+
+class ShardSet(NamedTuple):
+    """Shards whose documents are shuffled among them: those of a split, or of one phase of the training split."""
+
+    split: Split
+    phase: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.split if self.phase is None else f"{self.split}-{self.phase}"
+
+
+TRAIN, VAL = ShardSet("train"), ShardSet("val")
+
+
+class SetSize(NamedTuple):
+    tokens: float
+    least_windows: int = 1
 
 
 @dataclass(frozen=True)
@@ -50,7 +76,7 @@ class MapUnit:
 
     number: int
     size: int
-    partitions: dict[Split, list[int]]
+    partitions: dict[ShardSet, list[int]]
     """The first window of each partition that the task writes, and the end of the last."""
     sources: Sequence[InputShard] = ()
     segments: Segments | None = None
@@ -59,9 +85,9 @@ class MapUnit:
 
 @dataclass(frozen=True)
 class ReduceUnit:
-    """The work of one reduce task: shard `index` of the `of` shards of a split."""
+    """The work of one reduce task: shard `index` of the `of` shards of a set."""
 
-    split: Split
+    shard_set: ShardSet
     index: int
     of: int
     size: int
@@ -70,17 +96,17 @@ class ReduceUnit:
 
 
 @dataclass
-class _SplitPlan:
-    """The shards of the training or the validation split, and the segments written to each partition so far."""
+class _SetPlan:
+    """The shards of one set, and the segments written to each partition so far."""
 
     shards: int
     windows_per_shard: int
     partitions: dict[range, Segments] = field(default_factory=dict)
 
     @classmethod
-    def for_tokens(cls, tokens: float, shard_tokens: int) -> "_SplitPlan":
-        shards = max(math.ceil(tokens / shard_tokens), 1)
-        return cls(shards, max(math.ceil(tokens / shards / WINDOW_TOKENS), 1))
+    def for_size(cls, size: SetSize, shard_tokens: int) -> "_SetPlan":
+        shards = max(math.ceil(size.tokens / shard_tokens), 1)
+        return cls(shards, max(math.ceil(size.tokens / shards / WINDOW_TOKENS), math.ceil(size.least_windows / shards)))
 
     @property
     def windows(self) -> range:
@@ -90,48 +116,54 @@ class _SplitPlan:
 class ShufflePlan:
     """Plans each round of map tasks from the output of the last, and then the reduce tasks."""
 
-    def __init__(self, sources: list[InputShard], recipe: PackRecipe) -> None:
+    def __init__(
+        self, sources: list[InputShard], recipe: PackRecipe, sizes: dict[ShardSet, SetSize] | None = None
+    ) -> None:
+        """A mixture knows the `sizes` of its sets. Otherwise every document of the `sources` is taken once."""
         tokens = sum(source.tokens for source in sources)
         # There is no use in more shards than documents.
         self._shard_tokens = max(recipe.shard_tokens, tokens // sum(source.documents for source in sources))
         self._sources = sources
-        shares: dict[Split, float] = {"train": 1 - recipe.val_fraction, "val": recipe.val_fraction}
-        self._splits = {
-            split: _SplitPlan.for_tokens(tokens * share, self._shard_tokens) for split, share in shares.items() if share
-        }
+        if sizes is None:
+            shares = {TRAIN: 1 - recipe.val_fraction, VAL: recipe.val_fraction}
+            sizes = {shard_set: SetSize(tokens * share) for shard_set, share in shares.items() if share}
+        self._sets = {shard_set: _SetPlan.for_size(size, self._shard_tokens) for shard_set, size in sizes.items()}
         self._numbers = itertools.count()
 
-    def first_round(self) -> list[MapUnit]:
-        """Plan the map tasks that read the input shards."""
-        bounds = {split: partition_bounds(plan.windows) for split, plan in self._splits.items()}
-        groups = (self._sources[span] for span in _group_by_tokens([source.tokens for source in self._sources]))
+    def first_round(self, loads: list[int] | None = None) -> list[MapUnit]:
+        """Plan the map tasks that read the input shards. `loads` gives the work of each shard, if not its tokens."""
+        bounds = {shard_set: partition_bounds(plan.windows) for shard_set, plan in self._sets.items()}
+        spans = _group_by_tokens(loads or [source.tokens for source in self._sources])
+        groups = (self._sources[span] for span in spans)
         return [
             MapUnit(next(self._numbers), sum(source.file.stat.size for source in group), bounds, sources=group)
             for group in groups
         ]
 
-    def next_round(self, units: list[MapUnit], outputs: list[dict[Split, Segments]]) -> list[MapUnit]:
+    def next_round(self, units: list[MapUnit], outputs: list[dict[ShardSet, Segments]]) -> list[MapUnit]:
         """Record the segments that a round wrote, and plan the next round.
 
         No units means that the map stage is done.
         """
         following = []
-        for split, plan in self._splits.items():
-            segments = np.concatenate([np.empty(0, SEGMENT), *(each[split] for each in outputs if split in each)])
+        for shard_set, plan in self._sets.items():
+            segments = np.concatenate(
+                [np.empty(0, SEGMENT), *(each[shard_set] for each in outputs if shard_set in each)]
+            )
             # Workers finish in any order.
             segments = segments[np.lexsort([segments["spill"], segments["window"]])]
             tokens = int(segments["tokens"].sum())
             if units[0].sources and tokens > 1.5 * len(plan.windows) * min(self._shard_tokens, WINDOW_TOKENS):
                 # The copies of a document all go to one split, which may then get far more than its share.
-                plan = self._splits[split] = _SplitPlan.for_tokens(tokens, self._shard_tokens)
+                plan = self._sets[shard_set] = _SetPlan.for_size(SetSize(tokens), self._shard_tokens)
                 plan.partitions[plan.windows] = segments
             else:
                 windows = np.ascontiguousarray(segments["window"])
-                for bounds in dict.fromkeys(tuple(unit.partitions.get(split, ())) for unit in units):
+                for bounds in dict.fromkeys(tuple(unit.partitions.get(shard_set, ())) for unit in units):
                     for first, stop in itertools.pairwise(bounds):
                         plan.partitions[range(first, stop)] = segments[slice(*windows.searchsorted([first, stop]))]
             for wide in [partition for partition in plan.partitions if len(partition) > 1]:
-                held, narrower = plan.partitions.pop(wide), {split: partition_bounds(wide)}
+                held, narrower = plan.partitions.pop(wide), {shard_set: partition_bounds(wide)}
                 following += [
                     MapUnit(next(self._numbers), _stored_bytes(held[span]), narrower, segments=held[span])
                     for span in _group_by_tokens(held["tokens"].tolist())
@@ -140,19 +172,19 @@ class ShufflePlan:
 
     def live_spills(self, units: list[MapUnit]) -> set[int]:
         """Return the spills that the next round or the reduce stage will read."""
-        partitions = [partition for plan in self._splits.values() for partition in plan.partitions.values()]
+        partitions = [partition for plan in self._sets.values() for partition in plan.partitions.values()]
         partitions += [unit.segments for unit in units if unit.segments is not None]
         return set(np.unique(np.concatenate([partition["spill"] for partition in partitions])).tolist())
 
     def reduce_units(self) -> Iterator[ReduceUnit]:
         """Plan the reduce tasks. A shard that got no documents, as may happen with few long ones, is left out."""
-        for split, plan in self._splits.items():
+        for shard_set, plan in self._sets.items():
             shards: dict[int, list[Segments]] = {}
             for window in sorted(plan.partitions, key=lambda window: window.start):
                 if len(plan.partitions[window]):
                     shards.setdefault(window.start // plan.windows_per_shard, []).append(plan.partitions[window])
             for index, windows in enumerate(shards.values()):
-                yield ReduceUnit(split, index, len(shards), _stored_bytes(np.concatenate(windows)), windows)
+                yield ReduceUnit(shard_set, index, len(shards), _stored_bytes(np.concatenate(windows)), windows)
 
 
 def partition_bounds(windows: range) -> list[int]:

@@ -6,7 +6,7 @@ other columns as an Arrow message.
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,12 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from shardsmith.core.batch import Batch, offsets_of
-from shardsmith.core.columns import MIX_SOURCE, PROVENANCE, REPEAT
+from shardsmith.core.batch import Batch, cast_exactly, offsets_of
+from shardsmith.core.columns import CHAT, MIX_SOURCE, PROVENANCE, REPEAT, WINDOW
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError, StorageError
 from shardsmith.dataset.shard_writer import require_visible
+from shardsmith.formats import provenance
 from shardsmith.storage import Location, for_each, is_scratch, scratch_name
 
 Segments = NDArray[Any]
@@ -41,12 +42,25 @@ class Spills:
     dtype: str
     masked: bool
     metadata: pa.Schema
+    is_mixture: bool = field(default=False, kw_only=True)
+    """Whether each document says which copy it is, and which window it is bound for."""
 
     @property
     def schema(self) -> pa.Schema:
         """The columns of a whole document."""
-        unused = "piece", MIX_SOURCE, REPEAT
-        return pa.schema([field for field in (*PROVENANCE, *self.metadata) if field.name not in unused])
+        fields = [each for each in (*PROVENANCE, *self.metadata) if each.name not in ("piece", MIX_SOURCE, REPEAT)]
+        if self.is_mixture:
+            fields += [PROVENANCE.field(MIX_SOURCE), PROVENANCE.field(REPEAT), pa.field(WINDOW, pa.int64())]
+        return pa.schema(fields)
+
+    def conform(self, documents: Batch, origin: int, is_chat: bool) -> Batch:
+        """Give the documents of an input the columns, the type of ids and the loss mask that a spill holds."""
+        own = {"origin": np.full(len(documents), origin, np.int32), CHAT: np.full(len(documents), is_chat)}
+        rows = provenance.table(documents, self.schema, **{name: pa.array(values) for name, values in own.items()})
+        mask = None
+        if self.masked:
+            mask = np.ones(len(documents.ids), bool) if documents.mask is None else documents.mask
+        return replace(documents, rows=rows, ids=cast_exactly(documents.ids, self.dtype), mask=mask)
 
     def check_node(self) -> None:
         require_visible(self.folder)

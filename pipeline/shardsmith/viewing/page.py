@@ -89,6 +89,12 @@ def _recipe(manifest: Manifest) -> dict[str, str]:
     for name, group in ("chat", manifest.chat), ("packing", recipe.packing):
         if group:
             rows[name] = _in_words(msgspec.to_builtins(group))
+    if recipe.packing and (mixture := recipe.mixture):
+        # The sources and the phases have a section of their own.
+        packing = msgspec.to_builtins(recipe.packing) | {"mixture": {"where": mixture.where, "val_by": mixture.val_by}}
+        rows["packing"] = _in_words(packing)
+        if conditions := [f"{source.name}: {source.where}" for source in mixture.sources if source.where]:
+            rows["conditions"] = "; ".join(conditions)
     rows["settings"] = _in_words(settings)
     rows["libraries"] = ", ".join(f"{name} {version}" for name, version in manifest.libraries.items())
     return rows

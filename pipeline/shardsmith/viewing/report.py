@@ -35,6 +35,7 @@ def report(config: ReportConfig) -> Report:
         counts=manifest.counts,
         shards=len(manifest.shards),
         outliers=spread.outliers,
+        mixture=manifest.mixture or None,
     )
     # A damaged output still gets its page, which says so.
     lost = set(broken)

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from shardsmith.config.options import Split
-from shardsmith.core.results import Counts
+from shardsmith.core.results import Counts, Mixture
 from shardsmith.viewing.drop_views import DropReason
 
 
@@ -114,3 +114,4 @@ class Report(Struct, kw_only=True):
     shards: int
     outliers: list[Outlier]
     """The shards that stand out, the furthest from the median first."""
+    mixture: Mixture | None = None
