@@ -6,6 +6,7 @@ The JSON has the fields of `Job`. The script checks nothing and keeps no records
 and each input file gets one output file.
 """
 
+import base64
 import gc
 import io
 import itertools
@@ -70,18 +71,52 @@ class Library:
     size: int
 
 
-def load(name: str) -> Library:
-    if name.startswith("tiktoken:"):
-        import tiktoken
+def _load_encoding(name: str) -> Any:
+    """Return a named tiktoken encoding, or the encoding in a file of Meta's or Mistral's."""
+    import tiktoken
 
-        encoding = tiktoken.get_encoding(name.removeprefix("tiktoken:"))
-        return Library(
-            lambda texts: list(map(encoding.encode_ordinary, texts)), np.array, encoding.decode, encoding.n_vocab
-        )
+    from shardsmith.tokenizer.files import patterns
+
+    if name.startswith("tiktoken:"):
+        return tiktoken.get_encoding(name.removeprefix("tiktoken:"))
+    if name.endswith(".json"):
+        tekken = msgspec.json.decode(Path(name).read_bytes())
+        config = tekken["config"]
+        used = tekken["vocab"][: config["default_vocab_size"] - config["default_num_special_tokens"]]
+        pattern, pairs = config["pattern"], ((token["token_bytes"], token["rank"]) for token in used)
+    else:
+        pattern = patterns.LLAMA3 if Path(name).parent.name == "llama3" else patterns.O200K
+        pairs = map(str.split, Path(name).read_text().splitlines())
+    ranks = {base64.b64decode(token): int(rank) for token, rank in pairs}
+    return tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+
+
+def _load_tokenizer(name: str) -> Any:
     import tokenizers
 
     tokenizers.set_max_threads(1)
-    compiled = tokenizers.Tokenizer.from_file(f"{name}/tokenizer.json").compile()
+    if not name.endswith("vocab.json"):
+        return tokenizers.Tokenizer.from_file(f"{name}/tokenizer.json")
+    merges = Path(name).with_name("merges.txt").read_text().splitlines()[1:]
+    model = {"type": "BPE", "vocab": msgspec.Raw(Path(name).read_bytes()), "merges": list(map(str.split, merges))}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    spec = {"version": "1.0", "pre_tokenizer": byte_level, "decoder": byte_level, "model": model}
+    return tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
+
+
+def load(name: str) -> Library:
+    is_metas = Path(name).parent.name in ("llama3", "llama4")
+    if name.endswith(".model") and not is_metas:
+        import sentencepiece
+
+        processor = sentencepiece.SentencePieceProcessor(model_file=name, num_threads=1)
+        return Library(processor.encode_as_numpy, np.asarray, processor.decode, len(processor))
+    if name.startswith("tiktoken:") or name.endswith("tekken.json") or is_metas:
+        encoding = _load_encoding(name)
+        return Library(
+            lambda texts: list(map(encoding.encode_ordinary, texts)), np.array, encoding.decode, encoding.n_vocab
+        )
+    compiled = _load_tokenizer(name).compile()
     return Library(
         partial(compiled.encode_batch, encode_special_tokens=True),
         lambda encoding: np.from_dlpack(encoding.ids_dlpack),

@@ -1,91 +1,77 @@
-"""Compare the ids of every document with those of the makers' own library, for each kind of tokenizer file.
+"""Compare the ids of every document of a corpus with an oracle's. CORPUS and OUTPUT are local folders.
 
-python -m benchmarks.suites.id_agreement CORPUS [--only mistral tekken ...]
+.venv/bin/python -m benchmarks.suites.id_agreement CORPUS [--only mistral tekken ...]
 
-The oracles take some 20 core-minutes for the 926 MB corpus. Their digests are kept, so a later run takes a minute.
-`make .cache/makers/installed` installs the oracles.
+tokenizes the corpus with each kind of tokenizer file, and compares it with the library of that file's makers.
+`make .cache/makers/installed` installs those libraries. They are slow, so their digests are kept for later runs.
+
+.venv-oracle/bin/python -m benchmarks.suites.id_agreement CORPUS OUTPUT TOKENIZER
+
+compares an existing output with transformers.
 """
 
 import argparse
-import os
-import subprocess
+import json
 import sys
-from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-import xxhash
+import pyarrow.parquet as pq
 
-from benchmarks.harness import corpora, stored_ids
-from benchmarks.harness.measuring import MATERIAL, ORACLE, OUTPUT, ROOT, measure, shardsmith
-from benchmarks.harness.results import add_save_option, recording, row, table
-
-_ORACLE_SOURCES = ("benchmarks/peers/makers.py", "requirements/makers.txt")
+from benchmarks.harness.results import add_save_option
 
 
-class Case(NamedTuple):
-    title: str
-    file: str
-    loader: str
-    """The key in `benchmarks.peers.makers.LOADERS`."""
-    oracle: str
+def compare_output(corpus: Path, output: Path, name: str) -> None:
+    from transformers import PreTrainedTokenizerFast
 
-
-CASES = {
-    "mistral": Case("SentencePiece BPE (Mistral 7B)", "mistral/tokenizer.model", "sentencepiece", "sentencepiece"),
-    "t5": Case("SentencePiece Unigram (T5)", "t5/spiece.model", "sentencepiece", "sentencepiece"),
-    "llama3": Case("Meta's Llama 3", "llama3/tokenizer.model", "llama3", "llama-models"),
-    "llama4": Case("Meta's Llama 4", "llama4/tokenizer.model", "llama4", "llama-models"),
-    "tekken": Case("Mistral's `tekken.json`", "tekken/tekken.json", "tekken", "mistral-common"),
-    "gpt2": Case("GPT-2's `vocab.json` and `merges.txt`", "gpt2/vocab.json", "gpt2", "transformers"),
-}
-
-
-def oracle_digests(case: Case, corpus: Path, cache: Path) -> Counter[int]:
-    """Count the digests of the oracle's documents. Only the files whose digests are not yet kept are encoded."""
-    tokenizer = MATERIAL / "raw" / case.file
-    key = xxhash.xxh3_64(b"".join(path.read_bytes() for path in (tokenizer, *(ROOT / p for p in _ORACLE_SOURCES))))
-    targets = {
-        path: cache / f"{key.hexdigest()}-{xxhash.xxh3_64_hexdigest(path.read_bytes())}"
-        for path in corpora.files(corpus)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(name, split_special_tokens=True)
+    opening = tokenizer("a")["input_ids"][:1] if len(tokenizer("")["input_ids"]) else []
+    manifest = json.loads((output / "manifest.json").read_text())
+    unseen = {
+        (str(path.relative_to(corpus)), row)
+        for path in corpus.rglob("*.parquet")
+        for row in range(pq.read_metadata(path).num_rows)
     }
-    if missing := [path for pair in targets.items() if not pair[1].exists() for path in pair]:
-        cache.mkdir(parents=True, exist_ok=True)
-        environment = os.environ | {"PYTHONPATH": str(ROOT / ".cache/makers"), "TOKENIZERS_PARALLELISM": "false"}
-        command = [ORACLE, "-m", "benchmarks.peers.makers", case.loader, tokenizer, *missing]
-        subprocess.run(command, cwd=ROOT, env=environment, check=True)
-    return Counter(digest for target in targets.values() for digest in np.fromfile(target, "<u8").tolist())
-
-
-def our_digests(case: Case, corpus: Path) -> Counter[int]:
-    found: Counter[int] = Counter()
-    # T5 has no pieces for much of the corpus. Such documents are kept here, so that they are compared too.
-    options = ["--format", "megatron", "--max-unknown-share", "1"]
-    command = shardsmith("run", corpus, "-o", OUTPUT, "-t", MATERIAL / "raw" / case.file, *options)
-    measure(command, inspect=lambda output: found.update(stored_ids.digests(output.glob("shards/*.bin"))))
-    return found
+    print(f"{len(unseen):,} input rows")
+    equal = different = justified = unjustified = 0
+    for entry in manifest["shards"] + manifest["rejects"]:
+        table = pq.read_table(output / entry["path"])
+        source = table["source"][0].as_py()
+        texts = pq.read_table(corpus / source)["text"]
+        for batch in table.to_batches(200):
+            rows = batch.to_pylist()
+            chosen = [texts[row["row"]].as_py() for row in rows]
+            encoded = tokenizer(chosen, add_special_tokens=False, verbose=False)["input_ids"]
+            for row, text, ids in zip(rows, chosen, encoded, strict=True):
+                unseen.remove((source, row["row"]))
+                if "reason" in row:
+                    lossy = tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False) != text
+                    justified, unjustified = justified + lossy, unjustified + (not lossy)
+                else:
+                    same = row["input_ids"] == [*opening, *ids, tokenizer.eos_token_id]
+                    equal, different = equal + same, different + (not same)
+    print(f"kept: {equal:,} equal, {different:,} different")
+    print(f"rejected: {justified:,} that transformers loses text from too, {unjustified:,} that it does not")
+    print(f"neither kept nor rejected: {len(unseen):,}")
+    sys.exit(bool(different or unjustified or unseen))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument(
-        "--digests", type=Path, default=ROOT / ".cache/id_agreement", help="where the oracles' are kept"
-    )
+    parser.add_argument("output", type=Path, nargs="?")
+    parser.add_argument("tokenizer", nargs="?")
+    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="the kinds of tokenizer file to compare")
     add_save_option(parser)
     options = parser.parse_args()
-    corpus, differing = options.corpus.resolve(), []
-    with recording("id_agreement", options.save):
-        table("tokenizer", "oracle", "the oracle's documents", "shardsmith's", "with equal ids")
-        for case in map(CASES.__getitem__, options.only):
-            expected, found = oracle_digests(case, corpus, options.digests.resolve()), our_digests(case, corpus)
-            row(case.title, case.oracle, *(f"{each.total():,}" for each in (expected, found, expected & found)))
-            if found != expected:
-                differing.append(case.title)
-    if differing:
-        sys.exit(f"The ids differ for: {', '.join(differing)}.")
+    if options.tokenizer:
+        compare_output(options.corpus, options.output, options.tokenizer)
+    elif options.output:
+        parser.error("give both OUTPUT and TOKENIZER, or neither")
+    else:
+        # This module needs shardsmith, which the oracle environment does not have.
+        from benchmarks.harness import makers_agreement
+
+        makers_agreement.compare(options.corpus.resolve(), options.only, options.save)
 
 
 if __name__ == "__main__":

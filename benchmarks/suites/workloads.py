@@ -89,6 +89,12 @@ BACKENDS = [
     Data("BERT, 50 MB", "less", "bert"),
     Data("o200k_base, 50 MB", "less", "tiktoken:o200k_base"),
     Data("o200k_base on tiktoken itself, 50 MB", "less", "tiktoken:o200k_base", converted=False),
+    Data("SentencePiece BPE, 50 MB", "less", "raw/mistral/tokenizer.model"),
+    Data("SentencePiece Unigram, 50 MB", "less", "raw/t5/spiece.model"),
+    Data("Meta's Llama 3, 50 MB", "less", "raw/llama3/tokenizer.model"),
+    Data("Meta's Llama 4, 50 MB", "less", "raw/llama4/tokenizer.model"),
+    Data("tekken.json, 50 MB", "less", "raw/tekken/tekken.json"),
+    Data("vocab.json and merges.txt, 50 MB", "less", "raw/gpt2/vocab.json"),
 ]
 FORMATS = [Data(f"{name} format", format=name) for name in _SUFFIXES if name != "parquet"]
 MEGATRON = FORMATS[0]
@@ -104,7 +110,7 @@ def cases() -> Iterator[Case]:
     stored = [*everywhere, *FORMATS, SHORT_MEGATRON, S3_MEGATRON]
     for data in *stored, HALF, *SHAPES, *BACKENDS, S3_GZIP, S3_TINY:
         # T5 has no pieces for much of the corpus's code and CJK.
-        yield Case("run", data, ("encode", "write"), {"max_reject_share": 1} if data.tokenizer == "t5" else {})
+        yield Case("run", data, ("encode", "write"), {"max_reject_share": 1} if "t5" in data.tokenizer else {})
     yield from (Case("verify", data, ("re-encode",)) for data in (*stored, HALF))
     yield from (Case("verify", data, ("re-encode",), {"deep": True}) for data in (USUAL, SHORT))
     yield from (Case("repair", data, ("write",)) for data in (*stored, ID_LINES))
