@@ -10,6 +10,7 @@ import xxhash
 
 from shardsmith.audit.training_checks import Survey, Surveyor
 from shardsmith.build.pipeline import Pipeline, PipelineTask
+from shardsmith.build.templating import template_ids
 from shardsmith.build.units import Unit
 from shardsmith.core.batch import Batch
 from shardsmith.core.columns import CHAT, ENDS, STARTS
@@ -77,12 +78,13 @@ class Inspection(PipelineTask[ShardStats]):
         random = np.random.default_rng([self.seed, xxhash.xxh32_intdigest(unit.file.source.encode()), unit.index])
         surveyor = Surveyor(encoder, unit.file.source in self.shards_with_pieces) if self.sample is None else None
         sampled = 0.0
+        forbidden = np.setdiff1d(encoder.forbidden, template_ids(encoder, self.pipeline.recipe))
         try:
             for rows, batch, share in self.pipeline.run(unit, ledger, worker):
                 self._count(seen, rows, batch, ledger)
                 if self.made_from_text and not (unit.file.is_chat or rows.has(CHAT)):
                     framing = encoder.roles.bos, encoder.roles.eos
-                    batch = tokens.check_inside(batch, encoder.forbidden, ledger, framing)
+                    batch = tokens.check_inside(batch, forbidden, ledger, framing)
                 _enter(seen, entries := ledger.settle())
                 _mark_filler_rows(seen, rows, entries)
                 seen.outline = (seen.outline + _outline(batch)) % (1 << 64)

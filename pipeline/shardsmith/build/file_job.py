@@ -17,12 +17,13 @@ from shardsmith.build.input_copies import refuse_copies
 from shardsmith.build.inputs import choose_sources, skip_non_token_files, with_member_columns
 from shardsmith.build.job import Job, run_job
 from shardsmith.build.keeping import KeepingTask, with_missing_inputs
-from shardsmith.build.kept_columns import kept_from_files
+from shardsmith.build.kept_columns import columns_note, kept_from_files
 from shardsmith.build.manifest import build_manifest, refuse_rejects, refuse_unreadable
 from shardsmith.build.pipeline import Pipeline
 from shardsmith.build.plan import Plan, make_plan
 from shardsmith.build.sink import Unreadable, WriteTask
 from shardsmith.build.stored import StoredUnit
+from shardsmith.build.templating import template_notes
 from shardsmith.build.units import default_shard_bytes, group_neighbours
 from shardsmith.config.commands import RepairConfig, WriteConfig
 from shardsmith.core.columns import TAR_MEMBER
@@ -63,7 +64,7 @@ def write_files(
         if config.executor == "ray" and not (ray.address or config.dry_run) and (output / RECIPE_FILE).read() is None:
             ray.start()
         kept = config.keep_columns if of_tokens else with_member_columns(config.keep_columns, files, output)
-        pipeline = make_pipeline(config, files, kept_from_files(kept, files, output))
+        pipeline = make_pipeline(config, files, kept_from_files(kept, config, files, output))
         files, others = skip_non_token_files(files, pipeline.source.options)
         verb = "Repairing" if of_tokens else "Tokenizing"
         return FileJob(config, pipeline, files, executors, started, verb, ignored + others, parent).run()
@@ -166,8 +167,8 @@ class FileJob(Job):
             "Pruned inputs, whose shards are removed": plan.gone,
         }
         notes = [f"{heading}: {some_of(names, 3)}" for heading, names in lists.items() if names]
-        if unused := sorted({name for unit in plan.units for name in unit.layout.columns.unused}):
-            notes.append(f"Columns that the output does not have: {some_of(unused, 20)}")
+        notes += columns_note(name for unit in plan.units for name in unit.layout.columns.unused)
+        notes += template_notes(self.pipeline.encoder, recipe)
         if self.config.split is None and 0 < len(held_out := held_out_sources(self.files)) < len(self.files):
             notes.append(f"These look held out, and --split train would leave them out: {some_of(held_out, 3)}")
         if recipe.token_rows is None and TAR in dict(read) and TAR_MEMBER not in recipe.metadata.names:
@@ -210,6 +211,8 @@ class FileJob(Job):
                 "The chat template leaves out part of the rows that are `content_lost`. "
                 "Where that part is reasoning, --drop-reasoning keeps the row without it."
             )
+        if emptied := [name for name, counts in records.by_source.items() if 0 < counts.rows == counts.filtered]:
+            result.notes.append(f"Inputs whose rows were all filtered: {some_of(sorted(emptied), 3)}")
         if records.ignored_keys:
             keys = some_of(map(repr, sorted(records.ignored_keys)), 20)
             result.notes.append(

@@ -1,17 +1,22 @@
 """`--keep-columns`: settle which metadata columns an output has, and their types, before any work."""
 
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 import pyarrow as pa
 
+from shardsmith.build.conditions import refuse_unknown_columns
+from shardsmith.config.commands import RepairConfig, RunConfig, WriteConfig
+from shardsmith.core.column_paths import all_paths, type_at
 from shardsmith.core.columns import STORED, TRANSIENT, is_metadata
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, did_you_mean, some_of
+from shardsmith.core.inherited import OTHER_PLACE, READ_FROM, has_place, inherits
 from shardsmith.core.metadata import NO_METADATA, unify
 from shardsmith.dataset.schema import RECIPE_FILE, RecipeFile, decode
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.reading import read_schema
+from shardsmith.sources.partitions import partition_types
+from shardsmith.sources.reading import partition_of, read_schema
 from shardsmith.storage import Location, for_each
 
 Schemas = list[tuple[str, pa.Schema]]
@@ -20,57 +25,108 @@ Schemas = list[tuple[str, pa.Schema]]
 # A file without a schema shows its types only in its rows. All such files share this much reading.
 _SAMPLE_BYTES = 256 << 20
 _LEAST_SAMPLE_BYTES = 1 << 20
+# This many files, and one more of each folder, show whether token rows say where they came from.
+_FILES_FOR_PLACES = 64
 
 
-def kept_from_files(names: list[str], files: list[InputFile], output: Location) -> pa.Schema:
+def kept_from_files(names: list[str], config: WriteConfig, files: list[InputFile], output: Location) -> pa.Schema:
     """Return the schema of the named columns, or by default of the metadata in inputs that shardsmith wrote."""
+    files = [file for file in files if not file.beside_shards]
+    run = RunConfig.take_from(config)
+    refuse_unknown_columns(run.where, lambda names: _schemas_in_turn(files, names))
     if not names:
-        one_of_each_output = {posixpath.dirname(file.location.path): file for file in files if file.checksums}
-        files = list(one_of_each_output.values())
-        names = [name for _, schema in _schemas(files, []) for name in schema.names if is_metadata(name)]
-    return kept_columns(names, lambda: _schemas([file for file in files if not file.beside_shards], names), output)
+        ours = _schemas(_one_of_each_folder([file for file in files if file.checksums]), [], with_partitions=False)
+        names = [name for _, schema in ours for name in schema.names if is_metadata(name) and name not in READ_FROM]
+
+    def have_places() -> bool:
+        if not isinstance(config, RepairConfig):
+            return False
+        some = {file.source: file for file in (*files[:_FILES_FOR_PLACES], *_one_of_each_folder(files))}
+        schemas = _schemas(list(some.values()), list(READ_FROM.values()), with_partitions=False, sample_bytes=0)
+        return any(has_place(schema) for _, schema in schemas)
+
+    return kept_columns(names, run.id_column, lambda names: _schemas(files, names), have_places, output)
 
 
-def kept_columns(names: list[str], read_schemas: Callable[[], Schemas], output: Location) -> pa.Schema:
-    """Return the schema of the kept columns. Only a first run reads the inputs' types, which the output then keeps."""
+def kept_columns(
+    names: list[str],
+    id_column: str | None,
+    read_schemas: Callable[[list[str]], Schemas],
+    have_places: Callable[[], bool],
+    output: Location,
+) -> pa.Schema:
+    """Return the schema of the kept columns. Only a first run reads the inputs' types, which the output then keeps.
+
+    `have_places` says whether rows may come with a `source` and a `row` of their own, for which the output needs room.
+    """
     # A document's id is stored anyway.
-    names = [name for name in dict.fromkeys(names) if name.lower() != "id"]
-    if not names:
-        return NO_METADATA
+    names = [name for name in dict.fromkeys(names) if not (name.lower() == "id" and id_column in (None, name))]
     # Spark and DuckDB ignore the case of a column's name.
-    if taken := [name for name in names if name.lower() in STORED or name in TRANSIENT]:
+    if taken := [name for name in names if name.lower() in (*STORED, *READ_FROM) or name in TRANSIENT]:
         raise ConfigError(
             f"shardsmith has a column of its own named {some_of(map(repr, taken))}, so it cannot keep the input's. "
             "Rename that column in the input, or leave it out of --keep-columns."
         )
-    if set((stored := _stored(output)).names) == set(names):
+    stored = _stored(output)
+    if stored is not None and set(stored.names) - set(READ_FROM) == set(names):
         return stored
-    schemas = read_schemas()
-    kept = unify((place, pa.schema([each for each in schema if each.name in names])) for place, schema in schemas)
+    fields = _common_fields(names, read_schemas(names)) if names else []
+    has_places = have_places() if stored is None else inherits(stored)
+    return pa.schema([*fields, *(OTHER_PLACE if has_places else ())])
+
+
+def columns_note(unused: Iterable[str]) -> list[str]:
+    """Return the summary's note on the columns of the inputs that are not kept, if there are any."""
+    names = sorted(set(unused))
+    return [f"Columns that the output does not have: {some_of(names, 20)}"] if names else []
+
+
+def _common_fields(names: list[str], schemas: Schemas) -> list[pa.Field]:
+    def own(schema: pa.Schema) -> pa.Schema:
+        return pa.schema({name: kind for name in names if (kind := type_at(schema, name)) is not None})
+
+    kept = unify((place, own(schema)) for place, schema in schemas)
     if missing := [name for name in names if name not in kept.names]:
-        found = list(dict.fromkeys(name for _, schema in schemas for name in schema.names))
+        found = list(dict.fromkeys(name for _, schema in schemas for name in all_paths(schema)))
         raise ConfigError(
             f"No input has a column {missing[0]!r}. They have {some_of(map(repr, found), 20) or 'none to keep'}."
             f"{did_you_mean(missing[0], found)} Correct --keep-columns."
         )
-    return pa.schema([kept.field(name) for name in names])
+    return [kept.field(name) for name in names]
 
 
-def _stored(output: Location) -> pa.Schema:
+def _stored(output: Location) -> pa.Schema | None:
+    """Return the metadata of an output that has shards already."""
     with suppress(*UNDECODABLE):
         recipe = decode((output / RECIPE_FILE).read() or b"", RecipeFile, output / RECIPE_FILE).recipe
         if next((output / "shards").walk(), None):
             return recipe.metadata
-    return NO_METADATA
+    return None
 
 
-def _schemas(files: list[InputFile], names: list[str]) -> Schemas:
-    sample_bytes = max(_SAMPLE_BYTES // max(len(files), 1), _LEAST_SAMPLE_BYTES)
+def _one_of_each_folder(files: list[InputFile]) -> list[InputFile]:
+    return list({posixpath.dirname(file.location.path): file for file in files}.values())
+
+
+def _schemas_in_turn(files: list[InputFile], names: list[str]) -> Iterator[pa.Schema]:
+    """Yield the schema of the first file, which often settles a question, and only then read the others."""
+    for some in files[:1], files[1:]:
+        yield from (schema for _, schema in _schemas(some, names, sample_bytes=_SAMPLE_BYTES * len(some) // len(files)))
+
+
+def _schemas(
+    files: list[InputFile], names: list[str], with_partitions: bool = True, sample_bytes: int = _SAMPLE_BYTES
+) -> Schemas:
+    sample_bytes = max(sample_bytes // max(len(files), 1), _LEAST_SAMPLE_BYTES)
+    key_types = partition_types(map(partition_of, files)) if with_partitions else {}
 
     def read(file: InputFile) -> tuple[str, pa.Schema]:
+        keys = [key for key in partition_of(file) if key in key_types]
+        schema = NO_METADATA
         # An unreadable file is left for the run to report.
         with suppress(DataError):
-            return str(file.location), read_schema(file, names, sample_bytes)
-        return str(file.location), NO_METADATA
+            schema = read_schema(file, [name for name in names if name not in keys], sample_bytes)
+        fields = [pa.field(key, key_types[key]) for key in keys if type_at(schema, key) is None]
+        return str(file.location), pa.schema([*schema, *fields])
 
     return for_each(read, files, [file.location for file in files])

@@ -13,6 +13,7 @@ from shardsmith.dataset.schema import Input, Member, Record
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.sources.columns import ColumnError
 from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.named_columns import WhereError
 from shardsmith.sources.reading import tail_digest
 from shardsmith.storage import for_each
 
@@ -110,6 +111,8 @@ def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, pru
     for file, outcome in zip(pending, probed, strict=True):
         if isinstance(outcome, DataError):
             plan.unreadable[file.source] = str(outcome)
+            if isinstance(outcome, WhereError):
+                raise ConfigError(f"Cannot use {file.location}: {outcome}")
             if isinstance(outcome, ColumnError):
                 without_text.append(file)
         else:

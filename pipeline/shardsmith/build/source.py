@@ -7,8 +7,10 @@ from typing import ClassVar, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
+from shardsmith.build.templating import hidden_template
 from shardsmith.build.units import Unit
 from shardsmith.core.batch import Batch
+from shardsmith.core.condition import parse_condition
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
@@ -145,4 +147,7 @@ def read_options(recipe: Recipe, encoder: Encoder, text_column: str | None) -> R
         completion_column=recipe.completion_column,
         system_column=recipe.system_column,
         metadata=recipe.metadata,
+        id_column=None if recipe.token_rows else recipe.id_column,
+        template=None if recipe.token_rows else hidden_template(recipe),
+        where=None if (sql := (recipe.filters or {}).get("where")) is None else parse_condition(sql),
     )

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from shardsmith.build.units import Unit
 from shardsmith.core.batch import Batch
+from shardsmith.core.inherited import swap_places
 from shardsmith.core.recipe import Recipe
 from shardsmith.core.tally import row_keys
 from shardsmith.dataset.damage import check_sums
@@ -76,7 +77,7 @@ class StoredUnit(Unit):
         """Yield the stored rejects or repairs, with keys for rows."""
         for file in files:
             check_sums(file)
-            log = pq.read_table(pa.BufferReader(file.files["data"].head(file.stat.size)))
+            log = swap_places(pq.read_table(pa.BufferReader(file.files["data"].head(file.stat.size))))
             places = pc.index_in(log["source"], self._names())
             log = log.filter(places.is_valid())
             yield log.set_column(log.schema.get_field_index("row"), "row", _keys(places.drop_null(), log["row"]))

@@ -5,15 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
+from shardsmith.build.conditions import refuse_failing_condition
 from shardsmith.build.pipeline import Pipeline
 from shardsmith.build.source import RowChunk, Source, read_options
+from shardsmith.build.templating import check_template_tokens, encoder_of_text, show_sentinels, with_template_tokens
 from shardsmith.build.units import Unit
 from shardsmith.chat.encoder import ChatEncoder, Limits
 from shardsmith.config.commands import EncodeConfig
 from shardsmith.config.groups import DocumentConfig, ShardConfig
 from shardsmith.core.batch import Batch
+from shardsmith.core.columns import MEETS_WHERE
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.metadata import NO_METADATA
@@ -37,8 +41,13 @@ _SMALL_BYTES = 1 << 20
 
 def text_pipeline(config: EncodeConfig, metadata: pa.Schema = NO_METADATA, may_widen: bool = False) -> Pipeline:
     encoder, recipe = load_recipe(config, metadata, may_widen)
+    recipe = with_template_tokens(recipe, encoder)
     check = TextCheck.of(encoder, config.text_column, config.keep_special_text)
     source = TextSource(read_options(recipe, encoder, config.text_column), check)
+    if recipe.template_tokens:
+        return Pipeline(
+            source, partial(_template_steps, encoder, encoder_of_text(encoder, recipe), recipe), encoder, recipe
+        )
     return Pipeline(source, partial(text_steps, encoder, recipe, None), encoder, recipe)
 
 
@@ -55,6 +64,19 @@ def text_steps(encoder: Encoder, recipe: Recipe, chat: ChatEncoder | None, unit:
     return [
         *steps,
         *encoding_steps(encoder, recipe),
+        partial(tokens.add_bos_eos, bos=recipe.bos_id, eos=recipe.eos_id),
+        _note_special_text,
+    ]
+
+
+def _template_steps(encoder: Encoder, of_text: Encoder, recipe: Recipe, unit: Unit) -> list[Step]:
+    """List the steps for text from a template that has special tokens. `of_text` matches their sentinels."""
+    return [
+        partial(show_sentinels, recipe=recipe),
+        drop_unparsed,
+        *filter_steps(recipe),
+        *encoding_steps(of_text, recipe),
+        partial(check_template_tokens, encoder=encoder, recipe=recipe),
         partial(tokens.add_bos_eos, bos=recipe.bos_id, eos=recipe.eos_id),
         _note_special_text,
     ]
@@ -99,15 +121,15 @@ class TextSource(Source):
     text_check: TextCheck
 
     def read(self, unit: Unit) -> Iterator[RowChunk]:
-        column = None if unit.index else unit.layout.columns.text
+        column = None if unit.index else _text_column(unit)
         for number, chunk in enumerate(super().read(unit)):
             if column and not number:
-                self.text_check.refuse(sample_texts(chunk.rows.rows["text"]), column, str(unit.file.location))
+                self.text_check.refuse(_sample(chunk.rows), column, str(unit.file.location))
             yield chunk
 
     def check(self, units: Sequence[Unit]) -> None:
         """Look at the first texts of some files, each file alone and then all together."""
-        firsts = [unit for unit in units if unit.layout.columns.text and not (unit.index or unit.part.has_long_rows)]
+        firsts = [unit for unit in units if _text_column(unit) and not (unit.index or unit.part.has_long_rows)]
         chosen = _spread([unit for unit in firsts if unit.part.size <= _SMALL_BYTES], _SMALL_FILES)
         chosen += _spread([unit for unit in firsts if unit.part.size > _SMALL_BYTES], _LARGE_FILES)
         samples = for_each(self._first_texts, chosen, (unit.file.location for unit in chosen))
@@ -119,8 +141,19 @@ class TextSource(Source):
         # An unreadable file is left for the run to report.
         with suppress(DataError):
             if first := next(self.read(unit), None):
-                return sample_texts(first.rows.rows["text"])
+                refuse_failing_condition(first.rows, str(unit.file.location))
+                return _sample(first.rows)
         return []
+
+
+def _text_column(unit: Unit) -> str | None:
+    """Name the column of a unit's text. A template's text counts as a column that was asked for."""
+    return "text" if unit.layout.columns.template else unit.layout.columns.text
+
+
+def _sample(rows: Batch) -> list[bytes]:
+    """Take a few of the texts that --where keeps."""
+    return sample_texts(rows.rows["text"], np.flatnonzero(rows.flags(MEETS_WHERE)))
 
 
 def _spread(units: list[Unit], most: int) -> list[Unit]:

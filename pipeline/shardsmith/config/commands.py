@@ -51,6 +51,10 @@ class EncodeConfig(groups.FilterConfig, groups.ChatConfig, groups.TextConfig):
         super().validate()
         if self.text_column and self.chat_column:
             raise ConfigError("Rows are read either from --text-column or from --chat-column. Drop one.")
+        if self.text_template is not None and (self.text_column or self.chat_column or self.prompt_column):
+            raise ConfigError(
+                "--text-template says what the text is, so drop --text-column, --chat-column and --prompt-column."
+            )
         if bool(self.prompt_column) != bool(self.completion_column):
             raise ConfigError(
                 "A conversation needs both --prompt-column and --completion-column. Give both, or neither."

@@ -130,6 +130,10 @@ class DocumentConfig(TokenizerConfig):
 
 @frozen(kw_only=True, slots=False)
 class TextConfig(DocumentConfig):
+    text_template: Annotated[str | None, Help("build the text from columns, as in '{title}\\n\\n{text}'", "TEXT")] = (
+        None
+    )
+    id_column: Annotated[Column, Help("the column that identifies a document (default: `id`)", "NAME")] = None
     keep_special_text: Annotated[
         bool, Help("keep a special token's spelling as text, even if nearly every text starts or ends with it")
     ] = False
@@ -272,6 +276,9 @@ class FilterConfig(Config):
     """The table of filters. Setting a field turns on the step in the module `steps.filters.<name of the field>`."""
 
     heading: ClassVar[str] = "filters"
+    where: Annotated[
+        str | None, Help("keep only the rows that meet this condition, as in \"score > 3 AND lang = 'en'\"", "SQL")
+    ] = None
 
 
 FILTERS = [name for name in fields_dict(FilterConfig) if name not in fields_dict(Config)]

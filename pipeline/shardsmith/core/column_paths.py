@@ -50,9 +50,9 @@ def column_at(table: pa.RecordBatch | pa.Table, path: str) -> pa.Array:
 
 
 def value_at(row: Any, path: str, absent: Any = None) -> Any:
-    """Return the value at this path of a parsed JSON object. Below a null, every path is null."""
+    """Return the value at this path of a parsed JSON object."""
     if not isinstance(row, dict):
-        return None if row is None else absent
+        return absent
     root = root_of(path, row)
     if root is None:
         return absent

@@ -64,6 +64,8 @@ EXAMPLE = "is_example"
 """True for the first conversation of each shape in a batch, and for each that has no shape."""
 ROUNDTRIP_PROOF = "roundtrip_proof"
 """What the word cache has proven of a row's ids. The round trip reads this column, and removes it."""
+MEETS_WHERE = "meets_where"
+"""Whether the condition of --where is true for the row. The reader sets this column, and the filter reads it."""
 
 TRANSIENT = frozenset(
     [
@@ -78,7 +80,7 @@ TRANSIENT = frozenset(
         "offset",  # the token at which the piece starts,
         "document",  # and a number that the pieces of one document share.
         *(LINE_BYTES, LINE_ROWS, PADDING, BEFORE_FILLER, MAY_GO_ON, OWN_EOS, OWN_TRAILER),
-        *(PADDED_AS_WANTED, EXAMPLE, WINDOW, ROUNDTRIP_PROOF),
+        *(PADDED_AS_WANTED, EXAMPLE, WINDOW, ROUNDTRIP_PROOF, MEETS_WHERE),
     ]
 )
 

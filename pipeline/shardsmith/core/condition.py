@@ -11,10 +11,11 @@ over that row's columns, and it runs in a database that has no access to files, 
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -50,6 +51,16 @@ _CLOCK_KEYWORDS = {"current_date", "current_time", "current_timestamp", "localti
 _READS_THE_SESSION = {"ago", "current_setting", "current_schemas", "getvariable", "get_block_size"}
 _CONSTANT_WITHOUT_ARGUMENTS = {"pi", "list_value", "map", "count_star"}
 _COMPARISONS = ("COMPARE_", "OPERATOR_COALESCE")
+_ORDERINGS = ("COMPARE_LESSTHAN", "COMPARE_GREATERTHAN", "COMPARE_BETWEEN", "COMPARE_NOT_BETWEEN")
+_NULL_TESTS = (
+    "OPERATOR_IS_NULL",
+    "OPERATOR_IS_NOT_NULL",
+    "OPERATOR_COALESCE",
+    "COMPARE_DISTINCT",
+    "COMPARE_NOT_DISTINCT",
+)
+# The cause of a row's failure takes a query of its own, so only this many rows of a table get one.
+_EXPLAINED_ROWS = 8
 _TEXT_TYPES = pa.string(), pa.large_string(), pa.string_view()
 _EXAMPLE = """Give one condition, such as --where "score > 3 AND language = 'en'"."""
 
@@ -62,6 +73,13 @@ class RowError(DataError):
         self.index = index
 
 
+class Outcome(NamedTuple):
+    meets: Flags
+    """Whether the condition is true for each row."""
+    failures: dict[int, str]
+    """The cause for each row that it cannot be evaluated for."""
+
+
 @dataclass(frozen=True)
 class Condition:
     """A parsed condition. It is plain data, so it can be sent to workers, and any thread may use it."""
@@ -72,6 +90,10 @@ class Condition:
     """The columns that it compares with a quoted text."""
     beside_number: frozenset[str]
     """The columns that it compares with a number."""
+    ordered: frozenset[str]
+    """The columns that it compares by `<`, `>` or `BETWEEN`."""
+    nullable: frozenset[str]
+    """The columns whose NULL it provides for, as `IS NULL` and `coalesce` do."""
     _expression: str
     _aliases: tuple[str, ...]
     """The name that each of the columns has in `_expression`."""
@@ -85,7 +107,7 @@ class Condition:
             with _database().cursor() as cursor:
                 # As a filter, DuckDB refuses whatever spans rows, such as max(score).
                 cursor.from_arrow(self._rows(nulls, 1)).filter(self._expression)
-            result = self._evaluate(nulls, 1)
+            result = self._query(self._expression, nulls, 1)
         except duckdb.Error as error:
             kinds = some_of(f"{name!r} holds {values.type}" for name, values in zip(self.columns, nulls, strict=True))
             types = f" Of its columns, {kinds}." if self.columns else ""
@@ -94,30 +116,31 @@ class Condition:
             raise ConfigError(f"--where gives {result.type}, and not true or false. {_EXAMPLE}")
 
     def mask(self, table: pa.RecordBatch | pa.Table) -> Flags:
-        """Flag the rows that meet the condition. The table's schema must have passed `check`."""
+        """Flag the rows that meet the condition, or raise a `RowError`. The table's schema must have passed `check`."""
+        meets, failures = self.evaluate(table)
+        if failures:
+            raise RowError(*min(failures.items()))
+        return meets
+
+    def evaluate(self, table: pa.RecordBatch | pa.Table) -> Outcome:
+        """Do as `mask` does, but return the rows that fail instead of raising."""
         import duckdb
 
         if not len(table):
-            return np.zeros(0, bool)
+            return Outcome(np.zeros(0, bool), {})
+        columns, failures = [column_at(table, name) for name in self.columns], {}
         try:
-            result = self._evaluate([column_at(table, name) for name in self.columns], len(table))
-        except duckdb.OutOfMemoryException:
-            raise MemoryError from None
+            result = self._query(self._expression, columns, len(table))
         except duckdb.Error as error:
             if len(table) == 1:
-                raise RowError(0, _cause(error)) from None
-            return self._mask_in_halves(table)
-        return np.array(result.fill_null(False), bool)
-
-    def _mask_in_halves(self, table: pa.RecordBatch | pa.Table) -> Flags:
-        """Narrow a failure down to its first row."""
-        half = len(table) // 2
-        first = self.mask(table.slice(0, half))
-        try:
-            return np.concatenate([first, self.mask(table.slice(half))])
-        except RowError as error:
-            error.index += half
-            raise
+                return Outcome(np.zeros(1, bool), {0: _cause(error)})
+            # TRY gives NULL for an error, and coalesce leaves no other NULL.
+            result = self._query(f"TRY(coalesce({self._expression}, false))", columns, len(table))
+            failed = np.flatnonzero(np.array(result.is_null(), bool)).tolist()
+            failures = dict.fromkeys(failed, "the condition gives an error, as it does for an earlier row")
+            for row in failed[:_EXPLAINED_ROWS]:
+                failures[row] = self.evaluate(table.slice(row, 1)).failures.get(0, _cause(error))
+        return Outcome(np.array(result.fill_null(False), bool), failures)
 
     def _type_of(self, name: str, schema: pa.Schema) -> pa.DataType:
         kind = type_at(schema, name)
@@ -135,10 +158,15 @@ class Condition:
             )
         return kind
 
-    def _evaluate(self, columns: list[pa.Array], count: int) -> pa.Array:
-        with _database().cursor() as cursor:
-            result = cursor.from_arrow(self._rows(columns, count)).project(self._expression)
-            return pa.RecordBatchReader.from_stream(result).read_all().column(0).combine_chunks()
+    def _query(self, expression: str, columns: list[pa.Array], count: int) -> pa.Array:
+        import duckdb
+
+        try:
+            with _database().cursor() as cursor:
+                result = cursor.from_arrow(self._rows(columns, count)).project(expression)
+                return pa.RecordBatchReader.from_stream(result.materialize()).read_all().column(0).combine_chunks()
+        except duckdb.OutOfMemoryException:
+            raise MemoryError from None
 
     def _rows(self, columns: list[pa.Array], count: int) -> "_Stream":
         # A table needs a column, even if the condition reads none.
@@ -163,24 +191,40 @@ def parse_condition(sql: str) -> Condition:
     """Parse a condition. Raise a `ConfigError` unless it is one expression that depends on nothing but its row."""
     tree = _parse(f"SELECT {sql}")
     expression = _only_expression(tree)
-    aliases: dict[str, str] = {}
-    beside: dict[bool, set[str]] = {True: set(), False: set()}
     nodes = list(_walk(expression, frozenset()))
     names = {id(node): ".".join(node["column_names"]) for node, is_column in nodes if is_column}
-    for node, is_column in nodes:
+    uses: dict[str, set[str]] = defaultdict(set)
+    for node, _ in nodes:
         _refuse_unrepeatable(node)
-        if is_column:
-            name = names[id(node)]
-            # DuckDB ignores the case of names, so `ID` and `id` need different ones.
-            is_taken = name.lower() in (alias.lower() for alias in aliases.values())
-            node["column_names"] = [aliases.setdefault(name, f"{name} ({len(aliases)})" if is_taken else name)]
-        elif node["type"].startswith(_COMPARISONS):
-            operands = list(_children(node))
-            for kind in (each["literal"]["kind"] for each in operands if "literal" in each):
-                if kind in ("STRING", "INTEGER", "NUMERIC"):
-                    beside[kind == "STRING"].update(names[id(each)] for each in operands if id(each) in names)
-    text = _call("json_deserialize_sql", json.dumps(tree)).removeprefix("SELECT ")
-    return Condition(tuple(aliases), frozenset(beside[True]), frozenset(beside[False]), text, tuple(aliases.values()))
+        _note_uses(node, names, uses)
+    aliases: dict[str, str] = {}
+    for node in (node for node, is_column in nodes if is_column):
+        name = names[id(node)]
+        # DuckDB ignores the case of names, so `ID` and `id` need different ones.
+        is_taken = name.lower() in (alias.lower() for alias in aliases.values())
+        node["column_names"] = [aliases.setdefault(name, f"{name} ({len(aliases)})" if is_taken else name)]
+    return Condition(
+        columns=tuple(aliases),
+        beside_text=frozenset(uses["STRING"]),
+        beside_number=frozenset(uses["INTEGER"] | uses["NUMERIC"]),
+        ordered=frozenset(uses["ordered"]),
+        nullable=frozenset(uses["nullable"]),
+        _expression=_call("json_deserialize_sql", json.dumps(tree)).removeprefix("SELECT "),
+        _aliases=tuple(aliases.values()),
+    )
+
+
+def _note_uses(node: _Node, names: dict[int, str], uses: dict[str, set[str]]) -> None:
+    """Enter the columns that a node orders, tests for NULL, or compares with each kind of literal."""
+    if node["type"].startswith(_NULL_TESTS):
+        uses["nullable"].update(names[id(each)] for each, _ in _walk(node, frozenset()) if id(each) in names)
+    if node["type"].startswith(_COMPARISONS):
+        operands = list(_children(node))
+        columns = [names[id(each)] for each in operands if id(each) in names]
+        for kind in {each["literal"]["kind"] for each in operands if "literal" in each}:
+            uses[kind].update(columns)
+        if node["type"].startswith(_ORDERINGS):
+            uses["ordered"].update(columns)
 
 
 def _parse(query: str) -> _Node:

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from shardsmith.core.batch import Batch, Flags, Offsets, raw_bytes
 from shardsmith.core.columns import LINE_BYTES, LINE_ROWS, TAR_MEMBER, TAR_ROW
+from shardsmith.core.inherited import OTHER_PLACE
 from shardsmith.core.tally import Tally, file_of
 
 REJECT_SCHEMA = pa.schema(
@@ -27,7 +28,7 @@ REJECT_SCHEMA = pa.schema(
 TYPICAL_ROW_BYTES = 10_000
 TOKEN_BYTES = 4
 """A token stands for about this much text."""
-_WEIGHED = pa.schema([*REJECT_SCHEMA, pa.field(LINE_BYTES, pa.int64()), pa.field(LINE_ROWS, pa.int64())])
+_WEIGHED = pa.schema([*REJECT_SCHEMA, *OTHER_PLACE, pa.field(LINE_BYTES, pa.int64()), pa.field(LINE_ROWS, pa.int64())])
 IGNORED_KEY = "ignored key "
 """A remark whose name starts so names a key that a row's messages have, and that nothing reads."""
 _MOST_KEYS = 50
@@ -50,7 +51,7 @@ class Loss(Struct, frozen=True):
 
 class Entries(NamedTuple):
     weighed: pa.Table | None
-    """The rejects in input order, with their `LINE_BYTES` and `LINE_ROWS`."""
+    """The rejects in input order, with the place that they inherit, their `LINE_BYTES` and their `LINE_ROWS`."""
     repairs: dict[str, Offsets]
     """The numbers of the rows that have each repair."""
     remarks: dict[str, Offsets]
@@ -94,6 +95,7 @@ class Ledger:
             details = {at: f"member {name}, row {row}: {text}" if name else text for (at, text), name, row in places}
         values = [rows["source"], rows["row"], ids, [reason] * len(rows)]
         values += [list(map(self.spelling, each)) for each in (details.values(), excerpts)]
+        values += [rows[name] if batch.has(name) else pa.nulls(len(rows)) for name in OTHER_PLACE.names]
         values += _weights(rows, batch.lengths[indices])
         self._dropped.append(pa.record_batch(values, names=_WEIGHED.names).cast(_WEIGHED))
         keep = np.ones(len(batch), bool)
@@ -129,10 +131,10 @@ class Ledger:
     def carry(self, rejects: pa.Table) -> None:
         """Enter rows that an earlier run rejected."""
         if len(rejects):
-            if LINE_BYTES not in rejects.column_names:
-                rejects = rejects.append_column(LINE_BYTES, pa.repeat(0, len(rejects)))
-                rejects = rejects.append_column(LINE_ROWS, pa.repeat(1, len(rejects)))
-            self._dropped += [batch for batch in rejects.cast(_WEIGHED).to_batches() if len(batch)]
+            defaults = {LINE_BYTES: 0, LINE_ROWS: 1, **dict.fromkeys(OTHER_PLACE.names)}
+            for name in defaults.keys() - rejects.column_names:
+                rejects = rejects.append_column(name, pa.repeat(defaults[name], len(rejects)))
+            self._dropped += filter(len, rejects.select(_WEIGHED.names).cast(_WEIGHED).to_batches())
 
     def carry_repairs(self, repairs: pa.Table) -> None:
         """Enter repairs that an earlier run made."""

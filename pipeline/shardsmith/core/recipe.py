@@ -130,6 +130,10 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     prompt_column: list[str] = []
     completion_column: str | None = None
     system_column: str | None = None
+    id_column: str | None = None
+    text_template: str | None = None
+    template_tokens: list[str] = []
+    """The special tokens that the text template writes. They may therefore stand inside documents."""
     filters: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
     """The setting of each filter that is on, by the name of its option."""
     kept_columns: list[Feature] | msgspec.UnsetType = msgspec.UNSET

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from shardsmith.core.batch import Batch, Flags, Offsets, concatenate, offsets_of, portion_bounds
 from shardsmith.core.columns import ENDS, MIX_SOURCE, PER_TOKEN, REPEAT, SEQ_LENGTHS, STARTS
+from shardsmith.core.inherited import swap_places
 from shardsmith.core.lazy import lazy
 from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
@@ -85,8 +86,11 @@ class ShardReader:
 
     @lazy
     def provenance(self) -> pa.RecordBatch:
-        """For each piece, the columns that say where it came from, and its `sequence`. No id is read."""
-        rows = self._stored_columns
+        """For each piece, the columns that say where it came from, and its `sequence`. No id is read.
+
+        `source` and `row` name the input of this output. `swap_places` gives the place that a piece inherits instead.
+        """
+        rows = swap_places(self._stored_columns)
         if self._is_flat:
             rows = rows.drop_columns(["tokens"])
         if not self._recipe.seq_len:

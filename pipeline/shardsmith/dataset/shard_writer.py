@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from shardsmith.core.batch import Batch, Offsets
 from shardsmith.core.digests import BLOCK_BYTES, checksum, digest
 from shardsmith.core.errors import ConfigError, ShardsmithError
-from shardsmith.core.ledger import Ledger
+from shardsmith.core.inherited import OTHER_PLACE, inherits, swap_places
+from shardsmith.core.ledger import REJECT_SCHEMA, Ledger
 from shardsmith.core.recipe import Recipe
 from shardsmith.core.tally import file_of, row_of
 from shardsmith.dataset.schema import (
@@ -145,8 +146,9 @@ class UnitWriter(Publisher):
 
     def _settle(self) -> None:
         entries = self._ledger.settle()
-        if entries.rejects is not None:
-            self._log("rejects", entries.rejects)
+        if entries.weighed is not None:
+            other_place = OTHER_PLACE.names if inherits(self.spec.recipe.metadata) else []
+            self._log("rejects", entries.weighed.select([*REJECT_SCHEMA.names, *other_place]))
         # Every text gets its EOS, so only for token rows is a repair news.
         if entries.repairs and self.spec.recipe.token_rows:
             self._log("repairs", _repairs_table(self._sources, entries.repairs))
@@ -166,7 +168,7 @@ class UnitWriter(Publisher):
                 rows["row"][0].as_py(),
                 lambda new_file: pq.ParquetWriter(new_file(".parquet"), rows.schema, compression="zstd"),
             )
-        self._logs[folder].writer.write_table(rows)
+        self._logs[folder].writer.write_table(swap_places(rows))
 
     def _write_documents(self, documents: Batch) -> None:
         recipe = self.spec.recipe

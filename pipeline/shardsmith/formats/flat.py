@@ -34,7 +34,7 @@ class FlatWriter:
         self.data.write(cast_exactly(batch.ids, self.spec.recipe.dtype).data)
         if self._mask:
             self._mask.write((np.ones(len(batch.ids), bool) if batch.trained is None else batch.trained).data)
-        self._rows.append(provenance.table(batch, self._schema, tokens=pa.array(batch.lengths)))
+        self._rows.append(provenance.stored_table(batch, self._schema, tokens=pa.array(batch.lengths)))
         self._held_rows += len(batch)
         self._held_bytes += self._rows[-1].nbytes
         while self._held_rows >= _GROUP_ROWS or self._held_bytes >= _GROUP_BYTES:

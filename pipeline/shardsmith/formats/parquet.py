@@ -26,7 +26,7 @@ def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
         ids = values["input_ids"].cast(pa.int32()).to_numpy()
         values["labels"] = ids if batch.trained is None else np.where(batch.trained, ids, IGNORED_LABEL)
     lists = {name: pa.ListArray.from_arrays(offsets, flat) for name, flat in values.items()}
-    return provenance.table(batch, schema, **lists)
+    return provenance.stored_table(batch, schema, **lists)
 
 
 class _ParquetWriter:

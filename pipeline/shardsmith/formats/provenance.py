@@ -19,6 +19,7 @@ from shardsmith.core.columns import (
     STARTS,
     is_metadata,
 )
+from shardsmith.core.inherited import swap_places
 from shardsmith.formats.base import File, ShardFault, ShardSpec
 
 SUFFIX = ".provenance.parquet"
@@ -26,6 +27,7 @@ SUFFIX = ".provenance.parquet"
 
 # What stays true of a row when its shard becomes the source.
 _STILL_TRUE = [*map(PROVENANCE.field, ["id", "piece", STARTS, ENDS]), pa.field("tokens", pa.int64())]
+_STILL_TRUE += map(PROVENANCE.field, ["source", "row"])
 
 
 def table_schema(spec: ShardSpec) -> pa.Schema:
@@ -61,16 +63,32 @@ def table(batch: Batch, schema: pa.Schema, **own: pa.Array) -> pa.RecordBatch:
     return replace(batch, rows=pa.record_batch(columns)).columns(schema)
 
 
+def stored_table(batch: Batch, schema: pa.Schema, **own: pa.Array) -> pa.RecordBatch:
+    """Do as `table` does, for a shard. There, `source` and `row` are the place that a row inherits, if it has one."""
+    return swap_places(table(batch, schema, **own))
+
+
 def count(file: File) -> int:
     with file.location.open(file.size, 1 << 16) as stream:
         return int(pq.ParquetFile(stream).metadata.num_rows)
 
 
+def readable_fields(file: File) -> list[pa.Field]:
+    """List the columns that `read` gives for each document, other than `tokens`. A packed row is no document."""
+    with file.location.open(file.size, 1 << 16) as stream:
+        schema = pq.ParquetFile(stream).schema_arrow
+    return [] if SEQ_LENGTHS in schema.names else [each for each in _readable(schema) if each.name != "tokens"]
+
+
+def _readable(schema: pa.Schema) -> list[pa.Field]:
+    return [field for field in schema if is_metadata(field.name) or field in _STILL_TRUE]
+
+
 def read(file: File, start: int, count: int) -> pa.Table:
-    """Read some rows of a side file for a command that takes its shard as an input, and gives them a new origin."""
+    """Read some rows of a side file for a command that takes its shard as an input."""
     with file.location.open(file.size, 1 << 16) as stream:
         parquet = pq.ParquetFile(stream)
-        names = [field.name for field in parquet.schema_arrow if is_metadata(field.name) or field in _STILL_TRUE]
+        names = [field.name for field in _readable(parquet.schema_arrow)]
         is_packed = SEQ_LENGTHS in parquet.schema_arrow.names
         bounds = offsets_of([parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)])
         groups = np.flatnonzero((bounds[1:] > start) & (bounds[:-1] < start + count)).tolist()

@@ -83,6 +83,8 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
             from_tokenizer=config.inputs[0],
             input_storage_options=config.output_storage_options,
             accept_decoded=config.accept_decoded,
+            # Its rows have met the condition already, and may lack the columns for it.
+            where=None,
         )
         # By its URL alone, the old tokenizer would be fetched without the storage options.
         old_files = read_folder(folder / TOKENIZER)
@@ -93,6 +95,11 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
 
     sources = attrs.evolve(settled, inputs=config.source or old.manifest.asked.inputs)
     files, earlier, changed, missing = _inputs(old, sources, bool(config.source), output, plan.source.judgement)
+    if missing and plan.source.judgement.redo_template:
+        raise DataError(
+            "The text template has other special tokens under the new tokenizer, and only the sources show which text "
+            f"came from it. These are not there: {some_of(missing, 5)}. Name their place with --source."
+        )
     pipeline = replace(plan.pipeline, source=replace(plan.source, earlier=_reusable(earlier, plan.source.judgement)))
     executors = Executors(config, config.inputs, config.output)
     accepted = accounts_of(unit.member for units in earlier.values() for unit in units)

@@ -107,7 +107,7 @@ class MigrationPlan:
         result.changed_documents = round(changed)
 
     def _changed(self, batch: Batch, is_chat: bool) -> tuple[int, list[Example]]:
-        source, old, new = self.source, self.source.old.encoder, self.source.new
+        source, old, new = self.source, self.source.old.text_encoder, self.source.new
         affected = batch.filter(source.affected(batch, is_chat))
         # Without the source, only these can be tried. The others count as changed.
         known = affected.filter(affected.flags("exact", default=True) & (not is_chat))
@@ -117,7 +117,7 @@ class MigrationPlan:
         places, known = known.rows, known.with_column("row", np.arange(len(known)))
         before, after = (
             strip_bos_eos(known, old),
-            apply_steps(encoding_steps(new.encoder, new.recipe), decode_documents(known, old), Ledger()),
+            apply_steps(encoding_steps(new.text_encoder, new.recipe), decode_documents(known, old), Ledger()),
         )
         same = 0
         examples: list[Example] = []
@@ -128,7 +128,8 @@ class MigrationPlan:
             elif len(examples) < _EXAMPLES:
                 first = max(len(os.path.commonprefix([mapped.tolist(), now.tolist()])) - 1, 0)  # noqa: RUF071
                 sides = [
-                    _pieces(encoder, ids[first : first + _SHOWN]) for encoder, ids in ((old, was), (new.encoder, now))
+                    _pieces(encoder, ids[first : first + _SHOWN])
+                    for encoder, ids in ((source.old.encoder, was), (new.encoder, now))
                 ]
                 examples.append(Example(*(places[name][place].as_py() for name in ("source", "row")), *sides))
         return len(affected) - same, examples

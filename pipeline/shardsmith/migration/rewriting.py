@@ -21,13 +21,21 @@ from shardsmith.core.tally import file_of, row_keys
 from shardsmith.migration.affected import AffectedRowFinder
 from shardsmith.migration.decoding import SourceRows, decode_documents, drop_unknown, strip_bos_eos
 from shardsmith.migration.verdict import Judgement, Setup
+from shardsmith.sources import where
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.reading import check_unchanged, probe, read
 from shardsmith.steps import Step, apply_steps, tokens
 from shardsmith.steps.filters import is_filter
 
 # No tokenizer or template changes these.
-_FINAL_REASONS = ("invalid_utf8", "invalid_json", "missing_text", "invalid_messages", "unsupported_content")
+_FINAL_REASONS: tuple[str, ...] = (
+    "invalid_utf8",
+    "invalid_json",
+    "missing_text",
+    "invalid_messages",
+    "unsupported_content",
+)
+_FINAL_REASONS += (where.FAILED,)
 _NO_REJECTS = REJECT_SCHEMA.empty_table()
 _NOTHING = Batch.of_rows(
     pa.RecordBatch.from_pylist([], pa.schema({"source": pa.string(), "row": pa.int64(), "exact": pa.bool_()}))
@@ -73,7 +81,7 @@ class _Rewrite(NamedTuple):
         steps = [step for step in steps if not is_filter(step)]
         inputs = list(self.from_source)
         if len(self.recovered):
-            inputs.append(decode_documents(self.recovered, old))
+            inputs.append(decode_documents(self.recovered, self.source.old.text_encoder))
         made = [apply_steps(steps, rows, ledger) for rows in self.from_source]
         if len(self.recovered):
             made.append(apply_steps([drop_unknown, *steps], inputs[-1], ledger))
@@ -163,7 +171,7 @@ class MigrationSource(Source):
         has_source = np.array([not (each.file.former_place or self.judgement.may_copy) for each in members])
         present = {place: members[place] for place in np.flatnonzero(has_source).tolist()}
         source = SourceRows(lambda: self._source(present))
-        rejects = pa.concat_tables([_NO_REJECTS, *unit.read_log(unit.stored.rejects)])
+        rejects = pa.concat_tables([_NO_REJECTS, *unit.read_log(unit.stored.rejects)], promote_options="default")
         missing: Counter[str] = Counter()
         for batch, share in self._stored(unit):
             if not (len(batch) or len(rejects)):
@@ -229,4 +237,4 @@ def as_written(documents: Batch, is_chat: bool) -> Batch:
 def _with_lost(rejects: pa.Table, conversations: Batch) -> pa.Table:
     ledger = Ledger()
     ledger.drop(conversations, "needs_source", dict.fromkeys(range(len(conversations)), "its source was not there"))
-    return pa.concat_tables([rejects, ledger.settle().rejects])
+    return pa.concat_tables([rejects, ledger.settle().rejects], promote_options="default")

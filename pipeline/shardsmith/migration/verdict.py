@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
+from shardsmith.build.templating import encoder_of_text
 from shardsmith.chat.spec import Chat
 from shardsmith.core.recipe import Recipe
 from shardsmith.core.results import Token, Verdict
@@ -22,6 +24,11 @@ class Setup:
     recipe: Recipe
     chat: Chat | None
 
+    @cached_property
+    def text_encoder(self) -> Encoder:
+        """The encoder of the text that the readers give, in which a template's special tokens are sentinels."""
+        return encoder_of_text(self.encoder, self.recipe)
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -33,6 +40,8 @@ class Judgement:
     redo_chat: bool
     """Whether every conversation must be rendered again."""
     redo_inexact: bool
+    redo_template: bool
+    """Whether the text template has other special tokens now. Only the sources show which text came from it."""
 
     @property
     def holds(self) -> bool:
@@ -73,6 +82,14 @@ def judge_change(manifest: ManifestHeader, old: Setup, new: Setup, will_write: b
     new_edge_tokens = "BOS" in changed or "EOS" in changed
     redo_inexact = new_edge_tokens and not set(edges).isdisjoint(old.recipe.allow_special)
 
+    written, writes = set(old.recipe.template_tokens), set(new.recipe.template_tokens)
+    redone = (written ^ writes) | (written.intersection(edges) if new_edge_tokens else set())
+    if redone or written & change.special:
+        change.everything = True
+        reasons.append(
+            f"the text template writes {min(redone or written & change.special)!r}, which has another role or rule"
+        )
+
     redo_chat = chat_renumbered = False
     if old.chat and new.chat:
         chat_reasons, chat_renumbered = _compare_chat(old.chat, new.chat, change.special)
@@ -97,7 +114,7 @@ def judge_change(manifest: ManifestHeader, old: Setup, new: Setup, will_write: b
         verdict = "partial"
     elif change.renumbered or chat_renumbered or (new_edge_ids and has_text) or repadded or retyped:
         verdict = "remap"
-    return Judgement(verdict, reasons, change, redo_chat, redo_inexact)
+    return Judgement(verdict, reasons, change, redo_chat, redo_inexact, redo_template=bool(redone))
 
 
 def _compare_chat(old: Chat, new: Chat, special: set[str]) -> tuple[list[str], bool]:

@@ -108,6 +108,7 @@ def examine(config: PackConfig, target: Location | None) -> Packable:
         dtype=kind.dtype_for(lead.head.vocabulary_size, dtype),
         token_rows=TokenRows() if any(head.recipe.token_rows for head in heads) else None,
         packing=packing,
+        template_tokens=sorted({token for head in heads for token in head.recipe.template_tokens}),
     ).with_metadata(metadata)
     masked = kind.holds_mask and (bool(packing.seq_len) or any(head.masked for head in heads))
     spec = ShardSpec(recipe, tokenizer.name, masked)

@@ -5,9 +5,16 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
+from shardsmith.core.column_paths import root_of, type_at
 from shardsmith.core.columns import ENDS, PER_TOKEN, STARTS
-from shardsmith.core.errors import DataError, did_you_mean, some_of
+from shardsmith.core.errors import did_you_mean, some_of
+from shardsmith.core.text_template import TextTemplate
+from shardsmith.sources.layout import ColumnError as ColumnError
 from shardsmith.sources.layout import ReadOptions
+from shardsmith.sources.named_columns import find_named
+from shardsmith.sources.partitions import Partition
+from shardsmith.sources.texts import holds_paragraphs, holds_text, is_list
+from shardsmith.sources.where import Where
 
 TEXT_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 PAIR = {"prompt": "prompt", "completion": "completion"}
@@ -25,13 +32,9 @@ _EDGE = pa.bool_(), pa.list_(pa.bool_())
 _PER_ROW = {STARTS: _EDGE, ENDS: _EDGE, "piece": (pa.int32(),)}
 
 
-class ColumnError(DataError):
-    """A readable file has no column that is clearly the text, or the ids."""
-
-
 @dataclass(frozen=True)
 class Columns:
-    """The names of the columns that are read from a file, by what they hold."""
+    """The names of the columns that are read from a file, by what they hold. A name may be a dotted path."""
 
     text: str | None
     document_id: str | None
@@ -39,7 +42,7 @@ class Columns:
     others: tuple[str, ...] = ()
     """Masks, labels and the columns that say where a row was cut. They keep their names."""
     unused: tuple[str, ...] = ()
-    """Lists beside the ids, or columns beside a conversation, that the output will not have."""
+    """The columns that the output will not have."""
     chat: dict[str, str] = field(default_factory=dict)
     """The column of each part of a conversation, under the name that `chat.messages` gives the part."""
     more_prompts: tuple[str, ...] = ()
@@ -52,9 +55,18 @@ class Columns:
     """Whether token rows may yet turn out to have `text` or `messages`, to be compared with."""
     metadata: tuple[str, ...] = ()
     """The columns to keep that the file has. One of them may have one of the roles above as well."""
+    template: TextTemplate | None = None
+    """It builds the text, in place of the column `text`."""
+    where: Where | None = None
+    partition: Partition = field(default_factory=dict)
+    """The keys in the file's path that it has no column for."""
+    roots: tuple[str, ...] = ()
+    """The columns at the top level of the file that hold all of the above."""
 
     @property
     def main(self) -> list[str]:
+        if self.template:
+            return list(self.template.columns)
         return [self.token_ids] if self.token_ids else list(self.chat.values()) or [self.text or ""]
 
     @property
@@ -66,6 +78,7 @@ class Columns:
         names = (
             self.token_ids,
             self.text,
+            *(self.template.columns if self.template else ()),
             self.document_id,
             *self.others,
             *self.chat.values(),
@@ -77,12 +90,15 @@ class Columns:
 
     @property
     def all_names(self) -> list[str]:
-        return list(dict.fromkeys([*self.names, *self.metadata]))
+        """The columns that a reader of tables must read."""
+        return list(self.roots)
 
 
 def choose_columns(names: Collection[str], options: ReadOptions) -> Columns:
     ids = sorted((name for name in names if name.lower() == "id"), reverse=True)
-    id = ids[0] if ids else None
+    id = options.id_column or (ids[0] if ids else None)
+    if options.template:
+        return Columns(None, id, template=options.template)
     if options.tokens is None:
         if conversation := _conversation_columns(names, options):
             return _with_optional_parts(replace(conversation, document_id=id), names, options)
@@ -125,10 +141,7 @@ def _with_optional_parts(columns: Columns, names: Collection[str], options: Read
             chat[part] = found[0]
     if options.system_column:
         chat["system"] = _the_one(names, options.system_column, (), "system")
-    columns = replace(columns, chat=chat, media=tuple(name for name in MEDIA_NAMES if name in names))
-    return replace(
-        columns, unused=tuple(name for name in names if name not in (*columns.names, *options.metadata.names))
-    )
+    return replace(columns, chat=chat, media=tuple(name for name in MEDIA_NAMES if name in names))
 
 
 def _chat_columns(names: Collection[str], options: ReadOptions) -> dict[str, str]:
@@ -150,7 +163,7 @@ def _chat_columns(names: Collection[str], options: ReadOptions) -> dict[str, str
 def _the_one(names: Collection[str], given: str | None, usual: tuple[str, ...], what: str) -> str:
     found = some_of(map(repr, names), 20)
     if given is not None:
-        if given not in names:
+        if given not in names and not (what == "text" and root_of(given, names)):
             remedy = f"{did_you_mean(given, names)} Correct --{what}-column.".lstrip()
             raise ColumnError(f"it has no column {given!r}, only {found}", remedy)
         return given
@@ -171,14 +184,15 @@ def choose_in_schema(schema: pa.Schema, options: ReadOptions) -> Columns:
     columns = replace(columns, more_prompts=tuple(name for name in columns.more_prompts if name in schema.names))
     strings = [each.name for each in schema if each.type in TEXT_AS_BYTES and schema.names.count(each.name) == 1]
     columns = replace(columns, rivals=tuple(name for name in columns.rivals if name in strings))
-    columns = replace(columns, metadata=tuple(name for name in options.metadata.names if name in schema.names))
+    if columns.token_ids:
+        columns = _with_token_columns(columns, schema)
+    columns = with_named_columns(columns, schema, options)
     for name in columns.all_names:
         if schema.names.count(name) > 1:
             raise ColumnError(f"it has two columns named {name!r}", "Rename one of them.")
     if columns.text:
-        kind = schema.field(columns.text).type
-        values = kind.value_type if pa.types.is_dictionary(kind) else kind
-        if values not in (*TEXT_AS_BYTES, *TEXT_AS_BYTES.values(), pa.null()):
+        kind = type_at(schema, columns.text)
+        if not (holds_text(kind) or (holds_paragraphs(kind) and not columns.token_ids)):
             remedy = "Name another with --text-column" + (", or add --ignore-text." if columns.token_ids else ".")
             raise ColumnError(f"its column {columns.text!r} holds {kind}, not text", remedy)
     if columns.more_prompts:
@@ -187,31 +201,33 @@ def choose_in_schema(schema: pa.Schema, options: ReadOptions) -> Columns:
                 raise ColumnError(
                     f"its column {name!r} holds {kind}, and only text is joined", "Correct --prompt-column."
                 )
-    if not columns.token_ids:
-        return columns
+    return columns
+
+
+def with_named_columns(columns: Columns, schema: pa.Schema, options: ReadOptions) -> Columns:
+    """Complete the choice with the columns that options name, and with the list of those that are left out."""
+    named = find_named(schema, replace(columns, rivals=()).names, columns.rivals, options)
+    return replace(columns, **named._asdict())
+
+
+def _with_token_columns(columns: Columns, schema: pa.Schema) -> Columns:
+    kinds = dict(zip(schema.names, schema.types, strict=True))
     lists = [each.name for each in schema if is_list(each.type)]
     # A class label is one number for the row, and no loss mask.
     others = [
-        name
-        for name in columns.others
-        if (name in lists if name in PER_TOKEN else schema.field(name).type in _PER_ROW[name])
+        name for name in columns.others if (name in lists if name in PER_TOKEN else kinds[name] in _PER_ROW[name])
     ]
-    for name in columns.token_ids, *(name for name in others if name in PER_TOKEN):
-        if not _holds_integers(kind := schema.field(name).type, is_mask=name not in (columns.token_ids, "labels")):
+    for name in *columns.main, *(name for name in others if name in PER_TOKEN):
+        if not _holds_integers(kind := kinds[name], is_mask=name not in (columns.token_ids, "labels")):
             nested = is_list(kind) and is_list(kind.value_type)
             remedy = "Tokenize without return_tensors, or flatten it." if nested else "Cast it, or name another."
             raise ColumnError(f"its column {name!r} holds {kind}, not lists of integers", remedy)
-    unused = tuple(name for name in lists if name not in (columns.token_ids, *others, *columns.metadata))
-    return replace(columns, others=tuple(others), unused=unused)
+    return replace(columns, others=tuple(others))
 
 
 def no_columns(options: ReadOptions) -> Columns:
     """Make up the columns of a file without rows, which need not have any."""
     return Columns(None, None, "input_ids") if options.tokens else Columns(options.text_column or "text", None)
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _holds_integers(kind: pa.DataType, is_mask: bool) -> bool:

@@ -13,6 +13,7 @@ from shardsmith.sources.columns import ColumnError, Columns, choose_in_schema, n
 from shardsmith.sources.csv_rows import RowReader
 from shardsmith.sources.faults import with_faults
 from shardsmith.sources.layout import BATCH_BYTES, Part, ReadOptions, Rows
+from shardsmith.sources.named_columns import WhereError
 from shardsmith.sources.selecting import select
 
 _PROBE_STEP = 4 << 10
@@ -35,7 +36,6 @@ class Delimited:
     usual_delimiter: str
     MAGIC: tuple[bytes, ...] = ()
     BUFFER_BYTES: int = 8 << 20
-    IS_UNTYPED: bool = True
 
     def probe(self, file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[Part]]:
         whole = Part(file.seek(0, io.SEEK_END))
@@ -46,7 +46,10 @@ class Delimited:
         if options.tokens:
             raise ColumnError("it is CSV or TSV, which holds no lists of ids", "Save the ids as Parquet or JSON Lines.")
         try:
-            columns = choose_in_schema(pa.schema([(name, pa.large_string()) for name in reader.names]), options)
+            schema = pa.schema([(name, pa.large_string()) for name in reader.names])
+            columns = choose_in_schema(schema, replace(options, is_untyped=True))
+        except WhereError:
+            raise
         except ColumnError as error:
             raise ColumnError(f"{error} The first row of a CSV or TSV file must name its columns.") from None
         first: list[bytes | None] = []

@@ -5,24 +5,31 @@ import io
 import itertools
 import json
 import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardsmith.core.batch import offsets_of
+from shardsmith.core.column_paths import value_at
 from shardsmith.core.columns import ENDS, LINE_BYTES, LINE_ROWS, PER_TOKEN, STARTS
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError
+from shardsmith.core.inherited import READ_FROM
 from shardsmith.core.ledger import TYPICAL_ROW_BYTES
-from shardsmith.sources.columns import MEDIA_NAMES, TEXT_NAMES, Columns, choose_columns, no_columns
+from shardsmith.sources.columns import MEDIA_NAMES, TEXT_NAMES, Columns, choose_columns, no_columns, with_named_columns
 from shardsmith.sources.jsonl_columns import conversation_json, plain_conversations, plain_documents
 from shardsmith.sources.jsonl_lines import LONG_LINE_BYTES, Lines, as_str, as_text, batches, parse
-from shardsmith.sources.jsonl_metadata import infer_schema, with_metadata
+from shardsmith.sources.jsonl_metadata import infer_schema, outline_fields, with_named_fields
 from shardsmith.sources.layout import Part, ReadOptions, Rows
+from shardsmith.sources.named_columns import required_paths
+from shardsmith.sources.partitions import partition_column
 from shardsmith.sources.selecting import media_fault, rival_fault
+from shardsmith.sources.texts import joined_if_paragraphs, text_bytes
 
 SUFFIXES: tuple[str, ...] = (".jsonl", ".ndjson", ".json")
 MAGIC: tuple[bytes, ...] = ()
@@ -35,6 +42,8 @@ _SKETCH_ROWS = 2
 # The driver probes one file after another, and a hundred large documents may be a whole file.
 _PROBE_BYTES = 4 << 20
 _PROBE_STEP = 16 << 10
+# A field that an option names may be rare, and is sought this far.
+_SEARCH_BYTES = 16 << 20
 # One odd line sends this many down the slow route. With fewer, each call to Arrow would cost more than its lines.
 _PLAIN_LINES = 4096
 # Arrow's parser starts a thread, which costs more than parsing this much in Python.
@@ -76,10 +85,9 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
             fields = row if isinstance(row, dict) else {}
             names |= {name: names.get(name) or isinstance(value, list) for name, value in fields.items()}
             size += len(line) if fields else 0
-            if len(first_rows) < _SKETCH_ROWS:
-                first_rows.append(fields)
+            first_rows.append(fields)
         is_settled = options.text_column in names and "id" in names and not options.tokens
-        if len(first_rows) == _SKETCH_ROWS and (size >= _PROBE_BYTES or has_long_rows or is_settled):
+        if len(first_rows) >= _SKETCH_ROWS and (size >= _PROBE_BYTES or has_long_rows or is_settled):
             break
     if first and not names:
         raise DataError(*_not_json_lines(first, fault))
@@ -88,22 +96,38 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
     columns = choose_columns(names, options)
     if columns.token_ids:
         others = tuple(name for name in columns.others if names[name])
-        unused = tuple(
-            name
-            for name, is_list in names.items()
-            if is_list and name not in (columns.token_ids, *others, *options.metadata.names)
-        )
         may_gain_text = not (options.tokens and options.tokens.ignore_text)
-        columns = replace(columns, others=others, unused=unused, may_gain_text=may_gain_text)
+        columns = replace(columns, others=others, may_gain_text=may_gain_text)
+    columns = with_named_columns(columns, _first_schema(first_rows, lines, options), options)
     # An id or an image may first appear on any line.
     columns = replace(
         columns, document_id=columns.document_id or "id", media=MEDIA_NAMES if columns.needs_template else ()
     )
     if columns.text and not (columns.token_ids or options.text_column):
         columns = replace(columns, rivals=(*columns.rivals, *TEXT_NAMES))
-    documents = [repr(row.get(columns.main[0])) for row in first_rows]
+    documents = [repr(value_at(row, columns.main[0])) for row in first_rows[:_SKETCH_ROWS]]
     sketch = digest("".join(documents).encode())[:16] if len(documents) == _SKETCH_ROWS else ""
     return columns, [Part(file_bytes, sketch=sketch, has_long_rows=has_long_rows)]
+
+
+def _first_schema(rows: list[dict[str, Any]], later: Iterator[tuple[int, bytes]], options: ReadOptions) -> pa.Schema:
+    """Outline the first rows. If they lack a field that every file must have, add the first later row that has it."""
+
+    def lacking(paths: list[str]) -> list[str]:
+        return [path for path in paths if all(value_at(row, path, _MISSING) is _MISSING for row in rows)]
+
+    rows, size = list(rows), 0
+    sought = lacking([path for path in required_paths(options) if path not in options.partition])
+    while sought and size < _SEARCH_BYTES and (line := next(later, (0, b""))[1]):
+        size += len(line)
+        with suppress(ValueError, RecursionError):
+            row = parse(line)
+            if any(value_at(row, path, _MISSING) is not _MISSING for path in sought):
+                rows.append(row)
+                sought = lacking(sought)
+    paths = [*required_paths(options), *(options.where.columns if options.where else ())]
+    paths += [READ_FROM.get(name, name) for name in options.metadata.names]
+    return pa.schema(outline_fields(rows, paths))
 
 
 def _is_binary(first_line: str) -> bool:
@@ -132,7 +156,10 @@ def _not_json_lines(first: str, fault: str) -> tuple[str, str]:
 def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
     limit = _ESCAPED * options.max_bytes + _OTHER_FIELDS
     for lines in batches(file, limit):
-        yield with_metadata(_batch(lines, columns, limit), lines, options.metadata), file.tell() / part.size
+        yield (
+            with_named_fields(_batch(lines, columns, limit), lines, columns, options.metadata),
+            file.tell() / part.size,
+        )
 
 
 class _Row(NamedTuple):
@@ -146,6 +173,8 @@ class _Row(NamedTuple):
     line_rows: int | None = None
     tokens: dict[str, Any] | None = None
     chat: bytes | None = None
+    parts: list[bytes | None] | None = None
+    """The text of each column of the template."""
 
 
 def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
@@ -160,10 +189,12 @@ def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
     if columns.may_gain_text and ((not columns.text and "text" in row) or (not columns.chat and "messages" in row)):
         chat_columns = {"messages": "messages"} if "messages" in row else {}
         columns = replace(columns, text=columns.text or "text", chat=columns.chat or chat_columns)
-    text, id = (
-        row.get(columns.text, None if columns.token_ids or columns.chat else _MISSING),
-        as_text(row.get(columns.document_id)),
-    )
+    id = as_text(value_at(row, columns.document_id or "id"))
+    if columns.template:
+        return _template_row(number, line, row, id, columns)
+    text = value_at(row, columns.text, None if columns.token_ids else _MISSING) if columns.text else None
+    if not columns.token_ids:
+        text = joined_if_paragraphs(text)
     if text is not None and not isinstance(text, str):
         fault = _fault(number, line, id, "missing_text", f"no string in the field {columns.text!r}")
         return fault._replace(line_rows=max(_documents_in(line, columns), 1))
@@ -179,6 +210,37 @@ def _row(number: int, line: bytes, columns: Columns, limit: int) -> _Row:
         return _fault(number, line, id, "invalid_utf8", f"a stray byte or lone surrogate at character {error.start:,}")
     except _BadIds as error:
         return _fault(number, line, id, *error.args)
+
+
+def _template_row(number: int, line: bytes, row: dict[str, Any], id: str | None, columns: Columns) -> _Row:
+    values = [joined_if_paragraphs(value_at(row, name, _MISSING)) for name in columns.main]
+    if all(value is _MISSING for value in values):
+        return _fault(number, line, id, "missing_text", "none of the fields of --text-template")
+    parts: list[bytes | None] = []
+    for name, value in zip(columns.main, values, strict=True):
+        if isinstance(value, list | dict):
+            return _fault(number, line, id, "missing_text", f"no text in the field {name!r}")
+        if value is None or value is _MISSING:
+            parts.append(None)
+            continue
+        try:
+            parts.append((value if isinstance(value, str) else json.dumps(value)).encode())
+        except UnicodeEncodeError as error:
+            detail = f"a stray byte or lone surrogate at character {error.start:,} of {name!r}"
+            return _fault(number, line, id, "invalid_utf8", detail)
+    return _Row(None, id, parts=parts)
+
+
+def _with_built_text(batch: pa.RecordBatch, parts: Sequence[Any], columns: Columns) -> pa.RecordBatch:
+    """Fill the template for each row. A rejected row keeps the excerpt that it has for a text."""
+    assert columns.template
+    texts = [
+        text_bytes(partition_column(columns.partition[name], len(batch)))
+        if name in columns.partition
+        else pa.array([own and own[at] for own in parts], pa.large_binary())
+        for at, name in enumerate(columns.main)
+    ]
+    return batch.set_column(0, "text", pc.coalesce(batch["text"], columns.template.fill(texts)))
 
 
 class _BadIds(Exception):
@@ -225,7 +287,7 @@ def _unparsed(number: int, line: bytes, columns: Columns, reason: str, detail: s
 
 
 def _documents_in(line: bytes, columns: Columns) -> int:
-    key = re.escape(json.dumps(columns.main[0], ensure_ascii=False).encode(errors="replace"))
+    key = re.escape(json.dumps(columns.main[0].rpartition(".")[2], ensure_ascii=False).encode(errors="replace"))
     return sum(1 for _ in re.finditer(key + rb"\s*:", line))
 
 
@@ -239,6 +301,9 @@ def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
     if (
         len(lines.values[-1].as_buffer()) > limit
         or columns.token_ids
+        or columns.template
+        # The fast routes read only fields at the top level.
+        or "." in id + (columns.text or "")
         or (not columns.chat and len(lines) < _FEW_LINES and lines.values.nbytes < _FEW_BYTES)
     ):
         batch = _one_by_one(lines, columns, limit)
@@ -258,8 +323,10 @@ def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
 
 def _one_by_one(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
     """Parse lines by the slow route, which takes any line and says what is wrong with a bad one."""
-    *fields, tokens, chats = zip(*(_row(number, line, columns, limit) for number, line in lines), strict=True)
+    *fields, tokens, chats, parts = zip(*(_row(number, line, columns, limit) for number, line in lines), strict=True)
     batch = pa.record_batch(fields, schema=_SCHEMA)
+    if columns.template:
+        batch = _with_built_text(batch, parts, columns)
     if columns.chat or any(chats):
         batch = batch.append_column("chat", pa.array([chat or b"{}" for chat in chats], pa.large_binary()))
     if columns.token_ids:

@@ -2,21 +2,29 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.core.batch import Offsets
+from shardsmith.core.condition import Condition
+from shardsmith.core.errors import DataError
 from shardsmith.core.metadata import NO_METADATA
 from shardsmith.core.recipe import TokenRows
+from shardsmith.core.text_template import TextTemplate
+from shardsmith.sources.partitions import Partition
 
 BATCH_BYTES = 4 << 20
 """The text in a batch. Each stage pushes the tokenizer's tables out of the CPU cache, so less is slower."""
 
 Rows = Iterator[tuple[pa.RecordBatch, float]]
 """Batches of selected columns, each with the share of its part that is then read."""
+
+
+class ColumnError(DataError):
+    """A readable file lacks a column that is needed, or has no column that is clearly the text, or the ids."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,14 @@ class ReadOptions:
     system_column: str | None = None
     metadata: pa.Schema = NO_METADATA
     """The user's columns to keep, with the types that the output gives them."""
+    id_column: str | None = None
+    template: TextTemplate | None = None
+    """It builds the text. Its special tokens are spelled as the sentinels that the encoder matches."""
+    where: Condition | None = None
+    partition: Partition = field(default_factory=dict)
+    """The partition keys of the file that is being probed."""
+    is_untyped: bool = False
+    """Whether the file that is being probed holds numbers as text, as CSV does."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from shardsmith.sources import archives, compression, kinds
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import Part, ReadOptions
-from shardsmith.sources.shards import documents, probing
+from shardsmith.sources.partitions import Partition, partition_column, partition_in
+from shardsmith.sources.shards import documents, metadata, probing
 from shardsmith.sources.shards.grouping import is_token_file, token_file_of
 
 _TAIL_BYTES = 16 << 10
@@ -58,15 +59,22 @@ def tail_digest(file: InputFile) -> str:
     return digest(b"%d " % size + tail)[:16]
 
 
+def partition_of(file: InputFile) -> Partition:
+    return partition_in(file.location.path)
+
+
 def probe(file: InputFile, options: ReadOptions) -> tuple[Layout, list[Part]]:
     """Find how a file is laid out. A `DataError` gives the cause, and leaves naming the file to the caller."""
     file = file.held()
     if not file.stat.size:
         file.location.stat()  # A broken link also lists as empty.
+    if partition := partition_of(file):
+        options = replace(options, partition=partition)
     if options.tokens and is_token_file(file.location.path):
         with _bad_content():
             shard, parts = probing.probe(file.files, options)
-        return Layout(shard.format, Columns(None, None), tail_digest(file), shard, "mask" in file.sides), parts
+            columns = metadata.choose(file.files, options)
+        return Layout(shard.format, columns, tail_digest(file), shard, "mask" in file.sides), parts
     if options.tokens and (owner := token_file_of(file.source)):
         raise ShardFault("missing_shard", f"its token file {owner} is missing", "Restore that, or remove this one.")
     if not file.stat.size and not file.source.lower().endswith(kinds.TEXTUAL_SUFFIXES):
@@ -119,6 +127,11 @@ def read(
         else:
             batches = _table_rows(file, layout, part, options)
         for batch, share in batches:
+            if layout.binary:
+                batch = metadata.select(batch, layout.columns)
+            for field in (field for field in kept if field.name in layout.columns.partition):
+                value = layout.columns.partition[field.name]
+                batch = batch.with_column(field.name, partition_column(value, len(batch), field.type))
             place = {"source": pa.repeat(source, len(batch)), "row": pa.array(np.arange(row, row + len(batch)))}
             columns = dict(zip(batch.rows.schema.names, batch.rows.columns, strict=True)) | place
             if len(kept):

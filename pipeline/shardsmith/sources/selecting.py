@@ -1,16 +1,21 @@
 """Take the chosen columns of an Arrow batch, under the names and in the types that the steps know."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.core.batch import Offsets, offsets_of
+from shardsmith.core.column_paths import column_at, type_at
 from shardsmith.core.columns import PER_TOKEN
+from shardsmith.core.inherited import READ_FROM
 from shardsmith.formats.provenance import packed_edges
-from shardsmith.sources.columns import TEXT_AS_BYTES, Columns, is_list
+from shardsmith.sources.columns import TEXT_AS_BYTES, Columns
 from shardsmith.sources.layout import as_text, cut_by_size
+from shardsmith.sources.partitions import partition_column
+from shardsmith.sources.texts import is_list, text_bytes
+from shardsmith.sources.where import mark_rows
 
 PROMPT_SEPARATOR = "\n\n"
 _STRINGS = *TEXT_AS_BYTES, *TEXT_AS_BYTES.values()
@@ -62,14 +67,14 @@ def _decoded_type(kind: pa.DataType) -> pa.DataType:
 
 
 def _select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
-    selected = {name: _decoded_text(table[name]) for name in columns.metadata}
+    selected = {name: _decoded_text(column_at(table, READ_FROM.get(name, name))) for name in columns.metadata}
     if columns.text:
-        text = table[columns.text]
-        if pa.types.is_dictionary(text.type):
-            text = text.dictionary.cast(pa.large_binary()).take(text.indices)
-        selected["text"] = text.cast(pa.large_binary())
+        selected["text"] = text_bytes(column_at(table, columns.text))
+    if columns.template:
+        values = _values(table, columns, columns.template.columns)
+        selected["text"] = columns.template.fill([text_bytes(values[name]) for name in columns.template.columns])
     if columns.document_id:
-        selected["id"] = as_text(table[columns.document_id])
+        selected["id"] = as_text(column_at(table, columns.document_id))
     if columns.chat:
         selected["chat"] = _conversations(table, columns)
     if columns.media:
@@ -84,7 +89,25 @@ def _select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
             selected[name] = _as_lists(table[name])
         else:
             selected[name] = packed_edges(len(table)) if is_list(table[name].type) else table[name]
-    return pa.record_batch(selected)
+    return mark_where(pa.record_batch(selected), table, columns)
+
+
+def mark_where(rows: pa.RecordBatch, table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
+    """Mark which rows meet the condition, if there is one. The table has the same rows, with the input's columns."""
+    if not columns.where:
+        return rows
+    return mark_rows(rows, columns.where.evaluate(_values(table, columns, columns.where.types.names), len(table)))
+
+
+def _values(table: pa.RecordBatch, columns: Columns, paths: Sequence[str]) -> dict[str, pa.Array]:
+    """Take those of these columns, dotted paths and partition keys that the file has."""
+    values = {}
+    for path in paths:
+        if path in columns.partition:
+            values[path] = partition_column(columns.partition[path], len(table))
+        elif type_at(table.schema, path) is not None:
+            values[path] = column_at(table, path)
+    return values
 
 
 def _decoded_text(values: pa.Array) -> pa.Array:

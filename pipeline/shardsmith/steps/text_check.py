@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from shardsmith.core.batch import Offsets
 from shardsmith.core.errors import ConfigError
 from shardsmith.tokenizer.encoder import Encoder
 
@@ -34,11 +35,11 @@ _REFERENCE = re.compile(
 _LONGEST_REFERENCE = 4096
 
 
-def sample_texts(texts: pa.Array) -> list[bytes]:
-    """Take a few texts from all over a batch, leaving out the blank ones."""
-    if len(texts) > _SAMPLE_ROWS:
-        texts = texts.take(np.linspace(0, len(texts) - 1, _SAMPLE_ROWS, dtype=np.int64))
-    return [text for text in texts.to_pylist() if text and not text.isspace()]
+def sample_texts(texts: pa.Array, rows: Offsets) -> list[bytes]:
+    """Take a few texts from all over these rows of a batch, leaving out the blank ones."""
+    if len(rows) > _SAMPLE_ROWS:
+        rows = rows[np.linspace(0, len(rows) - 1, _SAMPLE_ROWS, dtype=np.int64)]
+    return [text for text in texts.take(rows).to_pylist() if text and not text.isspace()]
 
 
 @dataclass(frozen=True)

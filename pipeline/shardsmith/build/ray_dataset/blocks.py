@@ -23,13 +23,14 @@ from shardsmith.core.errors import ConfigError, DataError, InternalError, Shards
 from shardsmith.executors.ray.actor import WorkerState, serialize_task, store_task
 from shardsmith.executors.ray.actor_pool import explain_ray_errors, on_actors
 from shardsmith.executors.task import SERIAL
-from shardsmith.sources.columns import ColumnError, choose_columns, choose_in_schema
+from shardsmith.sources.columns import ColumnError, choose_columns, choose_in_schema, with_named_columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
 
 PREFIX = "block-"
 """A block's source is this and a digest of its content, as nothing else about it is the same in the next run."""
 _FEW_CORES = 2
+_SAMPLED_ROWS = 1000
 
 
 class _Held(AbstractFileSystem):  # type: ignore[misc]
@@ -78,9 +79,12 @@ class Pipelines:
         return self._of_conversations if unit.layout.columns.needs_template else self.text
 
     def unit(self, block: pa.Table) -> Unit:
+        options = self.text.source.options
         try:
-            _refuse_objects(block.schema, choose_columns(block.schema.names, self.text.source.options).text)
-            columns = replace(choose_in_schema(block.schema, self.text.source.options), rivals=())
+            if not (chosen := choose_columns(block.schema.names, options)).chat:
+                _refuse_objects(block.schema, chosen.main)
+            columns = replace(choose_in_schema(block.schema, options), rivals=())
+            columns = with_named_columns(columns, block.schema, options)
         except ColumnError as error:
             raise ConfigError(f"Cannot use the dataset: {error}") from None
         block = block.select(columns.all_names).replace_schema_metadata().combine_chunks()
@@ -90,11 +94,12 @@ class Pipelines:
         data = sink.getvalue()
         location = Location(_Held(data), PREFIX + digest(data)[:24])
         (unit,) = self.text.source.units(InputFile(location.path, location, location.stat(), root=None))
-        return replace(unit, layout=replace(unit.layout, tail=location.path))
+        columns = replace(unit.layout.columns, unused=columns.unused)
+        return replace(unit, layout=replace(unit.layout, tail=location.path, columns=columns))
 
 
-def _refuse_objects(schema: pa.Schema, text: str | None) -> None:
-    if any(field.name == text and isinstance(field.type, ArrowPythonObjectType) for field in schema):
+def _refuse_objects(schema: pa.Schema, texts: list[str]) -> None:
+    if any(field.name in texts and isinstance(field.type, ArrowPythonObjectType) for field in schema):
         raise DataError(
             "A block's text column holds Python objects that Ray could not store as text, such as a number or "
             "a lone surrogate among strings. In an earlier step, make each value bytes: "
@@ -125,6 +130,12 @@ class _Tokenize:
             # The driver can then tell a bug of ours from one in the caller's own steps.
             raise classify(error) from None
         yield done
+
+
+def first_schema(dataset: Any) -> pa.Schema:
+    """Find the types of a dataset's columns. This computes its first rows a second time."""
+    batches = dataset.limit(_SAMPLED_ROWS).iter_batches(batch_size=_SAMPLED_ROWS, batch_format="pyarrow")
+    return next(iter(batches), pa.table({})).schema
 
 
 def map_blocks(dataset: ray.data.Dataset, stage: Stage, workers: int | None) -> ray.data.Dataset:

@@ -6,6 +6,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardsmith.core.inherited import swap_places
 from shardsmith.core.ledger import Ledger
 from shardsmith.dataset.reader import as_input
 from shardsmith.dataset.schema import Record
@@ -26,7 +27,7 @@ def write_repeats(
         with UnitWriter(output, [source], ShardSpec(recipe, tokenizer, first.masked), ledger, stages) as writer:
             for file in first.rejects:
                 rejects = pq.read_table(pa.BufferReader((output / file.path).read_range(0, file.bytes)))
-                ledger.carry(rejects.set_column(0, "source", pa.repeat(source, len(rejects))))
+                ledger.carry(swap_places(rejects).set_column(0, "source", pa.repeat(source, len(rejects))))
             for shard in first.shards:
                 for documents in ShardReader(as_input(output, dataset.located(shard)), recipe).documents():
                     writer.write(documents.with_column("source", pa.repeat(source, len(documents))))

@@ -9,9 +9,10 @@ import msgspec
 import pyarrow as pa
 import ray.data
 
+from shardsmith.build.conditions import refuse_unknown_columns
 from shardsmith.build.manifest import refuse_nothing_kept
 from shardsmith.build.pipeline import PipelineTask
-from shardsmith.build.ray_dataset.blocks import Pipelines, map_blocks, own_errors
+from shardsmith.build.ray_dataset.blocks import Pipelines, first_schema, map_blocks, own_errors
 from shardsmith.build.sink import drain
 from shardsmith.build.text_pipeline import text_pipeline
 from shardsmith.build.units import Unit
@@ -77,7 +78,10 @@ class _Tokenizing(PipelineTask[_Outcome]):
     def on_block(self, block: pa.Table, process: Callable[[Unit], Any]) -> pa.Table:
         unit = self.pipelines.unit(block)
         tokens, rejects, counts, loss = process(unit)
-        others = block.drop_columns(unit.layout.columns.main).replace_schema_metadata()
+        columns = unit.layout.columns
+        # The columns of a template, and a struct around the text, hold more than the text.
+        texts = [name for name in columns.main if name in block.column_names and not columns.template]
+        others = block.drop_columns(texts).replace_schema_metadata()
         ours = {name: tokens[name] for name in tokens.column_names if name not in _NOT_GIVEN}
         if taken := sorted({*ours, _REASON, _DETAIL, _ABOUT}.intersection(block.column_names)):
             raise ConfigError(f"The dataset has columns that tokenize writes: {some_of(taken)}. Rename or drop them.")
@@ -85,6 +89,9 @@ class _Tokenizing(PipelineTask[_Outcome]):
         why = {_REASON: rejects["reason"], _DETAIL: rejects["detail"]}
         dropped = pa.table({name: _take(block[name], rejects["row"]) for name in block.column_names} | why)
         both = pa.concat_tables([kept, dropped], promote_options="default")
+        if not len(both):
+            # The filters have left no row to carry the summary.
+            both = pa.table({field.name: pa.nulls(1, field.type) for field in both.schema})
         about = msgspec.json.encode(_About(counts, loss, kept.column_names, dropped.column_names))
         return both.append_column(_ABOUT, pa.chunked_array([[about], pa.nulls(len(both) - 1, pa.binary())]))
 
@@ -107,11 +114,12 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
 
 def _side(block: pa.Table, rejected: bool, names: list[str]) -> pa.Table:
     side = block.select([name for name in names if name in block.column_names])
-    return side.filter(block[_REASON].is_valid() if rejected else block[_REASON].is_null())
+    return side.filter(block[_REASON if rejected else "input_ids"].is_valid())
 
 
 def tokenize(config: TokenizeConfig) -> Tokenized:
     pipeline = text_pipeline(config)
+    refuse_unknown_columns(config.where, lambda _: [first_schema(config.dataset)])
     with own_errors():
         # Two datasets that branch from a lazy one would each compute it.
         both = map_blocks(config.dataset, _Tokenizing(Pipelines.of(pipeline, config)), config.workers).materialize()

@@ -6,17 +6,19 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import attrs
 import pyarrow as pa
 
+from shardsmith.build.conditions import refuse_unknown_columns
 from shardsmith.build.conversations import refuse_another_template
 from shardsmith.build.file_job import FileJob
-from shardsmith.build.kept_columns import kept_columns
+from shardsmith.build.kept_columns import columns_note, kept_columns
 from shardsmith.build.pipeline import PipelineTask
 from shardsmith.build.plan import refuse_losses
-from shardsmith.build.ray_dataset.blocks import PREFIX, Pipelines, map_blocks, own_errors
+from shardsmith.build.ray_dataset.blocks import PREFIX, Pipelines, first_schema, map_blocks, own_errors
 from shardsmith.build.ray_dataset.repeats import write_repeats
 from shardsmith.build.sink import Unreadable, WriteTask
 from shardsmith.build.text_pipeline import text_pipeline
@@ -37,8 +39,6 @@ from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
 from shardsmith.sources.discovery import InputFile
 from shardsmith.storage import Location
-
-_SAMPLED_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,10 @@ class _Writing(PipelineTask[Record | Unreadable]):
         record = None if unit.file.source in self.finished else process(unit)
         if isinstance(record, Unreadable):
             raise DataError(f"A block of the dataset cannot be read: {record.cause}")
+        unused = unit.layout.columns.unused
         counts, stat = record.counts if record else Counts(), unit.file.stat
         metrics = Counter({UNITS: int(bool(record)), INPUT_BYTES: stat.size}) + metrics_of(counts)
-        done = Done(stat.size, counts.tokens, metrics, serialize((unit.file.source, stat, record)))
+        done = Done(stat.size, counts.tokens, metrics, serialize((unit.file.source, stat, record, unused)))
         return pa.table({"done": [pickle.dumps(done)]})
 
 
@@ -87,15 +88,14 @@ def write_dataset(config: RunConfig) -> Result:
     # A dataset may repeat a block on purpose, as a union with itself does.
     config = attrs.evolve(config, allow_duplicates=True)
     output = Location.of(config.output, config.output_storage_options)
-    metadata = kept_columns(config.keep_columns, lambda: [("the dataset", _first_schema(config.dataset))], output)
+    schema = cache(lambda: first_schema(config.dataset))
+    refuse_unknown_columns(config.where, lambda _: [schema()])
+    # Only computing a dataset shows whether its rows have a `source` and a `row`, so the output always has room.
+    metadata = kept_columns(
+        config.keep_columns, config.id_column, lambda _: [("the dataset", schema())], lambda: True, output
+    )
     executors = Executors(config, [], config.output)
     return _DatasetJob(config, text_pipeline(config, metadata), [], executors, started, "Tokenizing").run()
-
-
-def _first_schema(dataset: Any) -> pa.Schema:
-    """Find the types of a dataset's columns. This computes its first rows a second time."""
-    batches = dataset.limit(_SAMPLED_ROWS).iter_batches(batch_size=_SAMPLED_ROWS, batch_format="pyarrow")
-    return next(iter(batches), pa.table({})).schema
 
 
 class _DatasetJob(FileJob):
@@ -105,7 +105,7 @@ class _DatasetJob(FileJob):
 
     def plan(self) -> bool:
         config, writer = self.config, self.writer
-        self._pipelines = Pipelines.of(self.pipeline, config)
+        self._pipelines, self._unused = Pipelines.of(self.pipeline, config), set[str]()
         self._finished, self._with_shards, self._masked, chats = set[str](), set[str](), set[bool](), set()
         for record in writer.records():
             if writer.is_whole(record):
@@ -140,6 +140,7 @@ class _DatasetJob(FileJob):
             _refuse_lost_blocks(self.files, self._with_shards, self.writer.folder)
         self.writer.refresh()
         super().plan()
+        self.result.notes += columns_note(self._unused)
         self.result.shards_skipped -= sum(shards for shards, _ in written.values())
         self.result.tokens -= sum(tokens for _, tokens in written.values())
 
@@ -150,7 +151,8 @@ class _DatasetJob(FileJob):
         require_shared(shared_path_probes([], self.config.output))
         assert self.config.dataset is not None
         for done in drain(map_blocks(self.config.dataset, task, self.config.workers)):
-            source, stat, record = deserialize(done.outcomes)
+            source, stat, record, unused = deserialize(done.outcomes)
+            self._unused.update(unused)
             if record:
                 self._masked.add(record.masked)
             if len(self._masked) > 1:
