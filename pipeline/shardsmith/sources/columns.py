@@ -91,7 +91,7 @@ class Columns:
     @property
     def all_names(self) -> list[str]:
         """The columns that a reader of tables must read."""
-        return list(self.roots)
+        return list(self.roots or self.names)
 
 
 def choose_columns(names: Collection[str], options: ReadOptions) -> Columns:

@@ -56,6 +56,8 @@ def find_named(schema: pa.Schema, own: list[str], rivals: Collection[str], optio
         kind = type_at(schema, name)
         if kind is not None and pa.types.is_nested(kind) and not holds_paragraphs(kind):
             raise ColumnError(f"its column {name!r} holds {kind}, not text", "Correct --text-template.")
+    if options.template and partition.keys() >= set(options.template.columns):
+        raise ColumnError("the template names none of its columns, only keys of its path", "Correct --text-template.")
     kept = [name for name in options.metadata.names if name not in READ_FROM and type_at(schema, name) is not None]
     if has_place(schema):
         kept += [name for name in options.metadata.names if name in READ_FROM]
