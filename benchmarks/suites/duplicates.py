@@ -140,7 +140,7 @@ def accuracy(inputs: Inputs) -> None:
 
 
 def memory(inputs: Inputs) -> None:
-    """Ten times the corpus is ten hard-linked copies of its output, so nine documents in ten are compared and listed."""
+    """Ten times the corpus is ten hard-linked copies of its output, so nine documents in ten are listed."""
     links = [shutil.copytree(inputs.tokens, inputs.scratch / f"link-{n}", copy_function=os.link) for n in range(9)]
     table("peak MB", "a twelfth of the corpus", "the corpus", "twice the corpus", "ten times the corpus")
     sizes = [inputs.slice_tokens], [inputs.tokens], [inputs.tokens, links[0]], [inputs.tokens, *links]

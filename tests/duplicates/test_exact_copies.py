@@ -68,7 +68,8 @@ def first(tmp_path_factory):
 )
 def test_formats_framing_pieces_and_tokenizers_make_no_difference(tmp_path, first, options, monkeypatch):
     # Blocks are so small that a document's pieces lie in several.
-    monkeypatch.setattr(corpus, "_LOCAL_BLOCK_TOKENS", 40)
+    monkeypatch.setattr(corpus, "_SMALL_BLOCK_TOKENS", 40)
+    monkeypatch.setattr(corpus, "_LARGE_BLOCK_TOKENS", 40)
     second = tokenized(tmp_path / "second", [*TEXTS[20:], TEXTS[0] + " and more"], **options)
     shardsmith.dedup([first, second], tmp_path / "drops")
     assert places(tmp_path / "drops") == [(1, row, 0, 20 + row) for row in range(10)]
@@ -91,11 +92,13 @@ def test_a_hash_alone_removes_nothing(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("similarity", [None, 0.8])
-def test_conversations_must_train_on_the_same_tokens(tmp_path, similarity):
+@pytest.mark.parametrize("name", ["parquet", "olmo"])
+def test_conversations_must_train_on_the_same_tokens(tmp_path, name, similarity):
     long, short = talk(text(30, 0), text(30, 1), text(30, 2), text(30, 3)), talk("Why?", "Because.")
     source = write_chat(tmp_path / "chat.jsonl", [long, short])
+    options = {"format": name, "eos": "<|endoftext|>"}
     for train_on in "assistant", "last":
-        shardsmith.run(source, tmp_path / train_on, MATERIAL / "smollm-instruct", train_on=train_on)
+        shardsmith.run(source, tmp_path / train_on, MATERIAL / "smollm-instruct", train_on=train_on, **options)
     shardsmith.dedup([tmp_path / "assistant", tmp_path / "last"], tmp_path / "drops", similarity=similarity)
     assert places(tmp_path / "drops") == [(1, 1, 0, 1)]
 

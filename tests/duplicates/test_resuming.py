@@ -6,6 +6,7 @@ import random
 import pytest
 
 import shardsmith
+from shardsmith.dataset import shard_reader
 from shardsmith.duplicates import candidates, dedup, verification
 from shardsmith.scanning import corpus
 from shardsmith.shuffle import exchange, partitioning
@@ -48,7 +49,8 @@ def interrupt(inputs, path, monkeypatch, **options):
 
 def test_small_units_windows_and_spills_give_the_same_list(inputs, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "UNIT_TOKENS", 1)
-    monkeypatch.setattr(corpus, "_LOCAL_BLOCK_TOKENS", 5000)
+    monkeypatch.setattr(corpus, "_SMALL_BLOCK_TOKENS", 5000)
+    monkeypatch.setattr(shard_reader, "_LOCAL_GAP_BYTES", 0)
     monkeypatch.setattr(dedup, "_WINDOW_KEYS", 500)
     monkeypatch.setattr(dedup, "_WINDOW_ANCHORS", 4000)
     monkeypatch.setattr(verification, "_COMPARED_TOKENS", 2000)

@@ -1,15 +1,17 @@
 """Read one shard of an output, in any format: as stored rows, as pieces or as whole documents."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import Batch, Flags, Offsets, concatenate, offsets_of, portion_bounds
+from shardsmith.core.batch import Batch, Flags, Ids, Offsets, concatenate, offsets_of, portion_bounds
 from shardsmith.core.columns import ENDS, MIX_SOURCE, PER_TOKEN, REPEAT, SEQ_LENGTHS, STARTS
 from shardsmith.core.inherited import swap_places
 from shardsmith.core.lazy import lazy
@@ -17,7 +19,7 @@ from shardsmith.core.ledger import Ledger
 from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.damage import check_sums, damaged, open_parquet
 from shardsmith.formats import FORMATS
-from shardsmith.formats.base import ShardFault
+from shardsmith.formats.base import File, ShardFault
 from shardsmith.formats.provenance import padding_of
 from shardsmith.sources.discovery import InputFile
 from shardsmith.steps.token_columns import unpack
@@ -27,6 +29,8 @@ Query = Mapping[str, Sequence[str | int | None]]
 
 REPACK = "Remove the shard, then repeat the `shardsmith pack` that made this output."
 BLOCK_TOKENS = 1 << 20
+# Reading so many unwanted bytes costs about as much as another request.
+_LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 64 << 10, 4 << 20
 # The pieces of one document agree in those of these columns that the shard has.
 DOCUMENT_KEY = ("origin", "source", "row", MIX_SOURCE, REPEAT)
 _TOKEN_COLUMNS = ("input_ids", *PER_TOKEN)
@@ -83,6 +87,28 @@ class ShardReader:
         # A flat shard stores no attention mask.
         padding = padding_of(stored.rows)
         return replace(stored, attention=stored.between(np.zeros_like(padding), padding))
+
+    def read_rows(self, rows: Offsets) -> Iterator[Batch]:
+        """Yield these ascending rows of a shard that is not packed, without padding, a block's worth at a time.
+
+        Of a flat shard, only the ranges that hold the rows are read.
+        """
+        first_rows, files = self._block_starts[0], self.file.files
+        blocks = first_rows.searchsorted(rows, "right") - 1
+        for block in np.unique(blocks).tolist():
+            own = rows[slice(*blocks.searchsorted([block, block + 1]))]
+            if not self._is_flat:
+                yield self._read_pieces(block).take(own - first_rows[block])
+                continue
+            starts, ends = self._row_offsets[own], self._row_offsets[own + 1]
+            ids = _read_runs(files["data"], np.dtype(self._recipe.dtype), self._header_bytes, starts, ends)
+            mask = _read_runs(files["mask"], np.dtype(np.uint8), 0, starts, ends) != 0 if "mask" in files else None
+            yield Batch(
+                self.provenance.take(own).append_column("offset", pa.array(starts)),
+                ids,
+                offsets_of(ends - starts),
+                mask,
+            )
 
     @lazy
     def provenance(self) -> pa.RecordBatch:
@@ -185,12 +211,16 @@ class ShardReader:
         return np.asarray(self.provenance["sequence"], np.int64)
 
     @lazy
+    def _row_offsets(self) -> Offsets:
+        """The token at which each row of a flat shard starts, followed by the number of tokens."""
+        return offsets_of(self._stored_columns["tokens"].to_numpy())
+
+    @lazy
     def _block_starts(self) -> tuple[Offsets, Offsets]:
         """The row and the token at which each block starts, followed by the shard's totals."""
         if self._is_flat:
-            offsets = offsets_of(self._stored_columns["tokens"].to_numpy())
-            rows = portion_bounds(offsets, self._block_tokens)
-            return rows, offsets[rows]
+            rows = portion_bounds(self._row_offsets, self._block_tokens)
+            return rows, self._row_offsets[rows]
         groups = list(map(self._footer.row_group, range(self._footer.num_row_groups)))
         return offsets_of([each.num_rows for each in groups]), offsets_of([g.column(0).num_values for g in groups])
 
@@ -249,6 +279,18 @@ def matching_rows(rows: pa.Table | pa.RecordBatch, query: Query) -> Offsets:
     for name, values in query.items():
         matches &= np.asarray(pc.is_in(rows[name], pa.array(values)))
     return np.flatnonzero(matches)
+
+
+def _read_runs(file: File, dtype: np.dtype[Any], header_bytes: int, starts: Offsets, ends: Offsets) -> Ids:
+    """Read and join these ascending runs of an array. Runs that lie close together share a request."""
+    gap = _LOCAL_GAP_BYTES if file.location.is_local else _REMOTE_GAP_BYTES
+    cuts = np.flatnonzero((starts[1:] - ends[:-1]) * dtype.itemsize > gap) + 1
+    spans, runs = list(zip(starts.tolist(), ends.tolist(), strict=True)), []
+    for first, stop in itertools.pairwise([0, *cuts.tolist(), len(spans)]):
+        at = spans[first][0]
+        values = file.array(dtype, header_bytes + at * dtype.itemsize, spans[stop - 1][1] - at)
+        runs += [values[start - at : end - at] for start, end in spans[first:stop]]
+    return np.concatenate(runs)
 
 
 def _unpack_tokens(rows: pa.RecordBatch, first_row: int) -> Batch:

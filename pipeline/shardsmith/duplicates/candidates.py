@@ -98,14 +98,14 @@ class PairTask(Task[Share, pa.RecordBatch]):
 def distinct_pairs(pairs: Offsets) -> Offsets:
     """Sort pairs by their match and then by their later document, and leave out the repeats."""
     pairs = pairs[np.lexsort(pairs.T[::-1])]
-    return pairs[_starts_run(pairs[:, 0]) | _starts_run(pairs[:, 1])]
+    return pairs.compress(_starts_run(pairs[:, 0]) | _starts_run(pairs[:, 1]), axis=0)
 
 
 def _sort_shared(records: Offsets) -> Offsets:
     """Return the records whose key another one has too, sorted by key and then by number."""
     order = records[:, 0].argsort()
     is_first = _starts_run(records[order, 0])
-    shared = records[order[~(is_first & np.append(is_first[1:], True))]]
+    shared: Offsets = records[order[~(is_first & np.append(is_first[1:], True))]]
     return shared.take(np.lexsort([shared[:, 1], shared[:, 0]]), axis=0)
 
 

@@ -18,6 +18,7 @@ from shardsmith.storage import Location
 from shardsmith.tokenizer.backend import Backend
 from shardsmith.tokenizer.decoding import decode_to_bytes
 from shardsmith.tokenizer.kernels.native import Loops
+from shardsmith.tokenizer.vocabulary import Vocabulary
 from shardsmith.words.folding import Folder, Style
 from shardsmith.words.machine_code import load_loops
 
@@ -63,13 +64,14 @@ class Decoder:
 
         return self._load_once("backend", lambda: load_decoder(DatasetReader(self._folder)))
 
+    def _vocabulary(self) -> Vocabulary:
+        return self._load_once("vocabulary", self._backend().build_vocabulary)
+
     def decode(self, documents: Batch) -> pa.Array:
-        backend = self._backend()
-        vocabulary = self._load_once("vocabulary", backend.build_vocabulary)
-        return decode_to_bytes(backend, vocabulary, documents)
+        return decode_to_bytes(self._backend(), self._vocabulary(), documents)
 
     def hash_ngrams(self, documents: Batch, style: Style, n: int = NGRAM_WORDS) -> Ngrams:
-        folder = self._load_once(style, lambda: Folder(self._backend(), style))
+        folder = self._load_once(style, lambda: Folder(self._backend(), style, self._vocabulary()))
         words, offsets = folder.hash_words(documents.ids, documents.offsets)
         hashes, bounds = np.empty(len(words), np.int64), np.zeros(len(offsets), np.int64)
         count = compiled_loops()["hash_ngrams"](words, offsets, len(documents), n, hashes, bounds)

@@ -27,8 +27,8 @@ UNIT_TOKENS = 1 << 23
 DOCUMENT = pa.schema({"sequence": pa.int64(), "source": pa.string(), "row": pa.int64(), "id": pa.string()})
 """The columns of the documents that are read. `sequence` counts stored rows from the start of their output."""
 
-# A local block of a binary shard fits the CPU's cache, and a remote one is worth a request.
-_LOCAL_BLOCK_TOKENS, _REMOTE_BLOCK_TOKENS = 1 << 18, 1 << 21
+# A small block of a binary shard fits the CPU's cache. A large one suits remote storage, or reading only some rows.
+_SMALL_BLOCK_TOKENS, _LARGE_BLOCK_TOKENS = 1 << 18, 1 << 21
 
 
 class ScanShard(NamedTuple):
@@ -104,7 +104,8 @@ def read_documents(unit: ScanUnit, worker: Worker) -> Iterator[Batch]:
     """Yield the unit's whole documents in order, without padding and with the columns of `DOCUMENT`."""
     for shard in unit.shards:
         documents = tokens = 0
-        with _open_shard(shard, unit.recipe) as reader:
+        block_tokens = _SMALL_BLOCK_TOKENS if shard.file.location.is_local else _LARGE_BLOCK_TOKENS
+        with _open_shard(shard, unit.recipe, block_tokens) as reader:
             for batch in reader.documents():
                 documents, tokens = documents + len(batch), tokens + len(batch.ids)
                 worker.advance(shard.file.stat.size * len(batch.ids) // shard.tokens, len(batch.ids))
@@ -119,7 +120,7 @@ def read_chosen(unit: ScanUnit, sequences: Offsets) -> Iterator[Batch]:
     cuts = sequences.searchsorted([shard.first_sequence for shard in unit.shards[1:]])
     for shard, chosen in zip(unit.shards, np.split(sequences, cuts), strict=True):
         if len(chosen):
-            with _open_shard(shard, unit.recipe) as reader:
+            with _open_shard(shard, unit.recipe, _LARGE_BLOCK_TOKENS) as reader:
                 for batch in _take_documents(reader, chosen - shard.first_sequence):
                     yield _as_documents(batch, shard)
 
@@ -135,20 +136,18 @@ def _take_documents(reader: ShardReader, firsts: Offsets) -> Iterator[Batch]:
     rows = np.repeat(firsts - bounds[:-1], counts) + np.arange(bounds[-1])
     held: list[Batch] = []
     rows_read = documents_done = 0
-    while rows_read < len(rows):
-        number, at = reader.find_row(int(rows[rows_read]))
-        block, first_row = reader.read_block(number), rows[rows_read] - at
-        stop = int(rows.searchsorted(first_row + len(block)))
-        taken = block.take(rows[rows_read:stop] - first_row)
-        held.append(taken if taken.attention is None else replace(taken, attention=None).keep_tokens(taken.attention))
-        rows_read = stop
+    for batch in reader.read_rows(rows):
+        held.append(batch)
+        rows_read += len(batch)
         # The last document may go on in the next block.
         whole = int(bounds.searchsorted(rows_read, "right")) - 1
         if whole > documents_done:
-            pieces, own = concatenate(held), bounds[documents_done : whole + 1] - bounds[documents_done]
+            pieces = concatenate(held) if len(held) > 1 else batch
+            own = bounds[documents_done : whole + 1] - bounds[documents_done]
             done = pieces.slice(0, int(own[-1]))
-            yield Batch(provenance.take(firsts[documents_done:whole]), done.ids, done.offsets[own], done.mask)
-            held, documents_done = [pieces.slice(len(done), len(pieces) - len(done))], whole
+            yield Batch(done.rows.take(own[:-1]), done.ids, done.offsets[own], done.mask)
+            held = [pieces.slice(len(done), len(pieces) - len(done))] if len(done) < len(pieces) else []
+            documents_done = whole
 
 
 def _as_documents(batch: Batch, shard: ScanShard) -> Batch:
@@ -157,7 +156,7 @@ def _as_documents(batch: Batch, shard: ScanShard) -> Batch:
 
 
 @contextmanager
-def _open_shard(shard: ScanShard, recipe: Recipe) -> Iterator[ShardReader]:
+def _open_shard(shard: ScanShard, recipe: Recipe, block_tokens: int) -> Iterator[ShardReader]:
     """Open a shard so that every byte that is read has been compared with a checksum."""
     file = shard.file.held()
     try:
@@ -165,7 +164,6 @@ def _open_shard(shard: ScanShard, recipe: Recipe) -> Iterator[ShardReader]:
             for each in file.files.values():
                 if each.name not in file.block_lists:
                     check_sum(each, file.checksums.get(each.name))
-            block_tokens = _LOCAL_BLOCK_TOKENS if file.location.is_local else _REMOTE_BLOCK_TOKENS
             yield ShardReader(check_reads(file), recipe, block_tokens)
         check_unchanged(shard.file)
     except DataError as error:

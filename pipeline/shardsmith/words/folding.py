@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 from shardsmith.core.batch import Flags, Ids, Offsets, as_binary, offsets_of, raw_bytes
 from shardsmith.tokenizer.backend import Backend
 from shardsmith.tokenizer.kernels.compiled.layout import Bytes, Longs
+from shardsmith.tokenizer.vocabulary import Vocabulary
 from shardsmith.words.characters import Style as Style
 from shardsmith.words.characters import fold_characters
 from shardsmith.words.layout import LONGEST_CHARACTER, ROW, UNLISTED
@@ -24,10 +25,14 @@ class Folder:
     tokens count as spaces. Without a tokenizer, the ids are the bytes of UTF-8 text.
     """
 
-    def __init__(self, backend: Backend | None, style: Style) -> None:
+    def __init__(self, backend: Backend | None, style: Style, vocabulary: Vocabulary | None = None) -> None:
+        """A caller that has built the tokenizer's `vocabulary` already can save that time."""
         self._style = style
         self._characters = fold_characters(style)
-        pieces = _spell_pieces(backend) if backend else as_binary(np.arange(256, dtype=np.uint8), np.arange(257))
+        if backend:
+            pieces = _spell_pieces(backend, vocabulary or backend.build_vocabulary())
+        else:
+            pieces = as_binary(np.arange(256, dtype=np.uint8), np.arange(257))
         data, starts = raw_bytes(pieces)
         self._pieces = data.copy(), starts
         self._size = len(pieces)
@@ -71,9 +76,8 @@ class Folder:
             room *= 2
 
 
-def _spell_pieces(backend: Backend) -> pa.Array:
+def _spell_pieces(backend: Backend, vocabulary: Vocabulary) -> pa.Array:
     """Return the bytes of each id, with a space wherever the tokenizer's decoder would part two words."""
-    vocabulary = backend.build_vocabulary()
     pieces = as_binary(vocabulary.pieces, vocabulary.starts)
     if not backend.joins_pieces:
         pieces = pa.array(_add_spaces(backend, pieces.to_pylist()), pa.large_binary())
