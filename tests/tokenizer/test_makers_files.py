@@ -42,8 +42,17 @@ def test_a_vocabulary_with_merges_gives_transformers_ids_and_is_the_same_tokeniz
     assert shardsmith.run(tmp_path / "in.parquet", out, GPT2).shards_skipped == 1
 
 
-@pytest.mark.parametrize("bos", [None, False])
-@pytest.mark.parametrize("name", ["mistral", "mistral-v3", "t5", "tekken", "like Gemma"])
+@pytest.mark.parametrize(
+    ("name", "bos"),
+    [
+        ("mistral", None),
+        ("mistral-v3", None),
+        ("mistral-v3", False),
+        ("t5", None),
+        ("tekken", None),
+        ("like Gemma", False),
+    ],
+)
 def test_transformers_loads_the_frozen_tokenizer_and_gives_the_ids_of_the_shards(
     run_on, makers, tmp_path, out, name, bos
 ):

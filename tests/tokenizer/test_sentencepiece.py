@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import shardsmith
+from shardsmith.tokenizer import sentencepiece_backend
 from shardsmith.tokenizer.kernels.word_cache import WordCache
 from tests.support import (
     FOREIGN,
@@ -84,6 +85,15 @@ def test_the_word_cache_serves_a_bpe_model(run_on, tmp_path, monkeypatch, settin
     assert 0 < sum(sent) < len("".join(texts)) / 4
 
 
+@pytest.mark.parametrize("name", ["like Llama", "no byte fallback", "like Gemma", "pieces across spaces"])
+def test_a_long_document_that_is_encoded_in_parts_gets_the_ids_of_the_whole(run_on, tmp_path, out, monkeypatch, name):
+    monkeypatch.setenv("SHARDSMITH_WORD_CACHE", "off")
+    monkeypatch.setattr(sentencepiece_backend, "_LONGEST_ROW", 16)
+    model, texts = trained(tmp_path / "model", **SETTINGS[name]), [*HARD_TEXTS, *random_texts(50)]
+    run_on(texts, model, max_unknown_share=1)
+    assert ids(out) == sentencepiece_ids(model, texts)
+
+
 def test_a_leading_space_is_kept_and_a_literal_space_mark_is_not_exact(run_on, out):
     run_on(["Hello", " Hello", "a▁b"], MISTRAL)
     assert ids(out) == [[1, 22557, 2], [1, 28705, 22557, 2], [1, 264, 287, 2]]
@@ -155,6 +165,18 @@ def test_conversations_are_encoded_and_masked(tmp_path, out):
     assert shardsmith.verify(out, deep=True).ok
 
 
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_template_gives_one_space_after_a_control_token_whether_it_writes_that_or_not(tmp_path, out, space):
+    turns = "{% if m.role == 'user' %}[INST]_{{ m.content }}[/INST]{% else %}_{{ m.content }}</s>{% endif %}"
+    (tmp_path / "chat.jinja").write_text("<s>{% for m in messages %}" + turns.replace("_", space) + "{% endfor %}")
+    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
+    (tmp_path / "in.jsonl").write_text(json.dumps({"messages": messages}))
+    shardsmith.run(tmp_path / "in.jsonl", out, RAW / "mistral-v3", chat_template=str(tmp_path / "chat.jinja"))
+    (row,) = rows(out)
+    assert (row["input_ids"], row["labels"]) == ([1, 3, 23325, 4, 23325, 2], [-100] * 4 + [23325, 2])
+    assert shardsmith.verify(out, deep=True).ok
+
+
 @pytest.mark.parametrize(
     ("configs", "message"),
     [
@@ -222,6 +244,12 @@ def test_repair_pack_and_show_work_with_a_model(tmp_path, out):
     shardsmith.pack(out, tmp_path / "packed", seq_len=64)
     assert shardsmith.verify(tmp_path / "packed", deep=True).ok
     assert (tmp_path / "packed/tokenizer/tokenizer.model").read_bytes() == MISTRAL.read_bytes()
+
+
+def test_ids_of_a_model_that_changes_no_text_are_converted_to_another_tokenizer(tmp_path, out):
+    source = write_rows(tmp_path / "ids.parquet", [[1, 22557, 2], [1, 28705, 22557, 2]])
+    shardsmith.repair(source, out, GPT2, from_tokenizer=MISTRAL)
+    assert ids(out) == [[15496, 50256], [18435, 50256]]
 
 
 def test_doctor_describes_a_model():

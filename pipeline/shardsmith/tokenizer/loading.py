@@ -186,7 +186,7 @@ def _sentencepiece(
     except LibraryError as error:
         raise ConfigError(
             f"Cannot load the tokenizer {name}: it is neither a whole SentencePiece model nor a tiktoken ranks file "
-            f"({error}). Download it again, in binary mode."
+            f"({error}). Download it again, or give the model's tokenizer.json."
         ) from None
     _declare(claims, MODEL_FILE, backend.roles)
     _declare_bos(claims, backend.roles, backend.token_to_id)

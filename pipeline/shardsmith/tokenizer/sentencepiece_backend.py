@@ -39,6 +39,8 @@ from shardsmith.tokenizer.vocabulary import UNKNOWN, Vocabulary
 
 _Processor = sentencepiece.SentencePieceProcessor
 _SPACE = SPACE.encode()
+# To BPE a text is one word, which takes 100 bytes of memory for each character. So a longer text is encoded in parts.
+_LONGEST_ROW = 1 << 18
 _NEVER_IN_TEXT = (PieceType.CONTROL, PieceType.UNKNOWN)
 
 
@@ -117,18 +119,24 @@ class SentencePieceBackend:
         return roles_of(self._model)
 
     @cached_property
-    def cut_rule(self) -> CutRule | None:
+    def _neighbours(self) -> list[tuple[str, str]] | None:
+        """The pairs of characters that the model can join. It is None if a text cannot be cut between any others."""
         # In a Unigram model, the rounding of a long text's score can decide between two splits of a word.
         if self._model.trainer.model_type != BPE or changes_text(self._model):
             return None
         # BPE can join two characters only if they are neighbours in some piece. That holds in any order of merging.
         apart = (*_NEVER_IN_TEXT, PieceType.BYTE)
         pieces = (text for text, kind in zip(self._texts, self._types, strict=True) if kind not in apart)
-        neighbours = sorted(set(itertools.chain.from_iterable(map(itertools.pairwise, pieces))))
+        return sorted(set(itertools.chain.from_iterable(map(itertools.pairwise, pieces))))
+
+    @cached_property
+    def cut_rule(self) -> CutRule | None:
+        if self._neighbours is None:
+            return None
         spec = {
             "normalizer": conversion.space_normalizer(self.strips_space),
             "added_tokens": [msgspec.structs.asdict(token) | {"special": False} for token in self._cutting.values()],
-            "model": msgspec.json.encode({"merges": neighbours}),
+            "model": msgspec.json.encode({"merges": self._neighbours}),
         }
         return derive_cut_rule(spec, ModelSettings("BPE"))
 
@@ -153,14 +161,15 @@ class SentencePieceBackend:
             "library": f"sentencepiece {sentencepiece.__version__.split('.')[0]}",
             "vocabulary": digest(self._data),
             "list of added tokens": digest(msgspec.json.encode(self._settings.added)),
-            "handling of spaces": str(self._settings.space_after_tokens),
+            "handling of spaces": self._settings.prefix_after_tokens,
         }
 
     def canonical_spec(self) -> CanonicalSpec:
-        spaces = {"space after a control token": self._settings.space_after_tokens}
+        spaces = {"handling of spaces": (self.strips_space, self._settings.prefix_after_tokens)}
         if self.converted:
             spec = TokenizersBackend(self.converted, sorted(self._allowed)).canonical_spec()
-            return spec if self._settings.space_after_tokens else replace(spec, pipeline=spec.pipeline | spaces)
+            # The conversion's normalizer only respells spaces, so the text can be recovered from the ids.
+            return replace(spec, pipeline=spec.pipeline | spaces | {"normalizer": None})
         # With no proven conversion, a model can only be told to be the same as another, or not.
         pipeline = {"SentencePiece model": digest(self._data), "normalizer": changes_text(self._model), **spaces}
         added = {
@@ -191,14 +200,38 @@ class SentencePieceBackend:
     def encode(self, texts: list[str]) -> list[NDArray[np.integer]]:
         if self._cutting:
             return [self._encode_parts(text, self._hidden, self._cutting) for text in texts]
-        return _encode_all(self._processor(self._hidden), texts)
+        return self._encode_rows([text.encode() for text in texts])
+
+    def _encode_rows(self, rows: list[bytes]) -> list[NDArray[np.integer]]:
+        processor = self._processor(self._hidden)
+        if max(map(len, rows), default=0) <= _LONGEST_ROW or self._safe_cut is None:
+            return _encode_all(processor, rows)
+        encoded = []
+        for row in rows:
+            first, *rest = _split(row.decode(), self._safe_cut)
+            later = _encode_all(self._processor(self._hidden, has_prefix=False), rest)
+            encoded.append(flatten([*_encode_all(processor, [first]), *later])[0])
+        return encoded
+
+    @cached_property
+    def _safe_cut(self) -> re.Pattern[str] | None:
+        """A pattern that matches a space or a line break which the model never joins to the character before it."""
+        # Unknown characters on both sides of a cut would become one unknown token.
+        ends = [end for end in (SPACE, "\n") if end in self._ids or self._model.trainer.byte_fallback]
+        if self._neighbours is None or not ends:
+            return None
+        alternatives = []
+        for end in ends:
+            joined = "".join(left for left, right in self._neighbours if right == end)
+            alternatives.append(f"(?<![ {SPACE}{re.escape(joined)}]){end.replace(SPACE, ' ')}")
+        return re.compile("|".join(alternatives))
 
     def encode_column(self, texts: pa.Array) -> tuple[Ids, Offsets]:
         if self._cutting:
             return flatten(self.encode(texts.to_pylist()))
         processor, rows = self._processor(self._hidden), texts.view(pa.large_binary()).to_pylist()
         if self._after_normalizer is None:
-            return flatten(_encode_all(processor, rows))
+            return flatten(self._encode_rows(rows))
         normalized = pa.array(_normalize_all(processor, rows), pa.large_binary()).view(pa.large_string())
         ids, offsets, _ = self._after_normalizer.encode(normalized, lambda: self._vocabulary)
         return ids, offsets
@@ -239,10 +272,15 @@ class SentencePieceBackend:
         for part, (before, after) in zip(parts[::2], itertools.pairwise(found), strict=True):
             part = part.lstrip() if before and before.rstrip else part
             part = part.rstrip() if after and after.lstrip else part
-            # A model that removes extra whitespace drops the space that a part starts with. Its prefix restores that.
-            loses_space = self._model.normalizer.remove_extra_whitespaces and part[:1].isspace()
-            has_prefix = before is None or self._settings.space_after_tokens or loses_space
-            yield self._processor(hidden, has_prefix=has_prefix), part, after
+            yield self._processor(hidden, has_prefix=before is None or self._gets_prefix(part)), part, after
+
+    def _gets_prefix(self, part: str) -> bool:
+        """Return whether the dummy prefix is put before a part of a text that follows a token."""
+        # A model that removes extra whitespace drops the space that a part starts with. Its prefix restores that.
+        if self._model.normalizer.remove_extra_whitespaces and part[:1].isspace():
+            return True
+        rule = self._settings.prefix_after_tokens
+        return rule == "always" or (rule == "unless spaced" and not part.startswith(" "))
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
@@ -255,7 +293,9 @@ class SentencePieceBackend:
             tokens[id] = msgspec.structs.replace(tokens.get(id, AddedToken(id, old)), content=new, special=True)
             if id < len(self._texts):
                 model.pieces[id].piece = new
-        settings = Settings(list(tokens.values()), self._settings.space_after_tokens)
+        # Templates write the space after a token themselves, as in `[INST] Hi`. The makers' ids have only one there.
+        rule = self._settings.prefix_after_tokens
+        settings = Settings(list(tokens.values()), "never" if rule == "never" else "unless spaced")
         return {MODEL_FILE: model.SerializeToString(), SENTENCEPIECE_FILE: msgspec.json.encode(settings)}
 
     def decode(self, ids: Ids) -> str:
@@ -279,6 +319,13 @@ class SentencePieceBackend:
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Return a pattern whose one group matches the longest of these tokens."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True)))})")
+
+
+def _split(text: str, safe_cut: re.Pattern[str]) -> list[str]:
+    bounds = [0]
+    while found := safe_cut.search(text, bounds[-1] + _LONGEST_ROW // 16):
+        bounds.append(found.start())
+    return [text[start:stop] for start, stop in itertools.pairwise([*bounds, len(text)])]
 
 
 def _encode_all(processor: _Processor, texts: list[str] | list[bytes]) -> list[NDArray[np.integer]]:

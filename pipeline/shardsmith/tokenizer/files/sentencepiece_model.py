@@ -2,7 +2,7 @@
 
 import functools
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
@@ -29,8 +29,8 @@ class Settings(msgspec.Struct, frozen=True):
 
     added: list[AddedToken]
     """The tokens that the model does not have, and its user-defined symbols that are special."""
-    space_after_tokens: bool
-    """Whether the text after a control token gets a dummy prefix, as a whole text does."""
+    prefix_after_tokens: Literal["always", "unless spaced", "never"]
+    """When the text after a control token gets a dummy prefix, as a whole text does."""
 
 
 # The classes that come with sentencepiece refuse any protobuf older than the one that generated them. These are
@@ -131,8 +131,8 @@ def settle(data: bytes, config: dict[str, Any], added: list[AddedToken]) -> byte
     # Of the model's own tokens, only those that remove the whitespace beside them need their entry.
     others = [token for token in added if token.content not in ids or token.lstrip or token.rstrip]
     tokens = {token.id: token for token in [*inside, *others]}
-    space_after_tokens = config.get("legacy") is not False or not model.normalizer.add_dummy_prefix
-    return msgspec.json.encode(Settings([tokens[id] for id in sorted(tokens)], space_after_tokens))
+    is_legacy = config.get("legacy") is not False or not model.normalizer.add_dummy_prefix
+    return msgspec.json.encode(Settings([tokens[id] for id in sorted(tokens)], "always" if is_legacy else "never"))
 
 
 def roles_of(model: Model) -> dict[str, str]:
