@@ -36,7 +36,7 @@ def packed(inputs, out, *exclude, **options):
     result = shardsmith.pack(inputs, out, exclude=exclude, **options)
     assert shardsmith.verify(out).ok
     counts = manifest(out)["counts"]
-    assert (counts["rows"], counts["kept"], counts["filtered"]) == (result.rows, result.kept, result.filtered)
+    assert (counts["rows"], counts["kept"], counts.get("filtered", 0)) == (result.rows, result.kept, result.filtered)
     assert result.rows == result.kept + result.filtered
     data = shardsmith.open_dataset(out)
     return result, sorted((data[at]["origin"], data[at]["row"]) for at in range(len(data)))
@@ -174,14 +174,21 @@ def test_a_takedown_needs_ids_and_a_drop_list_its_columns(made, tmp_path, out):
 
 def test_nothing_is_written_if_no_document_is_left(made, tmp_path, out):
     (tmp_path / "ids.txt").write_text("\n".join(IDS))
-    with pytest.raises((shardsmith.ConfigError, shardsmith.DataError)):
-        shardsmith.pack(made[0], out, exclude=tmp_path / "ids.txt")
-    assert not out.exists()
+    assert "No document is left" in refusal(made[0], out, tmp_path / "ids.txt")
+
+
+def test_the_list_of_dedup_leaves_one_copy_of_each_document(tmp_path, out):
+    texts = [f"Text number {number % 7}. " * 5 for number in range(12)]
+    first = tokenize(tmp_path / "first", texts[:5], max_length=8, shard_bytes=100)
+    second = tokenize(tmp_path / "second", texts, ids=["same"] * 12, max_length=8, shard_bytes=100)
+    shardsmith.dedup([first, second], tmp_path / "drops")
+    assert packed([first, second], out, tmp_path / "drops")[1] == [*((0, row) for row in range(5)), (1, 5), (1, 6)]
 
 
 def test_a_list_is_written_and_applied_on_s3(s3, tmp_path):
     bucket = f"s3://{s3.bucket()}"
-    reading, writing = {"input_storage_options": s3.options}, {"output_storage_options": s3.options}
+    options = {"endpoint_url": s3.endpoint}
+    reading, writing = {"input_storage_options": options}, {"output_storage_options": options}
     shardsmith.run(write(tmp_path / "in.parquet", ["Plain.", " no" * 40]), f"{bucket}/tokens", GPT2, **writing)
     shardsmith.verify(f"{bucket}/tokens", deep=True, output=f"{bucket}/drops", **reading, **writing)
     assert shardsmith.show(f"{bucket}/drops", **reading).drops[0].examples[0].document.text.startswith(" no no")
