@@ -66,7 +66,9 @@ def test_a_kept_copy_outside_the_pack_is_noted(made, out):
     first, second, drops = made
     result, documents = packed([second], out, drops)
     assert documents == [(0, 3), (0, 4)]
-    assert f"3 document(s) were left out as copies of documents in {first}, which is not in this pack" in result.notes[0]
+    assert (
+        f"3 document(s) were left out as copies of documents in {first}, which is not in this pack" in result.notes[0]
+    )
 
 
 def test_of_two_equal_outputs_one_stays_whole(made, tmp_path):
@@ -129,9 +131,13 @@ def test_what_is_left_out_is_part_of_the_recipe(made, tmp_path, out):
 @pytest.mark.parametrize("format", ["parquet", "megatron"])
 def test_a_takedown_removes_every_piece_of_every_document_with_the_id(tmp_path, out, format):
     texts = [f"word {number} " * 20 for number in range(6)]
-    tokens = tokenize(tmp_path / "tokens", texts, [10, 11, 12, 11, 14, 15], max_length=8, format=format, shard_bytes=200)
+    tokens = tokenize(
+        tmp_path / "tokens", texts, [10, 11, 12, 11, 14, 15], max_length=8, format=format, shard_bytes=200
+    )
     (tmp_path / "ids.txt").write_bytes("\ufeff11\r\n\r\n 15 \r\n99\r\n014".encode())
-    done = cli("pack", tokens, "-o", out, "--seq-len", 16, "--format", "parquet", "--exclude", tmp_path / "ids.txt", "--json")
+    done = cli(
+        "pack", tokens, "-o", out, "--seq-len", 16, "--format", "parquet", "--exclude", tmp_path / "ids.txt", "--json"
+    )
     result = json.loads(done.stdout)
     assert (done.returncode, result["kept"], result["filtered"], result["missing_ids"]) == (0, 3, 3, ["99", "014"])
     assert "2 id(s) to exclude were not found in any input: '99', '014'." in result["notes"]
@@ -189,7 +195,7 @@ def test_a_list_is_written_and_applied_on_s3(s3, tmp_path):
     bucket = f"s3://{s3.bucket()}"
     options = {"endpoint_url": s3.endpoint}
     reading, writing = {"input_storage_options": options}, {"output_storage_options": options}
-    shardsmith.run(write(tmp_path / "in.parquet", ["Plain.", " no" * 40]), f"{bucket}/tokens", GPT2, **writing)
+    s3.fs.put(str(tokenize(tmp_path / "tokens", ["Plain.", " no" * 40], ids=None)), f"{bucket}/tokens", recursive=True)
     shardsmith.verify(f"{bucket}/tokens", deep=True, output=f"{bucket}/drops", **reading, **writing)
     assert shardsmith.show(f"{bucket}/drops", **reading).drops[0].examples[0].document.text.startswith(" no no")
     result = shardsmith.pack(f"{bucket}/tokens", tmp_path / "packed", exclude=f"{bucket}/drops", **reading)

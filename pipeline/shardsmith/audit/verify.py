@@ -27,7 +27,7 @@ from shardsmith.chat.stored import usable_chat
 from shardsmith.config.command_line import command_line
 from shardsmith.config.commands import RepairConfig, VerifyConfig
 from shardsmith.config.groups import TokenRowConfig
-from shardsmith.core.errors import ConfigError, DataError, redact
+from shardsmith.core.errors import ConfigError, DataError, redact, some_of
 from shardsmith.core.recipe import Recipe, TokenRows
 from shardsmith.core.results import Finding, Verification
 from shardsmith.dataset.card import as_output
@@ -103,8 +103,12 @@ def _verify_foreign(config: VerifyConfig, report: Verification) -> None:
 
 def _verify_ours(output: DatasetReader, config: VerifyConfig, report: Verification) -> None:
     manifest, drop_list = output.manifest, None
+    if config.output and manifest.recipe.packing:
+        raise ConfigError(
+            f"{output.folder} is packed, and a drop list applies to the inputs of `pack`. Drop --output, or verify "
+            f"each output that was packed: {some_of(manifest.asked.inputs, 5)}."
+        )
     if config.output:
-        output.refuse_packed("verify --output")
         drop_list = choose_file(config.output, config.output_storage_options, [output], "verify")
     report.findings += [finding_of(path, fault) for path, fault in folder_faults(output)]
     encoder = load_frozen(output)
