@@ -116,6 +116,15 @@ def test_text_after_an_allowed_control_token_gets_a_prefix_unless_the_config_say
     assert shardsmith.verify(out, deep=True).ok
 
 
+def test_each_part_of_a_text_template_is_encoded_as_sentencepiece_encodes_it(tmp_path, out):
+    model, texts = RAW / "mistral-v3/tokenizer.model.v3", ["b", "  indented [INST]"]
+    source = write(tmp_path / "in.parquet", texts, title=["a", "a"])
+    shardsmith.run(source, out, model, text_template="{title}[INST]{text}")
+    title, *bodies = sentencepiece_ids(model, ["a", *texts], framed=False)
+    assert ids(out) == [[1, *title, 3, *body, 2] for body in bodies]
+    assert shardsmith.verify(out, deep=True).ok
+
+
 @pytest.mark.parametrize("symbol", ["</s>", "<|endoftext|>"])
 def test_a_user_defined_symbol_that_is_eos_stays_text_in_a_document(run_on, tmp_path, out, symbol):
     model = trained(tmp_path / "model", **LIKE_LLAMA, user_defined_symbols=[symbol])

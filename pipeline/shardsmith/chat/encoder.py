@@ -32,7 +32,7 @@ class ChatEncoder:
     def __init__(self, chat: Chat, encoder: Encoder) -> None:
         self.chat, self._text_encoder = chat, encoder
         self._renderer = Renderer(chat)
-        self._encoder = encoder.renamed(chat.sentinels.names)
+        self._encoder = encoder.renamed(chat.sentinels.names, for_chat=True)
         self._rules = turn_rules(encoder, chat, as_sentinels=True)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -108,7 +108,7 @@ class Encoder:
     def vocabulary(self) -> Vocabulary:
         return self.backend.build_vocabulary()
 
-    def renamed(self, names: dict[str, str]) -> "Encoder":
+    def renamed(self, names: dict[str, str], *, for_chat: bool = False) -> "Encoder":
         """Return a copy of this tokenizer that matches these tokens by their new names only."""
         spec = self.spec
         tokens = [
@@ -116,6 +116,10 @@ class Encoder:
             for t in msgspec.structs.astuple(spec.special)
         ]
         files, allowed = self.backend.renamed(names), [*spec.allowed, *names.values()]
+        if for_chat and SENTENCEPIECE_FILE in files:
+            from shardsmith.tokenizer.files.sentencepiece_model import settle_for_chat
+
+            files[SENTENCEPIECE_FILE] = settle_for_chat(files[SENTENCEPIECE_FILE])
         renamed = Encoder(replace(spec, files=files, special=SpecialTokens(*tokens), allowed=allowed))
         expected = self.backend.added | {text: self.backend.token_to_id(text) for text in names}
         if renamed.backend.added != {names.get(text, text): id for text, id in expected.items()}:

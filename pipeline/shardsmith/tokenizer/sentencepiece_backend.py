@@ -293,9 +293,7 @@ class SentencePieceBackend:
             tokens[id] = msgspec.structs.replace(tokens.get(id, AddedToken(id, old)), content=new, special=True)
             if id < len(self._texts):
                 model.pieces[id].piece = new
-        # Templates write the space after a token themselves, as in `[INST] Hi`. The makers' ids have only one there.
-        rule = self._settings.prefix_after_tokens
-        settings = Settings(list(tokens.values()), "never" if rule == "never" else "unless spaced")
+        settings = Settings(list(tokens.values()), self._settings.prefix_after_tokens)
         return {MODEL_FILE: model.SerializeToString(), SENTENCEPIECE_FILE: msgspec.json.encode(settings)}
 
     def decode(self, ids: Ids) -> str:

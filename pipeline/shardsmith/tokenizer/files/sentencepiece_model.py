@@ -135,6 +135,14 @@ def settle(data: bytes, config: dict[str, Any], added: list[AddedToken]) -> byte
     return msgspec.json.encode(Settings([tokens[id] for id in sorted(tokens)], "always" if is_legacy else "never"))
 
 
+def settle_for_chat(data: bytes) -> bytes:
+    """Adapt `Settings` to a template that writes the space after a token, as in `[INST] Hi`. One space is enough."""
+    settings = msgspec.json.decode(data, type=Settings)
+    if settings.prefix_after_tokens == "never":
+        return data
+    return msgspec.json.encode(Settings(settings.added, "unless spaced"))
+
+
 def roles_of(model: Model) -> dict[str, str]:
     """Return the special tokens that a model was trained with, such as `{"eos_token": "</s>"}`."""
     roles = {}
