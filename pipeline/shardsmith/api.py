@@ -275,7 +275,7 @@ def show(config: configs.ShowConfig) -> Showing:
     ),
 )
 def report(config: configs.ReportConfig) -> Report:
-    """Write one self-contained HTML page about an output, from its records. No shard is read."""
+    """Write one self-contained HTML page about an output, from its records and its kept columns."""
     from shardsmith.viewing.report import report
 
     return report(config)

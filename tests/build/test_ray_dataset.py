@@ -211,3 +211,26 @@ def test_run_keeps_the_columns_of_a_dataset(cluster, out):
     blocks = [{"text": ["a", ""], "url": ["u", "v"], "n": [1, 2]}, {"text": ["b"], "url": [None], "n": [3]}]
     cluster.call(write_with_kept_columns, blocks, out)
     assert [(row["input_ids"][0], row["url"], row["n"]) for row in rows(out)] == [(64, "u", 1), (65, None, 3)]
+
+
+def test_rows_of_a_dataset_keep_their_source_and_row_and_are_selected_and_built(cluster, out, tmp_path):
+    block = {"title": ["a", "b", "", "c"], "score": [4, 1, 4, 4], "source": ["x.warc"] * 4, "row": [7, 8, 9, 7]}
+    options = {"where": "score > 3", "text_template": "{title}<|endoftext|>{title}", "id_column": "title"}
+    result = cluster.call(run_on_blocks, [block, block], out, GPT2, options)
+    assert (result.filtered, result.notes) == (2, ["Columns that the output does not have: score"])
+    assert ids(out) == [[64, GPT2_EOS, 64, GPT2_EOS], [66, GPT2_EOS, 66, GPT2_EOS]] * 2
+    places = [(row["source"], row["row"], row["id"], row["input_row"]) for row in rows(out)]
+    assert places == [("x.warc", 7, "a", 0), ("x.warc", 7, "c", 3)] * 2
+    assert [(row["source"], row["row"]) for row in rejects(out)] == [("x.warc", 9)] * 2
+    shardsmith.migrate(out, tmp_path / "new", MATERIAL / "neox")
+    shardsmith.pack(tmp_path / "new", tmp_path / "packed", seq_len=3)
+    assert shardsmith.verify(tmp_path / "packed", deep=True).documents == 4
+    assert {(*row["source"], *row["row"]) for row in rows(tmp_path / "packed") if len(row["row"]) == 1} == {
+        ("x.warc", 7)
+    }
+
+
+def test_tokenize_filters_even_a_whole_block(cluster):
+    blocks = [{"text": ["a"], "score": [1]}, {"text": ["b", "c"], "score": [4, 2]}]
+    kept, dropped = cluster.call(tokenized_rows, blocks, GPT2, {"where": "score > 3"})
+    assert ([(list(row["input_ids"]), row["score"]) for row in kept], dropped) == ([([65, GPT2_EOS], 4)], [])

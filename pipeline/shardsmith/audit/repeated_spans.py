@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from shardsmith.audit.periodic import FEWEST_REPEATS, LONGEST_PERIOD, find_longest_runs
 from shardsmith.core.batch import Batch, Offsets
+from shardsmith.core.inherited import swap_places
 from shardsmith.core.results import RepeatedSpan, Verification
 from shardsmith.dataset.drop_list import first_sequences, write_drop_list
 from shardsmith.dataset.reader import DatasetReader
@@ -115,7 +116,7 @@ class RepeatedSpans:
 
 def _read_names(output: DatasetReader, shard: Shard, sequences: pa.Array) -> pa.RecordBatch:
     """Return the source, row and id of these sequences of a shard that is not packed."""
-    provenance = ShardReader(output.input(shard), output.head.recipe).provenance
+    provenance = swap_places(ShardReader(output.input(shard), output.head.recipe).provenance)
     return provenance.select([name for name in _NAMES if name in provenance.schema.names]).take(sequences)
 
 

@@ -2,15 +2,15 @@
 
 import os
 import posixpath
-from contextlib import suppress
 from dataclasses import replace
 
 from shardsmith.config.commands import WriteConfig
 from shardsmith.config.groups import InputConfig
 from shardsmith.core.columns import TAR_MEMBER, TAR_ROW
-from shardsmith.core.errors import UNDECODABLE, DataError
+from shardsmith.core.errors import DataError
 from shardsmith.dataset.reader import shards_of
-from shardsmith.dataset.schema import RECIPE_FILE, SHARDS, RecipeFile, decode
+from shardsmith.dataset.schema import RECIPE_FILE
+from shardsmith.dataset.writer import stored_metadata
 from shardsmith.sources.columns import ColumnError
 from shardsmith.sources.discovery import InputFile, list_inputs
 from shardsmith.sources.kinds import BINARY_SUFFIXES, TAR, kind_by_name
@@ -67,19 +67,11 @@ def with_member_columns(names: list[str], files: list[InputFile], output: Locati
     The first run of an output settles its columns, so later runs follow that one.
     """
     suspects = [file for file in files if kind_by_name(file.source) in (TAR, None)]
-    has_members = _has_member_columns(output)
-    if has_members is None:
+    if (stored := stored_metadata(output)) is not None:
+        has_members = TAR_MEMBER in stored.names
+    else:
         has_members = any(for_each(is_archive, suspects, (file.location for file in suspects)))
     return [*names, TAR_MEMBER, TAR_ROW] if has_members else names
-
-
-def _has_member_columns(output: Location) -> bool | None:
-    """Return None if the output has no shards yet."""
-    with suppress(*UNDECODABLE):
-        recipe = decode((output / RECIPE_FILE).read() or b"", RecipeFile, output / RECIPE_FILE).recipe
-        if next((output / SHARDS).walk(), None):
-            return TAR_MEMBER in recipe.metadata.names
-    return None
 
 
 def _hard_links(files: list[InputFile]) -> set[str]:

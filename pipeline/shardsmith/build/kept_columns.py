@@ -10,10 +10,10 @@ from shardsmith.build.conditions import refuse_unknown_columns
 from shardsmith.config.commands import RepairConfig, RunConfig, WriteConfig
 from shardsmith.core.column_paths import all_paths, type_at
 from shardsmith.core.columns import STORED, TRANSIENT, is_metadata
-from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, did_you_mean, some_of
+from shardsmith.core.errors import ConfigError, DataError, did_you_mean, some_of
 from shardsmith.core.inherited import OTHER_PLACE, READ_FROM, has_place, inherits
 from shardsmith.core.metadata import NO_METADATA, unify
-from shardsmith.dataset.schema import RECIPE_FILE, RecipeFile, decode
+from shardsmith.dataset.writer import stored_metadata
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.partitions import partition_types
 from shardsmith.sources.reading import partition_of, read_schema
@@ -67,7 +67,7 @@ def kept_columns(
             f"shardsmith has a column of its own named {some_of(map(repr, taken))}, so it cannot keep the input's. "
             "Rename that column in the input, or leave it out of --keep-columns."
         )
-    stored = _stored(output)
+    stored = stored_metadata(output)
     if stored is not None and set(stored.names) - set(READ_FROM) == set(names):
         return stored
     fields = _common_fields(names, read_schemas(names)) if names else []
@@ -93,15 +93,6 @@ def _common_fields(names: list[str], schemas: Schemas) -> list[pa.Field]:
             f"{did_you_mean(missing[0], found)} Correct --keep-columns."
         )
     return [kept.field(name) for name in names]
-
-
-def _stored(output: Location) -> pa.Schema | None:
-    """Return the metadata of an output that has shards already."""
-    with suppress(*UNDECODABLE):
-        recipe = decode((output / RECIPE_FILE).read() or b"", RecipeFile, output / RECIPE_FILE).recipe
-        if next((output / "shards").walk(), None):
-            return recipe.metadata
-    return None
 
 
 def _one_of_each_folder(files: list[InputFile]) -> list[InputFile]:

@@ -312,3 +312,6 @@ class ReportConfig(groups.OutputConfig, groups.InputConfig):
     output: Annotated[str, Help("the page, local or a URL", "FILE.html", required=True)] = field(
         default="", converter=to_path
     )
+    by: Annotated[
+        list[str], Help("count tokens by these kept columns (default: each one with few values)", "NAME", common=True)
+    ] = field(default=None, converter=to_list, kw_only=True)

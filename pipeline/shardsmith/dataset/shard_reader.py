@@ -164,6 +164,17 @@ class ShardReader:
         items = lists.offsets.to_numpy()[sequences] + pieces - self._piece_rows.searchsorted(sequences)
         return list(lists.values.take(items).to_pylist())
 
+    def piece_lengths(self) -> Offsets:
+        """Return the tokens of every piece, without padding. Ids are read only if the shard lists no lengths."""
+        stored = self._stored_columns
+        if self._recipe.seq_len:
+            lists, rows = stored[SEQ_LENGTHS], self._piece_rows
+            items = lists.offsets.to_numpy()[rows] + np.arange(len(rows)) - rows.searchsorted(rows)
+            return np.asarray(lists.values.take(items), np.int64)
+        if self._is_flat and not self._recipe.pad_to:
+            return np.asarray(stored["tokens"], np.int64)
+        return np.concatenate([pieces.lengths for pieces in self.pieces()])
+
     def ends_row(self, piece: int) -> bool:
         return bool(piece + 1 == len(self._piece_rows) or self._piece_rows[piece + 1] != self._piece_rows[piece])
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import pyarrow as pa
 
 from shardsmith.core.digests import checksum
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, ShardsmithError, StorageError, some_of
@@ -54,6 +55,15 @@ class Committed(ManifestHeader, kw_only=True):
     """The last manifest, without its lists of files."""
 
     inputs: list[Input]
+
+
+def stored_metadata(output: Location) -> pa.Schema | None:
+    """Return the kept columns of an output, complete or not, or None if it has no shards yet."""
+    with suppress(*UNDECODABLE):
+        recipe = decode((output / RECIPE_FILE).read() or b"", RecipeFile, output / RECIPE_FILE).recipe
+        if next((output / SHARDS).walk(), None):
+            return recipe.metadata
+    return None
 
 
 def lasting_size(folder: Location, size_in: Callable[[Recipe], int | None], default: int) -> int:

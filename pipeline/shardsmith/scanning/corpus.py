@@ -12,6 +12,7 @@ import pyarrow as pa
 from shardsmith.config.commands import ScanConfig
 from shardsmith.core.batch import Batch, Offsets, concatenate, offsets_of, portion_bounds
 from shardsmith.core.errors import ConfigError, DataError
+from shardsmith.core.inherited import swap_places
 from shardsmith.core.recipe import Recipe
 from shardsmith.dataset import drop_list
 from shardsmith.dataset.damage import check_reads, check_sum, damaged, explain_damage
@@ -152,7 +153,7 @@ def _take_documents(reader: ShardReader, firsts: Offsets) -> Iterator[Batch]:
 
 def _as_documents(batch: Batch, shard: ScanShard) -> Batch:
     batch = batch.with_column("sequence", batch.rows["sequence"].to_numpy() + shard.first_sequence)
-    return replace(batch, rows=batch.columns(DOCUMENT))
+    return replace(batch, rows=replace(batch, rows=swap_places(batch.rows)).columns(DOCUMENT))
 
 
 @contextmanager

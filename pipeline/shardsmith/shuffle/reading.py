@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from shardsmith.core.batch import Batch, offsets_of
 from shardsmith.core.errors import DataError
+from shardsmith.core.inherited import swap_places
 from shardsmith.dataset.damage import check_sum, damaged, open_parquet
 from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.shuffle.partitioning import InputShard
@@ -31,7 +32,7 @@ def _listed_documents(shard: InputShard) -> Iterator[Batch]:
     file = shard.file.held().files["provenance"]
     check_sum(file, shard.file.checksums.get(file.name))
     with open_parquet(file) as parquet:
-        rows = pa.concat_batches(parquet.read(use_threads=False).to_batches())
+        rows = swap_places(pa.concat_batches(parquet.read(use_threads=False).to_batches()))
     # Unless a shard is packed, the pieces of a document follow each other.
     firsts = np.flatnonzero(rows["piece"].to_numpy() == 0) if "piece" in rows.schema.names else np.arange(len(rows))
     offsets = offsets_of(rows["tokens"].to_numpy())[np.append(firsts, len(rows))]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shardsmith.config.commands import ShowConfig
 from shardsmith.core.errors import ConfigError, did_you_mean, redact, some_of
+from shardsmith.core.inherited import inherits
 from shardsmith.dataset.damage import check_reads, explain_damage
 from shardsmith.dataset.reader import DatasetReader, as_input
 from shardsmith.dataset.schema import Manifest, first_row_of
@@ -69,10 +70,12 @@ def choose(output: DatasetReader, config: ShowConfig, sources: list[str]) -> lis
     query = build_query(config, sources)
     is_random = config.random or not (query or config.shard is not None)
     is_packed = manifest.recipe.packing is not None
-    if sources and not is_packed:
+    # The manifest does not list the sources that rows have inherited, so it cannot narrow the search for those.
+    is_listed = not inherits(manifest.recipe.metadata)
+    if sources and is_listed and not is_packed:
         numbers = sorted(_shards_of(output, set(sources), config.row).intersection(numbers))
-    holds_others = False
-    if named := set(sources):
+    holds_others = bool(sources)
+    if is_listed and (named := set(sources)):
         # The search can end when all are found, and an input has each row once. A mixture may repeat it.
         kept = [each.kept for each in manifest.inputs if each.source in named]
         if not manifest.recipe.mixture:

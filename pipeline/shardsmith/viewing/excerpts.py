@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from shardsmith.core.batch import Batch
+from shardsmith.core.inherited import swap_places
 from shardsmith.dataset.schema import Manifest
 from shardsmith.viewing.choosing import Chosen
 from shardsmith.viewing.token_text import TokenDecoder
@@ -30,7 +31,7 @@ def build_excerpt(chosen: Chosen, manifest: Manifest, decoder: TokenDecoder, mos
         for window in choose_windows(starts[-1], most, centre)
         for stretch in _stretches(chosen, stored.tolist(), starts, window, manifest.recipe.row_length, decoder)
     ]
-    row = shard.provenance.slice(chosen.piece, 1).to_pylist()[0]
+    row = swap_places(shard.provenance.slice(chosen.piece, 1)).to_pylist()[0]
     return Document(
         source=row["source"],
         row=row["row"],

@@ -42,6 +42,7 @@ def render(report: Report, manifest: Manifest, records: list[Record], spread: Sp
         sources=sources,
         overview=_overview(sources),
         source_chart=_bars(sources, "source"),
+        columns={name: _column(report, name) for name in report.tokens_by_column},
         length_chart=charts.lengths(figures.length_histogram(records)),
         spread=spread,
         shard_chart=charts.shards(spread),
@@ -68,6 +69,13 @@ def _overview(sources: list[Share]) -> Markup | None:
     if len(sources) > _BARS + 1 and len(folders := figures.by_folder(sources, _BARS)) > 1:
         return _bars(folders, "folder")
     return charts.all_sources(sources) if len(sources) > _MANY_SOURCES else None
+
+
+def _column(report: Report, name: str) -> tuple[list[Share], Markup]:
+    """Return the counts for the values of a kept column, and their chart."""
+    documents, tokens = report.documents_by_column[name], report.tokens_by_column[name]
+    shares = [Share(value, documents[value], documents[value], tokens[value]) for value in tokens]
+    return shares, _bars(shares, "value")
 
 
 def _bars(shares: list[Share], noun: str) -> Markup:

@@ -1,4 +1,6 @@
-"""`report`: write one HTML page about an output, from its records."""
+"""`report`: write one HTML page about an output, from its records and its kept columns."""
+
+from collections import Counter
 
 import msgspec
 
@@ -6,9 +8,10 @@ from shardsmith.config.commands import ReportConfig
 from shardsmith.core.errors import ConfigError, some_of, tally
 from shardsmith.dataset.folder_check import broken_files, stray_files
 from shardsmith.dataset.reader import DatasetReader
-from shardsmith.dataset.schema import FOLDERS, Manifest
+from shardsmith.dataset.schema import FOLDERS, Manifest, Record
 from shardsmith.storage import Location
 from shardsmith.viewing import figures
+from shardsmith.viewing.column_counts import MOST_VALUES, choose_columns, count_values
 from shardsmith.viewing.escaping import counted, percent
 from shardsmith.viewing.records import committed_records, output_folder
 from shardsmith.viewing.rejects import list_rejects
@@ -31,12 +34,18 @@ def report(config: ReportConfig) -> Report:
         path=str(folder),
         page=str(target),
         verdict="damaged" if broken else "complete",
-        notes=_notes(manifest, spread, broken, stray_files(output)),
+        notes=_notes(manifest, records, spread, broken, stray_files(output)),
         counts=manifest.counts,
         shards=len(manifest.shards),
         outliers=spread.outliers,
         mixture=manifest.mixture or None,
     )
+    columns = choose_columns(manifest.recipe.metadata, config.by)
+    if not broken:
+        for name, counts in count_values(output, columns, None if config.by else MOST_VALUES).items():
+            ranked = counts.ranked()
+            result.tokens_by_column[name] = {value: counts.tokens[value] for value in ranked}
+            result.documents_by_column[name] = {value: counts.documents[value] for value in ranked}
     # A damaged output still gets its page, which says so.
     lost = set(broken)
     readable = [
@@ -66,9 +75,15 @@ def _refuse_target(target: Location, folder: Location) -> None:
             )
 
 
-def _notes(manifest: Manifest, spread: figures.Spread, broken: list[str], strays: list[str]) -> list[str]:
+def _notes(
+    manifest: Manifest, records: list[Record], spread: figures.Spread, broken: list[str], strays: list[str]
+) -> list[str]:
     """Say which files differ from the manifest, and then what else is worth a look."""
     counts, found = manifest.counts, []
+    # A filtered row is not lost.
+    wanted = Counter({each.source: each.rows for each in manifest.inputs})
+    for member in (member for record in records for member in record.members):
+        wanted[member.source] -= member.counts.filtered
     if broken:
         found.append(
             f"Missing, or of another size than the manifest lists: {counted(len(broken), 'file')} "
@@ -85,10 +100,10 @@ def _notes(manifest: Manifest, spread: figures.Spread, broken: list[str], strays
             f"Rejected, and not for being empty: {counted(number, 'row')}, {percent(number, counts.rows)} "
             f"({tally(faulty)})."
         )
-    lossy = [each for each in manifest.inputs if each.kept < (1 - _LOST_SHARE) * each.rows or not each.rows]
+    lossy = [each for each in manifest.inputs if each.kept < (1 - _LOST_SHARE) * wanted[each.source] or not each.rows]
     if lossy and len(manifest.inputs) > 1 and not manifest.origins:
-        lossy.sort(key=lambda each: each.kept / max(each.rows, 1))
-        names = [f"{each.source} kept {each.kept:,} of {each.rows:,}" for each in lossy]
+        lossy.sort(key=lambda each: each.kept / max(wanted[each.source], 1))
+        names = [f"{each.source} kept {each.kept:,} of {wanted[each.source]:,}" for each in lossy]
         found.append(
             f"Lost over {_LOST_SHARE:.0%} of their rows, or have none: {counted(len(lossy), 'source')} "
             f"({some_of(names, 2)})."

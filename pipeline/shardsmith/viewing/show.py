@@ -6,14 +6,18 @@ import attrs
 
 from shardsmith.config.commands import ShowConfig
 from shardsmith.core.errors import ConfigError, did_you_mean, some_of
+from shardsmith.core.inherited import inherits
+from shardsmith.core.metadata import NO_METADATA
 from shardsmith.dataset.damage import explain_damage
 from shardsmith.dataset.reader import DatasetReader, IncompleteOutput
 from shardsmith.dataset.schema import Manifest, Record
+from shardsmith.dataset.writer import stored_metadata
 from shardsmith.storage import Location
 from shardsmith.viewing.choosing import build_query, choose, resolve_sources
 from shardsmith.viewing.drop_entries import show_drop_list
 from shardsmith.viewing.escaping import counted
 from shardsmith.viewing.excerpts import build_excerpt
+from shardsmith.viewing.inherited_sources import stored_sources
 from shardsmith.viewing.records import committed_records, latest_records, output_folder
 from shardsmith.viewing.rejects import list_rejects, search_rejects
 from shardsmith.viewing.token_text import TokenDecoder
@@ -66,6 +70,9 @@ def _add_documents(result: Showing, output: DatasetReader, config: ShowConfig) -
         result.notes, result.masked, result.pad = [summary], manifest.masked, manifest.special_tokens.pad.text
         return
     known = dict.fromkeys(each.source for each in manifest.inputs)
+    has_inherited = inherits(manifest.recipe.metadata)
+    if has_inherited and (config.source or config.row is not None):
+        known = stored_sources(output.folder, [*manifest.shards, *manifest.rejects])
     sources = resolve_sources(config.source, known)
     if config.row is not None and not sources and config.shard is None:
         if len(known) > 1:
@@ -82,7 +89,7 @@ def _add_documents(result: Showing, output: DatasetReader, config: ShowConfig) -
         result.masked, result.pad = manifest.masked, manifest.special_tokens.pad.text
         return
     if manifest.rejects and config.shard is None:
-        result.rejects = _rejects(output.folder, committed_records(output), config, sources)
+        result.rejects = _rejects(output.folder, committed_records(output), config, sources, has_inherited)
     if not result.rejects:
         _refuse_unmatched(manifest, config, sources)
     result.notes = ["No document was kept from what was asked for, as it was rejected."]
@@ -124,10 +131,11 @@ def _add_rejects(result: Showing, folder: Location, config: ShowConfig) -> None:
     if (reason := config.reason) is not None and reason not in reasons:
         hint = did_you_mean(reason, reasons) or f" The output's reasons are: {some_of(reasons, 20)}."
         raise ConfigError(f"No row was rejected as {reason!r}.{hint}")
-    sources = resolve_sources(
-        config.source, dict.fromkeys(member.source for record in records for member in record.members)
-    )
-    result.rejects = _rejects(folder, records, config, sources)
+    known = dict.fromkeys(member.source for record in records for member in record.members)
+    has_inherited = (config.row is not None or bool(config.source)) and inherits(stored_metadata(folder) or NO_METADATA)
+    if has_inherited:
+        known = stored_sources(folder, [file for record in records for file in (*record.shards, *record.rejects)])
+    result.rejects = _rejects(folder, records, config, resolve_sources(config.source, known), has_inherited)
     if not result.rejects and (config.row is not None or config.id is not None):
         name = "id" if config.row is None else "row"
         raise ConfigError(f"No reject has that --{name}. Drop --rejects and --reason to look among the documents.")
@@ -135,16 +143,20 @@ def _add_rejects(result: Showing, folder: Location, config: ShowConfig) -> None:
         result.notes.append("No such row was rejected." if reasons else "No row was rejected.")
 
 
-def _rejects(folder: Location, records: list[Record], config: ShowConfig, sources: list[str]) -> list[Reason]:
+def _rejects(
+    folder: Location, records: list[Record], config: ShowConfig, sources: list[str], has_inherited: bool
+) -> list[Reason]:
+    """The records narrow the search, unless the rejects have sources and rows that they inherited."""
     row, reason = config.row, config.reason
-    records = [
-        record
-        for record in records
-        if (not sources or any(member.source in sources for member in record.members))
-        and (reason is None or reason in record.counts.rejects)
-        and (row is None or 0 <= row - record.first_row < record.counts.rows)
-    ]
-    has_groups = any(record.group for record in records)
-    if query := build_query(config, sources if has_groups else []):
+    records = [record for record in records if reason is None or reason in record.counts.rejects]
+    if not has_inherited:
+        records = [
+            record
+            for record in records
+            if (not sources or any(member.source in sources for member in record.members))
+            and (row is None or 0 <= row - record.first_row < record.counts.rows)
+        ]
+    mixes_sources = has_inherited or any(record.group for record in records)
+    if query := build_query(config, sources if mixes_sources else []):
         return search_rejects(folder, records, {**query, "reason": [reason]} if reason else query, config.most_shown)
     return list_rejects(folder, records, config.most_shown, reason)

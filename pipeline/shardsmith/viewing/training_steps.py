@@ -6,6 +6,7 @@ from typing import Any
 from shardsmith.config.commands import ShowConfig
 from shardsmith.core.columns import ENDS
 from shardsmith.core.errors import ConfigError
+from shardsmith.core.inherited import OTHER_PLACE
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.shard_reader import DOCUMENT_KEY
 from shardsmith.loader.schedule import plan_steps, require_shuffled
@@ -116,7 +117,8 @@ def _spell_as_flag(name: str) -> str:
 
 
 def _key_of(piece: Piece) -> _Key:
-    return tuple(map(piece.columns.get, DOCUMENT_KEY))
+    # Several documents may have inherited one source and row.
+    return tuple(map(piece.columns.get, (*DOCUMENT_KEY, *OTHER_PLACE.names)))
 
 
 def _is_whole(pieces: dict[int, Piece]) -> bool:

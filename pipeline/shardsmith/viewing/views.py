@@ -115,3 +115,6 @@ class Report(Struct, kw_only=True):
     outliers: list[Outlier]
     """The shards that stand out, the furthest from the median first."""
     mixture: Mixture | None = None
+    tokens_by_column: dict[str, dict[str, int]] = {}
+    """For each kept column that was counted, the tokens of each value. The largest comes first."""
+    documents_by_column: dict[str, dict[str, int]] = {}

@@ -9,6 +9,7 @@ import pyarrow as pa
 from shardsmith.core.batch import Batch, Flags, Offsets
 from shardsmith.core.condition import RowError, parse_condition
 from shardsmith.core.errors import DataError
+from shardsmith.core.inherited import swap_places
 from shardsmith.core.recipe import Recipe
 from shardsmith.packing.exclusion import keep
 from shardsmith.packing.mixture.order import order_keys
@@ -56,7 +57,7 @@ class Selector:
     def select(self, documents: Batch, shard: InputShard) -> Selection:
         packing, mixture = self.recipe.packing, self.recipe.mixture
         assert packing and mixture
-        rows = documents.columns(selectable_columns(self.recipe.metadata))
+        rows = swap_places(documents.columns(selectable_columns(self.recipe.metadata)))
         is_excluded = np.zeros(len(rows), bool)
         if shard.excluded is not None:
             is_excluded = ~keep(documents, shard.excluded)
