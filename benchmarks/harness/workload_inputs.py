@@ -65,6 +65,17 @@ def _half_rejected(rows: pa.Table) -> pa.Table:
     return _numbered(pa.array(texts, pa.large_binary()).view(pa.large_string()))
 
 
+def _labelled(rows: pa.Table) -> pa.Table:
+    """Add columns like those of FineWeb. Half of the rows have a `score` over 2.5."""
+    seeded, numbers = np.random.default_rng(0), range(len(rows))
+    columns = {
+        "url": [f"https://site-{seeded.integers(10**5)}.example.org/articles/{number}" for number in numbers],
+        "language": seeded.choice(["en", "de", "zh", "fr"], len(rows)),
+        "score": seeded.uniform(0, 5, len(rows)),
+    }
+    return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | columns)
+
+
 def _unframed_ids(rows: pa.Table) -> pa.Table:
     compiled = tokenizers.Tokenizer.from_file(MATERIAL / "gpt2/tokenizer.json").compile()
     encodings = compiled.encode_batch(rows["text"].to_pylist(), encode_special_tokens=True)
@@ -88,6 +99,8 @@ class Shapes:
             "tiny-files": lambda to: _write_parquet(self._some(6, longest=4000), to, files=self._count(2000)),
             "fewer-tiny-files": lambda to: _write_parquet(self._some(1, longest=4000), to, files=self._count(300)),
             "rejected": lambda to: _write_parquet(_half_rejected(_cut(self._some(200), 1000)), to),
+            "labelled": lambda to: _write_parquet(_labelled(self._some(200)), to),
+            "labelled-lines": lambda to: _write_lines(_labelled(self._some(200)), to),
             "arrow": lambda to: _write_arrow(self._some(200), to),
             "lines": lambda to: _write_lines(self._some(200), to),
             "gzip": lambda to: _write_lines(self._some(200), to, suffix=".gz"),

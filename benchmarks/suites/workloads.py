@@ -82,6 +82,12 @@ SHAPES = [
     Data("JSON Lines of 50-byte rows, 50 MB", "short-lines"),
     Data("JSON Lines of 20 MB documents", "long-lines"),
 ]
+LABELLED = [Data("Parquet with metadata", "labelled"), Data("JSON Lines with metadata", "labelled-lines")]
+SELECTIONS: list[dict[str, Any]] = [
+    {"where": "score > 2.5"},
+    {"keep_columns": ["url", "language", "score"]},
+    {"text_template": r"{url}\n\n{text}"},
+]
 BACKENDS = [
     Data("Llama 3", tokenizer="llama3"),
     Data("Mistral, 50 MB", "less", "mistral"),
@@ -111,6 +117,7 @@ def cases() -> Iterator[Case]:
     for data in *stored, HALF, *SHAPES, *BACKENDS, S3_GZIP, S3_TINY:
         # T5 has no pieces for much of the corpus's code and CJK.
         yield Case("run", data, ("encode", "write"), {"max_reject_share": 1} if "t5" in data.tokenizer else {})
+    yield from (Case("run", data, ("encode", "write"), options) for data in LABELLED for options in ({}, *SELECTIONS))
     yield from (Case("verify", data, ("re-encode",)) for data in (*stored, HALF))
     yield from (Case("verify", data, ("re-encode",), {"deep": True}) for data in (USUAL, SHORT))
     yield from (Case("repair", data, ("write",)) for data in (*stored, ID_LINES))
@@ -127,7 +134,7 @@ def _flags(options: dict[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         yield f"--{name.replace('_', '-')}"
         if value is not True:
-            yield str(value)
+            yield from map(str, value if isinstance(value, list) else [value])
 
 
 class Bench(ExitStack):
