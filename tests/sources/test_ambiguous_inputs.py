@@ -45,6 +45,7 @@ def refusal(inputs, out, tokenizer=GPT2, command=shardsmith.run, **options):
 
 
 TABLES = {
+    # A Delta table is refused only if its log cannot be read.
     "Delta": ("_delta_log/00000000000000000000.json", "day=1/part-0.parquet"),
     "Iceberg": ("metadata/00001-ab.metadata.json", "data/day=1/00000-0.parquet"),
     "Hudi": (".hoodie/hoodie.properties", "europe/paris/a_0-1_2026.parquet"),
@@ -63,17 +64,18 @@ def test_a_table_is_refused_however_it_is_named(tmp_path, out, name):
     (tmp_path / "link").symlink_to(data.parent)
     for inputs in table, table.parent, data, data.parent, f"{table.parent}/**/*.parquet", tmp_path / "link":
         assert f"holds a table ({name})" in refusal(inputs, out)
+    assert "pass them as a Ray dataset: `shardsmith.run(ray.data." in refusal(table, out)
     assert shardsmith.run(data.parent, out, GPT2, ignore_table_log=True).kept == 1
 
 
 def test_a_table_on_s3_is_refused(s3, tmp_path, out):
     bucket = s3.bucket()
-    s3.fs.pipe_file(f"{bucket}/t/_delta_log/00000000000000000000.json", b"{}")
+    s3.fs.pipe_file(f"{bucket}/t/.hoodie/hoodie.properties", b"{}")
     for path in "t/day=1/part-0.parquet", "plain/part-0.parquet":
         s3.fs.pipe_file(f"{bucket}/{path}", write(tmp_path / "x.parquet", ["a"]).read_bytes())
     options = {"input_storage_options": {"endpoint_url": s3.endpoint}}
     for path in "t", "t/day=1", "*/*/*.parquet":
-        assert "(Delta)" in refusal(f"s3://{bucket}/{path}", out, **options)
+        assert "(Hudi)" in refusal(f"s3://{bucket}/{path}", out, **options)
     assert shardsmith.run(f"s3://{bucket}/plain", out, GPT2, **options).kept == 1
 
 

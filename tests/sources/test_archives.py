@@ -68,6 +68,15 @@ def test_a_reject_names_its_member_and_columns_are_kept(tmp_path, out):
     assert (reject["row"], reject["detail"][:30]) == (2, "member b.jsonl, row 1: line 2:")
 
 
+@pytest.mark.parametrize("suffix", ["txt", "jsonl"])
+def test_the_folders_of_members_give_partition_keys(tmp_path, out, suffix):
+    members = {f"lang={key}/0.{suffix}": key if suffix == "txt" else lines([key]) for key in ("de", "en", "fr")}
+    path = put(tmp_path / "year=2024/in.tar", tar(members))
+    result = shardsmith.run(path, out, GPT2, keep_columns=["lang", "year"], where="lang <> 'en' AND year > 2000")
+    assert [(row["lang"], row["year"]) for row in rows(out)] == [("de", 2024), ("fr", 2024)]
+    assert (texts(out), result.filtered) == (["de", "fr"], 1)
+
+
 def test_side_files_are_passed_over_and_listed_by_every_run(tmp_path, out):
     before = {"README.md": "no data", "corpus/._part0.jsonl": b"\0\5", "files.txt": "a list"}
     after = {"corpus/part0.jsonl.bak": lines("x"), "sample.csv": "text\nx"}

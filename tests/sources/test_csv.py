@@ -110,6 +110,20 @@ def test_kept_columns_are_numbers_only_if_that_changes_no_cell(tmp_path, out):
     ]
 
 
+def test_a_kept_column_is_text_if_one_file_needs_that(tmp_path, out):
+    put(tmp_path / "in/a.csv", "text,zip\na,12\n")
+    put(tmp_path / "in/b.csv", "text,zip\nb,007\n")
+    shardsmith.run(tmp_path / "in", out, GPT2, keep_columns=["zip"])
+    assert [row["zip"] for row in rows(out)] == ["12", "007"]
+
+
+def test_a_condition_reads_numbers_and_hides_no_broken_row(tmp_path, out):
+    path = put(tmp_path / "in.csv", "key,score,text\n007,10,a\n1.50,3.5,b\n8,2,c\n9,,d\n10,9,too,many\n")
+    result = shardsmith.run(path, out, GPT2, where="score > 3", id_column="key", keep_columns=["score"])
+    assert [(row["id"], row["score"]) for row in rows(out)] == [("007", 10.0), ("1.50", 3.5)]
+    assert (result.filtered, result.rejects) == (2, {"invalid_csv": 1})
+
+
 def test_a_csv_copy_of_json_lines_is_refused(tmp_path, out):
     inputs = [put(tmp_path / "a/x.jsonl", lines(TEXTS)), put(tmp_path / "b/other.csv", saved(TABLE))]
     with pytest.raises(shardsmith.ConfigError, match="hold the same documents"):

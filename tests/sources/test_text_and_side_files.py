@@ -4,11 +4,12 @@ import json
 import lzma
 import os
 
+import pyarrow.parquet as pq
 import pytest
 
 import shardsmith
 from tests.support import GPT2, MATERIAL, rejects, rows, write
-from tests.support.files import lines, put, texts
+from tests.support.files import lines, put, tar, texts
 
 SIDE_FILES = {
     "notes.txt": "a note",
@@ -33,6 +34,24 @@ def test_a_text_file_is_one_document_however_it_was_saved(tmp_path, out):
         ("y-latin.txt", "invalid_utf8"),
     ]
     assert shardsmith.migrate(out, tmp_path / "neox", MATERIAL / "neox").kept == 4
+
+
+def test_text_files_take_a_template_and_the_keys_of_their_folders(tmp_path, out):
+    for name in "lang=de/a.txt", "lang=de/b.txt", "lang=en/c.txt":
+        put(tmp_path / "in" / name, name[-5])
+    shardsmith.run(tmp_path / "in", out, GPT2, keep_columns=["lang"], text_template="{lang}: {text}")
+    assert (texts(out), [row["lang"] for row in rows(out)]) == (["de: a", "de: b", "en: c"], ["de", "de", "en"])
+
+
+def test_evaluation_files_may_be_of_any_kind(tmp_path, out):
+    items = [f"item {word} asks which of the many old rivers runs past the quiet {word} mill today" for word in "abcd"]
+    shardsmith.run(write(tmp_path / "in.parquet", [*items, "clean"]), out, GPT2)
+    put(tmp_path / "eval/a.csv", f"question,answer\n{items[0]},7\n")
+    put(tmp_path / "eval/b.txt", items[1])
+    put(tmp_path / "eval/c.json", json.dumps([{"q": items[2]}]))
+    put(tmp_path / "eval/d.tar.gz", tar({"d.jsonl": lines(items[3:])}, "w:gz"))
+    shardsmith.decontaminate(out, output=tmp_path / "drops.parquet", against=[tmp_path / "eval"])
+    assert pq.read_table(tmp_path / "drops.parquet")["row"].to_pylist() == [0, 1, 2, 3]
 
 
 def test_a_text_file_that_is_too_large_is_rejected_and_never_cut(tmp_path, out):

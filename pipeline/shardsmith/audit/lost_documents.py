@@ -135,5 +135,11 @@ def _rejects_mended(output: ManifestHeader, origin: ManifestHeader) -> int:
     """Return how many rows the new tokenizer or template may have kept, though the origin rejects them."""
     reasons = set(_TOKENIZER_REJECTS)
     if output.chat:
-        reasons |= origin.counts.rejects.keys() - {"empty", "invalid_utf8", "invalid_json", "missing_text"}
+        reasons |= origin.counts.rejects.keys() - {
+            "empty",
+            "invalid_utf8",
+            "invalid_json",
+            "invalid_csv",
+            "missing_text",
+        }
     return sum(max(origin.counts.rejects.get(name, 0) - output.counts.rejects.get(name, 0), 0) for name in reasons)

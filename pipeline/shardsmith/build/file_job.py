@@ -22,6 +22,7 @@ from shardsmith.build.manifest import build_manifest, refuse_rejects, refuse_unr
 from shardsmith.build.pipeline import Pipeline
 from shardsmith.build.plan import Plan, make_plan
 from shardsmith.build.sink import Unreadable, WriteTask
+from shardsmith.build.snapshots import describe
 from shardsmith.build.stored import StoredUnit
 from shardsmith.build.templating import template_notes
 from shardsmith.build.units import default_shard_bytes, group_neighbours
@@ -32,11 +33,12 @@ from shardsmith.core.recipe import Recipe
 from shardsmith.core.results import Result, total
 from shardsmith.dataset.budget import Account
 from shardsmith.dataset.catalog import explain_scratch_errors
-from shardsmith.dataset.schema import RECIPE_FILE, Manifest, Parent, Record, UserOverrides
+from shardsmith.dataset.schema import RECIPE_FILE, Manifest, Parent, Record, Table, UserOverrides
 from shardsmith.dataset.writer import DatasetWriter, lasting_size
 from shardsmith.executors.selection import Executors
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
+from shardsmith.sources.delta import Snapshot
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.kinds import TAR
 from shardsmith.sources.side_files import may_hold_text
@@ -54,7 +56,7 @@ def write_files(
     """List the inputs, make the pipeline for those files and their kept columns, and run it."""
     started, of_tokens = time.monotonic(), isinstance(config, RepairConfig)
     output = Location.of_output(config.output, config.output_storage_options)
-    files, ignored = choose_sources(config, output, of_tokens)
+    files, ignored, snapshots = choose_sources(config, output, of_tokens)
     executors = Executors(config, config.inputs, config.output)
     if config.shard_bytes is None:
         default = default_shard_bytes(sum(file.stat.size for file in files))
@@ -67,7 +69,9 @@ def write_files(
         pipeline = make_pipeline(config, files, kept_from_files(kept, config, files, output))
         files, others = skip_non_token_files(files, pipeline.source.options)
         verb = "Repairing" if of_tokens else "Tokenizing"
-        return FileJob(config, pipeline, files, executors, started, verb, ignored + others, parent).run()
+        job = FileJob(config, pipeline, files, executors, started, verb, ignored + others, parent)
+        job.snapshots, job.tables = snapshots, describe(snapshots)
+        return job.run()
 
 
 @dataclass
@@ -86,6 +90,10 @@ class FileJob(Job):
     accepted: Mapping[str, Account] = field(default_factory=dict)
     """What became of each source in the output that is migrated. That much is no new loss."""
     failures: list[Unreadable] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
+    """The Delta tables among the inputs."""
+    tables: list[Table] = field(default_factory=list)
+    """What the manifest is to say about tables. A migration repeats what the old one says."""
 
     @explain_scratch_errors()
     def run(self) -> Result:
@@ -106,7 +114,7 @@ class FileJob(Job):
         listed = {file.source for file in self.files}
         if config.keep_missing:
             self.files = with_missing_inputs(self.files, writer)
-        plan = self._plan = make_plan(self.files, writer, source, config.prune)
+        plan = self._plan = make_plan(self.files, writer, source, config.prune, self.snapshots)
         plan.kept, self.records = [file.source for file in self.files if file.source not in listed], plan.finished
         source.check([unit for unit in plan.units if not isinstance(unit, StoredUnit)])
         if not config.allow_duplicates:
@@ -155,7 +163,8 @@ class FileJob(Job):
         paths = [path.encode(errors="surrogateescape").decode(errors="replace") for path in paths]
         asked = attrs.asdict(config, recurse=False) | {"inputs": paths, "own_template": bool(config.chat_template)}
         overrides, parent = msgspec.convert(asked, UserOverrides), self.parent or (last.parent if last else None)
-        return build_manifest(self.files, self._plan.finished, pipeline.recipe, pipeline.encoder, overrides, parent)
+        records = self._plan.finished
+        return build_manifest(self.files, records, pipeline.recipe, pipeline.encoder, overrides, parent, self.tables)
 
     def _describe_plan(self) -> Result:
         """Make a result of what is known before the work."""
@@ -167,6 +176,7 @@ class FileJob(Job):
             "Pruned inputs, whose shards are removed": plan.gone,
         }
         notes = [f"{heading}: {some_of(names, 3)}" for heading, names in lists.items() if names]
+        notes += [f"The Delta table {table.path} was read at version {table.version}" for table in self.tables]
         notes += columns_note(name for unit in plan.units for name in unit.layout.columns.unused)
         notes += template_notes(self.pipeline.encoder, recipe)
         if self.config.split is None and 0 < len(held_out := held_out_sources(self.files)) < len(self.files):

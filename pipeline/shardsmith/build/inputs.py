@@ -3,7 +3,9 @@
 import os
 import posixpath
 from dataclasses import replace
+from typing import NamedTuple
 
+from shardsmith.build.snapshots import refuse_keeping
 from shardsmith.config.commands import WriteConfig
 from shardsmith.config.groups import InputConfig
 from shardsmith.core.columns import TAR_MEMBER, TAR_ROW
@@ -12,6 +14,7 @@ from shardsmith.dataset.reader import shards_of
 from shardsmith.dataset.schema import RECIPE_FILE
 from shardsmith.dataset.writer import stored_metadata
 from shardsmith.sources.columns import ColumnError
+from shardsmith.sources.delta import Snapshot
 from shardsmith.sources.discovery import InputFile, list_inputs
 from shardsmith.sources.kinds import BINARY_SUFFIXES, TAR, kind_by_name
 from shardsmith.sources.layout import ReadOptions
@@ -23,16 +26,31 @@ from shardsmith.storage import Location, for_each
 
 
 def list_sources(
-    config: InputConfig, output: Location | None, of_tokens: bool, tables: TableFinder | None = None
+    config: InputConfig,
+    output: Location | None,
+    of_tokens: bool,
+    tables: TableFinder | None = None,
+    ranks_files: bool = True,
 ) -> tuple[list[InputFile], list[str]]:
     """List every data file of the inputs, and name the other files."""
     roots = Location.of_all(config.inputs, config.input_storage_options)
-    return list_inputs(roots, output, RECIPE_FILE, shards_of if of_tokens else None, tables)
+    return list_inputs(roots, output, RECIPE_FILE, shards_of if of_tokens else None, tables, ranks_files)
 
 
-def choose_sources(config: WriteConfig, output: Location, of_tokens: bool) -> tuple[list[InputFile], list[str]]:
+class Sources(NamedTuple):
+    files: list[InputFile]
+    ignored: list[str]
+    """The names of the files that are passed over."""
+    snapshots: list[Snapshot]
+    """The Delta tables that hold some of the files."""
+
+
+def choose_sources(config: WriteConfig, output: Location, of_tokens: bool) -> Sources:
     """List the files that the user meant to train on, and name the others. Raise where that is in doubt."""
-    files, ignored = list_sources(config, output, of_tokens, None if config.ignore_table_log else TableFinder())
+    tables = TableFinder()
+    files, ignored = list_sources(config, output, of_tokens, None if config.ignore_table_log else tables)
+    if config.keep_missing:
+        refuse_keeping(tables.snapshots)
     files, other_splits = choose_split(_with_rules_for_members(files, config), config.split)
     # A shell's glob names each file outright, backups too.
     paths = {file.location.path for file in files}
@@ -46,7 +64,8 @@ def choose_sources(config: WriteConfig, output: Location, of_tokens: bool) -> tu
             repeats.add(file.source)
     if not config.allow_duplicates:
         repeats |= _hard_links([file for file in files if file.source not in repeats])
-    return [file for file in files if file.source not in repeats], ignored + other_splits + sorted(repeats)
+    files = [file for file in files if file.source not in repeats]
+    return Sources(files, ignored + other_splits + sorted(repeats), tables.snapshots)
 
 
 def _with_rules_for_members(files: list[InputFile], config: WriteConfig) -> list[InputFile]:

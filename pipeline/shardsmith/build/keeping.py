@@ -27,7 +27,9 @@ def absent(listed: Input, near: Location, fingerprint: str) -> InputFile:
 
 def as_listed(file: InputFile, listed: Input, root: int | None) -> InputFile:
     """Give a file the name that it has in the manifest, and what the manifest says about how it was read."""
-    return replace(file, source=listed.source, root=root, prefix=listed.prefix, split=listed.split or None)
+    partition = None if listed.partition is msgspec.UNSET else listed.partition
+    file = replace(file, split=listed.split or None, table=listed.table or None, partition=partition)
+    return replace(file, source=listed.source, root=root, prefix=listed.prefix)
 
 
 def with_missing_inputs(files: list[InputFile], writer: DatasetWriter) -> list[InputFile]:

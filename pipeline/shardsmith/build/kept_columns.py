@@ -83,7 +83,7 @@ def columns_note(unused: Iterable[str]) -> list[str]:
 
 def _common_fields(names: list[str], schemas: Schemas) -> list[pa.Field]:
     def own(schema: pa.Schema) -> pa.Schema:
-        return pa.schema({name: kind for name in names if (kind := type_at(schema, name)) is not None})
+        return pa.schema({name: kind for name in names if (kind := type_at(schema, name)) is not None}, schema.metadata)
 
     kept = unify((place, own(schema)) for place, schema in schemas)
     if missing := [name for name in names if name not in kept.names]:
@@ -118,6 +118,6 @@ def _schemas(
         with suppress(DataError):
             schema = read_schema(file, [name for name in names if name not in keys], sample_bytes)
         fields = [pa.field(key, key_types[key]) for key in keys if type_at(schema, key) is None]
-        return str(file.location), pa.schema([*schema, *fields])
+        return str(file.location), pa.schema([*schema, *fields], schema.metadata)
 
     return for_each(read, files, [file.location for file in files])

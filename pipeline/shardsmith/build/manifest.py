@@ -10,7 +10,7 @@ from shardsmith.core.recipe import Recipe
 from shardsmith.core.results import Counts, total
 from shardsmith.dataset.budget import Account, Budget
 from shardsmith.dataset.catalog import Records
-from shardsmith.dataset.schema import FORMAT_VERSION, Input, Manifest, Parent, Shard, StoredFile, UserOverrides
+from shardsmith.dataset.schema import FORMAT_VERSION, Input, Manifest, Parent, Shard, StoredFile, Table, UserOverrides
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.formats.base import id_bits
 from shardsmith.sources.discovery import InputFile
@@ -62,6 +62,7 @@ def build_manifest(
     encoder: Encoder,
     asked: UserOverrides,
     parent: Parent | None,
+    tables: list[Table],
 ) -> Manifest:
     counts = records.by_source
     shards: list[Shard] = []
@@ -86,6 +87,7 @@ def build_manifest(
         libraries={library: ", ".join(sorted(used)) for library, used in records.libraries.items()},
         counts=total(counts.values()),
         conversations=sum(shard.documents for shard in shards if shard.chat),
+        tables=tables or UNSET,
         inputs=[
             Input(
                 source=file.source,
@@ -98,6 +100,8 @@ def build_manifest(
                 kept=counts[file.source].kept,
                 tokens=counts[file.source].tokens,
                 split=file.split or UNSET,
+                table=file.table or UNSET,
+                partition=UNSET if file.partition is None else file.partition,
             )
             for file in files
         ],

@@ -1,8 +1,10 @@
 """Decide which units are finished and which are still to do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardsmith.build.keeping import vanished_members
+from shardsmith.build.snapshots import left_tables
 from shardsmith.build.source import Source
 from shardsmith.build.stored import StoredUnit
 from shardsmith.build.units import Unit
@@ -12,6 +14,7 @@ from shardsmith.dataset.catalog import Records, accounts_of
 from shardsmith.dataset.schema import Input, Member, Record
 from shardsmith.dataset.writer import DatasetWriter
 from shardsmith.sources.columns import ColumnError
+from shardsmith.sources.delta import Snapshot
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.named_columns import WhereError
 from shardsmith.sources.reading import tail_digest
@@ -67,7 +70,9 @@ class _Progress:
         return [file for file, done, parts in files if done.bit_count() != parts]
 
 
-def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, prune: bool) -> Plan:
+def make_plan(
+    files: list[InputFile], writer: DatasetWriter, source: Source, prune: bool, snapshots: Sequence[Snapshot] = ()
+) -> Plan:
     committed = writer.manifest.inputs if writer.manifest else []
     now, displaced = {file.source: file for file in files}, displaced_sources(files, committed)
     progress = _Progress(files, displaced)
@@ -95,7 +100,8 @@ def make_plan(files: list[InputFile], writer: DatasetWriter, source: Source, pru
             vanished |= vanished_members(record, now, writer)
     plan.gone, plan.accepted = sorted(gone), accounts_of(old_versions.values())
     if not prune:
-        refuse_losses(displaced, plan.gone, writer)
+        left = left_tables(plan.gone, writer.manifest, snapshots)
+        refuse_losses(displaced, [name for name in plan.gone if name not in left], writer)
 
     def units_of(file: InputFile) -> list[Unit] | DataError:
         if file.source in vanished:

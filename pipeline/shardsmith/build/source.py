@@ -18,7 +18,7 @@ from shardsmith.core.tally import row_keys
 from shardsmith.dataset.damage import check_sums
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.layout import BATCH_BYTES, ReadOptions
-from shardsmith.sources.reading import probe, read, snapshot
+from shardsmith.sources.reading import probe, read, read_texts, snapshot
 from shardsmith.steps import Step, apply_steps
 from shardsmith.storage import for_each
 from shardsmith.tokenizer.encoder import Encoder
@@ -92,6 +92,9 @@ class Source:
 
     def _read_group(self, unit: Unit) -> Iterator[RowChunk]:
         """The steps cost half a millisecond for each chunk, so the rows of tiny files are joined."""
+        if all(member.layout.kind == "text" for member in (unit, *unit.followers)):
+            yield from self._read_texts(unit.members)
+            return
         held: list[tuple[int, RowChunk]] = []
         held_bytes, done, size = 0, 0, max(unit.size, 1)
         for place, member in enumerate(_prefetch(unit.members)):
@@ -105,6 +108,16 @@ class Source:
             done += member.size
         if held:
             yield _join(held)
+
+    def _read_texts(self, members: list[Unit]) -> Iterator[RowChunk]:
+        """Each file is one row, so many are read into one batch."""
+        start, size = 0, 0
+        for end, member in enumerate(members, 1):
+            size, columns = size + member.weight, member.layout.columns
+            if end == len(members) or size >= BATCH_BYTES or members[end].layout.columns != columns:
+                rows = read_texts([each.file for each in members[start:end]], columns, self.options)
+                yield RowChunk(member, rows.with_column("row", row_keys(np.arange(start, end))), end / len(members))
+                start, size = end, 0
 
     def read(self, unit: Unit) -> Iterator[RowChunk]:
         """Read one part of one file."""

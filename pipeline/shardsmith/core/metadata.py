@@ -14,6 +14,8 @@ from shardsmith.core.errors import ConfigError, DataError
 Feature = dict[str, Any]
 """A column and its type, as in `{"name": "tags", "list": "string"}`."""
 NO_METADATA = pa.schema([])
+GUESSED_TYPES = {b"types": b"guessed"}
+"""The metadata of a schema whose values are all saved as text, as in CSV, so that any column may stay text."""
 
 # Parquet has no type of its own for these, or few of its readers know it.
 _STORED_AS = {
@@ -23,6 +25,7 @@ _STORED_AS = {
     pa.date64(): pa.date32(),
     pa.time32("s"): pa.time32("ms"),
 }
+_MAY_BE_TEXT = (pa.null(), pa.string(), pa.large_string(), pa.string_view())
 _FEATURE_NAMES = {"float": "float32", "double": "float64", "date32[day]": "date32"}
 
 
@@ -60,6 +63,7 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     """Return one schema with the columns of them all. Each schema comes with the name of its input."""
     kinds: dict[str, pa.DataType] = {}
     first_in: dict[str, str] = {}
+    typed: set[str] = set()
     for place, schema in schemas:
         for name, kind in zip(schema.names, schema.types, strict=True):
             if common_type(kind) is None:
@@ -68,6 +72,10 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             if pa.types.is_null(earlier):
                 first_in[name] = place
             kinds[name] = common_type(earlier, kind)
+            if schema.metadata != GUESSED_TYPES and kind not in _MAY_BE_TEXT:
+                typed.add(name)
+            if kinds[name] is None and name not in typed:
+                kinds[name] = pa.string()
             if kinds[name] is None:
                 raise ConfigError(
                     f"The kept column {name!r} holds {earlier} in {first_in[name]}, and {kind} in {place}. "

@@ -1,7 +1,9 @@
 """What each command reports, as plain data: the value of its function and the object of `--json`."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct, field, structs
@@ -63,10 +65,15 @@ def add_to(counts: Counts, more: Counts) -> None:
 
 
 def total(parts: Iterable[Counts]) -> Counts:
-    counts = Counts()
-    for part in parts:
-        add_to(counts, part)
-    counts.rejects, counts.repairs = dict(sorted(counts.rejects.items())), dict(sorted(counts.repairs.items()))
+    # There may be a part for each of a million files, so each field is summed in one call.
+    parts, counts = list(parts), Counts()
+    for name in _NUMBERS:
+        setattr(counts, name, sum(map(attrgetter(name), parts)))
+    for name in "rejects", "repairs":
+        sums: Counter[str] = Counter()
+        for each in filter(None, map(attrgetter(name), parts)):
+            sums.update(each)
+        setattr(counts, name, dict(sorted(sums.items())))
     return counts
 
 

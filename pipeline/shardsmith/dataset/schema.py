@@ -209,6 +209,19 @@ class Input(Struct, kw_only=True):
     tokens: int
     split: str | msgspec.UnsetType = msgspec.UNSET
     """For a tar archive, the split whose members were read."""
+    table: str | msgspec.UnsetType = msgspec.UNSET
+    """The id of the table that it is a live file of."""
+    partition: dict[str, str | None] | msgspec.UnsetType = msgspec.UNSET
+    """The values that the table's log gives for its partition columns."""
+
+
+class Table(Struct, kw_only=True):
+    """The snapshot of a table that was read."""
+
+    path: str
+    format: str
+    id: str
+    version: int
 
 
 class UserOverrides(Struct, kw_only=True):
@@ -260,6 +273,7 @@ class ManifestHeader(RecipeFile, kw_only=True):
     conversations: int
     """The documents in shards that hold conversations."""
     origins: list[Origin] = []
+    tables: list[Table] | msgspec.UnsetType = msgspec.UNSET
     mixture: Mixture | msgspec.UnsetType = msgspec.UNSET
 
 

@@ -104,7 +104,7 @@ def migrate(config: MigrateConfig) -> Comparison | Migration:
     executors = Executors(config, config.inputs, config.output)
     accepted = accounts_of(unit.member for units in earlier.values() for unit in units)
     job = _MigrationJob(sources, pipeline, files, executors, started, "Migrating", [], parent, accepted)
-    job.old_folder, job.source = folder, plan.source
+    job.old_folder, job.source, job.tables = folder, plan.source, old.manifest.tables or []
     try:
         result = job.run()
     except DataError as error:
@@ -199,7 +199,10 @@ def _present(old: Manifest, config: RunConfig, was_named: bool, output: Location
     for url in places:
         try:
             listings.append(
-                {file.source: file for file in list_sources(attrs.evolve(config, inputs=url), output, False)[0]}
+                {
+                    file.source: file
+                    for file in list_sources(attrs.evolve(config, inputs=url), output, False, ranks_files=False)[0]
+                }
             )
         except ConfigError:
             if was_named and url not in earlier:

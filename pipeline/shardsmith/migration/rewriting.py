@@ -31,6 +31,7 @@ from shardsmith.steps.filters import is_filter
 _FINAL_REASONS: tuple[str, ...] = (
     "invalid_utf8",
     "invalid_json",
+    "invalid_csv",
     "missing_text",
     "invalid_messages",
     "unsupported_content",

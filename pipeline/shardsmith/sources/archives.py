@@ -19,11 +19,12 @@ from shardsmith.core.columns import TAR_MEMBER, TAR_ROW
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.metadata import unify
-from shardsmith.sources import compression, plain_text
+from shardsmith.sources import plain_text
 from shardsmith.sources.columns import Columns, no_columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.kinds import KINDS, TAR, kind_of
 from shardsmith.sources.layout import BATCH_BYTES, Part, ReadOptions, Rows
+from shardsmith.sources.partitions import partition_in, partition_types, with_partition
 from shardsmith.sources.side_files import MAPPED_ROWS, Rank, find_doubt, is_marker, rank_of, ranks_to_read
 from shardsmith.sources.splits import MemberSplits
 from shardsmith.sources.tables import is_log_file
@@ -62,8 +63,11 @@ def probe(stream: io.BufferedReader, file: InputFile, options: ReadOptions) -> t
     whole, ranks = Part(file.stat.size), _look_ahead(stream, file)
     with closing(_data_entries(stream, file, Contents(ranks))) as entries:
         for entry in filter(lambda entry: entry.member.size, entries):
-            with _naming(entry.name):
-                columns, parts = KINDS[entry.kind].probe(entry.member.open(), options)
+            partition = options.partition | partition_in(entry.name)
+            with naming(entry.name):
+                columns, parts = KINDS[entry.kind].probe(entry.member.open(), replace(options, partition=partition))
+            # Each member brings its own partition keys.
+            columns = replace(columns, partition={})
             whole = replace(whole, sketch=parts[0].sketch, has_long_rows=parts[0].has_long_rows)
             return columns, [whole], Contents(ranks, (entry.name, entry.member.size))
     return no_columns(options), [whole], Contents(ranks)
@@ -77,7 +81,9 @@ def read_schema(stream: io.BufferedReader, file: InputFile, names: Sequence[str]
             # The other columns are listed too, though their types need not agree.
             wanted = {part for name in names for part in (name, name.partition(".")[0])}
             fields = [each if each.name in wanted else each.with_type(pa.null()) for each in schema]
-            schemas.append((f"{entry.name} in {file.location}", pa.schema(fields)))
+            keys = partition_types([partition_in(entry.name)])
+            fields += [pa.field(key, kind) for key, kind in keys.items() if key not in schema.names]
+            schemas.append((f"{entry.name} in {file.location}", pa.schema(fields, schema.metadata)))
             if (sample_bytes := sample_bytes - entry.member.size) <= 0 or set(names) <= set(_COLUMNS.names):
                 break
     return unify(schemas)
@@ -101,18 +107,27 @@ def read(
         yield pa.concat_batches(held), 1.0
 
 
+def open_members(stream: io.BufferedReader) -> Iterator[tuple[str, str, io.BufferedReader]]:
+    """Yield the name, the kind and the content of each member that may be data, whatever its rank or its split."""
+    for entry in _entries(stream):
+        if entry.rank:
+            yield entry.name, entry.kind, entry.member.open()
+
+
 def _member_rows(
     stream: io.BufferedReader, file: InputFile, columns: Columns, contents: Contents, options: ReadOptions
 ) -> Iterator[pa.RecordBatch]:
     entries = _data_entries(stream, file, contents)
     starts: dict[str, str] = {}
-    for is_text, group in itertools.groupby(entries, lambda entry: entry.kind == "text"):
+    of_archive = options.partition
+    for (is_text, partition), group in itertools.groupby(entries, lambda e: (e.kind == "text", partition_in(e.name))):
+        options = replace(options, partition=of_archive | partition)
         if is_text:
             yield from _text_rows(group, options)
             continue
         for entry in group:
             row = 0
-            with _naming(entry.name):
+            with naming(entry.name):
                 for rows in _rows_of(entry, columns, options):
                     if not (row or file.may_hold_copies):
                         _refuse_copy(rows, entry.name, starts, file)
@@ -130,7 +145,7 @@ def _rows_of(entry: _Entry, first: Columns, options: ReadOptions) -> Iterator[pa
             if columns.needs_template != first.needs_template:
                 raise DataError("the archive holds both text and conversations", _EXTRACT)
             if len(rows):
-                yield rows
+                yield with_partition(rows, columns.partition, options.metadata)
 
 
 def _text_rows(entries: Iterator[_Entry], options: ReadOptions) -> Iterator[pa.RecordBatch]:
@@ -138,18 +153,18 @@ def _text_rows(entries: Iterator[_Entry], options: ReadOptions) -> Iterator[pa.R
     while True:
         names, documents, size = [], [], 0
         for entry in entries:
-            with _naming(entry.name):
-                if entry.member.is_small and not compression.is_compressed(data := entry.member.read()):
-                    plain_text.refuse_other_content(data)
-                    documents.append(plain_text.clean(data))
+            with naming(entry.name):
+                if entry.member.is_small:
+                    documents.append(plain_text.document_in(entry.member.read(), options.max_bytes))
                 else:
-                    documents.append(plain_text.read_document(entry.member.open(is_last_pass=True), options))
+                    documents.append(plain_text.read_document(entry.member.open(is_last_pass=True), options.max_bytes))
             names.append(entry.name)
             if (size := size + len(documents[-1])) >= BATCH_BYTES or len(names) == _MOST_TEXTS:
                 break
         if not names:
             return
-        rows = plain_text.as_rows(documents, plain_text.choose(options), options)
+        columns = plain_text.choose(options)
+        rows = with_partition(plain_text.as_rows(documents, columns, options), columns.partition, options.metadata)
         yield _with_places(rows, pa.array(names, pa.string()), np.zeros(len(names), np.int64))
 
 
@@ -228,7 +243,8 @@ def _entries(stream: io.BufferedReader, prefix: str = "", depth: int = 0) -> Gen
 
 
 @contextmanager
-def _naming(member: str) -> Iterator[None]:
+def naming(member: str) -> Iterator[None]:
+    """Let a `DataError` say which member it is about."""
     try:
         yield
     except DataError as error:

@@ -52,6 +52,7 @@ _CODECS = {
     re.compile(rb"\xfd7zXZ\0"): _xz,
     re.compile(rb"BZh\d(1AY&SY|\x17\x72\x45\x38\x50\x90)"): _bzip2,
 }
+_ANY_MAGIC = re.compile(b"|".join([_GZIP, *(magic.pattern for magic in _CODECS)]))
 
 
 class _Streams(io.RawIOBase):
@@ -97,7 +98,7 @@ class _Streams(io.RawIOBase):
 
 
 def is_compressed(head: bytes) -> bool:
-    return head.startswith(_GZIP) or any(magic.match(head) for magic in _CODECS)
+    return _ANY_MAGIC.match(head) is not None
 
 
 def decompressed(file: io.BufferedReader) -> io.BufferedReader:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError
+from shardsmith.core.metadata import GUESSED_TYPES
 from shardsmith.sources.columns import ColumnError, Columns, choose_in_schema, no_columns
 from shardsmith.sources.csv_rows import RowReader
 from shardsmith.sources.faults import with_faults
@@ -66,7 +67,8 @@ class Delimited:
                 fitting[name] = [kind for kind in kinds if _all_are(_null_if_empty(cells[name]), kind)]
             if (sample_bytes := sample_bytes - _SAMPLE_STEP) <= 0:
                 break
-        return pa.schema({name: next(iter(fitting.get(name, [])), pa.string()) for name in reader.names})
+        types = {name: next(iter(fitting.get(name, [])), pa.string()) for name in reader.names}
+        return pa.schema(types, metadata=GUESSED_TYPES)
 
     def read(self, file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
         reader = RowReader(file, self.usual_delimiter, options.max_bytes)

@@ -7,19 +7,24 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.redaction import redact_url
 from shardsmith.formats import foreign
 from shardsmith.formats.base import File, Files
+from shardsmith.sources.delta import LOG_FOLDER
 from shardsmith.sources.kinds import MAGIC_BYTES
 from shardsmith.sources.outranked import find_outranked, side_files_of_a_shell_glob
+from shardsmith.sources.partitions import Partition
 from shardsmith.sources.shards import grouping
 from shardsmith.sources.side_files import is_marker
 from shardsmith.sources.tables import TableFinder
 from shardsmith.storage import Location, Stat
 from shardsmith.storage.location import SMALL_FILE_BYTES
+
+_DELTA_LOG = re.compile(rf"([^./][^/]*/)*{LOG_FOLDER}/.*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +57,10 @@ class InputFile:
     """For a tar archive, the split whose members are to be read."""
     may_hold_copies: bool = True
     """For a tar archive, whether two members may hold the same documents."""
+    table: str | None = None
+    """The id of the Delta table that it is a live file of."""
+    partition: Partition | None = None
+    """The values of its partition columns, if the log of a table gives them."""
 
     @property
     def files(self) -> Files:
@@ -71,10 +80,14 @@ class InputFile:
     @property
     def place(self) -> str:
         """A digest of the full path, which tells an edited file from one that is somewhere else."""
-        return self.former_place or digest(os.fsencode(str(self.location)))[:16]
+        return self.former_place or place_of(self.location)
 
 
 ShardsOf = Callable[[Location], list[InputFile]]
+
+
+def place_of(location: Location) -> str:
+    return digest(os.fsencode(str(location)))[:16]
 
 
 def list_inputs(
@@ -83,51 +96,36 @@ def list_inputs(
     output_marker: str,
     shards_of: ShardsOf | None,
     tables: TableFinder | None = None,
+    ranks_files: bool = True,
 ) -> tuple[list[InputFile], list[str]]:
     """List the files to read, in input order, and the names of the files that are passed over.
 
     A folder that holds `output_marker` is an output of shardsmith. It is never read as text.
     To list token shards instead, give `shards_of`, which lists such a folder.
     Without an `output`, the files are being checked, so a link inside an input is listed beside its target, as a
-    trainer's glob would list it. With `tables`, the files of a table are refused.
+    trainer's glob would list it. With `tables`, only the live files of a table are listed.
+    Without `ranks_files`, a text, CSV or JSON file is data whatever lies beside it.
     """
     files: dict[str, InputFile] = {}
     ignored: list[tuple[str, str]] = []
     seen: set[str] = set()
     endings: dict[str, str] = {}
-    inside_output = (f"{output.real_path()}/",) if output else ()
-    side_files = set() if shards_of else side_files_of_a_shell_glob(roots)
+    ranks_files = ranks_files and not shards_of
+    side_files = side_files_of_a_shell_glob(roots) if ranks_files else set()
     outranked = []
     for number, root in enumerate(roots):
         if root.path in side_files:
             ignored.append((_printable(posixpath.basename(root.path)), root.real_path()))
             continue
-        if f"{root.real_path()}/".startswith(inside_output):
-            raise ConfigError(f"The input {root} is the output or lies inside it. Choose another output folder.")
-        folder, found = _expand(root, shards_of is not None)
-        real = root.real_paths(found)
-        names = _relative(root, folder, (path for path in sorted(found) if not real[path].startswith(inside_output)))
-        outputs = _outputs(root, names, output_marker)
-        # A file that is named outright is read, whatever it is called.
-        passed_over = set() if root.path in found else set(_not_data(root, names, found, outputs))
-        chosen = {
-            path: InputFile("", root.at(path), found[path], saved_split=_saved_split(path, found))
-            for path in names
-            if path not in passed_over
-        }
-        if tables:
-            tables.refuse(root, chosen, found if folder == root.path else None)
-        if shards_of:
-            chosen, used = _as_shards(root, chosen, found)
-            chosen |= {file.location.path: file for path in outputs for file in shards_of(root.at(path.rstrip("/")))}
-            passed_over = {path for path in names.keys() - chosen.keys() - used if not path.startswith(outputs)}
-        else:
-            foreign.refuse_by_name(root, chosen, of_tokens=False)
-            outranked.append(find_outranked(root, {path: names[path] for path in chosen}, found))
-            passed_over |= outranked[-1].ranks.keys()
-            chosen = {path: file for path, file in chosen.items() if path not in passed_over}
-        ignored += [(name, real[path]) for path, name in names.items() if path in passed_over]
-        if not (names := _relative(root, folder, chosen)):
+        listing = _list_input(root, output, output_marker, shards_of, tables)
+        chosen, real = listing.chosen, listing.real
+        if ranks_files:
+            outranked.append(find_outranked(root, {path: listing.names[path] for path in chosen}, listing.found))
+            chosen = {path: file for path, file in chosen.items() if path not in outranked[-1].ranks}
+        unread = listing.names.keys() - chosen.keys() - listing.companions
+        ignored += [(name, real[path]) for path, name in listing.names.items() if path in unread]
+        # A shell's glob also names the files of a table that are no longer live.
+        if not (names := _relative(root, listing.folder, chosen)) and not listing.is_in_table:
             kinds = "token shards, " if shards_of else ""
             raise ConfigError(
                 f"The input {root} holds no data files. Give {kinds}Parquet, JSON, CSV, text or a saved dataset."
@@ -139,14 +137,80 @@ def list_inputs(
             elif output:
                 seen.add(real[path])
         seen.update(real[path] for path in names)
-        prefixes = _prefixes(_printable(redact_url(folder)), endings)
+        prefixes = _prefixes(_printable(redact_url(listing.folder)), endings)
         prefix = next(p for p in prefixes if not any(p + name in files for name in names.values()))
         for path, name in names.items():
             files[prefix + name] = replace(chosen[path], source=prefix + name, root=number, prefix=prefix)
+    if roots and not files:
+        raise ConfigError(f"The input {roots[0]} holds no live file of its Delta table. Name a table that has rows.")
     for each in outranked:
         each.refuse_doubt(is_read=seen)
     # What one input passes over, another may name.
     return list(files.values()), [name for name, real_path in ignored if real_path not in seen]
+
+
+class _Listing(NamedTuple):
+    """The files of one input, by their paths."""
+
+    folder: str
+    """The folder that their names are relative to."""
+    found: dict[str, Stat]
+    real: dict[str, str]
+    names: dict[str, str]
+    chosen: dict[str, InputFile]
+    """The files that are data."""
+    companions: set[str]
+    """The files that belong to the chosen ones, such as the index of a token shard."""
+    is_in_table: bool = False
+
+
+def _list_input(
+    root: Location, output: Location | None, output_marker: str, shards_of: ShardsOf | None, tables: TableFinder | None
+) -> _Listing:
+    inside_output = (f"{output.real_path()}/",) if output else ()
+    if f"{root.real_path()}/".startswith(inside_output):
+        raise ConfigError(f"The input {root} is the output or lies inside it. Choose another output folder.")
+    folder, found = _expand(root, shards_of is not None)
+    real = root.real_paths(found)
+    names = _relative(root, folder, (path for path in sorted(found) if not real[path].startswith(inside_output)))
+    outputs = _outputs(root, names, output_marker)
+    # A file that is named outright is read, whatever it is called.
+    passed_over = set() if root.path in found else set(_not_data(root, names, found, outputs))
+    chosen = {
+        path: InputFile("", root.at(path), found[path], saved_split=_saved_split(path, found))
+        for path in names
+        if path not in passed_over
+    }
+    listing = _Listing(folder, found, real, names, chosen, set())
+    if tables:
+        logs = [path for path in passed_over if _DELTA_LOG.fullmatch(names[path])]
+        if tables.find(root, [*chosen, *logs], found if folder == root.path else None):
+            # Only a listing that is made after the log was read is sure to have every live file.
+            return _list_input(root, output, output_marker, shards_of, tables)
+        if tables.snapshots:
+            listing = _with_live_files(listing, root, tables)
+    if not shards_of:
+        foreign.refuse_by_name(root, listing.chosen, of_tokens=False)
+        return listing
+    chosen, used = _as_shards(root, listing.chosen, found)
+    chosen |= {file.location.path: file for path in outputs for file in shards_of(root.at(path.rstrip("/")))}
+    return listing._replace(chosen=chosen, companions=used | {path for path in names if path.startswith(outputs)})
+
+
+def _with_live_files(listing: _Listing, root: Location, tables: TableFinder) -> _Listing:
+    """In the folder of a Delta table, the log alone decides which files are data."""
+    if listing.folder == root.path:
+        tables.require_live(root, set(listing.real.values()))
+    chosen, is_in_table = {}, False
+    for path in listing.names:
+        if live := tables.live(listing.real[path]):
+            chosen[path] = InputFile("", root.at(path), listing.found[path], table=live[0], partition=live[1])
+        elif tables.holds(root.at(path), listing.real[path]):
+            is_in_table = True
+        elif path in listing.chosen:
+            chosen[path] = listing.chosen[path]
+    log_files = {path for path, name in listing.names.items() if _DELTA_LOG.fullmatch(name)}
+    return listing._replace(chosen=chosen, companions=log_files, is_in_table=is_in_table)
 
 
 def _saved_split(path: str, found: dict[str, Stat]) -> str | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardsmith.core.columns import LINE_BYTES, LINE_ROWS
+from shardsmith.core.columns import LINE_BYTES, LINE_ROWS, MEETS_WHERE
 
 _SCHEMA = pa.schema(
     {
@@ -38,4 +38,7 @@ def with_faults(batch: pa.RecordBatch, faults: Mapping[int, Fault]) -> pa.Record
     for number, field in enumerate(_SCHEMA):
         values = pa.array([faults[row][number] if row in faults else None for row in range(len(batch))], field.type)
         columns[field.name] = pc.coalesce(values, columns[field.name]) if field.name in columns else values
+    if MEETS_WHERE in columns:
+        # The condition cannot judge a row that could not be read.
+        columns[MEETS_WHERE] = pc.or_(columns[MEETS_WHERE], pa.array([row in faults for row in range(len(batch))]))
     return pa.record_batch(columns)

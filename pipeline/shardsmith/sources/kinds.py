@@ -66,8 +66,8 @@ def kind_by_magic(head: bytes) -> str | None:
 
 
 def kind_by_name(path: str) -> str | None:
-    _, dot, suffix = compression.without_suffix(path).rpartition(".")
-    return _KIND_OF_SUFFIX.get(dot + suffix)
+    name = compression.without_suffix(path)
+    return _KIND_OF_SUFFIX.get(name[name.rfind(".") :])
 
 
 def is_json_lines(head: bytes) -> bool:

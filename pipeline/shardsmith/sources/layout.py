@@ -50,7 +50,7 @@ class ReadOptions:
     template: TextTemplate | None = None
     """It builds the text. Its special tokens are spelled as the sentinels that the encoder matches."""
     where: Condition | None = None
-    partition: Partition = field(default_factory=dict)
+    partition: Partition = field(default_factory=dict, hash=False)
     """The partition keys of the file that is being probed."""
     is_untyped: bool = False
     """Whether the file that is being probed holds numbers as text, as CSV does."""

@@ -18,6 +18,8 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 def partition_in(path: str) -> Partition:
     """Return the keys of all folders in a file's path, so that an input may also be one partition of a table."""
+    if "=" not in path:
+        return {}
     path = path.encode(errors="surrogateescape").decode(errors="replace")
     pairs = filter(None, map(_KEY_AND_VALUE.fullmatch, path.split("/")[:-1]))
     return {unquote(pair[1]): None if pair[2] == _NULL else unquote(pair[2]) for pair in pairs}
@@ -39,3 +41,12 @@ def partition_column(value: str | None, count: int, kind: pa.DataType | None = N
         with suppress(pa.ArrowException):
             scalar = scalar.cast(kind)
     return pa.repeat(scalar, count)
+
+
+def with_partition(rows: pa.RecordBatch, partition: Partition, kept: pa.Schema) -> pa.RecordBatch:
+    """Add a column for each key that is kept."""
+    for field in kept:
+        if field.name in partition:
+            others = rows.drop_columns([field.name]) if field.name in rows.schema.names else rows
+            rows = others.append_column(field.name, partition_column(partition[field.name], len(rows), field.type))
+    return rows

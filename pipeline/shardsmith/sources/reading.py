@@ -14,13 +14,15 @@ from shardsmith.core.columns import LOSS_MASKS
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import DataError
 from shardsmith.formats.base import ShardFault
-from shardsmith.sources import archives, compression, kinds
+from shardsmith.sources import archives, compression, kinds, plain_text
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.layout import Part, ReadOptions
-from shardsmith.sources.partitions import Partition, partition_column, partition_in
+from shardsmith.sources.layout import BATCH_BYTES, Part, ReadOptions
+from shardsmith.sources.partitions import Partition, partition_in, with_partition
 from shardsmith.sources.shards import documents, metadata, probing
 from shardsmith.sources.shards.grouping import is_token_file, token_file_of
+from shardsmith.storage import for_each
+from shardsmith.storage.location import SMALL_FILE_BYTES
 
 _TAIL_BYTES = 16 << 10
 _PROBE_BUFFER = 64 << 10
@@ -56,20 +58,26 @@ def tail_digest(file: InputFile) -> str:
     """Digest the end of a file, where footers and checksums lie, to tell a moved file from another of its name."""
     size = file.stat.size
     tail = file.location.read_range(max(size - _TAIL_BYTES, 0), size) if size else b""
+    return _digest_tail(tail, size)
+
+
+def _digest_tail(tail: bytes, size: int) -> str:
     return digest(b"%d " % size + tail)[:16]
 
 
 def partition_of(file: InputFile) -> Partition:
-    return partition_in(file.location.path)
+    return partition_in(file.location.path) if file.partition is None else file.partition
 
 
 def probe(file: InputFile, options: ReadOptions) -> tuple[Layout, list[Part]]:
     """Find how a file is laid out. A `DataError` gives the cause, and leaves naming the file to the caller."""
+    if partition := partition_of(file):
+        options = replace(options, partition=partition)
+    if found := _probe_small_text(file, options):
+        return found
     file = file.held()
     if not file.stat.size:
         file.location.stat()  # A broken link also lists as empty.
-    if partition := partition_of(file):
-        options = replace(options, partition=partition)
     if options.tokens and is_token_file(file.location.path):
         with _bad_content():
             shard, parts = probing.probe(file.files, options)
@@ -80,7 +88,7 @@ def probe(file: InputFile, options: ReadOptions) -> tuple[Layout, list[Part]]:
     if not file.stat.size and not file.source.lower().endswith(kinds.TEXTUAL_SUFFIXES):
         raise DataError("it is empty, or a pipe and not a file", "Replace it, or leave it out.")
     with _bad_content(), file.location.open(file.stat.size, _PROBE_BUFFER) as stream:
-        kind, contents = _kind_of(file.source, stream), None
+        kind, contents = find_kind(file.source, stream), None
         if kind == kinds.TAR:
             columns, parts, contents = archives.probe(stream, file, options)
         else:
@@ -89,7 +97,20 @@ def probe(file: InputFile, options: ReadOptions) -> tuple[Layout, list[Part]]:
     return Layout(kind, columns, tail_digest(file), None, has_mask, contents), parts
 
 
-def _kind_of(name: str, stream: io.BufferedReader) -> str:
+def _probe_small_text(file: InputFile, options: ReadOptions) -> tuple[Layout, list[Part]] | None:
+    """Probe a plain text file without opening a stream, since a corpus may have such a file for each document."""
+    size = file.stat.size
+    if not (0 < size <= SMALL_FILE_BYTES and file.source.endswith(plain_text.SUFFIXES)):
+        return None
+    data = file.location.read_range(0, size)
+    if compression.is_compressed(data) or kinds.kind_of(file.source, data[: compression.HEAD_BYTES]) != "text":
+        return None
+    plain_text.refuse_other_content(data)
+    layout = Layout("text", plain_text.choose(options), _digest_tail(data[-_TAIL_BYTES:], size))
+    return layout, [Part(size, rows=1, text_bytes=size)]
+
+
+def find_kind(name: str, stream: io.BufferedReader) -> str:
     kind = kinds.kind_of(name, compression.read_head(stream))
     if kind != kinds.TAR and kinds.KINDS[kind].MAGIC and compression.is_compressed(stream.peek()):
         raise DataError(f"it is a {kind.title()} file that was compressed as a whole", "Decompress it.")
@@ -101,7 +122,7 @@ def is_archive(file: InputFile) -> bool:
     if kind := kinds.kind_by_name(file.source):
         return kind == kinds.TAR
     with suppress(DataError), _bad_content(), file.location.open(file.stat.size, _PROBE_BUFFER) as stream:
-        return _kind_of(file.source, stream) == kinds.TAR
+        return find_kind(file.source, stream) == kinds.TAR
     return False
 
 
@@ -111,7 +132,7 @@ def read_schema(file: InputFile, names: list[str], sample_bytes: int) -> pa.Sche
     if table is None:
         return pa.schema([])
     with _bad_content(), table.location.open(table.size, _PROBE_BUFFER) as stream:
-        if (kind := _kind_of(table.name, stream)) == kinds.TAR:
+        if (kind := find_kind(table.name, stream)) == kinds.TAR:
             return archives.read_schema(stream, file, names, sample_bytes)
         return kinds.KINDS[kind].read_schema(stream, names, sample_bytes)
 
@@ -120,7 +141,7 @@ def read(
     file: InputFile, layout: Layout, part: Part, options: ReadOptions, batch_tokens: int = documents.BATCH_TOKENS
 ) -> Generator[tuple[Batch, float]]:
     """Yield the rows of a part in batches, each with the share of the part that has been read so far."""
-    row, kept, source = part.first_row, options.metadata, pa.scalar(file.source, pa.string())
+    row, source = part.first_row, pa.scalar(file.source, pa.string())
     with _bad_content():
         if layout.binary:
             batches = documents.read(file.files, layout.binary, part, options, batch_tokens)
@@ -129,15 +150,8 @@ def read(
         for batch, share in batches:
             if layout.binary:
                 batch = metadata.select(batch, layout.columns)
-            for field in (field for field in kept if field.name in layout.columns.partition):
-                value = layout.columns.partition[field.name]
-                batch = batch.with_column(field.name, partition_column(value, len(batch), field.type))
-            place = {"source": pa.repeat(source, len(batch)), "row": pa.array(np.arange(row, row + len(batch)))}
-            columns = dict(zip(batch.rows.schema.names, batch.rows.columns, strict=True)) | place
-            if len(kept):
-                columns |= dict(zip(kept.names, batch.columns(kept).columns, strict=True))
-            batch = replace(batch, rows=pa.RecordBatch.from_arrays(list(columns.values()), list(columns)))
-            yield batch, share
+            numbers = pa.array(np.arange(row, row + len(batch)))
+            yield _completed(batch, pa.repeat(source, len(batch)), numbers, layout.columns, options.metadata), share
             row += len(batch)
     if part.rows is not None and row - part.first_row != part.rows:
         raise DataError(
@@ -146,6 +160,34 @@ def read(
             "Replace it, or leave it out.",
         )
     check_unchanged(file)
+
+
+def _completed(batch: Batch, sources: pa.Array, rows: pa.Array, columns: Columns, kept: pa.Schema) -> Batch:
+    """Add the place of each row, and give it every kept column in the output's type."""
+    batch = replace(batch, rows=with_partition(batch.rows, columns.partition, kept))
+    arrays = dict(zip(batch.rows.schema.names, batch.rows.columns, strict=True)) | {"source": sources, "row": rows}
+    if len(kept):
+        arrays |= dict(zip(kept.names, batch.columns(kept).columns, strict=True))
+    return replace(batch, rows=pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays)))
+
+
+def read_texts(files: list[InputFile], columns: Columns, options: ReadOptions) -> Batch:
+    """Read text files as one batch, with a row for each. A batch for each file would cost more than its text."""
+
+    def document(file: InputFile) -> bytes:
+        size = file.stat.size
+        if size > BATCH_BYTES:
+            with file.location.open(size, plain_text.BUFFER_BYTES) as stream:
+                text = plain_text.read_document(stream, options.max_bytes)
+        else:
+            text = plain_text.document_in(file.location.read_range(0, size) if size else b"", options.max_bytes)
+        check_unchanged(file)
+        return text
+
+    with _bad_content():
+        rows = plain_text.as_rows(for_each(document, files, (file.location for file in files)), columns, options)
+    sources = pa.array([file.source for file in files], pa.string())
+    return _completed(Batch.of_rows(rows), sources, pa.array(np.zeros(len(files), np.int64)), columns, options.metadata)
 
 
 def check_unchanged(file: InputFile) -> None:
@@ -163,6 +205,7 @@ def snapshot(file: InputFile) -> InputFile:
 
 def _table_rows(file: InputFile, layout: Layout, part: Part, options: ReadOptions) -> Iterator[tuple[Batch, float]]:
     if layout.archive:
+        options = replace(options, partition=partition_of(file))
         with file.location.open(file.stat.size, min(archives.BUFFER_BYTES, file.stat.size + 1)) as stream:
             for rows, share in archives.read(stream, file, layout.columns, layout.archive, options):
                 yield Batch.of_rows(rows), share

@@ -2,13 +2,15 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardsmith.core.errors import DataError
-from shardsmith.sources import arrow, jsonl_lines, kinds, reading
+from shardsmith.sources import archives, arrow, delimited, jsonl_lines, kinds, plain_text, reading
+from shardsmith.sources.csv_rows import RowReader
 from shardsmith.sources.discovery import InputFile
 
 Record = dict[str, Any]
@@ -22,7 +24,12 @@ _MEND = "Mend it, since a row that is skipped would go unchecked."
 def read_records(file: InputFile) -> Iterator[Record]:
     """Yield the rows in order. A row that cannot be read raises a `DataError`, and the caller names the file."""
     with reading._bad_content(), file.location.open(file.stat.size, _BUFFER_BYTES) as stream:
-        yield from _READERS[kinds.kind_of(file.source, stream.peek(kinds.MAGIC_BYTES))](stream)
+        if (kind := reading.find_kind(file.source, stream)) != kinds.TAR:
+            yield from _READERS[kind](stream)
+        else:
+            for name, kind, member in archives.open_members(stream):
+                with archives.naming(name):
+                    yield from _READERS[kind](member)
     reading.check_unchanged(file)
 
 
@@ -58,8 +65,36 @@ def _read_json(stream: io.BufferedReader) -> Iterator[Record]:
             yield record
 
 
+def _read_cells(stream: io.BufferedReader, usual_delimiter: str) -> Iterator[Record]:
+    reader = RowReader(stream, usual_delimiter)
+    if len(set(reader.names)) < len(reader.names):
+        raise DataError("two of its columns have the same name", "Name each column in the first row.")
+    for cells, faults in reader.blocks(reader.names, _BUFFER_BYTES):
+        if faults:
+            raise DataError(f"it has a broken row ({next(iter(faults.values())).detail})", _MEND)
+        for row in cells.to_pylist():
+            yield {name: _decode(cell) for name, cell in row.items()}
+
+
+def _read_text(stream: io.BufferedReader) -> Iterator[Record]:
+    if len(text := plain_text.read_document(stream, _LONGEST_LINE)) > _LONGEST_LINE:
+        raise DataError(f"it is one document of over {_LONGEST_LINE:,} bytes", "Save its items as JSON Lines.")
+    yield {"text": _decode(text)}
+
+
+def _decode(text: bytes) -> str:
+    try:
+        return text.decode()
+    except UnicodeDecodeError:
+        raise DataError("it is not UTF-8", "Save it as UTF-8.") from None
+
+
 _READERS: dict[str, Callable[[io.BufferedReader], Iterator[Record]]] = {
     "parquet": _read_parquet,
     "arrow": _read_arrow,
     "jsonl": _read_json,
+    "json": _read_json,
+    "csv": partial(_read_cells, usual_delimiter=delimited.CSV.usual_delimiter),
+    "tsv": partial(_read_cells, usual_delimiter=delimited.TSV.usual_delimiter),
+    "text": _read_text,
 }

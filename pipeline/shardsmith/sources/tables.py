@@ -1,8 +1,10 @@
 """Recognize the files of a table whose log says which of them are live, such as a Delta or Iceberg table.
 
 Such a folder keeps deleted rows and old copies of rewritten ones, so it must not be read as plain files.
+Of a Delta table, the live files are read. Any other table is refused.
 """
 
+import bisect
 import itertools
 import posixpath
 import re
@@ -10,7 +12,9 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from shardsmith.core.errors import ConfigError
+from shardsmith.core.errors import ConfigError, DataError, some_of
+from shardsmith.sources import delta
+from shardsmith.sources.partitions import Partition
 from shardsmith.storage import Location, for_each
 
 _LOG_FILES_TO_TRY = 100
@@ -24,12 +28,15 @@ class _Kind(NamedTuple):
     data_file: str
     """A pattern for the path of a data file from the table's root."""
     reader: str = ""
+    """A call that makes a Ray dataset of such a table."""
 
 
+_DELTA = _Kind("Delta", delta.LOG_FOLDER, r"\d+\..*(json|parquet)", rf".*\.parquet|{delta.LOG_FOLDER}/.*")
+_ICEBERG_READER = 'ray.data.read_iceberg(table_identifier="DATABASE.TABLE", catalog_kwargs={...})'
 _KINDS = (
-    _Kind("Delta", "_delta_log", r"\d+\..*(json|parquet)", r".*\.parquet", "ray.data.read_delta"),
-    _Kind("Iceberg", "metadata", r".*\.metadata\.json(\.gz)?", r"data/.*|.*\.parquet", "ray.data.read_iceberg"),
-    _Kind("Hudi", ".hoodie", r".*", r".*\.parquet", "ray.data.read_hudi"),
+    _DELTA,
+    _Kind("Iceberg", "metadata", r".*\.metadata\.json(\.gz)?", r"data/.*|.*\.parquet", _ICEBERG_READER),
+    _Kind("Hudi", ".hoodie", r".*", r".*\.parquet", 'ray.data.read_hudi("TABLE")'),
     _Kind("Paimon", "snapshot", r"snapshot-\d+", r"(.*/)?bucket-\d+/.*"),
     _Kind("Spark streaming", "_spark_metadata", r"\d+(\.compact)?", r"(.*/)?part-.*"),
 )
@@ -42,11 +49,20 @@ class TableFinder:
 
     def __init__(self) -> None:
         self._asked: set[tuple[str, _Kind]] = set()
+        self.snapshots: list[delta.Snapshot] = []
+        """The Delta tables that have been found."""
+        # These three hold real paths, since a link may lead into a table.
+        self._folders: tuple[str, ...] = ()
+        self._live: dict[str, tuple[str, Partition]] = {}
+        self._sorted_live: list[str] = []
 
-    def refuse(self, root: Location, data: Collection[str], listing: Collection[str] | None) -> None:
-        """Raise if one of the `data` files belongs to a table. `listing` may give every file below `root`."""
+    def find(self, root: Location, data: Collection[str], listing: Collection[str] | None) -> bool:
+        """Look for tables that hold one of the `data` files, and return whether a new Delta table was found.
+
+        Raise for any other table. `listing` may give every file below `root`.
+        """
         if "http" in root.fs.protocol:
-            return
+            return False
         if lake := next(filter(_DUCKLAKE.fullmatch, data), None):
             raise _refusal("DuckLake", root.at(posixpath.dirname(lake)), "")
         listed_folders = set(map(posixpath.dirname, listing or ()))
@@ -60,9 +76,46 @@ class TableFinder:
                 suspects.append((folder, kind))
             self._asked.add((folder, kind))
         has_log = for_each(lambda suspect: _has_log(root.at(suspect[0]), suspect[1]), suspects, [root])
-        if any(has_log):
-            folder, kind = suspects[has_log.index(True)]
-            raise _refusal(kind.name, root.at(folder), kind.reader)
+        tables = [(root.at(folder), kind) for folder, kind in itertools.compress(suspects, has_log)]
+        deltas = {folder.path for folder, kind in tables if kind is _DELTA}
+        for table, kind in tables:
+            # A Delta table may keep a second log for the readers of another format.
+            if table.path not in deltas:
+                raise _refusal(kind.name, table, kind.reader)
+        known = len(self.snapshots)
+        for path in sorted(deltas):
+            if f"{root.at(path).real_path()}/" not in self._folders:
+                self._add(delta.read_snapshot(root.at(path)))
+        return len(self.snapshots) > known
+
+    def _add(self, snapshot: delta.Snapshot) -> None:
+        self.snapshots.append(snapshot)
+        self._folders += (f"{snapshot.folder.real_path()}/",)
+        real = snapshot.folder.real_paths(snapshot.files)
+        self._live |= {real[path]: (snapshot.id, partition) for path, partition in snapshot.files.items()}
+        self._sorted_live = sorted(self._live)
+
+    def holds(self, file: Location, real_path: str) -> bool:
+        """Return whether a file lies in the folder of a Delta table."""
+        if not self._folders or real_path.startswith(self._folders):
+            return bool(self._folders)
+        # The file itself may be a link to another place, as in the Hub's cache.
+        return f"{file.parent.real_path()}/".startswith(self._folders)
+
+    def live(self, real_path: str) -> tuple[str, Partition] | None:
+        """If this is a live file, return the id of its table and the values of its partition."""
+        return self._live.get(real_path)
+
+    def require_live(self, folder: Location, listed: Collection[str]) -> None:
+        """Raise unless every live file below this folder is among the real paths of its files."""
+        start = f"{folder.real_path()}/"
+        paths = self._sorted_live
+        below = paths[bisect.bisect_left(paths, start) : bisect.bisect_left(paths, f"{start}\U0010ffff")]
+        if missing := [path.removeprefix(start) for path in below if path not in listed]:
+            raise DataError(
+                f"The log of a Delta table lists files that {folder} lacks: {some_of(missing, 3)}",
+                "Restore them, or copy the table again.",
+            )
 
 
 def is_log_file(path: str) -> bool:
@@ -74,7 +127,7 @@ def _possible_tables(root: Location, data: Collection[str]) -> Iterator[tuple[st
     """Yield each folder above the files, with each kind of table that would keep its files there."""
     examples = {(posixpath.dirname(path), posixpath.splitext(path)[1]): path for path in data}.values()
     # A link may lead into a table.
-    for path in root.real_paths(examples).values() if root.is_local else examples:
+    for path in dict.fromkeys([*examples, *root.real_paths(examples).values()]) if root.is_local else examples:
         parts = path.split("/")
         for depth in range(len(parts) - 1, 0, -1):
             if parts[depth - 1]:
@@ -92,9 +145,9 @@ def _has_log(folder: Location, kind: _Kind) -> bool:
 
 
 def _refusal(name: str, folder: Location, reader: str) -> ConfigError:
-    example = f", such as `{reader}`" if reader else ""
+    dataset = reader or "ray.data.from_arrow(LIVE_ROWS)"
     return ConfigError(
         f"{folder} holds a table ({name}), whose log says which files are live. Reading them all would bring back "
-        "deleted rows and repeat rewritten ones. Export the live rows to a new folder, or give `shardsmith.run` a "
-        f"Ray dataset from the table's own reader{example}. If every file is live, add --ignore-table-log."
+        "deleted rows and repeat rewritten ones. Export the live rows to a new folder, or pass them as a Ray dataset: "
+        f"`shardsmith.run({dataset}, OUTPUT, TOKENIZER)`. If every file is live, add --ignore-table-log."
     )
