@@ -15,6 +15,7 @@ import tokenizers
 import xxhash
 
 from benchmarks.harness import corpora
+from benchmarks.harness.file_kinds import write_kind
 from benchmarks.harness.measuring import MATERIAL
 
 _FILES = 8
@@ -108,6 +109,16 @@ class Shapes:
             "short-lines": lambda to: _write_lines(_cut(self._some(50), 50), to),
             "long-lines": lambda to: _write_lines(_cut(self._some(200), 20_000_000), to),
             "id-lines": lambda to: _write_lines(_unframed_ids(self._some(50)), to),
+            "json-array": self._of_kind("json-array", 200),
+            "csv": self._of_kind("csv", 200),
+            "tsv": self._of_kind("tsv", 200),
+            "xz": self._of_kind("xz", 100),
+            "bzip2": self._of_kind("bzip2", 50),
+            "long-zstd": self._of_kind("long-zstd", 200),
+            "texts": self._of_kind("texts", 200),
+            "tar-of-lines": self._of_kind("tar-of-lines", 200),
+            "tar-of-texts": self._of_kind("tar-of-texts", 200),
+            "delta": self._of_kind("delta", 200),
         }
 
     def __getitem__(self, name: str) -> Path:
@@ -122,6 +133,9 @@ class Shapes:
     @cached_property
     def _rows(self) -> pa.Table:
         return corpora.load(self._corpus)
+
+    def _of_kind(self, kind: str, megabytes: float) -> Callable[[Path], None]:
+        return lambda to: write_kind(kind, _pieces(self._some(megabytes), _FILES), to)
 
     def _count(self, full: int) -> int:
         return max(round(full * self._scale), 1)

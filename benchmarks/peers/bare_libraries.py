@@ -35,6 +35,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.peers import bare_readers
+
 _BATCH_BYTES = 4 << 20
 _BATCH_TOKENS = 1 << 20
 _STREAMED_BYTES = 64 << 20
@@ -127,6 +129,9 @@ def load(name: str) -> Library:
 
 def read(fs: Any, path: str, size: int) -> Iterator[list[str] | pa.ListArray]:
     """Yield a file's contents as batches of texts or of ids."""
+    if path.endswith(bare_readers.SUFFIXES) or ("s3" not in fs.protocol and Path(path).is_dir()):
+        yield from bare_readers.read_texts(path)
+        return
     with fs.open(path, "rb", size=size) if "s3" in fs.protocol else pa.OSFile(path) as file:
         if path.endswith(".parquet"):
             parquet = pq.ParquetFile(file, pre_buffer=size < _STREAMED_BYTES, buffer_size=_BATCH_BYTES)
@@ -231,6 +236,8 @@ def main(job: Job) -> None:
         return
     fs, pattern = fsspec.core.url_to_fs(job.files)
     files = fs.glob(pattern, detail=True)
+    if log := next((path for path in files if path.endswith("/_delta_log")), None):
+        files = {path: files[path] for path in bare_readers.live_files(log.removesuffix("/_delta_log"))}
     if not files:
         sys.exit(f"Nothing matches {job.files}")
     if job.output and "://" not in job.output:

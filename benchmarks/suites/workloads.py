@@ -88,6 +88,18 @@ SELECTIONS: list[dict[str, Any]] = [
     {"keep_columns": ["url", "language", "score"]},
     {"text_template": r"{url}\n\n{text}"},
 ]
+FILE_KINDS = [
+    Data("kind: JSON arrays", "json-array"),
+    Data("kind: CSV", "csv"),
+    Data("kind: TSV", "tsv"),
+    Data("kind: JSON Lines in xz, 100 MB", "xz"),
+    Data("kind: JSON Lines in bzip2, 50 MB", "bzip2"),
+    Data("kind: JSON Lines in zstd with a long window", "long-zstd"),
+    Data("kind: a text file for each document", "texts"),
+    Data("kind: gzipped tar of JSON Lines", "tar-of-lines"),
+    Data("kind: tar of text files", "tar-of-texts"),
+    Data("kind: Delta table", "delta"),
+]
 BACKENDS = [
     Data("Llama 3", tokenizer="llama3"),
     Data("Mistral, 50 MB", "less", "mistral"),
@@ -114,7 +126,7 @@ S3, S3_MEGATRON, S3_GZIP, S3_TINY = (
 def cases() -> Iterator[Case]:
     everywhere = [USUAL, SHORT, LONG, TINY, S3]
     stored = [*everywhere, *FORMATS, SHORT_MEGATRON, S3_MEGATRON]
-    for data in *stored, HALF, *SHAPES, *BACKENDS, S3_GZIP, S3_TINY:
+    for data in *stored, HALF, *SHAPES, *FILE_KINDS, *BACKENDS, S3_GZIP, S3_TINY:
         # T5 has no pieces for much of the corpus's code and CJK.
         yield Case("run", data, ("encode", "write"), {"max_reject_share": 1} if "t5" in data.tokenizer else {})
     yield from (Case("run", data, ("encode", "write"), options) for data in LABELLED for options in ({}, *SELECTIONS))
