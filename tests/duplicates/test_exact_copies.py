@@ -9,7 +9,7 @@ import pytest
 import shardsmith
 from shardsmith.duplicates import candidates
 from shardsmith.scanning import corpus
-from tests.support import GPT2, MATERIAL, cli, contents, prose, shard_paths, write
+from tests.support import GPT2, MATERIAL, cli, contents, manifest, prose, shard_paths, write
 from tests.support.chat import talk, write_chat
 from tests.support.copies import entries, matches, text, tokenized
 
@@ -84,6 +84,24 @@ def test_the_same_ids_of_another_tokenizer_are_no_copy(tmp_path):
     gpt2, neox = tokenized(tmp_path / "gpt2", ["#"]), tokenized(tmp_path / "neox", ["!"], MATERIAL / "neox")
     assert shardsmith.open_dataset(gpt2)[0]["input_ids"][0] == shardsmith.open_dataset(neox)[0]["input_ids"][0] == 2
     assert shardsmith.dedup([gpt2, neox], tmp_path / "drops").dropped == 0
+
+
+def test_the_cut_ends_of_different_documents_are_no_copies(tmp_path):
+    texts = [f"{word * 100} The end." for word in (" one", " two", " one")]
+    shardsmith.repair(tokenized(tmp_path / "pieces", texts, max_length=100), tmp_path / "rows", GPT2)
+    assert shardsmith.dedup(tmp_path / "rows", tmp_path / "drops").documents == 6
+    assert [(entry["sequence"], entry["match_sequence"]) for entry in entries(tmp_path / "drops")] == [(4, 0)]
+
+
+def test_the_outputs_of_the_first_release_are_read(tmp_path, golden):
+    outputs = [path.parent for path in golden.rglob("manifest.json") if not manifest(path.parent)["recipe"]["packing"]]
+    assert len(outputs) > 3
+    for output in outputs:
+        again = shutil.copytree(output, tmp_path / "again" / output.name)
+        assert (
+            shardsmith.dedup([output, again], tmp_path / "drops").inputs[1].exact_duplicates
+            == manifest(output)["counts"]["kept"]
+        )
 
 
 def test_a_hash_alone_removes_nothing(tmp_path, monkeypatch):

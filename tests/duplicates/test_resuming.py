@@ -53,7 +53,7 @@ def test_small_units_windows_and_spills_give_the_same_list(inputs, expected, tmp
     monkeypatch.setattr(shard_reader, "_LOCAL_GAP_BYTES", 0)
     monkeypatch.setattr(dedup, "_WINDOW_KEYS", 500)
     monkeypatch.setattr(dedup, "_WINDOW_ANCHORS", 4000)
-    monkeypatch.setattr(verification, "_COMPARED_TOKENS", 2000)
+    monkeypatch.setattr(verification, "_PORTION_TOKENS", 2000)
     # With so few partitions, every exchange needs several rounds.
     monkeypatch.setattr(partitioning, "_MOST_PARTITIONS", 2)
     for module in exchange, candidates, verification:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.core.batch import Batch, Flags, Offsets
+from shardsmith.core.columns import ENDS, STARTS
 from shardsmith.duplicates import boilerplate, minhash
 from shardsmith.duplicates.content import Speller, hash_contents
 from shardsmith.duplicates.grouping import group_by_size
@@ -25,6 +26,8 @@ _MATCHES_PER_KEY = 8
 """A document is paired only with the first few that have its key, so that a large cluster takes linear time."""
 # So many documents are signed at a time, since a signature is larger than a short document.
 _SIGNED_DOCUMENTS = 4096
+_SHORTEST_FRAGMENT = 64
+_COLUMNS = pa.schema({"sequence": pa.int64(), STARTS: pa.bool_(), ENDS: pa.bool_()})
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class HashTask(Task[ScanUnit, pa.RecordBatch]):
     def process(self, unit: ScanUnit, worker: Worker) -> pa.RecordBatch:
         batches = (
             batch.slice(start, _SIGNED_DOCUMENTS)
-            for batch in read_documents(unit, worker)
+            for batch in map(_without_scraps, read_documents(unit, worker, _COLUMNS))
             for start in range(0, len(batch), _SIGNED_DOCUMENTS)
         )
         hashed = worker.map(lambda batch: self._hash(batch, unit.output), batches)
@@ -93,6 +96,12 @@ class PairTask(Task[Share, pa.RecordBatch]):
             is_new = (hashes[earlier] != hashes[later]) | (keys[later] == hashes[later])
             found.append(distinct_pairs(np.column_stack([numbers[earlier[is_new]], numbers[later[is_new]]])))
         return encode_segments(pairs=[self.pairs.send_records(unit.number, 0, np.concatenate(found))])
+
+
+def _without_scraps(documents: Batch) -> Batch:
+    """Leave out the short rows that were cut from longer documents. Many documents end alike, and are no copies."""
+    is_kept = (documents.flags(STARTS) & documents.flags(ENDS)) | (documents.lengths >= _SHORTEST_FRAGMENT)
+    return documents if is_kept.all() else documents.filter(is_kept)
 
 
 def distinct_pairs(pairs: Offsets) -> Offsets:

@@ -27,7 +27,7 @@ from shardsmith.shuffle.exchange import Exchange, KeyedSpills, Share, cut_hashes
 _WORK_VERSION = 1
 """Raise this with any change to what a stage saves, so that a rerun does not build on the work of the older code."""
 # A window receives about so many records.
-_WINDOW_KEYS, _WINDOW_ANCHORS = 1 << 19, 1 << 21
+_WINDOW_KEYS, _WINDOW_ANCHORS = 1 << 18, 1 << 20
 _NO_COLUMNS = pa.schema([])
 
 

@@ -7,7 +7,10 @@ _Item = TypeVar("_Item")
 
 
 def group_by_size(items: Iterable[_Item], size_of: Callable[[_Item], int], enough: int) -> Iterator[list[_Item]]:
-    """Yield the items in order. A group ends as soon as the sizes of its items add up to `enough`."""
+    """Yield the items in order. A group ends as soon as the sizes of its items add up to `enough`.
+
+    A group is valid only until the next one is asked for.
+    """
     group: list[_Item] = []
     size = 0
     for item in items:
@@ -15,6 +18,8 @@ def group_by_size(items: Iterable[_Item], size_of: Callable[[_Item], int], enoug
         size += size_of(item)
         if size >= enough:
             yield group
-            group, size = [], 0
+            # The caller's variable would otherwise hold these items while the next group fills.
+            group.clear()
+            size = 0
     if group:
         yield group

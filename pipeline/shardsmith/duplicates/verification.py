@@ -33,9 +33,8 @@ VERIFIED = pa.schema(
 """A pair that has passed the comparison. It becomes an entry of the drop list if its match is kept."""
 EXACT, NEAR = "exact_duplicate", "near_duplicate"
 
-# About so many tokens of each side are compared at a time.
-_COMPARED_TOKENS = 1 << 19
-_BYTES_PER_TOKEN = 4
+# About so many tokens are copied at a time, or compared with as many others.
+_PORTION_TOKENS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -73,9 +72,8 @@ class FetchTask(Task[Delivery, pa.RecordBatch]):
         sent = []
         addressed = self._address_matches(delivery.unit, pairs)
         for part, group in enumerate(group_by_size(addressed, lambda batch: batch.ids.nbytes, SPILL_BYTES)):
-            matches = concatenate(group)
-            sent.append(self.matches.send(delivery.number, part, matches))
-            worker.advance(0, len(matches.ids))
+            sent.append(self.matches.send(delivery.number, part, concatenate(group)))
+            worker.advance(0, int(sent[-1]["tokens"].sum()))
         worker.advance(delivery.size, 0)
         return encode_segments(matches=sent)
 
@@ -89,7 +87,7 @@ class FetchTask(Task[Delivery, pa.RecordBatch]):
             held = documents.rows["sequence"].to_numpy()
             wanted = np.arange(sequences.searchsorted(held[0]), sequences.searchsorted(held[-1], "right"))
             places = held.searchsorted(sequences[wanted])
-            for span in _spans(documents.lengths[places], SPILL_BYTES // _BYTES_PER_TOKEN):
+            for span in _spans(documents.lengths[places], _PORTION_TOKENS):
                 matches = _with_output(documents.take(places[span]), unit.output)
                 matches = matches.with_column("copies", copies.take(wanted[span]))
                 matches = matches.with_column("window", windows[wanted[span]])
@@ -135,7 +133,7 @@ class VerifyTask(Task[Delivery, pa.RecordBatch]):
         outputs = matches.rows["output_index"].to_numpy()
         matches = replace(matches, rows=matches.rows.select(_NAMES))
         chosen = read_chosen(unit, np.unique(sequences))
-        for group in group_by_size(chosen, lambda batch: len(batch.ids), _COMPARED_TOKENS):
+        for group in group_by_size(chosen, lambda batch: len(batch.ids), _PORTION_TOKENS):
             documents = _with_output(concatenate(group), unit.output)
             held = documents.rows["sequence"].to_numpy()
             pairs = np.arange(sequences.searchsorted(held[0]), sequences.searchsorted(held[-1], "right"))
@@ -147,7 +145,7 @@ class VerifyTask(Task[Delivery, pa.RecordBatch]):
                 of_output = np.flatnonzero(outputs[match.numbers] == output)
                 numbers = match.numbers[of_output]
                 new_tokens = np.where(np.diff(numbers, prepend=-1) > 0, matches.lengths[numbers], 0)
-                for span in _spans(new_tokens, _COMPARED_TOKENS):
+                for span in _spans(new_tokens, _PORTION_TOKENS):
                     yield own.select(of_output[span]), match.select(of_output[span])
 
     def _compare(self, own: Side, match: Side) -> pa.RecordBatch:

@@ -29,7 +29,7 @@ DOCUMENT = pa.schema({"sequence": pa.int64(), "source": pa.string(), "row": pa.i
 """The columns of the documents that are read. `sequence` counts stored rows from the start of their output."""
 
 # A small block of a binary shard fits the CPU's cache. A large one suits remote storage, or reading only some rows.
-_SMALL_BLOCK_TOKENS, _LARGE_BLOCK_TOKENS = 1 << 18, 1 << 21
+_SMALL_BLOCK_TOKENS, _LARGE_BLOCK_TOKENS = 1 << 18, 1 << 20
 
 
 class ScanShard(NamedTuple):
@@ -101,8 +101,8 @@ def _plan_units(outputs: list[DatasetReader]) -> list[ScanUnit]:
     return units
 
 
-def read_documents(unit: ScanUnit, worker: Worker) -> Iterator[Batch]:
-    """Yield the unit's whole documents in order, without padding and with the columns of `DOCUMENT`."""
+def read_documents(unit: ScanUnit, worker: Worker, columns: pa.Schema = DOCUMENT) -> Iterator[Batch]:
+    """Yield the unit's whole documents in order, without padding. A column that a shard lacks is null."""
     for shard in unit.shards:
         documents = tokens = 0
         block_tokens = _SMALL_BLOCK_TOKENS if shard.file.location.is_local else _LARGE_BLOCK_TOKENS
@@ -110,7 +110,7 @@ def read_documents(unit: ScanUnit, worker: Worker) -> Iterator[Batch]:
             for batch in reader.documents():
                 documents, tokens = documents + len(batch), tokens + len(batch.ids)
                 worker.advance(shard.file.stat.size * len(batch.ids) // shard.tokens, len(batch.ids))
-                yield _as_documents(batch, shard)
+                yield _as_documents(batch, shard, columns)
             if (documents, tokens) != (shard.documents, shard.tokens):
                 cause = f"it holds {documents:,} documents and {tokens:,} tokens, unlike the manifest's counts"
                 raise damaged(cause, "wrong_count")
@@ -123,7 +123,7 @@ def read_chosen(unit: ScanUnit, sequences: Offsets) -> Iterator[Batch]:
         if len(chosen):
             with _open_shard(shard, unit.recipe, _LARGE_BLOCK_TOKENS) as reader:
                 for batch in _take_documents(reader, chosen - shard.first_sequence):
-                    yield _as_documents(batch, shard)
+                    yield _as_documents(batch, shard, DOCUMENT)
 
 
 def _take_documents(reader: ShardReader, firsts: Offsets) -> Iterator[Batch]:
@@ -151,9 +151,9 @@ def _take_documents(reader: ShardReader, firsts: Offsets) -> Iterator[Batch]:
             documents_done = whole
 
 
-def _as_documents(batch: Batch, shard: ScanShard) -> Batch:
+def _as_documents(batch: Batch, shard: ScanShard, columns: pa.Schema) -> Batch:
     batch = batch.with_column("sequence", batch.rows["sequence"].to_numpy() + shard.first_sequence)
-    return replace(batch, rows=replace(batch, rows=swap_places(batch.rows)).columns(DOCUMENT))
+    return replace(batch, rows=replace(batch, rows=swap_places(batch.rows)).columns(columns))
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from shardsmith.shuffle.partitioning import partition_bounds
 from shardsmith.shuffle.spill import SEGMENT, LostSpill, Segments, Spills
 from shardsmith.storage import Location
 
-SPILL_BYTES = 32 << 20
+SPILL_BYTES = 12 << 20
 """A task sends, and receives, about this much at a time."""
 # A spill's number holds the round, the unit and the spill's place among those of its unit.
 _ROUND_SHIFT, _UNIT_SHIFT = 56, 20
@@ -144,12 +144,9 @@ def _scatter(spills: Spills, spill: int, batch: Batch, windows: range) -> Segmen
     if not len(batch):
         return np.empty(0, SEGMENT)
     own = batch.rows["window"].to_numpy()
-    if (own[1:] < own[:-1]).any():
-        batch = batch.take(own.argsort(kind="stable"))
-    firsts = partition_bounds(windows)
-    spans = itertools.pairwise(np.sort(own).searchsorted(firsts).tolist())
-    parts = [(first, start, stop) for first, (start, stop) in zip(firsts, spans, strict=False) if stop > start]
-    return spills.write(spill, ((first, batch.slice(start, stop - start)) for first, start, stop in parts))
+    order, firsts = own.argsort(kind="stable"), partition_bounds(windows)
+    parts = zip(firsts, np.split(order, own[order].searchsorted(firsts[1:-1])), strict=False)
+    return spills.write(spill, ((first, batch.take(rows)) for first, rows in parts if len(rows)))
 
 
 def _by_partition(sent: Iterable[Segments], divided: list[range]) -> list[Share]:
