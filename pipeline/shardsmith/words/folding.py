@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from shardsmith.core.batch import Flags, Ids, Offsets, as_binary, offsets_of, raw_bytes
 from shardsmith.tokenizer.backend import Backend
-from shardsmith.tokenizer.kernels.compiled.layout import Bytes, Longs
+from shardsmith.tokenizer.kernels.compiled.layout import PADDING, WINDOW, Bytes, Longs
 from shardsmith.tokenizer.vocabulary import Vocabulary
 from shardsmith.words.characters import Style as Style
 from shardsmith.words.characters import fold_characters
@@ -54,7 +54,8 @@ class Folder:
         text, bounds = self._fold_padded(ids, offsets)
         hashes = np.empty(bounds[-1] // 2 + len(bounds), np.int64)
         word_offsets = np.zeros(len(bounds), np.int64)
-        count = load_loops(_LOOPS)["hash_words"](text, bounds, len(bounds) - 1, hashes, word_offsets)
+        scratch = np.empty(WINDOW + PADDING, np.uint8), np.empty(WINDOW + PADDING, np.uint16)
+        count = load_loops(_LOOPS)["hash_words"](text, bounds, len(bounds) - 1, *scratch, hashes, word_offsets)
         return hashes[:count], word_offsets
 
     def locate(self, ids: Ids) -> Offsets:

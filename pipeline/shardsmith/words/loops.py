@@ -1,6 +1,7 @@
 """The compiled loops that fold ids and hash words. They follow the rules of `tokenizer.kernels.compiled`."""
 
-from shardsmith.tokenizer.kernels.compiled.layout import Bytes, Ints, Longs
+from shardsmith.tokenizer.kernels.compiled.layout import WINDOW, Bytes, Ints, Longs, Shorts
+from shardsmith.tokenizer.kernels.compiled.scanning import list_marked
 from shardsmith.tokenizer.kernels.compiled.primitives import copy, inlined, load64
 from shardsmith.words.layout import CODE_POINTS, ROW, SPACE, UNLISTED
 
@@ -102,29 +103,40 @@ def _bytes_before_space(chunk: int) -> int:
     return (spaces & -spaces) - 1
 
 
-def hash_words(text: Bytes, bounds: Longs, sequences: int, hashes: Longs, offsets: Longs) -> int:
+@inlined
+def _hash_word(text: Bytes, at: int, end: int) -> int:
+    """Hash the word that starts here, and ends at a space or at `end`."""
+    value = 0
+    while True:
+        chunk = load64(text, at)
+        mask = _bytes_before_space(chunk)
+        if end - at < 8:
+            mask &= (1 << 8 * (end - at)) - 1
+        value = mix(value ^ (chunk & mask))
+        at += 8
+        if mask != -1 or at >= end or text[at] == SPACE:
+            return value
+
+
+def hash_words(
+    text: Bytes, bounds: Longs, sequences: int, marks: Bytes, places: Shorts, hashes: Longs, offsets: Longs
+) -> int:
     """Write a hash of each word, and the end of each sequence's hashes to `offsets[1:]`. Return the number of words.
 
     `text` has 8 spare bytes at its end, and `hashes` has room for a word in every second byte of each sequence.
+    `marks` and `places` hold `WINDOW + PADDING` items. Listing a window's words first lets their hashing overlap.
     """
     count = 0
     for sequence in range(sequences):
-        at, end = bounds[sequence], bounds[sequence + 1]
-        value = 0
-        while at < end:
-            chunk = load64(text, at)
-            mask = _bytes_before_space(chunk)
-            if end - at < 8:
-                mask &= (1 << 8 * (end - at)) - 1
-            size = (mask & 0x0101010101010101) * 0x0101010101010101 >> 56
-            if size == 8 and at + 8 < end and text[at + 8] != SPACE:
-                value = mix(value ^ chunk)
-                at += 8
-                continue
-            hashes[count] = mix(value ^ (chunk & mask))
-            count += size > 0
-            value = 0
-            at += size + 1
+        first, end = bounds[sequence], bounds[sequence + 1]
+        for start in range(first, end, WINDOW):
+            size = min(WINDOW, end - start)
+            marks[0] = text[start] != SPACE and (start == first or text[start - 1] == SPACE)
+            for at in range(1, size):
+                marks[at] = (text[start + at] != SPACE) & (text[start + at - 1] == SPACE)
+            for word in range(list_marked(marks, size, places)):
+                hashes[count] = _hash_word(text, start + places[word], end)
+                count += 1
         offsets[sequence + 1] = count
     return count
 
