@@ -22,8 +22,8 @@ from benchmarks.harness.results import add_save_option, recording, row, table
 
 PEERS = ROOT / ".cache/dedup-peers/bin/python"
 NEAR = "--similarity", "0.8"
-# datatrove and dupekit would take minutes for the whole corpus, so they get every twelfth document.
 SLICE = 12
+"""The slice of the corpus has one document in so many."""
 PLANTED_PAIRS = 2000
 _UNSPACED = "\u0e00-\u0eff\u3005\u3007\u3041-\u3096\u30a1-\u30fa\u3400-\u9fff"
 _WORDS = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
@@ -56,36 +56,44 @@ class Inputs:
         return self.tokenize("tokens", self.corpus)
 
     @cached_property
-    def slice_text(self) -> Path:
-        return self.save("slice-text", self.rows.take(np.arange(0, len(self.rows), SLICE)))
-
-    @cached_property
     def slice_tokens(self) -> Path:
-        return self.tokenize("slice-tokens", self.slice_text)
+        return self.tokenize("slice", self.save("slice-text", self.rows.take(np.arange(0, len(self.rows), SLICE))))
 
 
 def dedup(*words: str | Path) -> Command:
     return shardsmith("dedup", *words, "-o", OUTPUT)
 
 
-def speed(inputs: Inputs) -> None:
+def race(inputs: Inputs, peers: dict[str, Command]) -> None:
     """Each peer runs once, between two runs of `dedup` on the same documents."""
+    ours, megabytes = dedup(inputs.tokens, *NEAR), corpora.text_megabytes(inputs.rows)
     measure(dedup(inputs.slice_tokens, *NEAR))  # This compiles the loops, as a user's first job does.
-    libraries: Command = [PEERS, "-m", "benchmarks.peers.minhash_libraries"]
-    whole, sliced = (inputs.corpus, inputs.tokens), (inputs.slice_text, inputs.slice_tokens)
-    peers = {
-        "rensa, given n-grams as strings": (whole, [*libraries, "rensa", inputs.corpus]),
-        "rensa, given hashes from NumPy": (whole, [*libraries, "rensa-numpy", inputs.corpus]),
-        "marin-dupekit": (sliced, [*libraries, "dupekit", inputs.slice_text]),
-        "datatrove": (sliced, [ORACLE, "-m", "benchmarks.peers.datatrove_minhash", inputs.slice_text, OUTPUT]),
-    }
-    table("near copies", "text, MB", "peer, s", "dedup, s", "ratio", "peer drops", "dedup drops")
-    for name, ((text, tokens), command) in peers.items():
-        before, peer, after = map(measure, [dedup(tokens, *NEAR), command, dedup(tokens, *NEAR)])
-        ours, megabytes = (before.seconds + after.seconds) / 2, corpora.text_megabytes(corpora.load(text))
+    table("near copies", "text, MB", "peer, s", "dedup, s", "ratio", "ratio of CPU time", "peer drops", "dedup drops")
+    before = measure(ours)
+    for name, command in peers.items():
+        peer, after = measure(command), measure(ours)
+        seconds, cpu_seconds = (before.seconds + after.seconds) / 2, (before.cpu_seconds + after.cpu_seconds) / 2
+        ratios = f"{peer.seconds / seconds:.1f}", f"{peer.cpu_seconds / cpu_seconds:.1f}"
         drops = (f"{json.loads(run.stdout)['dropped']:,}" for run in (peer, after))
-        row(name, f"{megabytes:.0f}", f"{peer.seconds:.1f}", f"{ours:.2f}", f"{peer.seconds / ours:.1f}", *drops)
+        row(name, f"{megabytes:.0f}", f"{peer.seconds:.1f}", f"{seconds:.2f}", *ratios, *drops)
+        before = after
 
+
+def libraries(inputs: Inputs) -> None:
+    names = {
+        "rensa, given n-grams as strings": "rensa",
+        "rensa, given hashes from NumPy": "rensa-numpy",
+        "marin-dupekit": "dupekit",
+    }
+    command: Command = [PEERS, "-m", "benchmarks.peers.minhash_libraries"]
+    race(inputs, {name: [*command, peer, inputs.corpus] for name, peer in names.items()})
+
+
+def datatrove(inputs: Inputs) -> None:
+    race(inputs, {"datatrove": [ORACLE, "-m", "benchmarks.peers.datatrove_minhash", inputs.corpus, OUTPUT]})
+
+
+def exact(inputs: Inputs) -> None:
     table("exact copies, Megatron shards", "M tokens", "s", "M tokens/s")
     cases = {
         "the corpus": [inputs.tokens],
@@ -140,26 +148,31 @@ def accuracy(inputs: Inputs) -> None:
 
 
 def memory(inputs: Inputs) -> None:
-    """Ten times the corpus is ten hard-linked copies of its output, so nine documents in ten are listed."""
-    links = [shutil.copytree(inputs.tokens, inputs.scratch / f"link-{n}", copy_function=os.link) for n in range(9)]
-    table("peak MB", "a twelfth of the corpus", "the corpus", "twice the corpus", "ten times the corpus")
-    sizes = [inputs.slice_tokens], [inputs.tokens], [inputs.tokens, links[0]], [inputs.tokens, *links]
+    """A slice with a hard-linked copy of itself has as many copies as originals, so every stage has work."""
+    tokens = inputs.slice_tokens
+    links = [shutil.copytree(tokens, inputs.scratch / f"link-{n}", copy_function=os.link) for n in range(19)]
+    table("peak MB", "a twelfth of the corpus", "the corpus", "the twelfth, twice", "the twelfth, 20 times")
+    sizes = [tokens], [inputs.tokens], [tokens, links[0]], [tokens, *links]
     for name, options in ("exact", ()), ("near", NEAR):
         peaks = (measure(dedup(*outputs, *options), watch_memory=True).peak_bytes for outputs in sizes)
         row(name, *(f"{peak / 1e6:.0f}" for peak in peaks))
 
 
-SECTIONS = {section.__name__: section for section in (speed, accuracy, memory)}
+SECTIONS = {section.__name__: section for section in (exact, libraries, datatrove, accuracy, memory)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="use only every Nth document, to save time")
     add_save_option(parser)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         inputs = Inputs(given.corpus.resolve(), Path(scratch))
+        if given.every > 1:
+            part = inputs.save("part", inputs.rows.take(np.arange(0, len(inputs.rows), given.every)))
+            inputs = Inputs(part, inputs.scratch)
         for name in given.only:
             with recording(f"duplicates_{name}", given.save):
                 SECTIONS[name](inputs)

@@ -1,8 +1,8 @@
 """The compiled loops that fold ids and hash words. They follow the rules of `tokenizer.kernels.compiled`."""
 
 from shardsmith.tokenizer.kernels.compiled.layout import WINDOW, Bytes, Ints, Longs, Shorts
-from shardsmith.tokenizer.kernels.compiled.scanning import list_marked
 from shardsmith.tokenizer.kernels.compiled.primitives import copy, inlined, load64
+from shardsmith.tokenizer.kernels.compiled.scanning import list_marked
 from shardsmith.words.layout import CODE_POINTS, ROW, SPACE, UNLISTED
 
 # Odd multipliers from SplitMix64, as signed numbers.
