@@ -77,7 +77,7 @@ def test_the_folders_of_members_give_partition_keys(tmp_path, out, suffix):
     assert (texts(out), result.filtered) == (["de", "fr"], 1)
 
 
-def test_side_files_are_passed_over_and_listed_by_every_run(tmp_path, out):
+def test_bystanders_are_passed_over_and_listed_by_every_run(tmp_path, out):
     before = {"README.md": "no data", "corpus/._part0.jsonl": b"\0\5", "files.txt": "a list"}
     after = {"corpus/part0.jsonl.bak": lines("x"), "sample.csv": "text\nx"}
     path = put(tmp_path / "in.tar.gz", tar(before | PARTS | after, "w:gz"))

@@ -30,6 +30,7 @@ SAVED = {
     "all-quoted.csv": "\ufeff" + saved(TABLE, quoting=csv.QUOTE_ALL).rstrip(),
     "old-mac.csv": saved(TABLE, lineterminator="\r", quoting=csv.QUOTE_ALL),
     "pandas.csv.gz": gzip.compress(saved([[number or "", *row] for number, row in enumerate(TABLE)]).encode()),
+    "untidy-header.csv": saved([[" id ", "text ", "", ""], *TABLE[1:]]),
     "tabs.csv": saved(TABLE, delimiter="\t"),
     "quoted.tsv": saved(TABLE, delimiter="\t"),
 }

@@ -38,10 +38,10 @@ from shardsmith.dataset.writer import DatasetWriter, lasting_size
 from shardsmith.executors.selection import Executors
 from shardsmith.formats import FORMATS
 from shardsmith.formats.base import ShardSpec
+from shardsmith.sources.bystanders import may_hold_text
 from shardsmith.sources.delta import Snapshot
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.kinds import TAR
-from shardsmith.sources.side_files import may_hold_text
 from shardsmith.sources.splits import held_out_sources
 from shardsmith.storage import Location
 

@@ -13,13 +13,13 @@ from shardsmith.core.errors import DataError
 from shardsmith.dataset.reader import shards_of
 from shardsmith.dataset.schema import RECIPE_FILE
 from shardsmith.dataset.writer import stored_metadata
+from shardsmith.sources.bystanders import MAPPED_ROWS, original_of
 from shardsmith.sources.columns import ColumnError
 from shardsmith.sources.delta import Snapshot
 from shardsmith.sources.discovery import InputFile, list_inputs
 from shardsmith.sources.kinds import BINARY_SUFFIXES, TAR, kind_by_name
 from shardsmith.sources.layout import ReadOptions
 from shardsmith.sources.reading import is_archive, probe
-from shardsmith.sources.side_files import MAPPED_ROWS, original_of
 from shardsmith.sources.splits import choose_split
 from shardsmith.sources.tables import TableFinder
 from shardsmith.storage import Location, for_each
@@ -30,11 +30,11 @@ def list_sources(
     output: Location | None,
     of_tokens: bool,
     tables: TableFinder | None = None,
-    ranks_files: bool = True,
+    skips_bystanders: bool = True,
 ) -> tuple[list[InputFile], list[str]]:
     """List every data file of the inputs, and name the other files."""
     roots = Location.of_all(config.inputs, config.input_storage_options)
-    return list_inputs(roots, output, RECIPE_FILE, shards_of if of_tokens else None, tables, ranks_files)
+    return list_inputs(roots, output, RECIPE_FILE, shards_of if of_tokens else None, tables, skips_bystanders)
 
 
 class Sources(NamedTuple):

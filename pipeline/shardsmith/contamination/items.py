@@ -64,7 +64,7 @@ def read_items(config: DecontaminateConfig) -> Items:
     benchmarks: dict[str, Benchmark] = {}
     files_of_root: list[tuple[Location, list[str]]] = []
     for root in Location.of_all(config.against, config.input_storage_options):
-        files, _ = list_inputs([root], None, RECIPE_FILE, None, TableFinder(), ranks_files=False)
+        files, _ = list_inputs([root], None, RECIPE_FILE, None, TableFinder(), skips_bystanders=False)
         files_of_root.append((root, [file.location.real_path() for file in files]))
         for file in files:
             if file.location.real_path() not in benchmarks:

@@ -201,7 +201,7 @@ def _present(old: Manifest, config: RunConfig, was_named: bool, output: Location
             listings.append(
                 {
                     file.source: file
-                    for file in list_sources(attrs.evolve(config, inputs=url), output, False, ranks_files=False)[0]
+                    for file in list_sources(attrs.evolve(config, inputs=url), output, False, skips_bystanders=False)[0]
                 }
             )
         except ConfigError:

@@ -1,7 +1,7 @@
 """Tar input, plain or compressed. The archive is one input file, whose rows are those of its members in turn.
 
 A compressed archive can only be read from its start. So the driver looks at its first members, and the worker that
-reads it applies the rules for a folder as it goes: side files, splits and copies.
+reads it applies the rules for a folder as it goes: bystanders, splits and copies.
 """
 
 import io
@@ -20,12 +20,12 @@ from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.metadata import unify
 from shardsmith.sources import plain_text
+from shardsmith.sources.bystanders import MAPPED_ROWS, Tier, find_doubt, is_marker, tier_of, tiers_to_read
 from shardsmith.sources.columns import Columns, no_columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.kinds import KINDS, TAR, kind_of
 from shardsmith.sources.layout import BATCH_BYTES, Part, ReadOptions, Rows
 from shardsmith.sources.partitions import partition_in, partition_types, with_partition
-from shardsmith.sources.side_files import MAPPED_ROWS, Rank, find_doubt, is_marker, rank_of, ranks_to_read
 from shardsmith.sources.splits import MemberSplits
 from shardsmith.sources.tables import is_log_file
 from shardsmith.sources.tar_members import Member, walk
@@ -42,8 +42,8 @@ _EXTRACT = "Extract the archive, and name the files to read."
 class Contents:
     """What is known about the members of an archive."""
 
-    ranks: frozenset[Rank]
-    """The ranks that are read."""
+    tiers: frozenset[Tier]
+    """The tiers that are read."""
     first: tuple[str, int] | None = None
     """The name and the size of the first member that is read."""
     passed_over: set[str] = field(default_factory=set, compare=False)
@@ -54,14 +54,14 @@ class _Entry(NamedTuple):
     name: str
     """The member's path. It starts with the names of any inner archives that hold it."""
     member: Member
-    rank: Rank | None
+    tier: Tier | None
     """None if it is no data, whatever lies beside it."""
     kind: str = ""
 
 
 def probe(stream: io.BufferedReader, file: InputFile, options: ReadOptions) -> tuple[Columns, list[Part], Contents]:
-    whole, ranks = Part(file.stat.size), _look_ahead(stream, file)
-    with closing(_data_entries(stream, file, Contents(ranks))) as entries:
+    whole, tiers = Part(file.stat.size), _look_ahead(stream, file)
+    with closing(_data_entries(stream, file, Contents(tiers))) as entries:
         for entry in filter(lambda entry: entry.member.size, entries):
             partition = options.partition | partition_in(entry.name)
             with naming(entry.name):
@@ -69,8 +69,8 @@ def probe(stream: io.BufferedReader, file: InputFile, options: ReadOptions) -> t
             # Each member brings its own partition keys.
             columns = replace(columns, partition={})
             whole = replace(whole, sketch=parts[0].sketch, has_long_rows=parts[0].has_long_rows)
-            return columns, [whole], Contents(ranks, (entry.name, entry.member.size))
-    return no_columns(options), [whole], Contents(ranks)
+            return columns, [whole], Contents(tiers, (entry.name, entry.member.size))
+    return no_columns(options), [whole], Contents(tiers)
 
 
 def read_schema(stream: io.BufferedReader, file: InputFile, names: Sequence[str], sample_bytes: int) -> pa.Schema:
@@ -108,9 +108,9 @@ def read(
 
 
 def open_members(stream: io.BufferedReader) -> Iterator[tuple[str, str, io.BufferedReader]]:
-    """Yield the name, the kind and the content of each member that may be data, whatever its rank or its split."""
+    """Yield the name, the kind and the content of each member that may be data, whatever its tier or its split."""
     for entry in _entries(stream):
-        if entry.rank:
+        if entry.tier:
             yield entry.name, entry.kind, entry.member.open()
 
 
@@ -185,43 +185,43 @@ def _refuse_copy(rows: pa.RecordBatch, name: str, starts: dict[str, str], file: 
         )
 
 
-def _look_ahead(stream: io.BufferedReader, file: InputFile) -> frozenset[Rank]:
-    """Decide from the first members which ranks to read, and go back to the start."""
+def _look_ahead(stream: io.BufferedReader, file: InputFile) -> frozenset[Tier]:
+    """Decide from the first members which tiers to read, and go back to the start."""
     present, splits = set(), MemberSplits(file)
     with closing(_entries(stream)) as entries:
         for number, entry in enumerate(entries):
-            if entry.rank and entry.member.size and splits.wants(entry.name):
-                present.add(entry.rank)
+            if entry.tier and entry.member.size and splits.wants(entry.name):
+                present.add(entry.tier)
             is_far = number >= _LOOK_AHEAD_MEMBERS or (
                 entry.member.end > _LOOK_AHEAD_BYTES and not entry.member.can_seek
             )
-            if present & {Rank.SHARD, Rank.JSON_SHARD} or (present and is_far):
+            if present & {Tier.SHARD, Tier.JSON_SHARD} or (present and is_far):
                 break
     stream.seek(0)
-    return ranks_to_read(present)
+    return tiers_to_read(present)
 
 
 def _data_entries(stream: io.BufferedReader, file: InputFile, contents: Contents) -> Generator[_Entry]:
     """Yield the members to read. Raise as soon as it shows that they may not be what the user meant."""
     splits = MemberSplits(file)
     data: dict[str, int] = {}
-    outranked: dict[str, int] = {}
+    bystanders: dict[str, int] = {}
     for entry in _entries(stream):
         name, size = entry.name, entry.member.size
-        if entry.rank is None or not splits.wants(name):
+        if entry.tier is None or not splits.wants(name):
             contents.passed_over.add(name)
-        elif entry.rank in contents.ranks:
+        elif entry.tier in contents.tiers:
             if name in data:
                 raise DataError(f"it holds two versions of {name}", _EXTRACT)
             data[name] = size
             yield entry
-        elif size and entry.rank < min(contents.ranks):
+        elif size and entry.tier < min(contents.tiers):
             raise DataError(f"it holds {name} after files of another kind, such as {next(iter(data), '')}", _EXTRACT)
         else:
             contents.passed_over.add(name)
-            if entry.rank != Rank.DESCRIPTION and size:
-                outranked[name] = size
-    if doubt := find_doubt(outranked, data):
+            if entry.tier != Tier.DESCRIPTION and size:
+                bystanders[name] = size
+    if doubt := find_doubt(bystanders, data):
         raise DataError(f"it holds {doubt}, and it is not clear whether both are the corpus", _EXTRACT)
 
 
@@ -235,7 +235,7 @@ def _entries(stream: io.BufferedReader, prefix: str = "", depth: int = 0) -> Gen
         if member.is_link or MAPPED_ROWS.fullmatch(f"/{name}") or is_marker(member.name, member.read_head):
             yield _Entry(name, member, None)
         elif (kind := kind_of(member.name, member.read_head())) != TAR:
-            yield _Entry(name, member, rank_of(member.name, member.read_head), kind)
+            yield _Entry(name, member, tier_of(member.name, member.read_head), kind)
         elif depth < _DEEPEST:
             yield from _entries(member.open(is_last_pass=True), f"{name}/", depth + 1)
         else:

@@ -62,7 +62,7 @@ def _parse_header(line: str, delimiters: str, lines: int) -> Header:
     except csv.Error as error:
         raise DataError(f"its first row is no header ({error})", "Name the columns in the first row.") from None
     delimiter = max(splits, key=lambda each: len(splits[each]))
-    names = [name.encode("latin-1").decode(errors="replace") for name in splits[delimiter]]
+    names = [name.encode("latin-1").decode(errors="replace").strip() for name in splits[delimiter]]
     if len(names) == 1:
         return Header(names, _NO_DELIMITER, lines)
     return Header(names, delimiter, lines, is_padded=line.count(f"{delimiter} ") == len(names) - 1)

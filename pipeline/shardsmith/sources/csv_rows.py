@@ -117,6 +117,8 @@ class RowReader:
         lines = [line.decode("latin-1") for line in block.splitlines(keepends=True)]
         reader = self._header.split(itertools.chain(lines, iter(self._read_line, "")), bool(self._is_quoted))
         width = len(self.names)
+        # A spreadsheet may end the header with cells that are empty.
+        least = max(place + 1 for place, name in enumerate(self.names) if name or name in names or not place)
         rows: list[list[str] | None] = []
         faults = {}
         while (before := reader.line_num) < len(lines):
@@ -128,7 +130,7 @@ class RowReader:
                     f"the row in line {number:,} has a quote that is out of place or is never closed ({error})",
                     'Put quotes around the cell and write each quote inside it as "", as a CSV library does.',
                 ) from None
-            if len(cells) >= width and not any(cells[width:]):
+            if len(cells) >= least and not any(cells[width:]):
                 rows.append(cells)
             elif len(cells) > 1 or "".join(cells).strip():
                 saved = self._header.delimiter.join(cells).encode("latin-1")

@@ -14,12 +14,12 @@ from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.redaction import redact_url
 from shardsmith.formats import foreign
 from shardsmith.formats.base import File, Files
+from shardsmith.sources.bystander_search import bystanders_of_a_shell_glob, find_bystanders
+from shardsmith.sources.bystanders import is_marker
 from shardsmith.sources.delta import LOG_FOLDER
 from shardsmith.sources.kinds import MAGIC_BYTES
-from shardsmith.sources.outranked import find_outranked, side_files_of_a_shell_glob
 from shardsmith.sources.partitions import Partition
 from shardsmith.sources.shards import grouping
-from shardsmith.sources.side_files import is_marker
 from shardsmith.sources.tables import TableFinder
 from shardsmith.storage import Location, Stat
 from shardsmith.storage.location import SMALL_FILE_BYTES
@@ -96,7 +96,7 @@ def list_inputs(
     output_marker: str,
     shards_of: ShardsOf | None,
     tables: TableFinder | None = None,
-    ranks_files: bool = True,
+    skips_bystanders: bool = True,
 ) -> tuple[list[InputFile], list[str]]:
     """List the files to read, in input order, and the names of the files that are passed over.
 
@@ -104,24 +104,24 @@ def list_inputs(
     To list token shards instead, give `shards_of`, which lists such a folder.
     Without an `output`, the files are being checked, so a link inside an input is listed beside its target, as a
     trainer's glob would list it. With `tables`, only the live files of a table are listed.
-    Without `ranks_files`, a text, CSV or JSON file is data whatever lies beside it.
+    Without `skips_bystanders`, a text, CSV or JSON file is data whatever lies beside it.
     """
     files: dict[str, InputFile] = {}
     ignored: list[tuple[str, str]] = []
     seen: set[str] = set()
     endings: dict[str, str] = {}
-    ranks_files = ranks_files and not shards_of
-    side_files = side_files_of_a_shell_glob(roots) if ranks_files else set()
-    outranked = []
+    skips_bystanders = skips_bystanders and not shards_of
+    named_bystanders = bystanders_of_a_shell_glob(roots) if skips_bystanders else set()
+    bystanders = []
     for number, root in enumerate(roots):
-        if root.path in side_files:
+        if root.path in named_bystanders:
             ignored.append((_printable(posixpath.basename(root.path)), root.real_path()))
             continue
         listing = _list_input(root, output, output_marker, shards_of, tables)
         chosen, real = listing.chosen, listing.real
-        if ranks_files:
-            outranked.append(find_outranked(root, {path: listing.names[path] for path in chosen}, listing.found))
-            chosen = {path: file for path, file in chosen.items() if path not in outranked[-1].ranks}
+        if skips_bystanders:
+            bystanders.append(find_bystanders(root, {path: listing.names[path] for path in chosen}, listing.found))
+            chosen = {path: file for path, file in chosen.items() if path not in bystanders[-1].tiers}
         unread = listing.names.keys() - chosen.keys() - listing.companions
         ignored += [(name, real[path]) for path, name in listing.names.items() if path in unread]
         # A shell's glob also names the files of a table that are no longer live.
@@ -143,7 +143,7 @@ def list_inputs(
             files[prefix + name] = replace(chosen[path], source=prefix + name, root=number, prefix=prefix)
     if roots and not files:
         raise ConfigError(f"The input {roots[0]} holds no live file of its Delta table. Name a table that has rows.")
-    for each in outranked:
+    for each in bystanders:
         each.refuse_doubt(is_read=seen)
     # What one input passes over, another may name.
     return list(files.values()), [name for name, real_path in ignored if real_path not in seen]

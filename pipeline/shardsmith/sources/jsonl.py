@@ -145,6 +145,8 @@ def _not_json_lines(first: str, fault: str) -> tuple[str, str]:
         return "it is JSON, but its rows are not objects", "Save each row as an object, or leave it out."
     if first.lstrip().startswith("{") and fault:
         return f"its lines are not valid JSON ({fault})", "Write each row with a JSON library, and nothing after it."
+    if first.lstrip().startswith(("//", "/*", "#", "```")):
+        return "it starts with a comment or a code fence, which JSON cannot have", "Remove that, or leave the file out."
     if first.startswith("version https://git-lfs"):
         return "it is a Git LFS pointer, not the data", "Run `git lfs pull`."
     remedy = (

@@ -11,7 +11,7 @@ import shardsmith
 from tests.support import GPT2, MATERIAL, rejects, rows, write
 from tests.support.files import lines, put, tar, texts
 
-SIDE_FILES = {
+BYSTANDERS = {
     "notes.txt": "a note",
     "sample.csv": "text\na sample\n",
     "sample.tsv": "text\na sample\n",
@@ -100,10 +100,10 @@ def test_splits_are_not_mixed(tmp_path, out, names):
 def test_files_beside_shards_are_passed_over_and_named(tmp_path, out, shard):
     path = tmp_path / "in" / shard
     write(path, ["a"]) if shard.endswith("parquet") else put(path, lines("a"))
-    for name, data in (SIDE_FILES | dict.fromkeys(MARKERS, "no data")).items():
+    for name, data in (BYSTANDERS | dict.fromkeys(MARKERS, "no data")).items():
         put(tmp_path / "in" / name, data)
     result = shardsmith.run(tmp_path / "in", out, GPT2)
-    assert (texts(out), result.ignored_files) == (["a"], sorted([*SIDE_FILES, *MARKERS]))
+    assert (texts(out), result.ignored_files) == (["a"], sorted([*BYSTANDERS, *MARKERS]))
     assert any("These may hold text" in note and "notes.txt" in note for note in result.notes)
     result = shardsmith.run([tmp_path / "in", tmp_path / "in/notes.txt"], out, GPT2)
     assert (texts(out), "notes.txt" in result.ignored_files) == (["a", "a note"], False)
@@ -112,7 +112,7 @@ def test_files_beside_shards_are_passed_over_and_named(tmp_path, out, shard):
 def test_json_lines_named_json_are_shards_down_to_the_shortest(tmp_path, out):
     for name, data in {"a.json": lines("ab"), "b.json": lines("c"), "c.json": "", "d.jsonl": lines("d")}.items():
         put(tmp_path / "in" / name, data)
-    put(tmp_path / "in/samples.json", SIDE_FILES["samples.json"])
+    put(tmp_path / "in/samples.json", BYSTANDERS["samples.json"])
     assert shardsmith.run(tmp_path / "in", out, GPT2).ignored_files == ["samples.json"]
     assert texts(out) == list("abcd")
 
@@ -144,7 +144,7 @@ def test_what_may_be_a_second_corpus_stops_the_run(tmp_path, out, others, glob):
     assert shardsmith.run(both, out, GPT2, dry_run=True).files == 1 + len(others)
 
 
-def test_a_shell_glob_brings_no_side_file_in(tmp_path, out):
+def test_a_shell_glob_brings_no_bystander_in(tmp_path, out):
     write(tmp_path / "in/a.parquet", ["a"])
     for name in "README.md", "checksums.txt", "stats.csv":
         put(tmp_path / "in" / name, "text\nno data")

@@ -1,7 +1,7 @@
-"""Tell the data of an input from the files that only accompany it, such as a README or a list of checksums.
+"""Tell the data of an input from its bystanders: the files that only accompany it, such as a README or a list of checksums.
 
 Some files are known by their names. But a text, CSV or JSON file may be a corpus or a note about one, so what it is
-depends on the files beside it. Each file therefore gets a `Rank`, and only the highest ranks of an input are read.
+depends on the files beside it. Each file therefore gets a `Tier`, and only the highest tiers of an input are read.
 """
 
 import posixpath
@@ -45,7 +45,7 @@ _SOME_BYTES, _SOME_SHARE = 1 << 20, 0.1
 _MANY_FILES = 10
 
 
-class Rank(IntEnum):
+class Tier(IntEnum):
     """What a file is, from the likeliest data to the least likely."""
 
     SHARD = auto()
@@ -94,35 +94,35 @@ def is_named_json(name: str) -> bool:
     return compression.without_suffix(name).endswith(".json")
 
 
-def rank_of(name: str, read_head: Callable[[], bytes]) -> Rank:
-    """Rank a file by its name. Only for a `.json` file is the start of its content read."""
+def tier_of(name: str, read_head: Callable[[], bytes]) -> Tier:
+    """Give a file its tier by its name. Only for a `.json` file is the start of its content read."""
     kind = kind_by_name(name)
     if kind == "text":
-        return Rank.TEXT
+        return Tier.TEXT
     if kind not in ("csv", "tsv") and not is_named_json(name):
-        return Rank.SHARD
+        return Tier.SHARD
     head = read_head() if is_named_json(name) else b""
     if is_json_lines(head):
-        return Rank.JSON_SHARD
+        return Tier.JSON_SHARD
     if _DESCRIPTION.fullmatch(posixpath.basename(compression.without_suffix(name))):
-        return Rank.DESCRIPTION
+        return Tier.DESCRIPTION
     is_one_line = head.startswith(b"{") and b"\n" not in head.rstrip()
-    return Rank.JSON_LINE if is_one_line and (head.endswith(b"\n") or b'"text"' in head) else Rank.TABLE
+    return Tier.JSON_LINE if is_one_line and (head.endswith(b"\n") or b'"text"' in head) else Tier.TABLE
 
 
-def ranks_to_read(present: Collection[Rank]) -> frozenset[Rank]:
-    """Return the ranks that are data in an input which has these."""
-    if Rank.JSON_SHARD in present:
-        return frozenset([Rank.SHARD, Rank.JSON_SHARD, Rank.JSON_LINE])
-    if Rank.SHARD in present:
-        return frozenset([Rank.SHARD, Rank.JSON_SHARD])
-    if Rank.TABLE in present or Rank.JSON_LINE in present:
-        return frozenset([Rank.TABLE, Rank.JSON_LINE])
-    return frozenset([Rank.TEXT if Rank.TEXT in present else Rank.DESCRIPTION])
+def tiers_to_read(present: Collection[Tier]) -> frozenset[Tier]:
+    """Return the tiers that are data in an input which has these."""
+    if Tier.JSON_SHARD in present:
+        return frozenset([Tier.SHARD, Tier.JSON_SHARD, Tier.JSON_LINE])
+    if Tier.SHARD in present:
+        return frozenset([Tier.SHARD, Tier.JSON_SHARD])
+    if Tier.TABLE in present or Tier.JSON_LINE in present:
+        return frozenset([Tier.TABLE, Tier.JSON_LINE])
+    return frozenset([Tier.TEXT if Tier.TEXT in present else Tier.DESCRIPTION])
 
 
 def find_doubt(passed_over: Mapping[str, int], data: Mapping[str, int]) -> str | None:
-    """Say why files that were outranked may be meant as data, if they may. Each name comes with its file's size."""
+    """Say why files of a lower tier may be meant as data, if they may. Each name comes with its file's size."""
     if not passed_over:
         return None
     folders = {""}

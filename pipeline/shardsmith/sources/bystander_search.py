@@ -1,4 +1,4 @@
-"""Apply the ranks of `side_files` to the files of the inputs."""
+"""Find the bystanders among the files of the inputs, by the tiers that `sources.bystanders` defines."""
 
 import os
 import posixpath
@@ -9,31 +9,31 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardsmith.core.errors import ConfigError
+from shardsmith.sources.bystanders import Tier, find_doubt, is_marker, is_named_json, tier_of, tiers_to_read
 from shardsmith.sources.compression import DAMAGE, HEAD_BYTES, read_head
 from shardsmith.sources.kinds import kind_by_name
-from shardsmith.sources.side_files import Rank, find_doubt, is_marker, is_named_json, rank_of, ranks_to_read
 from shardsmith.storage import Location, Stat, for_each
 
 _DIGITS = re.compile(r"\d+")
 
 
 @dataclass(frozen=True)
-class Outranked:
-    """The files of one input that are not read, because files of a higher rank lie beside them."""
+class Bystanders:
+    """The files of one input that are not read, because files of a higher tier lie beside them."""
 
     root: Location
     names: Mapping[str, str]
     found: Mapping[str, Stat]
-    ranks: Mapping[str, Rank]
-    """The rank of each such file, by its path."""
+    tiers: Mapping[str, Tier]
+    """The tier of each such file, by its path."""
 
     def refuse_doubt(self, is_read: Collection[str]) -> None:
         """Raise if those that no other input gives look like a corpus. `is_read` holds real paths."""
-        suspects = [path for path, rank in self.ranks.items() if rank != Rank.DESCRIPTION and self.found[path].size]
+        suspects = [path for path, tier in self.tiers.items() if tier != Tier.DESCRIPTION and self.found[path].size]
         real = self.root.real_paths(suspects)
         if not (suspects := [path for path in suspects if real[path] not in is_read]):
             return
-        data = [path for path in self.names if path not in self.ranks]
+        data = [path for path in self.names if path not in self.tiers]
         sizes = [{self.names[path]: self.found[path].size for path in paths} for paths in (suspects, data)]
         if doubt := find_doubt(*sizes):
             raise ConfigError(
@@ -49,59 +49,59 @@ class Outranked:
         return f"'{folder}/{'**/' if '/' in name else ''}*{suffixes[0] if suffixes else ''}'"
 
 
-def find_outranked(root: Location, names: Mapping[str, str], found: Mapping[str, Stat]) -> Outranked:
-    """Rank the files of one input. `names` gives the name of each path within that input."""
+def find_bystanders(root: Location, names: Mapping[str, str], found: Mapping[str, Stat]) -> Bystanders:
+    """Compare the tiers of one input's files. `names` gives the name of each path within that input."""
     # Files whose names differ only in their numbers are alike, so the largest speaks for the others.
     families = defaultdict(list)
     for path, name in names.items():
         families[_DIGITS.sub("", posixpath.basename(name))].append(path)
     if len(families) < 2:
-        return Outranked(root, {}, {}, {})
+        return Bystanders(root, {}, {}, {})
     largest = [max(paths, key=lambda path: found[path].size) for paths in families.values()]
-    ranks = for_each(lambda path: _rank(root.at(path), names[path], found[path]), largest, [root])
-    wanted = ranks_to_read({rank for path, rank in zip(largest, ranks, strict=True) if found[path].size})
-    outranked = {
-        path: rank
-        for paths, rank in zip(families.values(), ranks, strict=True)
-        if rank not in wanted and rank not in (Rank.SHARD, Rank.JSON_SHARD)
+    tiers = for_each(lambda path: _tier(root.at(path), names[path], found[path]), largest, [root])
+    wanted = tiers_to_read({tier for path, tier in zip(largest, tiers, strict=True) if found[path].size})
+    bystanders = {
+        path: tier
+        for paths, tier in zip(families.values(), tiers, strict=True)
+        if tier not in wanted and tier not in (Tier.SHARD, Tier.JSON_SHARD)
         for path in paths
     }
-    if not 0 < len(outranked) < len(names):
-        return Outranked(root, {}, {}, {})
-    return Outranked(root, names, found, outranked)
+    if not 0 < len(bystanders) < len(names):
+        return Bystanders(root, {}, {}, {})
+    return Bystanders(root, names, found, bystanders)
 
 
-def _rank(file: Location, name: str, stat: Stat) -> Rank:
+def _tier(file: Location, name: str, stat: Stat) -> Tier:
     def head() -> bytes:
         with file.open(stat.size, HEAD_BYTES) as stream:
             return read_head(stream)
 
     # An empty partition has no rows, and the run is to report a damaged file.
     if is_named_json(name) and not stat.size:
-        return Rank.SHARD
+        return Tier.SHARD
     try:
-        return rank_of(name, head)
+        return tier_of(name, head)
     except DAMAGE:
-        return Rank.SHARD
+        return Tier.SHARD
 
 
-def side_files_of_a_shell_glob(roots: list[Location]) -> set[str]:
+def bystanders_of_a_shell_glob(roots: list[Location]) -> set[str]:
     """Find the inputs that only accompany the others. A shell turns `corpus/*` into one input for each file."""
     by_folder = defaultdict(list)
     for root in roots:
         if root.is_local:
             by_folder[root.parent.path].append(root)
-    side_files: set[str] = set()
+    named_bystanders: set[str] = set()
     for folder, inputs in by_folder.items():
         if len(inputs) < 2:
             continue
         names = {each.path: posixpath.basename(each.path) for each in inputs}
         markers = {each.path for each in inputs if _is_named_marker(each)}
         if len(markers) < len(names):
-            side_files |= markers
+            named_bystanders |= markers
             if _visible_entries(folder) == set(names.values()):
-                side_files |= _outranked_in_whole_folder([each for each in inputs if each.path not in markers])
-    return side_files
+                named_bystanders |= _bystanders_in_whole_folder([each for each in inputs if each.path not in markers])
+    return named_bystanders
 
 
 def _is_named_marker(file: Location) -> bool:
@@ -123,18 +123,18 @@ def _visible_entries(folder: str) -> set[str]:
         return set()
 
 
-def _outranked_in_whole_folder(inputs: list[Location]) -> set[str]:
+def _bystanders_in_whole_folder(inputs: list[Location]) -> set[str]:
     """A table that is named outright must have a text column. Nothing would stop a text file, so it is refused."""
     found = {path: stat for each in inputs for path, stat in each.walk()} if _has_loose_file(inputs) else {}
     folder, named = inputs[0].parent, {each.path for each in inputs}
-    ranks = find_outranked(folder, folder.names_below(folder.path, found), found).ranks
-    if text := next((path for path, rank in ranks.items() if rank == Rank.TEXT and path in named), None):
+    tiers = find_bystanders(folder, folder.names_below(folder.path, found), found).tiers
+    if text := next((path for path, tier in tiers.items() if tier == Tier.TEXT and path in named), None):
         raise ConfigError(
             f"The inputs are everything in {folder}, as a shell's `*` gives it, and {posixpath.basename(text)} may "
             "be a note about the others. To pass over such files, name the folder instead. To read that file too, "
             "name the folder and then the file."
         )
-    return {path for path, rank in ranks.items() if rank == Rank.DESCRIPTION and path in named}
+    return {path for path, tier in tiers.items() if tier == Tier.DESCRIPTION and path in named}
 
 
 def _has_loose_file(inputs: list[Location]) -> bool:
