@@ -281,3 +281,15 @@ def test_repeated_conversations_keep_their_masks(tmp_path, out):
     assert all(copy["labels"] == labels[copy["row"]] for copy in chats)
     assert result.trained_tokens == result.tokens - sum(copy["labels"].count(-100) for copy in chats)
     assert shardsmith.verify(out, deep=True).conversations == 20
+
+
+@pytest.mark.parametrize("name", ["parquet", "megatron"])
+def test_a_repaired_input_is_selected_by_the_places_that_it_inherits(mix, tmp_path, out, name):
+    shardsmith.repair(mix.web, tmp_path / "repaired", GPT2, format=name)
+    where = "source = 'web.parquet' AND row >= 100"
+    result = shardsmith.pack(tmp_path / "repaired", out, where=where, tokens=3000, val_fraction=0.2, val_by="row")
+    held = {row for row in range(100, 400) if xxhash.xxh3_64_intdigest(str(row).encode()) < 0.2 * 2**64}
+    assert {copy["row"] for copy in copies(out, "val")} == held
+    assert all(copy["input_ids"] == mix.ids[copy["key"]] and copy["row"] >= 100 for copy in copies(out))
+    assert result.mixture.unmatched == 100
+    assert shardsmith.verify(out).ok

@@ -5,28 +5,14 @@ groups would make the footer of a large shard too slow to parse. So each row gro
 pages, and the footer says where these indexes lie. Parquet allows such gaps, and other readers skip them.
 """
 
-import io
-import re
-from typing import Any, BinaryIO
-
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import Ids, Offsets
+from shardsmith.core.batch import Ids
 
 _FOOTER_KEY = b"shardsmith.page_index"
-_BUFFER_BYTES = 1 << 20
-_NUMBER = rb"[\x80-\xff]*[\x00-\x7f]"
-# The two page headers that Arrow writes for a column without statistics, in Thrift's compact protocol.
-_PAGE_HEADER = re.compile(
-    rb"\x15[\x00\x04]\x15(?P<size>%b)\x15(?P<stored>%b)" % (_NUMBER, _NUMBER)
-    + rb"(?:\x2c\x15(?P<values>%b)\x15(?P<encoding>.)\x15\x06\x15\x06(?:\x1c\x00)?" % _NUMBER
-    + rb"|\x4c\x15%b\x15.[\x11\x12]?)\x00\x00" % _NUMBER,
-    re.DOTALL,
-)
-_PLAIN = b"\x00"
 
 
 class Page(msgspec.Struct, array_like=True, gc=False):
@@ -51,83 +37,13 @@ class GroupIndex(msgspec.Struct):
     """The length of each sequence. It is empty after `pack --seq-len`, which gives all the same length."""
 
 
-class IndexingSink:
-    """Passes the bytes of a Parquet writer on to a file, and adds an index after each row group."""
-
-    def __init__(self, file: BinaryIO, token_columns: list[str]) -> None:
-        """`token_columns` are the first columns of the table, which have a value for each token."""
-        self._recorder, self._token_columns = _Recorder(file), token_columns
-        # The buffer saves two calls into Python for each page.
-        self.stream = pa.BufferedOutputStream(pa.PythonFile(self._recorder, mode="w"), _BUFFER_BYTES)
-        self._places: list[tuple[int, int] | None] = []
-
-    def write_group(self, writer: pq.ParquetWriter, rows: pa.Table, tokens: int, lengths: Offsets | None) -> None:
-        """Write these rows as one row group, and then its index."""
-        self.stream.flush()
-        self._recorder.take()
-        start = self.stream.tell()
-        writer.write_table(rows, row_group_size=len(rows))
-        self.stream.flush()
-        pages = _find_pages(self._recorder.take(), start, self._token_columns, tokens)
-        if pages is None:
-            # Another release of Arrow may write other headers. Readers then take this row group whole.
-            self._places.append(None)
-            return
-        start = self.stream.tell()
-        self.stream.write(msgspec.msgpack.encode(GroupIndex(pages, [] if lengths is None else lengths.tolist())))
-        self._places.append((start, self.stream.tell()))
-
-    def close(self, writer: pq.ParquetWriter) -> None:
-        """Write the footer. The file stays open."""
-        if writer.is_open:
-            with self.stream, writer:
-                writer.add_key_value_metadata({_FOOTER_KEY: msgspec.json.encode(self._places)})
+def encode_index(index: GroupIndex) -> bytes:
+    return msgspec.msgpack.encode(index)
 
 
-class _Recorder(io.RawIOBase):
-    """Writes to a file, and keeps the bytes until they are taken."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._written: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any, /) -> int:
-        self._written.append(bytes(data))
-        return self._file.write(data)
-
-    def take(self) -> bytes:
-        written, self._written = self._written, []
-        return b"".join(written)
-
-
-def _find_pages(group: bytes, start: int, columns: list[str], tokens: int) -> dict[str, list[Page]] | None:
-    """Follow the page headers of a row group that lies at byte `start` of its file."""
-    found: dict[str, list[Page]] = {name: [] for name in columns if name != "attention_mask"}
-    at = 0
-    for name in columns:
-        first = 0
-        while first < tokens:
-            header = _PAGE_HEADER.match(group, at)
-            if header is None or (name in found and header["encoding"] != _PLAIN):
-                return None
-            at = header.end() + _decode_number(header["stored"])
-            # A dictionary page holds no values of the column.
-            count = _decode_number(header["values"] or b"")
-            if name in found:
-                found[name].append(Page(first, count, start + header.end(), start + at, _decode_number(header["size"])))
-            first += count
-    return found
-
-
-def _decode_number(data: bytes) -> int:
-    """Decode a Thrift integer that is not negative: seven bits a byte, the lowest first, and doubled."""
-    number = 0
-    for byte in reversed(data):
-        number = number << 7 | byte & 0x7F
-    return number >> 1
+def describe_indexes(places: list[tuple[int, int]]) -> dict[bytes, bytes]:
+    """Return the entry of the footer that gives the bytes at which the index of each row group starts and ends."""
+    return {_FOOTER_KEY: msgspec.json.encode(places)}
 
 
 def index_places(footer: pq.FileMetaData) -> list[tuple[int, int] | None]:

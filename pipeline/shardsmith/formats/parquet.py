@@ -1,19 +1,31 @@
 """Parquet token shards: one row for each sequence, with its provenance."""
 
+from dataclasses import replace
+from typing import cast
+
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import Batch
-from shardsmith.core.columns import IGNORED_LABEL, PER_TOKEN
+from shardsmith.core.batch import Batch, Flags, cast_exactly, concatenate
+from shardsmith.core.columns import IGNORED_LABEL
 from shardsmith.formats import parquet_card, provenance
 from shardsmith.formats.base import GROUP_TOKENS, File, Format, NewFile, ShardSpec
-from shardsmith.formats.page_index import IndexingSink
+from shardsmith.formats.token_pages import PagedWriter
 
-# A page of a packed shard ends with the first sequence that takes it to this many ids. Pages are what a rank fetches,
+# A page of a packed shard holds whole sequences, with about this many ids. Pages are what a rank fetches,
 # and these make a shard about 3% larger than Arrow's own. A long document makes a long page, hence the lower figure.
 _PAGE_TOKENS_OF_ROWS, _PAGE_TOKENS_OF_DOCUMENTS = 1 << 14, 1 << 12
+# Ids have the plain encoding, since Spark and fastparquet cannot read integers that are split into planes.
+# fastparquet also fails on lists in pages of version 2.
+# A dictionary or statistics of ids would cost more time than all the rest.
+_OPTIONS = {
+    "compression": "zstd",
+    "compression_level": 1,
+    "use_dictionary": ["source", "source.list.element"],
+    "write_statistics": ["source", "row"],
+    "data_page_version": "1.0",
+}
 
 
 def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
@@ -30,57 +42,71 @@ def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 class _ParquetWriter:
-    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
-        self._schema = provenance.table_schema(spec)
-        self._held: list[pa.RecordBatch] = []
+    """Gathers batches into row groups. A subclass writes them."""
+
+    def __init__(self, spec: ShardSpec) -> None:
+        self.schema = provenance.table_schema(spec)
+        self._held: list[Batch] = []
         self._held_tokens = 0
-        self._has_one_length = bool(spec.recipe.seq_len)
-        file, self._sink = new_file(".parquet"), None
-        paging = {"write_batch_size": 1 << 16}
-        if spec.recipe.packing:
-            self._sink = IndexingSink(file, [name for name in self._schema.names if name in ("input_ids", *PER_TOKEN)])
-            page_tokens = _PAGE_TOKENS_OF_ROWS if self._has_one_length else _PAGE_TOKENS_OF_DOCUMENTS
-            # After each batch of values, Arrow ends a page that has reached this size. An id takes four bytes.
-            paging = {"write_batch_size": page_tokens, "data_page_size": 4 * page_tokens}
-        # Ids have the plain encoding, since Spark and fastparquet cannot read integers that are split into planes.
-        # fastparquet also fails on lists in pages of version 2.
-        # A dictionary or statistics of ids would cost more time than all the rest.
-        self._writer = pq.ParquetWriter(
-            self._sink.stream if self._sink else file,
-            self._schema,
-            compression="zstd",
-            compression_level=1,
-            use_dictionary=["source", "source.list.element"],
-            write_statistics=["source", "row"],
-            data_page_version="1.0",
-            **paging,
-        )
 
     def write(self, batch: Batch) -> None:
-        self._held.append(table(batch, self._schema))
+        self._held.append(batch)
         self._held_tokens += len(batch.ids)
         if self._held_tokens >= GROUP_TOKENS:
             self._flush()
 
     def _flush(self) -> None:
-        if not self._held:
-            return
-        rows, tokens = pa.Table.from_batches(self._held), self._held_tokens
-        self._held, self._held_tokens = [], 0
-        if self._sink:
-            lengths = None if self._has_one_length else pc.list_value_length(rows["input_ids"]).to_numpy()
-            self._sink.write_group(self._writer, rows, tokens, lengths)
-        else:
-            self._writer.write_table(rows)
+        held, self._held, self._held_tokens = self._held, [], 0
+        if held:
+            self.write_group(held)
 
     def close(self) -> None:
         try:
             self._flush()
         finally:
-            if self._sink:
-                self._sink.close(self._writer)
-            else:
-                self._writer.close()
+            self.finish()
+
+    def write_group(self, batches: list[Batch]) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        raise NotImplementedError
+
+
+class _PlainWriter(_ParquetWriter):
+    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
+        super().__init__(spec)
+        self._writer = pq.ParquetWriter(new_file(".parquet"), self.schema, write_batch_size=1 << 16, **_OPTIONS)
+
+    def write_group(self, batches: list[Batch]) -> None:
+        self._writer.write_table(pa.Table.from_batches([table(batch, self.schema) for batch in batches]))
+
+    def finish(self) -> None:
+        self._writer.close()
+
+
+class _PackedWriter(_ParquetWriter):
+    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
+        super().__init__(spec)
+        self._recipe = spec.recipe
+        page_tokens = _PAGE_TOKENS_OF_ROWS if spec.recipe.seq_len else _PAGE_TOKENS_OF_DOCUMENTS
+        self._writer = PagedWriter(new_file(".parquet"), self.schema, page_tokens, _OPTIONS)
+
+    def write_group(self, batches: list[Batch]) -> None:
+        rows = batches[0] if len(batches) == 1 else concatenate(batches)
+        if self._recipe.seq_len and len(batches) > 1:
+            rows = replace(rows, attention=np.concatenate([cast(Flags, batch.attention) for batch in batches]))
+        # A column that the batch lacks, as it does those of the tokens, is filled with nulls.
+        others = pa.Table.from_batches([provenance.stored_table(rows, self.schema)])
+        rows = replace(rows, ids=cast_exactly(rows.ids, self._recipe.dtype))
+        self._writer.write_group(rows, others, lists_lengths=not self._recipe.seq_len)
+
+    def finish(self) -> None:
+        self._writer.close()
+
+
+def _open_writer(new_file: NewFile, spec: ShardSpec) -> _ParquetWriter:
+    return _PackedWriter(new_file, spec) if spec.recipe.packing else _PlainWriter(new_file, spec)
 
 
 def _reads_stray(path: str, file: File, is_likely: bool) -> bool:
@@ -94,7 +120,7 @@ FORMAT = Format(
     "int32",
     "datasets",
     is_flat=False,
-    writer=_ParquetWriter,
+    writer=_open_writer,
     # Its ids are compressed to about a byte each.
     packed_block_bytes=4 << 10,
     holds_mask=True,

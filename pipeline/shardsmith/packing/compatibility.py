@@ -73,6 +73,7 @@ def examine(config: PackConfig, target: Location | None) -> Packable:
     lead = next((output for output in outputs if output.head.chat), outputs[0])
     _refuse_mixing(outputs, lead, config)
     name = _format(outputs, config)
+    tokenizer = load_frozen(lead, config.pad).spec
     metadata = unify((str(output.folder), output.head.recipe.metadata) for output in outputs)
     exclusions = find_exclusions(config.exclude, config.input_storage_options, outputs)
     mixture = describe_mixture(config, mixture_sources, exclusions.digest)
@@ -85,7 +86,6 @@ def examine(config: PackConfig, target: Location | None) -> Packable:
         check_budget(mixture, listed, source_names(mixture, outputs))
     most_tokens = sum(map(sum, compute_targets(mixture, [max(tokens, 1) for tokens in listed])))
     kind, heads = FORMATS[name], [output.head for output in outputs]
-    tokenizer = load_frozen(lead, config.pad).spec
     sources = [shard for origin, output in enumerate(outputs) for shard in _list_shards(origin, output, exclusions)]
     packing = PackRecipe(
         seq_len=config.seq_len,

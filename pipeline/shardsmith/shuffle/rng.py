@@ -9,6 +9,7 @@ import xxhash
 from shardsmith.core.batch import Batch, Flags, Offsets
 from shardsmith.core.column_paths import column_at
 from shardsmith.core.digests import digest
+from shardsmith.core.inherited import swap_places
 from shardsmith.core.recipe import PackRecipe
 from shardsmith.dataset.document_hashes import Hashes
 
@@ -57,7 +58,7 @@ def is_held_out(documents: Batch, recipe: PackRecipe) -> Flags:
     if not recipe.val_fraction:
         return np.zeros(len(documents), bool)
     if recipe.mixture and recipe.mixture.val_by:
-        values = column_at(documents.rows, recipe.mixture.val_by)
+        values = column_at(swap_places(documents.rows), recipe.mixture.val_by)
         # Documents without a value are no group, so each goes by where it came from.
         hashes = np.where(np.asarray(values.is_valid()), _hash_texts(values), hash_rows(documents.rows))
     else:

@@ -61,12 +61,14 @@ class Selector:
         is_excluded = np.zeros(len(rows), bool)
         if shard.excluded is not None:
             is_excluded = ~keep(documents, shard.excluded)
-        wanted = _meeting(mixture.where, rows, np.flatnonzero(~is_excluded))
+        # A condition sees the `source` and the `row` that a user sees in the shards.
+        shown = swap_places(rows)
+        wanted = _meeting(mixture.where, shown, np.flatnonzero(~is_excluded))
         is_val = is_held_out(Batch(rows, documents.ids, documents.offsets), packing)
         is_unclaimed, hashes, members = is_val.copy(), hash_rows(rows), []
         for number in self.sources_of(shard):
             where = mixture.sources[number].where
-            own = _meeting(where, rows, wanted)
+            own = _meeting(where, shown, wanted)
             train, val = own[~is_val[own]], own[is_unclaimed[own]]
             is_unclaimed[val] = False
             members.append(Members(number, train, order_keys(hashes[train], packing.seed, where), val))

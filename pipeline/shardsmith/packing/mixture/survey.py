@@ -8,6 +8,7 @@ import numpy as np
 
 from shardsmith.core.batch import Batch, Offsets, concatenate
 from shardsmith.core.column_paths import column_at
+from shardsmith.core.inherited import swap_places
 from shardsmith.executors.task import Task, Worker
 from shardsmith.formats import FORMATS
 from shardsmith.packing.mixture.order import BUCKETS, buckets_of
@@ -118,7 +119,8 @@ class SurveyTask(Task[SurveyUnit, ShardSurvey]):
             survey.sources[members.source].add(members, documents.lengths)
             shared = members.train[owners[members.train] >= 0]
             if len(shared) and not survey.overlap:
-                file, row = (documents.rows[name][int(shared[0])].as_py() for name in ("source", "row"))
+                shown = swap_places(documents.rows.slice(int(shared[0]), 1))
+                file, row = shown["source"][0].as_py(), shown["row"][0].as_py()
                 survey.overlap = Overlap((int(owners[shared[0]]), members.source), file, row)
             owners[members.train] = owners[members.val] = members.source
         survey.excluded += int(selection.is_excluded.sum())
