@@ -6,7 +6,7 @@ FAST = -m 'not (ray or s3 or oracle or slow)'
 # `datasets` comes with the tests, and datatrove and TRL with the oracle environment.
 PEERS = .venv/installed-for-tests .cache/material/ready .venv-oracle/installed .cache/gigatoken/installed
 
-.PHONY: demo test test-fast test-lowest lint bench race wide bench-dedup
+.PHONY: demo test test-fast test-lowest lint bench bench-loader race wide bench-dedup
 
 demo: .venv/installed .cache/sample
 	.venv/bin/shardsmith run --config configs/demo.yaml
@@ -37,6 +37,9 @@ bench-dedup: .venv/installed .cache/material/ready .venv-oracle/installed .cache
 
 wide: .venv/installed .cache/material/ready
 	.venv/bin/python -m benchmarks.suites.workloads "$(CORPUS)" $(ARGS)
+
+bench-loader: .venv/installed-for-tests .cache/material/ready .cache/loaders/installed
+	.venv/bin/python -m benchmarks.suites.loader "$(CORPUS)" $(ARGS)
 
 .cache/sample: examples/make_sample.py | .venv/installed
 	.venv/bin/python examples/make_sample.py $@
@@ -76,6 +79,12 @@ wide: .venv/installed .cache/material/ready
 .cache/dedup-peers/installed: requirements/dedup-peers.txt
 	$(PYTHON) -m venv --clear .cache/dedup-peers
 	.cache/dedup-peers/bin/pip install --quiet --requirement requirements/dedup-peers.txt
+	touch $@
+
+.cache/loaders/installed: requirements/loaders.txt .venv-oracle/installed
+	$(PYTHON) -m venv --clear .cache/loaders
+	.cache/loaders/bin/pip install --quiet --no-deps --requirement requirements/loaders.txt
+	realpath .venv-oracle/lib/python*/site-packages > "$$(echo .cache/loaders/lib/python*/site-packages)/oracle.pth"
 	touch $@
 
 # transformers converts two of the tokenizers. It does that without torch, in an environment that is then removed.
