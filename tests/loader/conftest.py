@@ -33,8 +33,8 @@ def packed(tmp_path_factory):
 
     @functools.cache
     def pack(kind, format="parquet", **options):
-        # Only an input that is in OLMo's format already may bring conversations to it.
-        tokens = tokenize(kind, "olmo" if format == "olmo" and kind == "chat" else "parquet")
+        # Only an input that is in OLMo's format already may bring a loss mask to it.
+        tokens = tokenize(kind, "olmo" if format == "olmo" and kind != "text" else "parquet")
         output = tmp_path_factory.mktemp("packed")
         shardsmith.pack(tokens, output, format=format, **options)
         return output

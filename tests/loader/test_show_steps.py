@@ -1,6 +1,7 @@
 """`show --step`, and the steps that `show` gives for a document."""
 
 from collections import defaultdict
+from itertools import groupby
 
 import pytest
 
@@ -8,7 +9,7 @@ import shardsmith
 from shardsmith import ConfigError
 from shardsmith.viewing import training_steps
 from tests.support import cli, manifest
-from tests.support.loading import expected_sequences
+from tests.support.loading import assert_batch, expected_sequences
 
 CASES = {
     "rows": ("text", "parquet", {"seq_len": 32}),
@@ -57,6 +58,31 @@ def test_a_document_names_the_steps_that_saw_it(packed, case):
     assert all(document.steps == sorted(steps[document.source, document.row]) for document in shown)
     [document] = shardsmith.show(output, id="a-7", global_batch=3, seq_len=32).documents
     assert document.steps == sorted(steps["a.parquet", 7])
+
+
+@pytest.mark.parametrize("options", [{"seq_len": 32}, {"format": "megatron"}], ids=["rows", "windows"])
+def test_a_mixture_is_read_phase_by_phase_and_each_copy_has_its_steps(packed, out, options):
+    tokens = manifest(packed("text", "megatron", shard_tokens=3000))["origins"][0]["path"]
+    sources = {name: {"inputs": tokens, "where": f"source = '{name}.parquet'"} for name in "ab"}
+    phases = [
+        {"name": "main", "tokens": 18_000, "weights": {"a": 1}},
+        {"name": "end", "tokens": 3000, "weights": {"b": 1}},
+    ]
+    shardsmith.pack(output=out, sources=sources, phases=phases, max_epochs=4, **options)
+    loader, sequences = shardsmith.Loader(out, 5, seq_len=32), expected_sequences(out, 32)
+    names, steps = [], defaultdict(set)
+    for step, batch in enumerate(loader):
+        assert_batch(batch, sequences[5 * step :][:5])
+        for piece in loader.documents(step):
+            names.append((piece["mix_phase"], piece["mix_source"], piece["source"]))
+            if piece["id"] == "a-7":
+                steps[piece["mix_repeat"]].add(step)
+    assert [name for name, _ in groupby(names)] == [("main", "a", "a.parquet"), ("end", "b", "b.parquet")]
+    assert len(steps) > 1
+    for choice in {"id": "a-7"}, {"source": "a.parquet", "row": 7}:
+        copies = shardsmith.show(out, global_batch=5, seq_len=32, **choice).documents
+        assert {copy.mix_repeat: set(copy.steps) for copy in copies} == steps
+        assert {(copy.mix_source, copy.mix_phase) for copy in copies} == {("a", "main")}
 
 
 def test_the_terminal_names_steps_and_says_why_a_document_has_none(packed):

@@ -110,7 +110,10 @@ _ERRORS = {
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """A proxy for an S3 server. `fault(method, path)` returns one of `FAULTS` or `_ERRORS` to spoil a request."""
+    """A proxy for an S3 server. `fault(method, path)` may spoil a request.
+
+    It then returns one of `FAULTS` or `_ERRORS`, or "flip" to change a bit of the answer.
+    """
 
     request_queue_size = 256
 
@@ -118,6 +121,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.upstream, self.fault, self.delay = server.endpoint.removeprefix("http://"), fault, delay
         self.requests, self.faults = [], Counter()
+        self.body_sizes = []
         self.url, self.has_conditions = f"http://127.0.0.1:{self.server_port}", has_conditions
         self.env = os.environ | {"AWS_ENDPOINT_URL": self.url}
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -159,6 +163,9 @@ class _Forward(http.server.BaseHTTPRequestHandler):
         self.upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
         response = self.upstream.getresponse()
         data = response.read()
+        self.server.body_sizes.append(len(data))
+        if fault == "flip":
+            data = bytes([data[0] ^ 1]) + data[1:]
         # The server has done the work, and the client never learns so.
         if fault == "cut_after":
             return self.cut()

@@ -59,27 +59,22 @@ def check_reads(shard: InputFile, already_checked: Collection[str] = ()) -> Inpu
     for role, file in files.items():
         if file.name in shard.block_lists and file.name not in already_checked:
             block_list, list_checksum, block_bytes = shard.block_lists[file.name]
-            files[role] = _with_checks(file, partial(_read_block_list, block_list, list_checksum), block_bytes)
+            read_checksums = partial(_read_block_list, block_list, list_checksum)
+            files[role] = CheckedFile(file, read_checksums, block_bytes).as_file()
     return replace(shard, location=files.pop("data").location, sides=files)
 
 
-def open_checked(shard: InputFile, role: str) -> File:
-    """Open a file of a shard of ours so that no read of it, now or later, can return a damaged byte.
-
-    A small file is checked and kept in memory. A large one without block checksums is read once to compute them.
-    """
+def open_checked(shard: InputFile, role: str) -> "CheckedFile":
+    """Open any file of a shard of ours. One without block checksums is read whole now, to check it and compute them."""
     file = shard.files[role]
     if file.name in shard.block_lists:
         block_list, list_checksum, block_bytes = shard.block_lists[file.name]
         listed = _read_block_list(block_list, list_checksum)
-        return _with_checks(file, lambda: listed, block_bytes)
-    if file.size <= UNLISTED_BYTES:
-        file = File(file.location.cache_if_small(file.size, UNLISTED_BYTES), file.stat)
-        check_sum(file, shard.checksums[file.name])
-        return file
-    blocks = BlockChecksums()
-    check_sum(file, shard.checksums[file.name], blocks.add)
-    return _with_checks(file, partial(bytes, blocks), blocks.block_bytes)
+    else:
+        file, blocks = File(file.location.cache_if_small(file.size, UNLISTED_BYTES), file.stat), BlockChecksums()
+        check_sum(file, shard.checksums[file.name], blocks.add)
+        listed, block_bytes = bytes(blocks), blocks.block_bytes
+    return CheckedFile(file, lambda: listed, block_bytes)
 
 
 def _read_block_list(block_list: Location, expected: str) -> bytes:
@@ -90,38 +85,46 @@ def _read_block_list(block_list: Location, expected: str) -> bytes:
     return data
 
 
-def _with_checks(file: File, read_checksums: Callable[[], bytes], block_bytes: int) -> File:
-    return File(file.location.read_through(_CheckedBlocks(file, read_checksums, block_bytes).read_range), file.stat)
-
-
-class _CheckedBlocks:
-    """Reads a file in whole blocks and checks them. It keeps the last block, in which the next read often starts."""
+class CheckedFile:
+    """A file that is fetched in whole blocks, which are checked. Threads may share it."""
 
     def __init__(self, file: File, read_checksums: Callable[[], bytes], block_bytes: int) -> None:
         self._file, self._read_checksums, self._block_bytes = file, read_checksums, block_bytes
+        self.size = file.size
         self._last = 0, b""
+
+    def read(self, start: int, end: int) -> memoryview:
+        """Return these bytes, with one request and no copy."""
+        first = start // self._block_bytes * self._block_bytes
+        return memoryview(self._fetch(first, end))[start - first : end - first]
+
+    def as_file(self) -> File:
+        """Return a file for a parser that makes many small reads. It keeps the block in which the last one ended."""
+        return File(self._file.location.read_through(self._read_on), self._file.stat)
+
+    def _read_on(self, start: int, end: int) -> bytes:
+        (kept_start, kept), size = self._last, self._block_bytes
+        known = kept[start - kept_start : end - kept_start] if kept_start <= start <= end else b""
+        start, end = start + len(known), min(end, self.size)
+        if start >= end:
+            return known
+        first = start // size * size
+        data = self._fetch(first, end)
+        last = (len(data) - 1) // size * size
+        self._last = first + last, data[last:]
+        return known + memoryview(data)[start - first : end - first]
 
     @lazy
     def _checksums(self) -> bytes:
         return self._read_checksums()
 
-    def read_range(self, start: int, end: int) -> bytes:
-        (kept_start, kept), size = self._last, self._block_bytes
-        known = kept[start - kept_start : end - kept_start] if kept_start <= start <= end else b""
-        start, end = start + len(known), min(end, self._file.size)
-        if start >= end:
-            return known
-        first, stop = start // size * size, min(math.ceil(end / size) * size, self._file.size)
+    def _fetch(self, first: int, end: int) -> bytes:
+        """Return the blocks from the one that starts at `first` to the one that holds the last byte before `end`."""
+        size, width = self._block_bytes, BLOCK_CHECKSUM_BYTES
+        stop = min(math.ceil(end / size) * size, self.size)
         data = self._file.location.read_range(first, stop)
         if len(data) != stop - first:
             raise damaged(f"{self._file.location} is shorter than the manifest says", "wrong_size")
-        self._check(first, data)
-        last = (len(data) - 1) // size * size
-        self._last = first + last, data[last:]
-        return known + memoryview(data)[start - first : end - first]
-
-    def _check(self, first: int, data: bytes) -> None:
-        size, width = self._block_bytes, BLOCK_CHECKSUM_BYTES
         found, at = block_checksums(data, size), first // size * width
         listed = self._checksums[at : at + len(found)]
         if found != listed:
@@ -129,8 +132,9 @@ class _CheckedBlocks:
             start = first + wrong // width * size
             raise damaged(
                 f"{self._file.name} does not have the checksum that the manifest lists, "
-                f"in its bytes {start:,} to {min(start + size, first + len(data)) - 1:,}"
+                f"in its bytes {start:,} to {min(start + size, stop) - 1:,}"
             )
+        return data
 
 
 @contextmanager

@@ -5,8 +5,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from shardsmith.core.columns import MIX_SOURCE
 from shardsmith.core.digests import BLOCK_BYTES, checksum
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, some_of
 from shardsmith.core.results import Counts
@@ -243,6 +244,17 @@ def as_input(folder: Location, file: StoredFile, listing: Mapping[str, Stat] | N
         },
         is_chat=is_chat,
     )
+
+
+def name_origins(columns: dict[str, Any], head: ManifestHeader, shard: Shard) -> dict[str, Any]:
+    """Return a piece's columns with names in place of the numbers of its origin and its source, and with its phase."""
+    named = dict(columns)
+    if "origin" in columns:
+        named["origin"] = head.origins[columns["origin"]].path
+    if head.mixture:
+        named[MIX_SOURCE] = head.mixture.sources[columns[MIX_SOURCE]].name
+        named["mix_phase"] = shard.phase or None
+    return named
 
 
 def miscounted(cause: str) -> ShardFault:

@@ -54,16 +54,16 @@ def index_places(footer: pq.FileMetaData) -> list[tuple[int, int] | None]:
     return msgspec.json.decode(stored, type=list[tuple[int, int] | None])
 
 
-def decode_index(data: bytes) -> GroupIndex:
+def decode_index(data: memoryview) -> GroupIndex:
     return msgspec.msgpack.decode(data, type=GroupIndex)
 
 
-def decode_pages(data: bytes, pages: list[Page]) -> list[Ids]:
+def decode_pages(data: memoryview, pages: list[Page]) -> list[Ids]:
     """Return the values of consecutive pages. `data` starts where the first of them starts."""
-    codec, view, base = pa.Codec("zstd"), memoryview(data), pages[0].start
+    codec, base = pa.Codec("zstd"), pages[0].start
     values: list[Ids] = []
     for page in pages:
-        content = codec.decompress(view[page.start - base : page.end - base], page.size)
+        content = codec.decompress(data[page.start - base : page.end - base], page.size)
         # The repetition and definition levels come first. No list is empty or has a null, so they can be skipped.
         values.append(np.frombuffer(content, "<i4", page.count, page.size - 4 * page.count))
     return values

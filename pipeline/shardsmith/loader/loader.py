@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, SupportsIndex, TypeVar
 
 from shardsmith.core.errors import ConfigError, DataError, StorageError, redact
-from shardsmith.dataset.reader import DatasetReader
+from shardsmith.dataset.reader import DatasetReader, name_origins
 from shardsmith.loader.prefetch import MOST_READS, Prefetcher, Threads
 from shardsmith.loader.schedule import plan_steps, require_shuffled
 from shardsmith.loader.spans import Arrays, Span, build_arrays
@@ -24,10 +24,10 @@ _log = logging.getLogger(__name__)
 _PAUSES = (1, 2, 4, 8)
 # By default the loader reads ahead by this many ids, in this many requests at most. A server is slow to answer, but
 # answers many requests at once.
-_LOCAL_AHEAD_IDS, _LOCAL_REQUESTS = 1 << 20, 2
+_LOCAL_AHEAD_IDS, _LOCAL_REQUESTS = 1 << 19, 2
 _REMOTE_AHEAD_IDS, _REMOTE_REQUESTS = 1 << 24, MOST_READS
-# Where a rank's batches are small and lie side by side, one request takes about this many ids.
-_RUN_IDS = 1 << 18
+# Where a rank's batches are small and lie side by side, one request takes up to this many ids or steps.
+_RUN_IDS, _RUN_STEPS = 1 << 18, 64
 
 
 class Loader:
@@ -122,9 +122,8 @@ class Loader:
         found = []
         for piece in _retry(lambda: stream.read_pieces(start, start + self._rank_ids, self.seq_len)):
             sequence, offset = divmod(piece.position - start, self.seq_len)
-            origin = self._head.origins[piece.columns["origin"]].path
-            place = {"origin": origin, "sequence": sequence, "offset": offset, "tokens": piece.tokens}
-            found.append(piece.columns | place)
+            columns = name_origins(piece.columns, self._head, self._shards[piece.shard])
+            found.append(columns | {"sequence": sequence, "offset": offset, "tokens": piece.tokens})
         return found
 
     def _check_step(self, step: SupportsIndex) -> int:
@@ -143,7 +142,7 @@ class Loader:
         ahead_ids, requests = _REMOTE_AHEAD_IDS, _REMOTE_REQUESTS
         if folder.is_local:
             ahead_ids, requests = _LOCAL_AHEAD_IDS, _LOCAL_REQUESTS
-        run = max(_RUN_IDS // self._rank_ids, 1) if self._world_size == 1 else 1
+        run = min(max(_RUN_IDS // self._rank_ids, 1), _RUN_STEPS) if self._world_size == 1 else 1
         depth = max(ahead_ids // self._rank_ids, 2) if self._prefetch is None else self._prefetch
         threads = Threads(requests)
         stream = Stream(folder, self._head, self._shards, threads.start if depth and not folder.is_local else None)

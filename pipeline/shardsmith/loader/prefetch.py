@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, TypeVar
 
-from shardsmith.core.errors import ShardsmithError
 from shardsmith.loader.spans import Span
 
 _Value = TypeVar("_Value")
@@ -79,7 +78,8 @@ class Prefetcher:
 
     def __init__(self, read: Callable[[range], list[Span]], threads: Threads, steps: int, depth: int, run: int) -> None:
         """Read up to `depth` of the `steps` ahead. `read` is given up to `run` consecutive steps at a time."""
-        self._read, self._threads, self._steps, self._depth, self._run = read, threads, steps, depth, run
+        self._read, self._threads, self._steps, self._run = read, threads, steps, run
+        self._depth = min(depth, MOST_READS * run)
         self._stride = _Stride()
         self._lock = threading.Lock()
         self._started: dict[int, tuple[range, Future[list[Span]]]] = {}
@@ -96,11 +96,8 @@ class Prefetcher:
         if started is None:
             return None
         steps, future = started
-        try:
-            return future.result()[step - steps.start]
-        except ShardsmithError:
-            # The failure may be over by now, or concern another step of the run.
-            return None
+        # A failure may be over by now, or concern another step of the run. Otherwise the caller meets it again.
+        return None if future.exception() else future.result()[step - steps.start]
 
     def _start(self, coming: range) -> None:
         run = self._run if coming.step == 1 else 1

@@ -17,10 +17,9 @@ from shardsmith.core.columns import IGNORED_LABEL, PER_TOKEN, SEQ_LENGTHS
 from shardsmith.core.digests import BLOCK_CHECKSUM_BYTES
 from shardsmith.core.recipe import Recipe
 from shardsmith.dataset.cache import Cache
-from shardsmith.dataset.damage import open_checked
+from shardsmith.dataset.damage import CheckedFile, open_checked
 from shardsmith.dataset.schema import UNLISTED_BYTES
 from shardsmith.formats import FORMATS, page_index
-from shardsmith.formats.base import File
 from shardsmith.formats.page_index import GroupIndex
 from shardsmith.loader.spans import Layout, Span, join_spans
 from shardsmith.loader.tables import Table
@@ -141,7 +140,7 @@ class _BinaryShard(PackedShard):
     """Ids and masks lie back to back in their files. The trainer's own index is not read."""
 
     def _open(self) -> None:
-        self._files: dict[str, File] = {}
+        self._files: dict[str, CheckedFile] = {}
         roles = ["data", "provenance", "mask"] if self._reads_mask else ["data", "provenance"]
         for_each(self._open_file, roles, [self._file.location])
 
@@ -150,7 +149,7 @@ class _BinaryShard(PackedShard):
         if role == "provenance":
             self._table = Table(file)
         elif role == "data":
-            self._header_bytes = FORMATS[self._recipe.format].describe({"data": file}).start
+            self._header_bytes = FORMATS[self._recipe.format].describe({"data": file.as_file()}).start
 
     def _find_group_ends(self) -> list[int]:
         groups = range(len(self._table.groups))
@@ -162,10 +161,11 @@ class _BinaryShard(PackedShard):
 
     def _read_tokens(self, group: int, start: int, stop: int) -> tuple[Ids, Flags | None]:
         first, dtype = self._group_starts[group] + start, np.dtype(self._recipe.dtype)
-        ids = self._files["data"].array(dtype, self._header_bytes + first * dtype.itemsize, stop - start)
+        at = self._header_bytes + first * dtype.itemsize
+        ids = np.frombuffer(self._files["data"].read(at, at + (stop - start) * dtype.itemsize), dtype)
         if not self._reads_mask:
             return ids, None
-        return ids, self._files["mask"].array(np.uint8, first, stop - start) != 0
+        return ids, np.frombuffer(self._files["mask"].read(first, first + stop - start), np.uint8) != 0
 
 
 class _ParquetShard(PackedShard):
@@ -195,7 +195,7 @@ class _ParquetShard(PackedShard):
             return _as_numpy(self._whole_column(group, name).flatten())[start:stop]
         pages, first = index.pages[name], attrgetter("first")
         pages = pages[bisect_right(pages, start, key=first) - 1 : bisect_left(pages, stop, key=first)]
-        data = self._table.file.location.read_range(pages[0].start, pages[-1].end)
+        data = self._table.file.read(pages[0].start, pages[-1].end)
         return np.concatenate(page_index.decode_pages(data, pages))[start - pages[0].first : stop - pages[0].first]
 
     def _index(self, group: int) -> GroupIndex | None:
@@ -204,7 +204,7 @@ class _ParquetShard(PackedShard):
             return None
         return self._cache.get(
             (self._file.source, group, "index"),
-            lambda: page_index.decode_index(self._table.file.location.read_range(*place)),
+            lambda: page_index.decode_index(self._table.file.read(*place)),
             lambda index: _PAGE_BYTES * (sum(map(len, index.pages.values())) + len(index.lengths) // 8),
         )
 

@@ -5,7 +5,7 @@ import io
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardsmith.formats.base import File
+from shardsmith.dataset.damage import CheckedFile
 from shardsmith.storage.ranges import RangeStream
 
 # A Parquet file ends with the size of its footer and a magic number, of four bytes each.
@@ -17,7 +17,7 @@ _FOOTER_SHARE, _LEAST_TAIL_BYTES, _MOST_TAIL_BYTES = 0.001, 8 << 10, 1 << 20
 class Table:
     """An open Parquet file. Arrow's own reads would fetch more bytes, in more requests. Threads may share it."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: CheckedFile) -> None:
         self.file = file
         self.footer = _read_footer(file)
         self.groups: list[pq.RowGroupMetaData] = list(map(self.footer.row_group, range(self.footer.num_row_groups)))
@@ -30,7 +30,7 @@ class Table:
         chunks = map(self.groups[group].column, range(self.footer.num_columns))
         ranges = [_find_bytes(chunk) for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
         first, end = min(each.start for each in ranges), max(each.stop for each in ranges)
-        fetched = io.BytesIO(self.file.location.read_range(first, end))
+        fetched = io.BytesIO(self.file.read(first, end))
 
         def read_into(start: int, buffer: memoryview) -> int:
             fetched.seek(start - first)
@@ -45,10 +45,10 @@ def _find_bytes(chunk: pq.ColumnChunkMetaData) -> range:
     return range(start, start + chunk.total_compressed_size)
 
 
-def _read_footer(file: File) -> pq.FileMetaData:
+def _read_footer(file: CheckedFile) -> pq.FileMetaData:
     guess = min(max(int(file.size * _FOOTER_SHARE), _LEAST_TAIL_BYTES), _MOST_TAIL_BYTES, file.size)
-    tail = file.location.read_range(file.size - guess, file.size)
+    tail = file.read(file.size - guess, file.size)
     needed = int.from_bytes(tail[-_TRAILER_BYTES:][:4], "little") + _TRAILER_BYTES
     if needed > guess:
-        tail = file.location.read_range(file.size - needed, file.size - guess) + tail
+        tail = file.read(file.size - needed, file.size)
     return pq.read_metadata(pa.BufferReader(tail))

@@ -3,11 +3,14 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from shardsmith.core.batch import Batch
+from shardsmith.core.columns import MIX_SOURCE, REPEAT
 from shardsmith.core.inherited import swap_places
+from shardsmith.dataset.reader import name_origins
 from shardsmith.dataset.schema import Manifest
 from shardsmith.viewing.choosing import Chosen
 from shardsmith.viewing.token_text import TokenDecoder
@@ -18,9 +21,10 @@ _MARGIN = 3
 
 
 def build_excerpt(chosen: Chosen, manifest: Manifest, decoder: TokenDecoder, most: int) -> Document:
-    shard, listed = chosen.shard, manifest.shards[chosen.number]
+    shard = chosen.shard
     stored = shard.document_pieces(chosen.piece)
-    starts = [0, *accumulate(shard.lengths(stored))]
+    lengths = shard.lengths(stored)
+    starts = [0, *accumulate(lengths)]
     mark = centre = None
     if chosen.offset is not None:
         piece, start = shard.piece(chosen.piece), starts[stored.tolist().index(chosen.piece)]
@@ -32,19 +36,31 @@ def build_excerpt(chosen: Chosen, manifest: Manifest, decoder: TokenDecoder, mos
         for stretch in _stretches(chosen, stored.tolist(), starts, window, manifest.recipe.row_length, decoder)
     ]
     row = swap_places(shard.provenance.slice(chosen.piece, 1)).to_pylist()[0]
+    document = describe_document(row, manifest, chosen.number, lengths)
+    document.stretches, document.mark = stretches, mark
+    return document
+
+
+def describe_document(columns: dict[str, Any], manifest: Manifest, place: int, lengths: list[int]) -> Document:
+    """Describe a document without its tokens, from the columns of one piece and the lengths of all."""
+    listed = manifest.shards[place]
+    columns = name_origins(columns, manifest, listed)
     return Document(
-        source=row["source"],
-        row=row["row"],
-        id=row.get("id"),
-        origin=manifest.origins[row["origin"]].path if "origin" in row else None,
-        exact=row["exact"],
+        source=columns["source"],
+        row=columns["row"],
+        id=columns.get("id"),
+        origin=columns.get("origin"),
+        exact=columns["exact"],
         shard=listed.path,
-        place=chosen.number,
+        place=place,
         split=listed.split if manifest.recipe.is_split else None,
-        length=starts[-1],
-        pieces=len(stored),
-        stretches=stretches,
-        mark=mark,
+        length=sum(lengths),
+        pieces=len(lengths),
+        stretches=[],
+        mark=None,
+        mix_source=columns.get(MIX_SOURCE),
+        mix_phase=listed.phase or None,
+        mix_repeat=columns.get(REPEAT),
     )
 
 

@@ -97,6 +97,10 @@ class _Printer:
         yield self._styled(_heading(document.source, document.row, document.id), _BOLD)
         if document.origin:
             yield visible(f"  packed from {document.origin}")
+        if document.mix_source is not None:
+            phase = f", phase {document.mix_phase}" if document.mix_phase else ""
+            repeat = f", repeat {document.mix_repeat}" if document.mix_repeat else ""
+            yield visible(f"  mixed in as source {document.mix_source}{phase}{repeat}")
         size = counted(document.length, "token") + (f" in {document.pieces:,} pieces" if document.pieces > 1 else "")
         size += ", exact only as normalized" if document.exact is False else ""
         split = f" ({document.split})" if document.split else ""

@@ -13,7 +13,7 @@ from shardsmith.loader.schedule import plan_steps, require_shuffled
 from shardsmith.loader.spans import Span
 from shardsmith.loader.stream import Piece, Stream, find_shard_starts
 from shardsmith.viewing.choosing import Chosen
-from shardsmith.viewing.excerpts import choose_windows
+from shardsmith.viewing.excerpts import choose_windows, describe_document
 from shardsmith.viewing.token_text import TokenDecoder
 from shardsmith.viewing.views import Document, Stretch
 
@@ -64,9 +64,10 @@ class TrainingSteps:
         span, lengths = self._stream.read(start, stop), self._measure_documents(pieces[:count])
         decoder, documents = TokenDecoder(self._output), []
         for piece in pieces[:count]:
-            document = self._describe(piece, lengths[_key_of(piece)])
+            own = lengths[_key_of(piece)]
+            document = describe_document(piece.columns, self._manifest, self._places[piece.shard], own)
             document.steps, document.batch_sequence = [step], (piece.position - start) // schedule.seq_len
-            first = sum(lengths[_key_of(piece)][: piece.columns.get("piece", 0)]) + piece.skipped
+            first = sum(own[: piece.columns.get("piece", 0)]) + piece.skipped
             document.stretches = _build_stretches(piece, span, piece.position - start, first, most_tokens, decoder)
             documents.append(document)
         summary = (
@@ -93,23 +94,6 @@ class TrainingSteps:
                 return {key: [own[number].stored_tokens for number in sorted(own)] for key, own in found.items()}
             start, stop, reach = max(start - reach, lowest), min(stop + reach, highest), 2 * reach
             near = self._stream.read_pieces(start, stop, seq_len, only_rows=rows)
-
-    def _describe(self, piece: Piece, lengths: list[int]) -> Document:
-        columns = piece.columns
-        return Document(
-            source=columns["source"],
-            row=columns["row"],
-            id=columns.get("id"),
-            origin=self._manifest.origins[columns["origin"]].path,
-            exact=columns["exact"],
-            shard=self._shards[piece.shard].path,
-            place=self._places[piece.shard],
-            split="train" if self._manifest.recipe.is_split else None,
-            length=sum(lengths),
-            pieces=len(lengths),
-            stretches=[],
-            mark=None,
-        )
 
 
 def _spell_as_flag(name: str) -> str:

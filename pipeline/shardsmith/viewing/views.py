@@ -74,6 +74,10 @@ class Document(Struct, kw_only=True):
     pieces: int
     stretches: list[Stretch]
     mark: Mark | None
+    mix_source: str | None = None
+    mix_phase: str | None = None
+    mix_repeat: int | None = None
+    """In a mixture, the names of its source and its phase, and how many copies of it came before."""
     steps: list[int] | None = None
     """With `global_batch`, the training steps that hold a token of it. With `step`, only that step."""
     batch_sequence: int | None = None
