@@ -113,3 +113,26 @@ def test_a_file_that_is_cut_short_stops_the_command(tmp_path, find, name):
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(shardsmith.DataError, match=f"{name}: it is damaged or cut short"):
         find(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("lines.txt", f"{OTTERS}\r\n\r\nWhy?\r\n{TRAIN}", [(0, 0, "text"), (2, 2, "text")]),
+        ("bare.csv", f'"{OTTERS}",4,4\n"Why?",1,2\n5,"{TRAIN}",6\n', [(0, 0, "0"), (2, 2, "1")]),
+        ("named.csv", f'question,answer\n"{OTTERS}",4\n5,"{TRAIN}"\n', [(0, 0, "question"), (2, 1, "answer")]),
+        (
+            "wrapped.json",
+            json.dumps({"question": OTTERS, "examples": questions(["Why?"] * 9 + [TRAIN])}, indent=2),
+            [(0, 0, "_question"), (2, 9, "question")],
+        ),
+    ],
+)
+def test_the_shapes_that_benchmarks_are_published_in(tmp_path, find, name, content, expected):
+    (tmp_path / name).write_bytes(content.encode())
+    assert find(tmp_path / name) == expected
+
+
+def test_an_earlier_drop_list_among_the_evaluation_files_is_no_benchmark(tmp_path, find):
+    write_lines(tmp_path / "eval.jsonl", questions([TRAIN]))
+    assert [find(tmp_path), find(tmp_path)] == [[(2, 0, "question")]] * 2

@@ -42,7 +42,8 @@ def resolve(kind: type[AnyConfig], command: str, given: dict[str, Any], every_op
                 values[name] = convert(value)
     for option in options.values():
         if option.help.required and not values.get(option.name) and not (option.is_operand and "dataset" in values):
-            usage = " ".join(word for word in (option.short_flag, option.help.metavar) if word)
+            flag = "" if option.is_operand else f"{option.short_flag or option.flag} "
+            usage = f"{flag}{option.help.metavar}"
             raise ConfigError(f"The setting {option.name!r} is missing. Give {usage}, or put it in the config file.")
     values |= {name: _check(options[name], value) for name, value in values.items() if name in options}
     config = kind(**{fields[name].alias or name: value for name, value in values.items()})

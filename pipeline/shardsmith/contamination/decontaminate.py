@@ -24,7 +24,7 @@ _QUOTED_CHARACTERS = 60
 def decontaminate(config: DecontaminateConfig) -> Decontamination:
     started = time.monotonic()
     corpus = open_corpus(config, "decontaminate")
-    items = read_items(config)
+    items = read_items(config, corpus.target)
     letters = items.letters
     task = ScanTask(letters, LETTERS_PER_WORD * config.min_words, [output.folder for output in corpus.outputs])
     depends_on = {"items": digest(letters.letters.tobytes() + letters.rows.tobytes()), "min_words": config.min_words}

@@ -26,7 +26,7 @@ from shardsmith.words.folding import Folder, Style
 _FIELD = pa.schema({"row": pa.int64(), "id": pa.string(), "field": pa.string(), "text": pa.large_string()})
 _ID_NAMES = ("id", "task_id")
 _STEP_ROWS = 2048
-# The index takes about 16 bytes for each letter, in each process.
+# The index takes about 18 bytes for each letter, in each process.
 _MOST_LETTERS = 1 << 30
 # An item needs this share of --min-words as different words, which rules out a row of zeros.
 _DIFFERENT_SHARE = 0.7
@@ -58,13 +58,15 @@ class Items:
     letters: ItemLetters
 
 
-def read_items(config: DecontaminateConfig) -> Items:
+def read_items(config: DecontaminateConfig, drop_list: Location) -> Items:
     """Read every evaluation file. Raise where a clean result would mean that nothing was looked for."""
     reader = _Reader(config)
     benchmarks: dict[str, Benchmark] = {}
     files_of_root: list[tuple[Location, list[str]]] = []
     for root in Location.of_all(config.against, config.input_storage_options):
         files, _ = list_inputs([root], None, RECIPE_FILE, None, TableFinder(), skips_bystanders=False)
+        # An earlier list may lie among the evaluation files, and its evidence is no benchmark.
+        files = [file for file in files if file.location.real_path() != drop_list.real_path()]
         files_of_root.append((root, [file.location.real_path() for file in files]))
         for file in files:
             if file.location.real_path() not in benchmarks:
@@ -108,8 +110,7 @@ class _Reader:
         for field, text in _walk_texts(record):
             if field not in self._is_chosen:
                 self._is_chosen[field] = not self._columns or any(_is_within(field, name) for name in self._columns)
-            # ASCII without a space is a link, a path or a key.
-            if self._is_chosen[field] and (not text.isascii() or len(text.split(None, 1)) > 1):
+            if self._is_chosen[field] and _may_be_item(text):
                 try:
                     yield row, id, as_text(field) or "", text.encode()
                 except UnicodeEncodeError:
@@ -152,6 +153,11 @@ def _walk_texts(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 yield path, value.decode()
             except UnicodeDecodeError:
                 continue
+
+
+def _may_be_item(text: str) -> bool:
+    """Rule out short answers before they are folded, and ASCII without a space, which is a link, a path or a key."""
+    return not text.isascii() or (len(text) >= SHORTEST_ITEM and len(text.split(None, 1)) > 1)
 
 
 def _is_within(field: str, column: str) -> bool:

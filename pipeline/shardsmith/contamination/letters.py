@@ -21,12 +21,16 @@ _WEIGHTS[0xE4:0xEA] = _WEIGHTS[0xF0:] = 3
 
 
 def weigh(letters: Bytes) -> Bytes:
-    return _WEIGHTS[letters]
+    return np.frombuffer(bytearray(letters.data).translate(_WEIGHTS.data), np.uint8)
 
 
 def sum_weights(weights: Bytes, starts: Offsets) -> Offsets:
     """Add up the weights from each start to the next. No stretch may be empty."""
-    return np.add.reduceat(weights, starts[:-1], dtype=np.int64) if len(starts) > 1 else np.empty(0, np.int64)
+    return (
+        np.add.reduceat(weights, starts[:-1], dtype=np.uint32).astype(np.int64)
+        if len(starts) > 1
+        else np.empty(0, np.int64)
+    )
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,12 @@ from shardsmith.contamination.layout import (
     WINDOW,
 )
 from shardsmith.tokenizer.kernels.compiled.layout import Bytes, Ints, Longs
-from shardsmith.tokenizer.kernels.compiled.primitives import inlined, load64
+from shardsmith.tokenizer.kernels.compiled.primitives import inlined, load64, prefetch
 
 # 2**64 divided by the golden ratio, as a signed number.
 _MULTIPLIER = -0x61C8864680B583EB
+# The filters of a large benchmark do not fit the CPU's cache, so each is requested this many bytes before it is needed.
+_AHEAD = 16 * STRIDE
 
 
 @inlined
@@ -165,10 +167,11 @@ def find_runs(
     A hash only says where to look: each run is compared byte by byte. `recent` holds `2 * RECENT_RUNS` zeros.
     A run may be written more than once.
     """
-    count = 0
+    count, last_window = 0, bounds[documents] - WINDOW
     for document in range(documents):
         first, stop = bounds[document], bounds[document + 1]
         for at in range(first, stop - WINDOW + 1, STRIDE):
+            prefetch(filters, _hash_window(text, min(at + _AHEAD, last_window)) >> 63 - bucket_bits)
             value = _hash_window(text, at)
             bucket, wanted = value >> 63 - bucket_bits, _filter_bits(value >> position_bits)
             if filters[bucket] & wanted != wanted:

@@ -1,6 +1,11 @@
-"""Read every field of every row of a file, as plain Python values. This suits small files, such as a benchmark's."""
+"""Read every field of every row of an evaluation file, as plain Python values.
+
+Benchmarks are also published in three shapes that a corpus does not have: as one JSON object around all rows, as CSV
+without a header, and as text with one item on each line.
+"""
 
 import io
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -18,6 +23,8 @@ Record = dict[str, Any]
 _BUFFER_BYTES = 1 << 20
 _LONGEST_LINE = 1 << 28
 _STEP_ROWS = 1024
+# A shorter list of objects is rather the choices of one question. A column's name has fewer words than a question.
+_FEWEST_WRAPPED_ROWS, _FEWEST_WORDS_OF_DATA = 10, 8
 _MEND = "Mend it, since a row that is skipped would go unchecked."
 
 
@@ -54,6 +61,28 @@ def _read_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
 
 
 def _read_json(stream: io.BufferedReader) -> Iterator[Record]:
+    records = _read_objects(stream)
+    first = list(itertools.islice(records, 2))
+    return itertools.chain(_unwrap(first[0]) if len(first) == 1 else first, records)
+
+
+def _unwrap(whole: Record) -> list[Record]:
+    """Return the rows of a file that is one object, such as `{"examples": [...]}`. The first gets the other fields."""
+    lists = {name: value for name, value in whole.items() if _is_list_of_rows(value)}
+    if not lists:
+        return [whole]
+    longest = max(lists, key=lambda name: len(lists[name]))
+    first, *rest = lists[longest]
+    others = {f"_{name}" if name in first else name: value for name, value in whole.items() if name != longest}
+    return [first | others, *rest]
+
+
+def _is_list_of_rows(value: Any) -> bool:
+    is_long_list = isinstance(value, list) and len(value) >= _FEWEST_WRAPPED_ROWS
+    return is_long_list and all(isinstance(each, dict) for each in value)
+
+
+def _read_objects(stream: io.BufferedReader) -> Iterator[Record]:
     for lines in jsonl_lines.batches(stream, _LONGEST_LINE):
         for number, line in lines:
             try:
@@ -67,7 +96,10 @@ def _read_json(stream: io.BufferedReader) -> Iterator[Record]:
 
 def _read_cells(stream: io.BufferedReader, usual_delimiter: str) -> Iterator[Record]:
     reader = RowReader(stream, usual_delimiter)
-    if len(set(reader.names)) < len(reader.names):
+    if any(len(name.split()) >= _FEWEST_WORDS_OF_DATA for name in reader.names):
+        first, reader.names = reader.names, [str(number) for number in range(len(reader.names))]
+        yield dict(zip(reader.names, first, strict=True))
+    elif len(set(reader.names)) < len(reader.names):
         raise DataError("two of its columns have the same name", "Name each column in the first row.")
     for cells, faults in reader.blocks(reader.names, _BUFFER_BYTES):
         if faults:
@@ -79,7 +111,7 @@ def _read_cells(stream: io.BufferedReader, usual_delimiter: str) -> Iterator[Rec
 def _read_text(stream: io.BufferedReader) -> Iterator[Record]:
     if len(text := plain_text.read_document(stream, _LONGEST_LINE)) > _LONGEST_LINE:
         raise DataError(f"it is one document of over {_LONGEST_LINE:,} bytes", "Save its items as JSON Lines.")
-    yield {"text": _decode(text)}
+    yield from ({"text": _decode(line)} for line in text.splitlines() if line.strip())
 
 
 def _decode(text: bytes) -> str:
