@@ -6,7 +6,7 @@ FAST = -m 'not (ray or s3 or oracle or slow)'
 # `datasets` comes with the tests, and datatrove and TRL with the oracle environment.
 PEERS = .venv/installed-for-tests .cache/material/ready .venv-oracle/installed .cache/gigatoken/installed
 
-.PHONY: demo test test-fast test-lowest lint bench bench-loader race wide bench-dedup
+.PHONY: demo test test-fast test-lowest lint bench bench-loader race wide bench-dedup bench-decon
 
 demo: .venv/installed .cache/sample
 	.venv/bin/shardsmith run --config configs/demo.yaml
@@ -34,6 +34,9 @@ race: $(PEERS)
 
 bench-dedup: .venv/installed .cache/material/ready .venv-oracle/installed .cache/dedup-peers/installed
 	.venv/bin/python -m benchmarks.suites.duplicates "$(CORPUS)" $(ARGS)
+
+bench-decon: .venv/installed .cache/material/ready .cache/decon-peer/installed
+	.venv/bin/python -m benchmarks.suites.contamination "$(CORPUS)" "$(EVALS)" $(ARGS)
 
 wide: .venv/installed .cache/material/ready
 	.venv/bin/python -m benchmarks.suites.workloads "$(CORPUS)" $(ARGS)
@@ -85,6 +88,12 @@ bench-loader: .venv/installed-for-tests .cache/material/ready .cache/loaders/ins
 	$(PYTHON) -m venv --clear .cache/loaders
 	.cache/loaders/bin/pip install --quiet --no-deps --requirement requirements/loaders.txt
 	realpath .venv-oracle/lib/python*/site-packages > "$$(echo .cache/loaders/lib/python*/site-packages)/oracle.pth"
+	touch $@
+
+# decon needs Python 3.12 or later. Give PYTHON=python3.12 if the default is older.
+.cache/decon-peer/installed: requirements/decon-peer.txt
+	$(PYTHON) -m venv --clear .cache/decon-peer
+	.cache/decon-peer/bin/pip install --quiet --requirement requirements/decon-peer.txt
 	touch $@
 
 # transformers converts two of the tokenizers. It does that without torch, in an environment that is then removed.
