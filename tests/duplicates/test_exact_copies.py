@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardsmith
-from shardsmith.duplicates import candidates
+from shardsmith.duplicates.content import Contents
 from shardsmith.scanning import corpus
 from tests.support import GPT2, MATERIAL, cli, contents, manifest, prose, shard_paths, write
 from tests.support.chat import talk, write_chat
@@ -105,7 +105,7 @@ def test_the_outputs_of_the_first_release_are_read(tmp_path, golden):
 
 
 def test_a_hash_alone_removes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(candidates, "hash_contents", lambda contents: np.zeros(len(contents), np.int64))
+    monkeypatch.setattr(Contents, "hash", lambda contents: np.zeros(len(contents.sizes()), np.int64))
     assert matches(tmp_path, ["one", "two", "six", "one"], None) == {3: 0}
 
 

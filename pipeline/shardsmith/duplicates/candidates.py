@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardsmith.core.batch import Batch, Flags, Offsets
 from shardsmith.core.columns import ENDS, STARTS
 from shardsmith.duplicates import boilerplate, minhash
-from shardsmith.duplicates.content import Speller, hash_contents
+from shardsmith.duplicates.content import Speller
 from shardsmith.duplicates.grouping import group_by_size
 from shardsmith.executors.task import Task, Worker
 from shardsmith.scanning.corpus import ScanUnit, read_documents
@@ -59,7 +59,7 @@ class HashTask(Task[ScanUnit, pa.RecordBatch]):
     def _hash(self, documents: Batch, output: int) -> tuple[Offsets, Offsets]:
         speller = self.spellers[output]
         numbers = documents.rows["sequence"].to_numpy() + self.first_numbers[output]
-        hashes = hash_contents(speller.spell(documents))
+        hashes = speller.spell(documents).hash()
         exact = np.column_stack([hashes, numbers, hashes])
         if self.band_rows is None:
             return exact, np.empty(0, np.int64)

@@ -1,6 +1,5 @@
 """What documents are compared by, whatever their format and tokenizer: their content, or their n-grams of words."""
 
-import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -38,6 +37,25 @@ class Ngrams(NamedTuple):
 
     hashes: Offsets
     bounds: Offsets
+
+
+class Contents(NamedTuple):
+    """The bytes of document `i` are `values[i * step]`. With a step of 2, the values between them are BOS and EOS."""
+
+    values: pa.Array
+    step: int = 1
+
+    def take(self, documents: Offsets) -> pa.Array:
+        return self.values.take(documents * self.step)
+
+    def sizes(self) -> Offsets:
+        return np.diff(raw_bytes(self.values)[1])[:: self.step]
+
+    def hash(self) -> Offsets:
+        data, bounds = raw_bytes(self.values)
+        view, starts, ends = data.data, bounds[: -1 : self.step].tolist(), bounds[1 :: self.step].tolist()
+        hashes = [xxhash.xxh3_64_intdigest(view[start:end]) for start, end in zip(starts, ends, strict=True)]
+        return np.array(hashes, np.uint64).view(np.int64)
 
 
 class Decoder:
@@ -87,20 +105,20 @@ class Speller:
     as_text: bool
     """Whether the outputs have different tokenizers, so that their ids cannot be compared."""
 
-    def spell(self, documents: Batch) -> pa.Array:
+    def spell(self, documents: Batch) -> Contents:
         """Return each document's ids or text, without BOS and EOS. A partly trained one adds its trained part."""
         heads = equal(documents.firsts, self.recipe.bos_id) & (documents.lengths > 1)
         tails = equal(documents.lasts, self.recipe.eos_id) & (documents.lengths > heads)
         if documents.mask is None and not self.as_text:
-            # Of the pieces between these edges, every second one is a document. That is far faster than `trim`.
+            # Unlike `trim`, this copies nothing.
             edges = np.column_stack([documents.offsets[:-1] + heads, documents.offsets[1:] - tails]).ravel()
-            return as_binary(_as_int32(documents), edges).take(np.arange(0, len(edges), 2))
+            return Contents(as_binary(_as_int32(documents), edges), step=2)
         documents = documents.trim(heads.astype(np.int64), tails.astype(np.int64))
         whole = self._as_bytes(documents)
         if documents.mask is None:
-            return whole
+            return Contents(whole)
         with_trained = pc.binary_join_element_wise(whole, self._as_bytes(trained_part(documents)), _SEPARATOR)
-        return pc.if_else(is_partly_trained(documents), with_trained, whole)
+        return Contents(pc.if_else(is_partly_trained(documents), with_trained, whole))
 
     def _as_bytes(self, documents: Batch) -> pa.Array:
         return self.decoder.decode(documents) if self.as_text else as_binary(_as_int32(documents), documents.offsets)
@@ -116,13 +134,6 @@ def make_spellers(outputs: list[DatasetReader]) -> list[Speller]:
         Speller(output.head.recipe, decoders[identity], as_text=len(decoders) > 1)
         for identity, output in zip(identities, outputs, strict=True)
     ]
-
-
-def hash_contents(contents: pa.Array) -> Offsets:
-    data, starts = raw_bytes(contents)
-    view, spans = data.data, itertools.pairwise(starts.tolist())
-    hashes = (xxhash.xxh3_64_intdigest(view[start:end]) for start, end in spans)
-    return np.fromiter(hashes, np.uint64, len(contents)).view(np.int64)
 
 
 def is_partly_trained(documents: Batch) -> Flags:

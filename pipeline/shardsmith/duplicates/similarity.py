@@ -38,8 +38,7 @@ class Side:
 def are_equal(own: Side, match: Side) -> Flags:
     """Flag the pairs that are exact copies."""
     ours, theirs = own.speller.spell(own.documents), match.speller.spell(match.documents)
-    sizes = [pc.binary_length(contents).to_numpy() for contents in (ours, theirs)]
-    is_equal: Flags = sizes[0][own.numbers] == sizes[1][match.numbers]
+    is_equal: Flags = ours.sizes()[own.numbers] == theirs.sizes()[match.numbers]
     pairs = np.flatnonzero(is_equal)
     is_equal[pairs] = np.array(pc.equal(ours.take(own.numbers[pairs]), theirs.take(match.numbers[pairs])), bool)
     return is_equal
