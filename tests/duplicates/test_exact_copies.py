@@ -25,7 +25,7 @@ def test_the_command_lists_later_copies_and_changes_nothing(tmp_path):
     before = contents(tokens)
     done = cli("dedup", tokens, "-o", tmp_path / "lists/drops.parquet", "--json")
     assert done.returncode == 0
-    assert "3 documents, 8 tokens (50.0%)" in done.stderr
+    assert "3 document(s), 8 tokens (50.0%)" in done.stderr
     result = json.loads(done.stdout)
     counts = "documents", "dropped", "exact_duplicates", "near_duplicates", "dropped_tokens"
     assert [result[name] for name in counts] == [6, 3, 3, 0, 8]

@@ -160,13 +160,13 @@ def summarize_packing(result: Packing) -> str:
 def summarize_deduplication(result: Deduplication) -> str:
     near = "not looked for; add --similarity 0.8"
     if result.similarity is not None:
-        near = f"{result.near_duplicates:,} documents, at a similarity of {result.similarity} or more"
+        near = f"{result.near_duplicates:,} document(s), at a similarity of {result.similarity} or more"
     by_input = []
     if len(result.inputs) > 1:
         for each in result.inputs:
             dropped = each.exact_duplicates + each.near_duplicates
             by_input.append(("", f"{dropped:,} of the {each.documents:,} in {each.path}"))
-    return _summarize_scan(result, [("exact", f"{result.exact_duplicates:,} documents"), ("near", near)], by_input)
+    return _summarize_scan(result, [("exact", f"{result.exact_duplicates:,} document(s)"), ("near", near)], by_input)
 
 
 def _summarize_scan(result: Deduplication | Decontamination, found: _Lines, remarks: _Lines) -> str:
@@ -174,7 +174,7 @@ def _summarize_scan(result: Deduplication | Decontamination, found: _Lines, rema
     lines = [
         ("input", f"{result.documents:,} documents, {result.tokens:,} tokens"),
         *found,
-        ("to drop", f"{result.dropped:,} documents, {result.dropped_tokens:,} tokens ({share:.1%})"),
+        ("to drop", f"{result.dropped:,} document(s), {result.dropped_tokens:,} tokens ({share:.1%})"),
         *remarks,
     ]
     resumed = f"; an earlier run had finished {result.resumed_units:,} unit(s)" if result.resumed_units else ""

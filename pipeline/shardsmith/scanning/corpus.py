@@ -29,7 +29,8 @@ DOCUMENT = pa.schema({"sequence": pa.int64(), "source": pa.string(), "row": pa.i
 """The columns of the documents that are read. `sequence` counts stored rows from the start of their output."""
 
 # A small block of a binary shard fits the CPU's cache. A large one suits remote storage, or reading only some rows.
-_SMALL_BLOCK_TOKENS, _LARGE_BLOCK_TOKENS = 1 << 18, 1 << 20
+_SMALL_BLOCK_TOKENS, _LARGE_BLOCK_TOKENS = 1 << 19, 1 << 20
+_HEAP_BYTES = 16 << 20
 
 
 class ScanShard(NamedTuple):
@@ -103,6 +104,8 @@ def _plan_units(outputs: list[DatasetReader]) -> list[ScanUnit]:
 
 def read_documents(unit: ScanUnit, worker: Worker, columns: pa.Schema = DOCUMENT) -> Iterator[Batch]:
     """Yield the unit's whole documents in order, without padding. A column that a shard lacks is null."""
+    # Once it has freed a buffer this large, glibc reuses the memory of blocks instead of mapping fresh pages for each.
+    np.empty(_HEAP_BYTES, np.uint8)
     for shard in unit.shards:
         documents = tokens = 0
         block_tokens = _SMALL_BLOCK_TOKENS if shard.file.location.is_local else _LARGE_BLOCK_TOKENS
