@@ -8,7 +8,7 @@ import shardsmith
 from shardsmith.duplicates import verification
 from tests.support import MATERIAL
 from tests.support.chat import talk, write_chat
-from tests.support.copies import changed, entries, jaccard, matches, text, tokenized
+from tests.support.copies import changed, entries, jaccard, matches, text, tokenized, words
 
 BASE = text(204, "base")
 LICENCE = text(400, "licence")
@@ -77,9 +77,17 @@ def test_another_answer_to_one_long_prompt_stays(tmp_path):
 
 @pytest.mark.parametrize("layout", ["{licence} {body}", "{body} {licence}", "{licence} {body} {licence}"])
 def test_short_texts_with_one_long_licence_all_stay(tmp_path, layout):
-    texts = [layout.format(licence=LICENCE, body=text(8 + seed % 30, seed)) for seed in range(100)]
+    texts = [layout.format(licence=LICENCE, body=text(4 + seed % 30, seed)) for seed in range(100)]
     assert jaccard(texts[0], texts[29]) > 0.8
     assert matches(tmp_path, [*texts, texts[59].upper()]) == {100: 59}
+
+
+@pytest.mark.parametrize(
+    "form", ["def {}(x):\n return x * {} + {}", "Name: {} {}. Lives in the town of {}. Works as a {}. Has a {}."]
+)
+@pytest.mark.parametrize("count", [25, 100])
+def test_forms_below_one_long_licence_all_stay(tmp_path, form, count):
+    assert matches(tmp_path, [f"{LICENCE} {form.format(*words(5, seed))}" for seed in range(count)]) == {}
 
 
 def test_a_licence_of_unlike_documents_is_no_likeness(tmp_path):
@@ -93,6 +101,11 @@ def test_a_thousand_exact_copies_are_one_document(tmp_path):
     assert matches(tmp_path, texts) == dict.fromkeys(range(1, 1001), 0)
 
 
+def test_copies_that_differ_in_one_number_are_found(tmp_path):
+    texts = [f"{BASE} Copy {number} of 200." for number in range(200)]
+    assert matches(tmp_path, texts) == dict.fromkeys(range(1, 200), 0)
+
+
 def test_a_thousand_near_copies_are_found_in_linear_time(tmp_path, monkeypatch):
     compared, are_equal = [], verification.are_equal
 
@@ -102,7 +115,8 @@ def test_a_thousand_near_copies_are_found_in_linear_time(tmp_path, monkeypatch):
 
     monkeypatch.setattr(verification, "are_equal", count)
     seeded = random.Random(0)
-    texts = [BASE, *(changed(BASE, seeded.sample(range(204), 2), seed) for seed in range(1000))]
+    # Edits that fall side by side at an end of the text would be a passage, which makes a document stay.
+    texts = [BASE, *(changed(BASE, seeded.sample(range(2, 202), 2), seed) for seed in range(1000))]
     assert matches(tmp_path, texts).keys() == set(range(1, 1001))
     # All pairs would be 500 for each document.
     assert sum(compared) < 50 * 1000

@@ -3,8 +3,8 @@
 Counting every n-gram of a corpus would cost more than all the rest. So only *anchors* are counted, which are one
 n-gram in eight, chosen by its hash. The n-grams that follow an anchor are taken to be as frequent as it is.
 
-A frequent anchor is of one of two kinds. It is *boilerplate* if most of its documents are unlike each other.
-It is part of a *template* if most are alike: either they are near copies, or each adds a little to one long text.
+A frequent anchor is of one of two kinds. It is *boilerplate* if very many documents hold it that are mostly unlike each
+other. Otherwise it is part of a *template*: its documents may be near copies, or each add a little to one long text.
 """
 
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ from shardsmith.executors.task import Task, Worker
 from shardsmith.shuffle.exchange import Exchange, Share
 from shardsmith.tokenizer.kernels.compiled.layout import Bytes
 
-MANY_DOCUMENTS = 50
-"""An anchor is frequent if this many documents hold it. Exact copies count once."""
+# An anchor of that kind is held by at least so many documents. Exact copies count once.
+_TEMPLATE_DOCUMENTS, _BOILERPLATE_DOCUMENTS = 25, 50
 _MOST_ANCHORS = 1 << 21
 # A document's tag is its family, and then some bits of the hash of its content. The family is some bits of one
 # MinHash value, so two documents are of one family about as often as their similarity says.
@@ -49,7 +49,7 @@ class CountTask(Task[Share, pa.RecordBatch]):
             records.sort()
             records = records[np.append(True, records[1:] != records[:-1])]
         worker.advance(unit.size, 0)
-        anchors, step = records >> TAG_BITS, MANY_DOCUMENTS - 1
+        anchors, step = records >> TAG_BITS, _TEMPLATE_DOCUMENTS - 1
         frequent = np.unique(anchors[step:][anchors[step:] == anchors[:-step]])
         starts = anchors.searchsorted(frequent)
         documents = anchors.searchsorted(frequent, "right") - starts
@@ -58,7 +58,8 @@ class CountTask(Task[Share, pa.RecordBatch]):
         families = records[np.repeat(starts - bounds[:-1], documents) + np.arange(bounds[-1])] >> _CONTENT_BITS
         middle = families[bounds[:-1] + documents // 2]
         alike = families.searchsorted(middle, "right") - families.searchsorted(middle)
-        kinds = np.where(2 * alike > documents, TEMPLATE, BOILERPLATE).astype(np.uint8)
+        is_boilerplate = (documents >= _BOILERPLATE_DOCUMENTS) & (2 * alike <= documents)
+        kinds = np.where(is_boilerplate, BOILERPLATE, TEMPLATE).astype(np.uint8)
         kept = np.sort(np.argsort(-documents, kind="stable")[: _MOST_ANCHORS // len(self.anchors.windows)])
         return pa.record_batch({"anchor": frequent[kept], "kind": kinds[kept]})
 

@@ -24,7 +24,7 @@ from shardsmith.scanning.checkpoints import Checkpoints
 from shardsmith.scanning.corpus import Corpus, open_corpus
 from shardsmith.shuffle.exchange import Exchange, KeyedSpills, Share, cut_hashes, decode_segments
 
-_WORK_VERSION = 1
+_WORK_VERSION = 2
 """Raise this with any change to what a stage saves, so that a rerun does not build on the work of the older code."""
 # A window receives about so many records.
 _WINDOW_KEYS, _WINDOW_ANCHORS = 1 << 18, 1 << 20

@@ -1,23 +1,25 @@
 """Decide whether a document is a copy of an earlier one, by comparing the two themselves."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardsmith.core.batch import Batch, Flags, Offsets
+from shardsmith.core.batch import Batch, Flags, Offsets, offsets_of
 from shardsmith.duplicates.boilerplate import FrequentAnchors
-from shardsmith.duplicates.compiled.layout import BOILERPLATE, COUNTS, LONGEST_RUN, RARE, TEMPLATE, UNION, UNSAMPLED
-from shardsmith.duplicates.content import NGRAM_WORDS, Speller, compiled_loops, is_partly_trained, trained_part
+from shardsmith.duplicates.compiled.layout import BOILERPLATE, COUNTS, RARE, TEMPLATE, UNION, UNSAMPLED
+from shardsmith.duplicates.content import NGRAM_WORDS, Ngrams, Speller, compiled_loops, is_partly_trained, trained_part
 from shardsmith.words.folding import Style
 
 Shares = NDArray[np.float64]
 
-PASSAGE_WORDS = 8
-"""So many words in a row that the match lacks are a passage of the document's own. Fewer are an edit."""
-# With n-grams of five words, two edits that are close together would pass for one passage.
-_PASSAGE_NGRAM_WORDS = 3
+# New words make a passage if there are so many in a row, or if a few lie closer together than random edits would,
+# but for this chance.
+_PASSAGE_WORDS = 4
+_FEW_WORDS = range(3, 7)
+_CHANCE = 0.002
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,32 @@ def _share_to_ignore(own: Side, match: Side, counts: Offsets) -> Shares:
     """
     ignored = counts[:, BOILERPLATE].copy()
     if len(pairs := np.flatnonzero(counts[:, TEMPLATE])):
-        runs = _count(own.select(pairs), match.select(pairs), Style.WORDS, _PASSAGE_NGRAM_WORDS)[:, LONGEST_RUN]
-        ignored[pairs] += np.where(runs >= PASSAGE_WORDS, counts[pairs, TEMPLATE], 0)
+        ignored[pairs] += np.where(_adds_passage(own.select(pairs), match.select(pairs)), counts[pairs, TEMPLATE], 0)
     sampled = counts[:, [RARE, TEMPLATE, BOILERPLATE]].sum(axis=1)
     shares: Shares = ignored / np.maximum(sampled, 1)
     return shares
+
+
+def _adds_passage(own: Side, match: Side) -> Flags:
+    """Flag the pairs in which the own document's new words form a sentence or fill in a form, unlike stray edits."""
+    ours, arguments = _prepare(own, match, Style.WORDS, 2)
+    lengths = np.diff(ours.bounds)[own.numbers] + 1
+    bounds = offsets_of(lengths)
+    marks = np.empty(bounds[-1], np.uint8)
+    compiled_loops()["mark_new_words"](*arguments, marks)
+    places = np.flatnonzero(marks)
+    pair_of = bounds.searchsorted(places, "right") - 1
+    totals = np.bincount(pair_of, minlength=len(lengths)).astype(np.float64)
+    has_passage = np.zeros(len(lengths), bool)
+    for count in _FEW_WORDS:
+        # Each of these places starts a group of `count` new words of one document.
+        firsts = np.flatnonzero(pair_of[count - 1 :] == pair_of[: 1 - count])
+        pairs, width = pair_of[firsts], places[firsts + count - 1] - places[firsts]
+        ways = np.prod([totals[pairs] - chosen for chosen in range(count)], axis=0) / math.factorial(count - 1)
+        is_dense = ways * (width / lengths[pairs]) ** (count - 1) < _CHANCE
+        # Three in a row are no passage, since two edits also make the word between them new.
+        has_passage[pairs[np.where(width == count - 1, count >= _PASSAGE_WORDS, is_dense)]] = True
+    return has_passage
 
 
 def _measure_trained_parts(own: Side, match: Side) -> Shares:
@@ -100,14 +123,18 @@ def _jaccard(counts: Offsets, ignored: Shares | float = 0.0) -> Shares:
     return indices
 
 
-def _count(
-    own: Side, match: Side, style: Style, n: int = NGRAM_WORDS, frequent: FrequentAnchors | None = None
-) -> Offsets:
+def _count(own: Side, match: Side, style: Style, frequent: FrequentAnchors | None = None) -> Offsets:
     """Return a row of counts for each pair, as `compare_ngrams` describes them."""
-    ours, theirs = (side.speller.decoder.hash_ngrams(side.documents, style, n) for side in (own, match))
+    ours, arguments = _prepare(own, match, style, NGRAM_WORDS)
     kinds = frequent.classify(ours.hashes) if frequent else np.full(len(ours.hashes), UNSAMPLED, np.uint8)
+    counts = np.zeros((len(own.numbers), COUNTS), np.int64)
+    compiled_loops()["compare_ngrams"](*arguments, kinds, counts)
+    return counts
+
+
+def _prepare(own: Side, match: Side, style: Style, n: int) -> tuple[Ngrams, tuple[object, ...]]:
+    """Return the own documents' n-grams, and the first arguments of a loop that compares the pairs."""
+    ours, theirs = (side.speller.decoder.hash_ngrams(side.documents, style, n) for side in (own, match))
     largest = (np.diff(ours.bounds)[own.numbers] + np.diff(theirs.bounds)[match.numbers]).max()
     pairs = np.column_stack([own.numbers, match.numbers])
-    table, counts = np.empty(4 * largest + 1, np.int64), np.zeros((len(pairs), COUNTS), np.int64)
-    compiled_loops()["compare_ngrams"](*ours, kinds, *theirs, pairs, len(pairs), n, table, counts)
-    return counts
+    return ours, (*ours, *theirs, pairs, len(pairs), np.empty(4 * largest + 1, np.int64))

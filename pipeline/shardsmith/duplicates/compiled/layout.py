@@ -11,5 +11,4 @@ TAG_BITS = 24
 UNSAMPLED, RARE, TEMPLATE, BOILERPLATE = range(4)
 
 # What `compare_ngrams` counts for each pair. The shared n-grams of each kind come first, at the index of the kind.
-UNION, LONGEST_RUN = 4, 5
-COUNTS = 6
+UNION, COUNTS = 4, 5

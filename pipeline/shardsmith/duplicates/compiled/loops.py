@@ -4,7 +4,6 @@ from shardsmith.duplicates.compiled.layout import (
     ANCHOR_BITS,
     BINS,
     COUNTS,
-    LONGEST_RUN,
     TAG_BITS,
     UNION,
     UNSAMPLED,
@@ -100,51 +99,77 @@ def _enter(table: Longs, size: int, ngram: int, flag: int) -> int:
     return flags
 
 
+@inlined
+def _fill(table: Longs, ngrams: Longs, start: int, end: int, spare: int) -> tuple[int, int]:
+    """Start a table with a match's n-grams and room for `spare` more. Return its size, and the n-grams in it."""
+    size = 1
+    while size < 2 * (end - start + spare):
+        size *= 2
+    for slot in range(size):
+        table[slot] = 0
+    distinct = 0
+    for at in range(start, end):
+        distinct += _enter(table, size, ngrams[at], _IN_MATCH) == 0
+    return size, distinct
+
+
 def compare_ngrams(
     own: Longs,
     own_bounds: Longs,
-    kinds: Bytes,
     matches: Longs,
     match_bounds: Longs,
     pairs: Longs,
     pair_count: int,
-    n: int,
     table: Longs,
+    kinds: Bytes,
     counts: Longs,
 ) -> int:
     """Count the distinct n-grams of pairs of documents. `counts` starts as zeros, and has `COUNTS` for each pair.
 
-    `pairs` holds the number of an own document and of a match in turn. A shared n-gram counts as of the kind of the
-    last shared anchor, and as `UNSAMPLED` before the first. `LONGEST_RUN` is the most own words in a row that lie in
-    no shared n-gram. `table` has room for four times the n-grams of any pair.
+    `pairs` holds the number of an own document and of a match in turn. `table` has room for four times the n-grams of
+    any pair. A shared n-gram counts as of the kind of the last shared anchor, and as `UNSAMPLED` before the first.
     """
     for pair in range(pair_count):
-        start, end = own_bounds[pairs[2 * pair]], own_bounds[pairs[2 * pair] + 1]
-        match_start, match_end = match_bounds[pairs[2 * pair + 1]], match_bounds[pairs[2 * pair + 1] + 1]
-        size = 1
-        while size < 2 * (end - start + match_end - match_start):
-            size *= 2
-        for slot in range(size):
-            table[slot] = 0
-        union = 0
-        for at in range(match_start, match_end):
-            union += _enter(table, size, matches[at], _IN_MATCH) == 0
-        first, kind = pair * COUNTS, UNSAMPLED
-        # A run of k words is missing from k + n - 1 n-grams, and from n - 1 fewer at an edge of the document.
-        run = longest = n - 1
+        start, end, match = own_bounds[pairs[2 * pair]], own_bounds[pairs[2 * pair] + 1], pairs[2 * pair + 1]
+        size, union = _fill(table, matches, match_bounds[match], match_bounds[match + 1], end - start)
+        kind = UNSAMPLED
         for at in range(start, end):
             flags = _enter(table, size, own[at], _IN_OWN)
             union += flags == 0
             if flags & _IN_MATCH:
                 kind = kind if kinds[at] == UNSAMPLED else kinds[at]
-                counts[first + kind] += flags == _IN_MATCH
-                run = 0
-            else:
-                run += 1
-                longest = max(longest, run)
-        counts[first + UNION] = union
-        counts[first + LONGEST_RUN] = max(longest, run + n - 1) - (n - 1)
+                counts[pair * COUNTS + kind] += flags == _IN_MATCH
+        counts[pair * COUNTS + UNION] = union
     return 0
 
 
-LOOPS = (hash_ngrams, sign_documents, list_anchors, compare_ngrams)
+def mark_new_words(
+    own: Longs,
+    own_bounds: Longs,
+    matches: Longs,
+    match_bounds: Longs,
+    pairs: Longs,
+    pair_count: int,
+    table: Longs,
+    marks: Bytes,
+) -> int:
+    """Mark each word of each pair's own document with 1 if the match has it next to neither of its neighbours.
+
+    The n-grams are of two words. The other parameters are those of `compare_ngrams`.
+    """
+    count = 0
+    for pair in range(pair_count):
+        start, end, match = own_bounds[pairs[2 * pair]], own_bounds[pairs[2 * pair] + 1], pairs[2 * pair + 1]
+        size, _ = _fill(table, matches, match_bounds[match], match_bounds[match + 1], end - start)
+        was_lacking = True
+        for at in range(start, end):
+            is_lacking = (_enter(table, size, own[at], _IN_OWN) & _IN_MATCH) == 0
+            marks[count] = was_lacking and is_lacking
+            was_lacking = is_lacking
+            count += 1
+        marks[count] = was_lacking
+        count += 1
+    return count
+
+
+LOOPS = (hash_ngrams, sign_documents, list_anchors, compare_ngrams, mark_new_words)
