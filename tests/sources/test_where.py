@@ -78,6 +78,18 @@ def test_a_json_value_is_judged_by_its_own_type_whatever_its_neighbours_are(tmp_
     assert "'score' with a number, but that column holds text" in rejects(out)[0]["detail"]
 
 
+@pytest.mark.parametrize(
+    "odd", [None, '{"text": "x", "url": "\\ud800", "score": 9}', '{"text": "x", "url": 5, "score": 9}']
+)
+def test_kept_and_tested_fields_are_the_same_on_the_fast_and_the_slow_route(tmp_path, out, odd):
+    lines = [{"text": "a", "url": f"u{n}", "score": n % 5 + 0.5 if n % 3 else n % 5} for n in range(5000)]
+    source = save(tmp_path / "a.jsonl", [*lines, odd or {"text": "no score"}])
+    shardsmith.run(source, out, GPT2, where="score >= 4", keep_columns=["url", "score"])
+    expected = [(line["url"], line["score"]) for line in lines[4::5]]
+    expected += [("5" if ": 5," in odd else "\\ud800", 9)] if odd else []
+    assert [(row["url"], row["score"]) for row in rows(out)] == expected
+
+
 def test_a_cast_that_fails_for_a_late_row_rejects_that_row(tmp_path, out):
     years = ["1999"] * 150_000 + ["2020", "n/a"]
     shardsmith.run(write(tmp_path / "a.parquet", ["a"] * len(years), year=years), out, GPT2, where="year::INT > 2000")

@@ -24,7 +24,7 @@ from shardsmith.core.ledger import TYPICAL_ROW_BYTES
 from shardsmith.sources.columns import MEDIA_NAMES, TEXT_NAMES, Columns, choose_columns, no_columns, with_named_columns
 from shardsmith.sources.jsonl_columns import conversation_json, plain_conversations, plain_documents
 from shardsmith.sources.jsonl_lines import LONG_LINE_BYTES, Lines, as_str, as_text, batches, parse
-from shardsmith.sources.jsonl_metadata import infer_schema, outline_fields, with_named_fields
+from shardsmith.sources.jsonl_metadata import infer_schema, outline_fields, simple_fields, with_named_fields
 from shardsmith.sources.layout import Part, ReadOptions, Rows
 from shardsmith.sources.named_columns import required_paths
 from shardsmith.sources.partitions import partition_column
@@ -157,11 +157,10 @@ def _not_json_lines(first: str, fault: str) -> tuple[str, str]:
 
 def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
     limit = _ESCAPED * options.max_bytes + _OTHER_FIELDS
+    simple = simple_fields(columns, options.metadata)
     for lines in batches(file, limit):
-        yield (
-            with_named_fields(_batch(lines, columns, limit), lines, columns, options.metadata),
-            file.tell() / part.size,
-        )
+        batch = with_named_fields(_batch(lines, columns, simple, limit), lines, columns, options.metadata)
+        yield batch, file.tell() / part.size
 
 
 class _Row(NamedTuple):
@@ -297,7 +296,7 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value)
 
 
-def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
+def _batch(lines: Lines, columns: Columns, simple: pa.Schema, limit: int) -> pa.RecordBatch:
     id = columns.document_id or "id"
     # Only its last line can be longer than a batch, and so be over the limit.
     if (
@@ -312,7 +311,9 @@ def _batch(lines: Lines, columns: Columns, limit: int) -> pa.RecordBatch:
     elif not columns.chat:
         pieces = (lines.slice(start, _PLAIN_LINES) for start in range(0, len(lines), _PLAIN_LINES))
         tables = [
-            plain_documents(piece.values, columns.main[0], id) or pa.table(_one_by_one(piece, columns, limit))
+            (len(simple) and plain_documents(piece.values, columns.main[0], id, simple))
+            or plain_documents(piece.values, columns.main[0], id)
+            or pa.table(_one_by_one(piece, columns, limit))
             for piece in pieces
         ]
         [batch] = pa.concat_tables(tables, promote_options="default").combine_chunks().to_batches()

@@ -12,12 +12,18 @@ import pyarrow as pa
 import pyarrow.json
 
 from shardsmith.core.batch import offsets_of, raw_bytes
+from shardsmith.core.metadata import NO_METADATA
 from shardsmith.sources.columns import OPTIONAL_PARTS, PAIR, Columns
 from shardsmith.sources.selecting import PROMPT_SEPARATOR
 
+NAMED_FIELDS = "named_fields"
 
-def plain_documents(lines: pa.LargeBinaryArray, text: str, id: str) -> pa.Table | None:
-    """Return the columns `text` and `id`, or None unless every line is one strict JSON object with a text."""
+
+def plain_documents(lines: pa.LargeBinaryArray, text: str, id: str, others: pa.Schema = NO_METADATA) -> pa.Table | None:
+    """Return the columns `text` and `id`, or None unless every line is one strict JSON object with a text.
+
+    Any `others` come as the struct `NAMED_FIELDS`. Their values must then have just those types.
+    """
     data, offsets = raw_bytes(lines)
     # Arrow takes no notice of line ends. But inside an object `}` is never followed by `{`, so each of these
     # lines holds whole objects; and if there are as many objects as lines, each holds one.
@@ -28,14 +34,16 @@ def plain_documents(lines: pa.LargeBinaryArray, text: str, id: str) -> pa.Table 
     np.frombuffer(owned, np.uint8)[:] = data
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data))
     for id_type in pa.string(), pa.int64():
-        schema = pa.schema({text: pa.large_string(), id: id_type})
+        schema = pa.schema([(text, pa.large_string()), (id, id_type), *others])
         parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
         try:
             rows = pyarrow.json.read_json(pa.BufferReader(owned), reading, parsing)
+            rows.select(others.names).validate(full=True)
         except pa.ArrowInvalid:
             continue
         if len(rows) == len(lines) and not rows[text].null_count:
-            return pa.table({"text": rows[text].cast(pa.large_binary()), "id": rows[id].cast(pa.string())})
+            named = {NAMED_FIELDS: rows.select(others.names).to_struct_array()} if len(others) else {}
+            return pa.table({"text": rows[text].cast(pa.large_binary()), "id": rows[id].cast(pa.string()), **named})
         break
     return None
 

@@ -1,4 +1,4 @@
-"""The fields of JSON Lines that options name. They are parsed apart from the text, which has fast routes."""
+"""The fields of JSON Lines that options name. Arrow parses simple ones with the text, and msgspec any others."""
 
 import io
 from collections import Counter, defaultdict
@@ -18,8 +18,10 @@ from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.inherited import READ_FROM
 from shardsmith.core.metadata import common_type, conform
 from shardsmith.sources.columns import Columns
+from shardsmith.sources.jsonl_columns import NAMED_FIELDS
 from shardsmith.sources.jsonl_lines import LONG_LINE_BYTES, Lines, as_text, batches, parse
 from shardsmith.sources.partitions import partition_column
+from shardsmith.sources.selecting import mark_where
 from shardsmith.sources.where import Where, bind_where, mark_rows
 
 _Values = dict[str, list[Any]]
@@ -29,6 +31,7 @@ _SAMPLE_STEP = 1 << 20
 # Any later value fits a column of text, and any later number fits one of floats. Sampling those ends early.
 _FINAL_TYPES = pa.string(), pa.float64()
 _ENOUGH_BYTES = 2 << 20
+_SIMPLE_TYPES = pa.string(), pa.float64(), pa.int64(), pa.bool_()
 _UNPARSED = "invalid_json", "too_large"
 _NO_ARRAY = pa.ArrowException, OverflowError, UnicodeEncodeError
 
@@ -71,12 +74,36 @@ def _usual_type(values: list[Any]) -> pa.DataType:
         return pa.null()
 
 
+def simple_fields(columns: Columns, kept: pa.Schema) -> pa.Schema:
+    """Return the named fields if each is a single value at the top level, and otherwise none."""
+    fields = set(_kept_fields(columns, kept)) | set(_tested_fields(columns))
+    names = [field.name for field in fields] + [columns.text, columns.document_id]
+    is_simple = all(
+        field.type in _SIMPLE_TYPES and "." not in field.name and field.name not in READ_FROM for field in fields
+    )
+    return pa.schema(sorted(fields, key=str) if is_simple and len(set(names)) == len(names) else [])
+
+
+def _kept_fields(columns: Columns, kept: pa.Schema) -> list[pa.Field]:
+    # A kept field may first appear on any line, but a row inherits its place only if the file's first rows do.
+    return [field for field in kept if field.name not in READ_FROM or field.name in columns.metadata]
+
+
+def _tested_fields(columns: Columns) -> list[pa.Field]:
+    return [field for field in columns.where.types if field.name not in columns.partition] if columns.where else []
+
+
 def with_named_fields(batch: pa.RecordBatch, lines: Lines, columns: Columns, kept: pa.Schema) -> pa.RecordBatch:
     """Add the kept columns to the batch of these lines, and mark the rows that meet the condition."""
-    # A kept field may first appear on any line, but a row inherits its place only if the file's first rows do.
-    fields = [field for field in kept if field.name not in READ_FROM or field.name in columns.metadata]
+    fields, tested = _kept_fields(columns, kept), [field.name for field in _tested_fields(columns)]
+    if NAMED_FIELDS in batch.schema.names:
+        named, batch = batch[NAMED_FIELDS], batch.drop_columns([NAMED_FIELDS])
+        # It is null for lines that took the slow route.
+        if not named.null_count:
+            for field in fields:
+                batch = batch.append_column(field.name, named.field(field.name))
+            return mark_where(batch, pa.RecordBatch.from_struct_array(named), columns)
     paths = [READ_FROM.get(field.name, field.name) for field in fields]
-    tested = [name for name in columns.where.types.names if name not in columns.partition] if columns.where else []
     values = _fields(lines, [*paths, *tested], None)
     for field, path in zip(fields, paths, strict=True):
         batch = batch.append_column(field.name, (_texts if field.type == pa.string() else _array)(values[path]))
@@ -136,7 +163,9 @@ def _exact_array(values: list[Any]) -> pa.Array:
 
 
 def _widened(values: pa.Array, usual: pa.Field) -> pa.Array:
-    """Give lists and objects the parts that the file's first rows have, since an empty one shows none of them."""
+    """Widen values to the type of the file's first rows: integers among floats, and empty lists or objects."""
+    if pa.types.is_floating(usual.type) and (pa.types.is_integer(values.type) or pa.types.is_decimal(values.type)):
+        return values.cast(usual.type, safe=False)
     kind = common_type(usual.type, values.type) if pa.types.is_nested(usual.type) else None
     return values if kind is None else conform(values, usual.with_type(kind))
 
