@@ -96,7 +96,8 @@ def test_the_output_packs_with_plain_text(tmp_path, out):
     shardsmith.run(save(tmp_path / "a.parquet", FILES), out, SMOLLM, text_template=CODE)
     shardsmith.pack([tmp_path / "plain", out], tmp_path / "packed", seq_len=64)
     assert sum(row.count(5) for row in ids(tmp_path / "packed")) == len(FILES)
-    assert shardsmith.verify(tmp_path / "packed", deep=True).ok
+    checked = shardsmith.verify(tmp_path / "packed", tokenizer=SMOLLM, deep=True)
+    assert (checked.ok, checked.verdict) == (True, "identical")
 
 
 def without_file_sep(spec):

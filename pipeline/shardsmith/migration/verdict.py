@@ -83,6 +83,9 @@ def judge_change(manifest: ManifestHeader, old: Setup, new: Setup, will_write: b
     redo_inexact = new_edge_tokens and not set(edges).isdisjoint(old.recipe.allow_special)
 
     written, writes = set(old.recipe.template_tokens), set(new.recipe.template_tokens)
+    if old.recipe.packing:
+        # A packed output has the tokens of all its inputs' templates, but the template of only one.
+        writes |= written & new.encoder.reserved.keys()
     redone = written ^ writes
     if [token and token.text for token in (was.bos, was.eos)] != [token and token.text for token in (now.bos, now.eos)]:
         redone |= written.intersection(edges)
