@@ -64,7 +64,7 @@ def test_every_whole_item_is_found_and_every_run_is_true(seed):
 
     items = list(dict.fromkeys(make(seeded.randrange(5)).ljust(31, b"c") for _ in range(seeded.randrange(1, 30))))
     texts = [make(seeded.randrange(3)) + seeded.choice([b"", *items]) + make(seeded.randrange(3)) for _ in range(30)]
-    letters = ItemLetters.join(pa.array(items, pa.large_binary()), np.arange(len(items)))
+    letters = ItemLetters.join(pa.array(items, pa.large_binary()), np.arange(len(items)), np.arange(len(items)))
     ids, bounds = as_ids(texts)
     whole = set()
     for document, item, start, at, length in index.Index(letters, 40).find_runs(ids.astype(np.uint8), bounds).tolist():

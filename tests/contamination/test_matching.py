@@ -1,5 +1,6 @@
 """What counts as a hit, and what does not."""
 
+import json
 import random
 import re
 import unicodedata
@@ -137,6 +138,34 @@ def test_a_passage_that_many_documents_hold_without_its_item_is_passed_over(tmp_
     result, found = check(tmp_path, texts + [f"{licence} {own}"] * 20, questions([f"{licence} {own}"]))
     assert found == [(row, 0) for row in range(11, 32)]
     assert result.notes[0].startswith("12 excerpt(s) were passed over, because many documents hold the same passage")
+
+
+def test_a_problem_with_other_numbers_near_its_ends_is_another_problem(tmp_path):
+    def ask(vehicle, first, second):
+        return (
+            f"A {vehicle} sails {first} leagues in 3 days. If the wind stays just as it has been so far, "
+            f"how many further days would it take to sail another {second} leagues?"
+        )
+
+    texts = [ask("barge", 27, 18), ask("ship", 120, 200)]
+    assert check(tmp_path, texts, questions(texts[1:]))[1] == [(1, 0)]
+
+
+def test_an_item_is_found_inside_json_and_html(tmp_path):
+    item = 'def área(a, b):\n\t"""Multiply."""\n\tif a < 0:\n\t\treturn None\n\tarea = a * b\n\treturn area\n'
+    as_html = (
+        "<p>def área(a, b):<br/>&quot;&quot;&quot;Multiply.&quot;&quot;&quot;<br/>if a &lt; 0:<br/>return None<br/>"
+    )
+    as_html += "area = a * b<br/>return area<br/></p>"
+    texts = [
+        json.dumps({"prompt": item}),
+        json.dumps([item], ensure_ascii=False),
+        as_html,
+        f"{item} {json.dumps(item)}",
+    ]
+    result, found = check(tmp_path, texts, questions([OTTERS, item, TRAIN]))
+    assert found == [(row, 1) for row in range(4)]
+    assert (result.benchmarks[0].items, result.benchmarks[0].leaked_items) == (3, 1)
 
 
 def test_a_run_of_one_character_in_an_item_tells_nothing(tmp_path):

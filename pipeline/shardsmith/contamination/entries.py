@@ -34,7 +34,7 @@ class Entries:
 
         self.documents = self.tokens = self.common_excerpts = 0
         self.common_example = ""
-        self.is_leaked: Flags = np.zeros(len(items.letters), bool)
+        self.is_leaked: Flags = np.zeros(len(self._origin_starts) - 1, bool)
         self.documents_of_benchmark: Offsets = np.zeros(len(items.benchmarks), np.int64)
 
     def make(self, hits: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

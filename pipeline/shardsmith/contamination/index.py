@@ -20,7 +20,7 @@ class Index:
     """Finds runs of letters. Threads may share it."""
 
     def __init__(self, items: ItemLetters, least_telling: int) -> None:
-        """An item whose telling letters weigh less than `least_telling` is found only as a whole."""
+        """An item is found only as a whole if it is escaped, or if its telling letters weigh under `least_telling`."""
         self.items, self._loops = items, load_loops(LOOPS)
         self._position_bits = len(items.letters).bit_length()
         entries = np.empty(len(items.letters), np.int64)
@@ -37,7 +37,7 @@ class Index:
         """The weight of each letter that is telling: it lies in no text that is shared, or repeated in its item."""
         self._loops["clear_shared"](items.starts, len(items), sharers, too_many, self.weights)
         self.telling = sum_weights(self.weights, items.starts)
-        self.is_whole_only = self.telling < least_telling
+        self.is_whole_only = (self.telling < least_telling) | items.is_escaped
         self._shortest_runs = np.where(self.is_whole_only, sizes - 1, WINDOW)
 
         self._bucket_bits = (count // _WINDOWS_PER_BUCKET).bit_length()

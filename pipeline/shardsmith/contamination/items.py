@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.config.commands import DecontaminateConfig
+from shardsmith.contamination.escapes import join_spellings
 from shardsmith.contamination.layout import SHORTEST_ITEM
 from shardsmith.contamination.letters import LETTERS_PER_WORD, ItemLetters, sum_weights, weigh
 from shardsmith.core.batch import Offsets, as_binary, raw_bytes
@@ -209,4 +210,7 @@ def _combine(benchmarks: list[Benchmark]) -> Items:
     numbers = distinct.indices.to_numpy().astype(np.int64)
     _, firsts = np.unique(numbers, return_index=True)
     fields = fields.drop_columns(["letters"]).append_column("benchmark", [owners]).append_column("item", [numbers])
-    return Items(benchmarks, fields, ItemLetters.join(distinct.dictionary, rows[firsts]))
+    letters = join_spellings(
+        fields["text"].take(firsts), distinct.dictionary, rows[firsts], Folder(None, Style.LETTERS)
+    )
+    return Items(benchmarks, fields, letters)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardsmith.contamination.layout import SEPARATOR
-from shardsmith.core.batch import Offsets, raw_bytes
+from shardsmith.core.batch import Flags, Offsets, raw_bytes
 from shardsmith.tokenizer.kernels.compiled.layout import Bytes
 
 LETTERS_PER_WORD = 4
@@ -35,18 +35,29 @@ def sum_weights(weights: Bytes, starts: Offsets) -> Offsets:
 
 @dataclass(frozen=True)
 class ItemLetters:
-    """All that a worker needs to know of the items. Item `i` is `letters[starts[i] : starts[i + 1] - 1]`."""
+    """All that a worker needs to know of the items. Item `i` is `letters[starts[i] : starts[i + 1] - 1]`.
+
+    An item is followed by its escaped spellings, such as the one that it has inside JSON. The search takes those for
+    items of their own.
+    """
 
     letters: Bytes
     starts: Offsets
     rows: Offsets
     """For each item, the first row that holds it, counted through all benchmarks."""
+    originals: Offsets
+    """For each item, the number that its plain spelling has among the plain ones."""
 
     @classmethod
-    def join(cls, folded: pa.Array, rows: Offsets) -> "ItemLetters":
+    def join(cls, folded: pa.Array, rows: Offsets, originals: Offsets) -> "ItemLetters":
         separator, nothing = (pa.scalar(each, pa.large_binary()) for each in (bytes([SEPARATOR]), b""))
         letters, starts = raw_bytes(pc.binary_join_element_wise(folded, nothing, separator))
-        return cls(np.insert(letters, 0, SEPARATOR), starts + 1, rows)
+        return cls(np.insert(letters, 0, SEPARATOR), starts + 1, rows, originals)
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def is_escaped(self) -> Flags:
+        flags: Flags = np.diff(self.originals, prepend=-1) == 0
+        return flags

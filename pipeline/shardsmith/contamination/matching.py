@@ -1,6 +1,5 @@
 """Decide which runs of letters show that a document holds an item. All lengths are weights of telling letters."""
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,8 +15,8 @@ EXCERPT_LETTERS = 150
 """An unbroken run of about 30 words counts, however long its item is."""
 # A copy needs this share of its item, but no less than the floor, so a short item must be there in full.
 _COPY_SHARE, _COPY_FLOOR = 0.7, 80
-# Each break in a copy costs this much, so that a problem with other numbers in it is another problem.
-_BREAK_COST = 16
+# Each stretch that a copy lacks costs this much more, so that a problem with other numbers in it is another problem.
+_GAP_COST = 16
 # Runs that lie further apart in a document are no parts of one copy.
 _WIDEST_GAP = 400
 
@@ -38,6 +37,7 @@ class Matcher:
     """Finds copies and excerpts of the items in folded documents. Threads may share it."""
 
     def __init__(self, items: ItemLetters, least_telling: int) -> None:
+        self.items = items
         self._index = index = Index(items, least_telling)
         floors = np.minimum(index.telling, _COPY_FLOOR)
         self._needed = np.maximum(np.ceil(_COPY_SHARE * index.telling).astype(np.int64), floors)
@@ -61,16 +61,16 @@ class Matcher:
     def _judge(self, runs: list[list[int]]) -> Iterator[Match]:
         """Judge the runs of one item that lie close together in one document."""
         document, item = runs[0][DOCUMENT], runs[0][ITEM]
-        size = self._index.items.starts[item + 1] - self._index.items.starts[item] - 1
-        if whole := [run for run in runs if run[LENGTH] == size]:
+        start, end = int(self.items.starts[item]), int(self.items.starts[item + 1]) - 1
+        if whole := [run for run in runs if run[LENGTH] == end - start]:
             yield from (Match(document, item, 1.0, *_span(run, DOCUMENT_START)) for run in whole)
             return
         telling = int(self._index.telling[item])
-        stretches = [self._weigh(*each) for each in _merge(sorted(_span(run, ITEM_START) for run in runs))]
-        found = sum(stretches)
-        if found - _BREAK_COST * (np.count_nonzero(stretches) - 1) >= self._needed[item] and found:
-            end = max(run[DOCUMENT_START] + run[LENGTH] for run in runs)
-            yield Match(document, item, found / telling, runs[0][DOCUMENT_START], end)
+        gaps = [self._weigh(*gap) for gap in _find_gaps(start, end, sorted(_span(run, ITEM_START) for run in runs))]
+        found = telling - sum(gaps)
+        if found - _GAP_COST * sum(map(bool, gaps)) >= self._needed[item]:
+            last = max(run[DOCUMENT_START] + run[LENGTH] for run in runs)
+            yield Match(document, item, found / telling, runs[0][DOCUMENT_START], last)
             return
         for run in runs:
             if (found := self._weigh(*_span(run, ITEM_START))) >= EXCERPT_LETTERS:
@@ -94,12 +94,9 @@ def _find_groups(runs: Offsets) -> Offsets:
     return np.flatnonzero(np.append(True, gaps > _WIDEST_GAP))
 
 
-def _merge(spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Join the sorted spans that overlap or touch."""
-    start, end = spans[0]
-    for next_start, next_end in itertools.islice(spans, 1, None):
-        if next_start > end:
-            yield start, end
-            start = next_start
-        end = max(end, next_end)
-    yield start, end
+def _find_gaps(start: int, end: int, spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Yield the stretches from `start` to `end` that none of the sorted spans covers."""
+    for span_start, span_end in [*spans, (end, end)]:
+        if span_start > start:
+            yield start, span_start
+        start = max(start, span_end)

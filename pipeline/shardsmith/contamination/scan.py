@@ -82,9 +82,9 @@ def _find_hits(speller: _Speller, matcher: Matcher, batch: Batch) -> list[dict[s
             speller.backend, ids, text[bounds[number] : bounds[number + 1]], speller.folder.locate(ids)
         )
         columns = batch.rows.slice(number, 1).to_pylist()[0] | {"tokens": len(ids)}
-        for item, own in itertools.groupby(matches, lambda match: match.item):
-            sound = [match for match in own if not (matcher.must_be_whole(item) and document.cuts_number(match))]
-            hits += [columns | document.describe(match) for match in _choose_best(sound)]
+        for item, own in itertools.groupby(matches, lambda match: int(matcher.items.originals[match.item])):
+            sound = [match for match in own if not (matcher.must_be_whole(match.item) and document.cuts_number(match))]
+            hits += [columns | {"item": item} | document.describe(match) for match in _choose_best(sound)]
     return hits
 
 
@@ -113,7 +113,6 @@ class _Document(NamedTuple):
         start, end = self._find_tokens(match.start, match.end)
         excerpt_start, excerpt_end = match.excerpt or (None, None)
         return {
-            "item": match.item,
             "similarity": match.similarity,
             "span_start": start,
             "span_end": end,
