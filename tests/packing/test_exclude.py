@@ -146,6 +146,12 @@ def test_a_takedown_removes_every_piece_of_every_document_with_the_id(tmp_path, 
     assert (result["tokens"], shardsmith.verify(out, deep=True).tokens) == (126, 126)
 
 
+def test_invisible_characters_around_an_id_are_ignored(tmp_path, out):
+    tokens = tokenize(tmp_path / "tokens", SECOND, ["a", "b", "c", "d", "e"])
+    (tmp_path / "ids.txt").write_bytes("\ufeffa\n\ufeffb\n\u200ec\u200b\n\xa0d\t\n".encode())
+    assert packed([tokens], out, tmp_path / "ids.txt")[1] == [(0, 4)]
+
+
 def test_spaces_count_where_an_id_has_them(tmp_path, out):
     tokens = tokenize(tmp_path / "tokens", SECOND, ["a", "a ", "b", "c,d", "c"])
     (tmp_path / "ids.txt").write_text("a \nb \nc,d\n")

@@ -21,6 +21,8 @@ from shardsmith.storage import for_each
 
 # Each search builds a hash table of the wanted ids, so it covers at least this many stored ids.
 _SEARCHED_AT_ONCE = 1 << 20
+# White space and invisible characters. Joining files leaves byte order marks, and pasting leaves zero-width spaces.
+_BLANK = r"[\s\v\x85\pZ\p{Cf}]"
 # What stands around an id in a line of CSV or JSON, before a comment, or after a spreadsheet made it a decimal.
 _AROUND_AN_ID = r"""\.0+\b|\s+#.*|\s*[,;\t|"'\[\]{}]\s*"""
 _FORM = "Give a UTF-8 text file with one document id on each line, or a drop list."
@@ -35,9 +37,9 @@ class Takedown(NamedTuple):
 
 
 def find_takedowns(file: File, outputs: Sequence[DatasetReader]) -> Takedown:
-    """A line names the documents whose id is that line, or else those whose id is the line without outer spaces."""
+    """A line names the documents whose id is that line, or else those whose id is the line without outer blanks."""
     lines = _read_lines(file)
-    trimmed = pc.utf8_trim_whitespace(lines)
+    trimmed = pc.replace_substring_regex(lines, f"^{_BLANK}+|{_BLANK}+$", "")
     numbers = np.flatnonzero(np.asarray(pc.not_equal(trimmed, "")))
     lines, trimmed = lines.take(numbers), trimmed.take(numbers)
     if not len(lines):
