@@ -180,6 +180,12 @@ def test_a_cell_that_is_no_number_is_one_reject(tmp_path, out):
     assert rejects(out)[0]["detail"].startswith("'score' holds 'n/a', which is no number")
 
 
+def test_a_cell_is_a_date_where_the_condition_needs_one(tmp_path, out):
+    (source := tmp_path / "a.csv").write_text("text,day\na,2024-01-31\nb,2023-05-01\nc,2024-02-31\nd,\n")
+    result = shardsmith.run(source, out, GPT2, where="day > DATE '2024-01-01' AND month(day) < 6")
+    assert (texts(out), result.filtered, result.rejects) == (["a"], 2, {"where_failed": 1})
+
+
 def test_text_files_are_filtered_by_their_text(tmp_path, out):
     for name in "short", "much longer":
         (tmp_path / f"{name}.txt").write_text(name)

@@ -22,8 +22,8 @@ FAILED = "where_failed"
 
 # A double would not hold a longer integer exactly.
 _NUMBER = r"^[+-]?(([0-9]{1,15}|[0-9]+\.[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?|(?i:nan|inf))$"
-# Every way to read the columns of unknown type as text or as numbers is tried, up to this many.
-_MOST_GUESSES = 64
+# Every way to read the columns of unknown type as text, numbers or dates is tried, up to this many.
+_MOST_GUESSES = 243
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,9 @@ class Where:
                 column = pc.if_else(pc.equal(column, ""), None, column)
                 if field.type == pa.float64():
                     column, faults = _numbers(column, field.name)
+                    failures |= faults
+                elif field.type == pa.date32():
+                    column, faults = _dates(column, field.name)
                     failures |= faults
             values[field.name] = column
         outcome = self.condition.evaluate(pa.record_batch(values or {"": pa.nulls(count)}))
@@ -84,7 +87,9 @@ def _readings(condition: Condition, name: str) -> list[pa.DataType]:
         return [pa.float64()]
     if name in condition.beside_text:
         return [pa.string()]
-    return [pa.float64(), pa.string()] if name in condition.ordered else [pa.string(), pa.float64()]
+    if name in condition.ordered:
+        return [pa.float64(), pa.string(), pa.date32()]
+    return [pa.string(), pa.float64(), pa.date32()]
 
 
 def _numbers(texts: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
@@ -95,6 +100,17 @@ def _numbers(texts: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
         for row in pc.indices_nonzero(pc.invert(is_number)).to_pylist()
     }
     return pc.if_else(is_number, texts, None).cast(pa.float64()), failures
+
+
+def _dates(texts: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
+    dates = pc.strptime(texts, "%Y-%m-%d", "s", error_is_null=True).cast(pa.date32())
+    # The parser would take February 31 for a day in March.
+    is_date = pc.equal(dates.cast(texts.type), texts).fill_null(False)
+    failures = {
+        row: f"{name!r} holds {texts[row].as_py()[:40]!r}, which is no date such as 2024-01-31"
+        for row in pc.indices_nonzero(pc.and_not(texts.is_valid(), is_date)).to_pylist()
+    }
+    return pc.if_else(is_date, dates, None), failures
 
 
 def _valid_text(values: pa.Array) -> pa.Array:
