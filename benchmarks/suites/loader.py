@@ -137,10 +137,16 @@ def first_batch(outputs: Outputs, work: Path) -> None:
         row(describe(format, seq_len), f"{steps:,}", f"{seconds:.2f}", f"{process:.2f}", f"{peak / 1e6:.0f}")
 
 
+@cache
+def shared_bucket(server: S3Server) -> str:
+    # SeaweedFS takes seconds to make room for each new bucket.
+    return server.bucket()
+
+
 def upload(server: S3Server, output: Path) -> str:
-    bucket = server.bucket()
-    server.fs.put(f"{output}/", f"{bucket}/", recursive=True)
-    return f"s3://{bucket}"
+    url = f"s3://{shared_bucket(server)}/{output.name}"
+    server.fs.put(f"{output}/", f"{url}/", recursive=True)
+    return url
 
 
 def bytes_fetched(outputs: Outputs, server: S3Server) -> None:
@@ -198,18 +204,17 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the tables to print")
     add_save_option(parser)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, recording("loader", options.save):
+    # The server starts first, because it takes no large file in its first 20 seconds or so.
+    with tempfile.TemporaryDirectory() as folder, seaweedfs() as server, recording("loader", options.save):
         outputs = Outputs(options.corpus, Path(folder))
         if "speed" in options.only:
             speed(outputs, 2 * options.rounds)
         if "first-batch" in options.only:
             first_batch(outputs, Path(folder))
-        if {"bytes", "latency"} & set(options.only):
-            with seaweedfs() as server:
-                if "bytes" in options.only:
-                    bytes_fetched(outputs, server)
-                if "latency" in options.only:
-                    latency(outputs, server, options.rounds)
+        if "bytes" in options.only:
+            bytes_fetched(outputs, server)
+        if "latency" in options.only:
+            latency(outputs, server, options.rounds)
 
 
 if __name__ == "__main__":
