@@ -184,6 +184,8 @@ def latency(outputs: Outputs, server: S3Server, rounds: int) -> None:
         reader = start(stack, sys.executable, "-c", _EPOCHS)
         for format, seq_len in ("parquet", SEQ_LEN), ("megatron", None):
             url = upload(server, outputs.packed("corpus", format, seq_len))
+            # This untimed epoch imports the S3 client and opens its connections.
+            ask(reader, [url, proxies["fast"].url, RANKS])
             for ranks in RANKS, 1:
                 runs: dict[str, list[list[float]]] = {name: [] for name in proxies}
                 for name in take_turns(list(proxies), rounds):
@@ -200,7 +202,9 @@ def main() -> None:
     names = ["speed", "first-batch", "bytes", "latency"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--rounds", type=int, default=2, help="of the epochs from S3; the local ones get twice as many")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="of the epochs from S3; the local ones get four times as many"
+    )
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the tables to print")
     add_save_option(parser)
     options = parser.parse_args()
@@ -208,7 +212,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, seaweedfs() as server, recording("loader", options.save):
         outputs = Outputs(options.corpus, Path(folder))
         if "speed" in options.only:
-            speed(outputs, 2 * options.rounds)
+            speed(outputs, 4 * options.rounds)
         if "first-batch" in options.only:
             first_batch(outputs, Path(folder))
         if "bytes" in options.only:

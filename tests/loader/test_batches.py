@@ -1,6 +1,7 @@
 """`Loader` gives the stored sequences in order, and says where they came from."""
 
 import pickle
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 import shardsmith
 from shardsmith import ConfigError, Loader
 from shardsmith.formats import flat
-from tests.support import GPT2, GPT2_EOS, manifest, shard_paths, write
+from tests.support import GPT2, GPT2_EOS, gpt2_words, manifest, shard_paths, write, write_rows
 from tests.support.loading import NAMES, assert_batch, expected_sequences, same_batches
 
 SMALL_SHARDS = {"shard_tokens": 3000}
@@ -109,6 +110,17 @@ def test_pages_hold_what_arrow_reads_from_the_row_groups(packed, options):
     assert np.array_equal(np.flatnonzero(positions == 0), starts[starts < len(ids)])
     assert np.array_equal(ids, stored["input_ids"])
     assert np.array_equal(labels, np.where(positions == 0, -100, stored["labels"]))
+
+
+def test_the_page_of_a_long_document_is_fetched_once_for_all_its_steps(tmp_path, out):
+    words = random.Random(0).choices(gpt2_words(), k=200_000)
+    shardsmith.repair(write_rows(tmp_path / "rows.parquet", [[*words, GPT2_EOS]]), tmp_path / "tokens", GPT2)
+    shardsmith.pack(tmp_path / "tokens", out)
+    loader = Loader(out, 4, seq_len=2048, prefetch=0)
+    first = loader[0]
+    shard_paths(out)[0].unlink()
+    ids = np.concatenate([batch["input_ids"].ravel() for batch in [first, *list(loader)[1:]]])
+    assert ids.tolist() == words[: 24 * 8192]
 
 
 @pytest.mark.parametrize("options", [{"seq_len": 32}, {}], ids=["rows", "documents"])

@@ -9,18 +9,7 @@ import pytest
 
 from shardsmith import DataError, Loader
 from tests.support import manifest, shard_paths
-from tests.support.loading import flip_bit, same_batches
-
-
-def count_refused(output, clean, seq_len=2048):
-    """Read every step, and assert that each is either right or refused."""
-    loader, refused = Loader(output, len(clean[0]["labels"]), seq_len=seq_len), 0
-    for step, batch in enumerate(clean):
-        try:
-            assert same_batches(loader[step], batch)
-        except DataError:
-            refused += 1
-    return refused
+from tests.support.loading import count_refused, flip_bit, same_batches
 
 
 def copy_of(output, tmp_path, global_batch=64, seq_len=2048):

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from shardsmith import DataError, Loader
 from tests.support import manifest
 from tests.support.packing import stored_rows
 
@@ -47,6 +48,17 @@ def assert_batch(batch, sequences):
 
 def same_batches(one, other):
     return all(np.array_equal(one[name], other[name]) for name in NAMES)
+
+
+def count_refused(output, clean, seq_len=2048):
+    """Read every step, and assert that each is either right or refused."""
+    loader, refused = Loader(output, len(clean[0]["labels"]), seq_len=seq_len), 0
+    for step, batch in enumerate(clean):
+        try:
+            assert same_batches(loader[step], batch)
+        except DataError:
+            refused += 1
+    return refused
 
 
 def flip_bit(path, at):

@@ -20,7 +20,7 @@ from shardsmith.dataset.cache import Cache
 from shardsmith.dataset.damage import CheckedFile, open_checked
 from shardsmith.dataset.schema import UNLISTED_BYTES
 from shardsmith.formats import FORMATS, page_index
-from shardsmith.formats.page_index import GroupIndex
+from shardsmith.formats.page_index import GroupIndex, Page
 from shardsmith.loader.spans import Layout, Span, join_spans
 from shardsmith.loader.tables import Table
 from shardsmith.sources.discovery import InputFile
@@ -28,6 +28,8 @@ from shardsmith.storage import for_each
 
 # About the memory that a byte of a footer takes once it is parsed, and that a page takes in an index.
 _FOOTER_GROWTH, _PAGE_BYTES = 10, 256
+# A page holds whole documents. One of more ids than this is kept, since many steps may each need a part of it.
+_LONG_PAGE = 1 << 16
 _NOT_PROVENANCE = ("input_ids", *PER_TOKEN, SEQ_LENGTHS, "tokens")
 
 
@@ -195,8 +197,20 @@ class _ParquetShard(PackedShard):
             return _as_numpy(self._whole_column(group, name).flatten())[start:stop]
         pages, first = index.pages[name], attrgetter("first")
         pages = pages[bisect_right(pages, start, key=first) - 1 : bisect_left(pages, stop, key=first)]
-        data = self._table.file.read(pages[0].start, pages[-1].end)
-        return np.concatenate(page_index.decode_pages(data, pages))[start - pages[0].first : stop - pages[0].first]
+        if any(page.count > _LONG_PAGE for page in pages):
+            values = list(map(self._shared_page, pages))
+        else:
+            values = self._read_pages(pages)
+        values[-1] = values[-1][: stop - pages[-1].first]
+        values[0] = values[0][start - pages[0].first :]
+        return np.concatenate(values)
+
+    def _read_pages(self, pages: list[Page]) -> list[Ids]:
+        return page_index.decode_pages(self._table.file.read(pages[0].start, pages[-1].end), pages)
+
+    def _shared_page(self, page: Page) -> Ids:
+        key = self._file.source, page.start, "page"
+        return self._cache.get(key, lambda: self._read_pages([page])[0], attrgetter("nbytes"))
 
     def _index(self, group: int) -> GroupIndex | None:
         place = self._index_places[group]
