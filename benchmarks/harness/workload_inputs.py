@@ -113,7 +113,7 @@ class Shapes:
             "csv": self._of_kind("csv", 200),
             "tsv": self._of_kind("tsv", 200),
             "xz": self._of_kind("xz", 100),
-            "bzip2": self._of_kind("bzip2", 50),
+            "bzip2": self._of_kind("bzip2", 100),
             "long-zstd": self._of_kind("long-zstd", 200),
             "texts": self._of_kind("texts", 200),
             "tar-of-lines": self._of_kind("tar-of-lines", 200),

@@ -93,7 +93,7 @@ FILE_KINDS = [
     Data("kind: CSV", "csv"),
     Data("kind: TSV", "tsv"),
     Data("kind: JSON Lines in xz, 100 MB", "xz"),
-    Data("kind: JSON Lines in bzip2, 50 MB", "bzip2"),
+    Data("kind: JSON Lines in bzip2, 100 MB", "bzip2"),
     Data("kind: JSON Lines in zstd with a long window", "long-zstd"),
     Data("kind: a text file for each document", "texts"),
     Data("kind: gzipped tar of JSON Lines", "tar-of-lines"),

@@ -139,3 +139,11 @@ def test_an_archive_may_join_an_output_that_began_without_one(tmp_path, out):
     put(tmp_path / "in/b.tar", tar({"b.jsonl": lines("b")}))
     result = shardsmith.run(tmp_path / "in", out, GPT2)
     assert (texts(out), "has no column `tar_member`" in result.notes[-1]) == (["a", "b"], True)
+
+
+@pytest.mark.ray
+def test_actors_give_the_same_output(tmp_path, out):
+    put(tmp_path / "in/a.tar.gz", tar({"README.md": "no data"} | PARTS, "w:gz"))
+    inputs = [tmp_path / "in", put(tmp_path / "b.csv", "text\nb"), *(put(tmp_path / f"t/{n}.txt", n) for n in "cd")]
+    result = shardsmith.run(inputs, out, GPT2, executor="ray", shard_bytes=100)
+    assert (texts(out), result.ignored_files) == ([*TEXTS, "b", "c", "d"], ["a.tar.gz/README.md"])

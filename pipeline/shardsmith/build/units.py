@@ -13,6 +13,8 @@ from shardsmith.steps.conventions import Conventions
 # Up to this many stored bytes of input, a run makes about 100 shards or fewer at the usual size.
 _SMALL_JOB_BYTES = 1 << 30
 _MOST_FILES = 1 << 14
+_SLOW_TO_DECOMPRESS = (".xz", ".bz2", ".txz", ".tbz2", ".tar.gz", ".tgz")
+_USUAL_RATIO = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +59,10 @@ class Unit:
     @property
     def weight(self) -> int:
         """About how many bytes of text the file adds to a group."""
-        return self.part.text_bytes or self.part.size
+        if self.part.text_bytes:
+            return self.part.text_bytes
+        # One thread decompresses a unit, so a group of such files would leave the other cores waiting.
+        return self.part.size * (_USUAL_RATIO if self.file.source.endswith(_SLOW_TO_DECOMPRESS) else 1)
 
 
 def default_shard_bytes(input_bytes: int) -> int:

@@ -105,7 +105,13 @@ class Records(_Scratch):
             self.chats.add(record.chat)
 
     def add_member(self, member: Member) -> None:
-        add_to(self.by_source[member.source], member.counts)
+        if member.source in self.by_source:
+            add_to(self.by_source[member.source], member.counts)
+        else:
+            own = member.counts
+            self.by_source[member.source] = msgspec.structs.replace(
+                own, rejects={**own.rejects}, repairs={**own.repairs}
+            )
         self.versions[member.source] = member.fingerprint, member.tail
         self.read.add((member.input_format, member.text_column))
         self.passed_over += [f"{member.source}/{name}" for name in member.passed_over or ()]

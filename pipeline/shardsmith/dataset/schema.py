@@ -99,7 +99,7 @@ class Shard(StoredFile, kw_only=True):
         return self.sequences * recipe.row_length if recipe.row_length else self.tokens
 
 
-class Member(Struct, kw_only=True):
+class Member(Struct, kw_only=True, gc=False):
     """What a unit made of one input file."""
 
     source: str
@@ -197,7 +197,7 @@ class RecordsFile(Versioned, kw_only=True):
     records: list[Record]
 
 
-class Input(Struct, kw_only=True):
+class Input(Struct, kw_only=True, gc=False):
     source: str
     root: int | None
     prefix: str

@@ -1,4 +1,4 @@
-"""Tell the data of an input from its bystanders: the files that only accompany it, such as a README or a list of checksums.
+"""Tell the data of an input from its bystanders: the files that only accompany it, such as a README.
 
 Some files are known by their names. But a text, CSV or JSON file may be a corpus or a note about one, so what it is
 depends on the files beside it. Each file therefore gets a `Tier`, and only the highest tiers of an input are read.
@@ -67,7 +67,7 @@ def original_of(path: str) -> str | None:
     return leftover[1] if leftover else None
 
 
-def is_marker(name: str, read_start: Callable[[], bytes]) -> bool:
+def is_marker(name: str, read_start: Callable[[], bytes], of_tokens: bool = False) -> bool:
     """Return whether a file is no data, whatever lies beside it. `name` is its path within its input."""
     *folders, last = parts = name.split("/")
     if any(part.startswith(".") for part in parts) or not _MARKER_FOLDERS.isdisjoint(folders):
@@ -76,7 +76,7 @@ def is_marker(name: str, read_start: Callable[[], bytes]) -> bool:
         return True
     if (original := original_of(last)) and (DATA_SUFFIX.search(original) or kind_by_name(original)):
         return True
-    if kind_by_name(last) == "text":
+    if kind_by_name(last) == "text" and not of_tokens:
         return _MARKER_AMONG_TEXTS.fullmatch(last) is not None
     if not _LIKELY_MARKER.fullmatch(last) or DATA_SUFFIX.search(last):
         return False

@@ -140,7 +140,10 @@ def list_inputs(
         prefixes = _prefixes(_printable(redact_url(listing.folder)), endings)
         prefix = next(p for p in prefixes if not any(p + name in files for name in names.values()))
         for path, name in names.items():
-            files[prefix + name] = replace(chosen[path], source=prefix + name, root=number, prefix=prefix)
+            file = chosen[path]
+            if number or prefix or file.source != name:
+                file = replace(file, source=prefix + name, root=number, prefix=prefix)
+            files[prefix + name] = file
     if roots and not files:
         raise ConfigError(f"The input {roots[0]} holds no live file of its Delta table. Name a table that has rows.")
     for each in bystanders:
@@ -175,9 +178,9 @@ def _list_input(
     names = _relative(root, folder, (path for path in sorted(found) if not real[path].startswith(inside_output)))
     outputs = _outputs(root, names, output_marker)
     # A file that is named outright is read, whatever it is called.
-    passed_over = set() if root.path in found else set(_not_data(root, names, found, outputs))
+    passed_over = set() if root.path in found else set(_not_data(root, names, found, outputs, bool(shards_of)))
     chosen = {
-        path: InputFile("", root.at(path), found[path], saved_split=_saved_split(path, found))
+        path: InputFile(names[path], root.at(path), found[path], saved_split=_saved_split(path, found))
         for path in names
         if path not in passed_over
     }
@@ -214,7 +217,7 @@ def _with_live_files(listing: _Listing, root: Location, tables: TableFinder) -> 
 
 
 def _saved_split(path: str, found: dict[str, Stat]) -> str | None:
-    dataset, split = posixpath.split(posixpath.dirname(path))
+    dataset, _, split = path.rpartition("/")[0].rpartition("/")
     return split if f"{dataset}/dataset_dict.json" in found else None
 
 
@@ -268,7 +271,9 @@ def _outputs(root: Location, names: dict[str, str], output_marker: str) -> tuple
     return tuple(path for path in folders if not any(path.startswith(outer) and path != outer for outer in folders))
 
 
-def _not_data(root: Location, names: dict[str, str], found: dict[str, Stat], outputs: tuple[str, ...]) -> list[str]:
+def _not_data(
+    root: Location, names: dict[str, str], found: dict[str, Stat], outputs: tuple[str, ...], of_tokens: bool
+) -> list[str]:
     saved = {
         folder: _saved_files(root.at(folder), names)
         for folder, last in map(posixpath.split, names)
@@ -291,12 +296,14 @@ def _not_data(root: Location, names: dict[str, str], found: dict[str, Stat], out
     return [
         path
         for path, name in names.items()
-        if path.startswith(outputs + stale) or beside_saved_data(path) or _is_marker(name, root.at(path), found[path])
+        if path.startswith(outputs + stale)
+        or beside_saved_data(path)
+        or _is_marker(name, root.at(path), found[path], of_tokens)
     ]
 
 
-def _is_marker(name: str, file: Location, stat: Stat) -> bool:
-    return is_marker(name, lambda: file.read_range(0, min(MAGIC_BYTES, stat.size)) if stat.size else b"")
+def _is_marker(name: str, file: Location, stat: Stat, of_tokens: bool) -> bool:
+    return is_marker(name, lambda: file.read_range(0, min(MAGIC_BYTES, stat.size)) if stat.size else b"", of_tokens)
 
 
 def _saved_files(folder: Location, listed: dict[str, str]) -> set[str]:

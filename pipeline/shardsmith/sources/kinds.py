@@ -62,7 +62,10 @@ _JSON_LINES = re.compile(rb'(\xef\xbb\xbf)?\s*\{[ \t]*"([^\n]*\}\s*[\r\n]\s*\{[ 
 
 
 def kind_by_magic(head: bytes) -> str | None:
-    return next((name for name, kind in KINDS.items() if head.startswith(kind.MAGIC)), None)
+    for name, kind in KINDS.items():
+        if head.startswith(kind.MAGIC):
+            return name
+    return None
 
 
 def kind_by_name(path: str) -> str | None:

@@ -111,6 +111,10 @@ def _probe_small_text(file: InputFile, options: ReadOptions) -> tuple[Layout, li
 
 
 def find_kind(name: str, stream: io.BufferedReader) -> str:
+    """Find the kind of an open file, and leave the file at its start."""
+    # The first bytes of a bzip2 file take a whole block to decompress.
+    if name.endswith(".jsonl.bz2") and stream.peek().startswith(b"BZh"):
+        return "jsonl"
     kind = kinds.kind_of(name, compression.read_head(stream))
     if kind != kinds.TAR and kinds.KINDS[kind].MAGIC and compression.is_compressed(stream.peek()):
         raise DataError(f"it is a {kind.title()} file that was compressed as a whole", "Decompress it.")

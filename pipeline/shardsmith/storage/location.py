@@ -161,10 +161,14 @@ class Location:
         return None
 
     def read_range(self, start: int, end: int) -> bytes:
+        if self.is_local:
+            try:
+                return _read_at(self.path, start, end - start)
+            except OSError:
+                # Entering this block costs as much as reading a small file, so only a failure does.
+                with self._translating("read", DataError):
+                    raise
         with self._translating("read", DataError):
-            if self.is_local:
-                with _open_at(self.path, start) as file:
-                    return file.read(end - start)
             data = bytes(self._request("read", "cat_file", start=start, end=end))
         if len(data) > end - start:
             raise DataError(f"The server of {self} does not send parts of a file", "Copy it to other storage.")
@@ -351,6 +355,18 @@ def _open_at(path: str, start: int) -> Iterator[io.BufferedReader]:
     with open(path, "rb") as file:
         file.seek(start)
         yield file
+
+
+def _read_at(path: str, start: int, count: int) -> bytes:
+    # A buffered file takes twice as many system calls, which shows when each document is a file.
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = os.pread(descriptor, count, start)
+        while len(data) < count and (more := os.pread(descriptor, count - len(data), start + len(data))):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
 
 
 def _create(path: str, make: Callable[[str], _Made]) -> _Made:
