@@ -74,6 +74,7 @@ def test_a_misspelled_column_is_refused_even_beside_a_right_one(tmp_path, find):
     [
         ([], {}, "holds no rows"),
         (questions(["Why?"]), {}, "yields no item"),
+        ([{"system": TRAIN, "question": text} for text in ("Why?", "How?")], {}, "yields no item.*for an instruction"),
         ([{"prompt": TRAIN}], {"against_column": "question"}, "yields no item"),
     ],
 )
@@ -121,6 +122,11 @@ def test_a_file_that_is_cut_short_stops_the_command(tmp_path, find, name):
         ("lines.txt", f"{OTTERS}\r\n\r\nWhy?\r\n{TRAIN}", [(0, 0, "text"), (2, 2, "text")]),
         ("bare.csv", f'"{OTTERS}",4,4\n"Why?",1,2\n5,"{TRAIN}",6\n', [(0, 0, "0"), (2, 2, "1")]),
         ("named.csv", f'question,answer\n"{OTTERS}",4\n5,"{TRAIN}"\n', [(0, 0, "question"), (2, 1, "answer")]),
+        (
+            "keyed.json",
+            json.dumps({f"k{at}": {"question": text} for at, text in enumerate(["Why?"] * 9 + [TRAIN])}),
+            [(2, 9, "question")],
+        ),
         (
             "wrapped.json",
             json.dumps({"question": OTTERS, "examples": questions(["Why?"] * 9 + [TRAIN])}, indent=2),

@@ -100,6 +100,24 @@ def test_an_instruction_in_a_field_of_its_own_is_no_item(tmp_path, rows):
     ]
 
 
+@pytest.mark.parametrize(
+    "others",
+    [
+        [{"try": number, "id": f"run-{number}"} for number in range(64)],
+        [{"choice": f"It is {name}."} for name in ("red", "green", "blue", "black", "white")],
+    ],
+)
+def test_a_question_may_have_a_row_for_each_try_or_choice(tmp_path, others):
+    rows = [{"question": words(12, seed)} | other for seed in range(5) for other in others]
+    result, found = check(tmp_path, [words(12, 1)], rows)
+    assert (found, result.benchmarks[0].share) == ([(0, len(others))], 0.2)
+
+
+def test_an_instruction_beside_short_questions_is_no_item(tmp_path):
+    rows = [{"system": INSTRUCTION, "question": words(3, seed)} for seed in range(12)]
+    assert check(tmp_path, [INSTRUCTION, OTTERS], [*rows, {"question": OTTERS}])[1] == [(1, 12)]
+
+
 def test_a_passage_with_several_questions_is_an_item_of_each_of_its_rows(tmp_path):
     rows = [{"passage": words(60, f"passage {row // 6}"), "question": words(12, row)} for row in range(120)]
     result, found = check(tmp_path, [words(60, "passage 2")], rows)

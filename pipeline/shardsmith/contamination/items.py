@@ -1,6 +1,7 @@
 """Read the evaluation files, and choose the texts that are telling enough to look for."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,9 @@ from shardsmith.storage import Location
 from shardsmith.words.folding import Folder, Style
 
 _FIELD = pa.schema({"row": pa.int64(), "id": pa.string(), "field": pa.string(), "text": pa.large_string()})
+_Field = tuple[int, str | None, str, bytes]
+# Rows that differ only in such strings, as `test-17` and `test-18` do, are repeats of one row.
+_KEY = re.compile(r"(?=[!-~]*\d)[!-~]+")
 _ID_NAMES = ("id", "task_id")
 _STEP_ROWS = 2048
 # The index takes about 18 bytes for each letter, in each process.
@@ -35,6 +39,8 @@ _DIFFERENT_SHARE = 0.7
 # with several questions, so it must also be in a tenth of the rows, or in very many.
 _STOCK_ROWS, _STOCK_SHARE, _MANY_ROWS = 5, 0.1, 50
 _LONG_FIELD_LETTERS = 100
+# A text that is its row's only item may be a question that has a row for each of its choices.
+_MOST_CHOICES = 10
 
 
 @dataclass(frozen=True)
@@ -88,15 +94,22 @@ class _Reader:
     def read(self, file: InputFile) -> Benchmark:
         path, rows = redact_url(str(file.location)), 0
         tables = [self._keep_telling([])]
+        contents: list[int] = []
         try:
             records = read_records(file)
             while step := list(itertools.islice(records, _STEP_ROWS)):
-                fields = [field for row, record in enumerate(step, rows) for field in self._list_fields(row, record)]
+                fields: list[_Field] = []
+                for row, record in enumerate(step, rows):
+                    texts = list(_walk_texts(record))
+                    fields += self._list_fields(row, _find_id(record), texts)
+                    contents.append(hash(tuple(text for _, text in texts if not _KEY.fullmatch(text))))
                 tables.append(self._keep_telling(fields))
                 rows += len(step)
         except DataError as error:
             raise DataError(f"Cannot read the evaluation file {path}: {error}") from None
-        return Benchmark(path, rows, *_remove_stock(pa.concat_tables(tables).combine_chunks(), rows))
+        return Benchmark(
+            path, rows, *_remove_stock(pa.concat_tables(tables).combine_chunks(), np.array(contents, np.int64))
+        )
 
     def refuse_unknown_columns(self) -> None:
         for name in self._columns:
@@ -106,9 +119,8 @@ class _Reader:
                     f"Give --against-column some of these: {some_of(map(repr, self._is_chosen))}."
                 )
 
-    def _list_fields(self, row: int, record: dict[str, Any]) -> Iterator[tuple[int, str | None, str, bytes]]:
-        id = next((as_text(record[name]) for name in _ID_NAMES if isinstance(record.get(name), str | int)), None)
-        for field, text in _walk_texts(record):
+    def _list_fields(self, row: int, id: str | None, texts: list[tuple[str, str]]) -> Iterator[_Field]:
+        for field, text in texts:
             if field not in self._is_chosen:
                 self._is_chosen[field] = not self._columns or any(_is_within(field, name) for name in self._columns)
             if self._is_chosen[field] and _may_be_item(text):
@@ -117,7 +129,7 @@ class _Reader:
                 except UnicodeEncodeError:
                     raise DataError(f"the {field!r} of row {row:,} is not UTF-8", "Save the file as UTF-8.") from None
 
-    def _keep_telling(self, fields: list[tuple[int, str | None, str, bytes]]) -> pa.Table:
+    def _keep_telling(self, fields: list[_Field]) -> pa.Table:
         """Keep the fields that are long enough, and add their `letters`."""
         table = pa.table(list(zip(*fields, strict=True)), schema=_FIELD) if fields else _FIELD.empty_table()
         texts = table["text"].combine_chunks()
@@ -135,6 +147,10 @@ class _Reader:
                 "or make a drop list for each part of them."
             )
         return table
+
+
+def _find_id(record: dict[str, Any]) -> str | None:
+    return next((as_text(record[name]) for name in _ID_NAMES if isinstance(record.get(name), str | int)), None)
 
 
 def _walk_texts(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -177,14 +193,21 @@ def _weigh_each(letters: pa.ChunkedArray) -> Offsets:
     return sum_weights(weigh(data), starts)
 
 
-def _remove_stock(fields: pa.Table, rows: int) -> tuple[pa.Table, list[str]]:
-    """Return the fields that do not recur in too many rows, and the texts of the others."""
+def _remove_stock(fields: pa.Table, contents: Offsets) -> tuple[pa.Table, list[str]]:
+    """Return the fields that do not recur in too many rows, and the texts of the others.
+
+    `contents` has a hash of each row's texts. Rows with the same texts count as one.
+    """
+    different, owners = np.unique(contents, return_inverse=True)
+    rows, owners = len(different), owners[fields["row"].to_numpy()]
     numbers = pc.dictionary_encode(fields["letters"].combine_chunks()).indices.to_numpy().astype(np.int64)
-    pairs = np.unique(numbers * rows + fields["row"].to_numpy())
-    holders = np.bincount(pairs // max(rows, 1))[numbers]
+    pair_numbers, pair_owners = np.unique(np.column_stack([numbers, owners]), axis=0).T
+    holders = np.bincount(pair_numbers)[numbers]
+    has_company = np.isin(numbers, pair_numbers[np.bincount(pair_owners)[pair_owners] > 1])
     too_many_if_long = min(max(_STOCK_SHARE * rows, _STOCK_ROWS), _MANY_ROWS)
     too_many = np.where(_weigh_each(fields["letters"]) < _LONG_FIELD_LETTERS, _STOCK_ROWS, too_many_if_long)
-    is_stock = (holders >= too_many) | ((holders == rows) & (rows > 1))
+    is_stock = (holders >= too_many) & (has_company | (holders > _MOST_CHOICES))
+    is_stock |= (holders == rows) & (rows > 1)
     return fields.filter(~is_stock), pc.unique(fields["text"].filter(is_stock)).to_pylist()
 
 
@@ -195,10 +218,16 @@ def _refuse_if_no_item(root: Location, benchmarks: list[Benchmark], config: Deco
     if not rows:
         raise ConfigError(f"{root} holds no rows, so nothing could be found. Replace it, or take it out of --against.")
     fields = f"in {some_of(map(repr, config.against_column))} " if config.against_column else ""
+    if stock := next((text for each in benchmarks for text in each.stock_texts), None):
+        raise ConfigError(
+            f"{root} yields no item, so nothing could be found: each of its long texts, such as {stock[:60]!r}, recurs "
+            "in so many rows that it passes for an instruction. If they are questions, give each only one row. "
+            "If the questions are shorter, lower --min-words."
+        )
     remedy = "Name its columns in --against-column too" if config.against_column else "Lower --min-words"
     raise ConfigError(
         f"{root} yields no item, so nothing could be found: none of its {rows:,} row(s) has a text {fields}that has "
-        f"{config.min_words} words or more and does not recur in many rows. {remedy}, or take it out of --against."
+        f"{config.min_words} words or more. {remedy}, or take it out of --against."
     )
 
 

@@ -68,7 +68,9 @@ def _read_json(stream: io.BufferedReader) -> Iterator[Record]:
 
 def _unwrap(whole: Record) -> list[Record]:
     """Return the rows of a file that is one object, such as `{"examples": [...]}`. The first gets the other fields."""
-    lists = {name: value for name, value in whole.items() if _is_list_of_rows(value)}
+    if rows := _as_rows(whole):
+        return rows
+    lists = {name: rows for name, value in whole.items() if (rows := _as_rows(value))}
     if not lists:
         return [whole]
     longest = max(lists, key=lambda name: len(lists[name]))
@@ -77,9 +79,12 @@ def _unwrap(whole: Record) -> list[Record]:
     return [first | others, *rest]
 
 
-def _is_list_of_rows(value: Any) -> bool:
+def _as_rows(value: Any) -> list[Record]:
+    """Return the objects that a list or an object consists of, if they are many. An object's keys are their ids."""
+    if isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()):
+        value = [{"id": key} | each for key, each in value.items()]
     is_long_list = isinstance(value, list) and len(value) >= _FEWEST_WRAPPED_ROWS
-    return is_long_list and all(isinstance(each, dict) for each in value)
+    return value if is_long_list and all(isinstance(each, dict) for each in value) else []
 
 
 def _read_objects(stream: io.BufferedReader) -> Iterator[Record]:
