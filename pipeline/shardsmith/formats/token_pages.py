@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardsmith.core.batch import Batch, Flags, Ids, Offsets, portion_bounds
+from shardsmith.core.batch import Batch, Ids, portion_bounds
 from shardsmith.core.columns import IGNORED_LABEL, PER_TOKEN
 from shardsmith.formats import thrift
 from shardsmith.formats.page_index import GroupIndex, Page, describe_indexes, encode_index
@@ -87,7 +87,7 @@ class PagedWriter:
         self._index_places.append((start, self._stream.tell()))
 
     def _encode_columns(self, tokens: Batch) -> Iterator[tuple[str, list[_EncodedPage]]]:
-        ids, lengths = tokens.ids.astype("<i4", copy=False), tokens.lengths.tolist()
+        ids, lengths = np.ascontiguousarray(tokens.ids, "<i4"), tokens.lengths.tolist()
         rows = portion_bounds(tokens.offsets, self._page_tokens)
         spans = list(itertools.starmap(slice, itertools.pairwise(tokens.offsets[rows].tolist())))
         levels = [_encode_levels(lengths[first:stop]) for first, stop in itertools.pairwise(rows.tolist())]
@@ -96,20 +96,19 @@ class PagedWriter:
         if "attention_mask" in self.token_columns:
             assert tokens.attention is not None
             # The loader never reads this column, so one page will do.
-            yield "attention_mask", [self._encode_page(_encode_levels(lengths), tokens.attention)]
+            yield "attention_mask", [self._encode_page(_encode_levels(lengths), tokens.attention.astype("<i4"))]
         if "labels" in self.token_columns:
-            labels, trained = list(pages), tokens.trained
-            for number in _pages_with_untrained(trained, tokens.offsets[rows[:-1]]):
-                assert trained is not None
-                values = ids[spans[number]].copy()
-                values[~trained[spans[number]]] = IGNORED_LABEL
-                labels[number] = self._encode_page(levels[number], values)
-            yield "labels", labels
+            pages = list(pages)
+            if tokens.trained is not None:
+                labels = ids.copy()
+                labels[~tokens.trained] = IGNORED_LABEL
+                is_as_ids = np.logical_and.reduceat(tokens.trained, tokens.offsets[rows[:-1]])
+                for number in np.flatnonzero(~is_as_ids).tolist():
+                    pages[number] = self._encode_page(levels[number], labels[spans[number]])
+            yield "labels", pages
 
-    def _encode_page(self, levels: bytes, values: Ids | Flags) -> _EncodedPage:
-        content = np.empty(len(levels) + 4 * len(values), np.uint8)
-        content.data[: len(levels)] = levels
-        content[len(levels) :].view("<i4")[:] = values
+    def _encode_page(self, levels: bytes, values: Ids) -> _EncodedPage:
+        content = b"".join((levels, values.data))
         body = self._codec.compress(content, asbytes=True)
         header = _PAGE_HEADER % tuple(map(thrift.encode_integer, (len(content), len(body), len(values))))
         return _EncodedPage(header, body, len(values), len(content))
@@ -140,10 +139,6 @@ class _Sink(io.RawIOBase):
 
     def write(self, data: Any, /) -> int:
         return (self.held or self.file).write(data)
-
-
-def _pages_with_untrained(trained: Flags | None, starts: Offsets) -> list[int]:
-    return [] if trained is None else list(np.flatnonzero(~np.logical_and.reduceat(trained, starts)).tolist())
 
 
 def _encode_levels(lengths: list[int]) -> bytes:
