@@ -203,9 +203,9 @@ def decontaminate(config: configs.DecontaminateConfig) -> Decontamination:
     configs.PackConfig,
     CommandLine(
         "OUTPUT... -o PACKED [--seq-len N]",
-        "shuffle, split and pack for training",
+        "mix, shuffle, split and pack for training",
         "Shuffle the documents of outputs that share a tokenizer into shards of even size. "
-        "With --seq-len, pack them into rows of that length.",
+        "With --seq-len, pack them into rows of that length. With --weights or --tokens, make a mixture of them.",
         summary.summarize_packing,
     ),
 )
@@ -213,6 +213,7 @@ def pack(config: configs.PackConfig) -> Packing:
     """Shuffle, split and pack outputs that share a tokenizer into a new one, for a trainer to read.
 
         shardsmith.pack(["web-tokens/", "code-tokens/"], "packed/", seq_len=2048, val_fraction=0.001, seed=1)
+        shardsmith.pack(["web-tokens/", "code-tokens/"], "mixed/", weights=[0.8, 0.2], tokens="10B", max_epochs=2)
 
     The same inputs and seed give the same bytes at any worker count. The inputs are left as they are.
     """

@@ -254,7 +254,7 @@ def test_overlapping_sources_share_one_validation_split(mix, out):
 
 
 def test_a_dry_run_writes_nothing_and_foretells_the_real_run(mix, out):
-    arguments = ["pack", *mix.inputs, "-o", out, "--weights", 1, 1, "--tokens", "0.01M", "--max-epochs", 2]
+    arguments = ["pack", *mix.inputs, "-o", out, "--weights", ".5", "5e-1", "--tokens", "0.01M", "--max-epochs", 2]
     done = cli(*arguments, "--dry-run", "--json")
     assert not out.exists()
     planned, real = json.loads(done.stdout), shardsmith.pack(mix.inputs, out, weights=[1, 1], tokens=1e4, max_epochs=2)
@@ -293,3 +293,13 @@ def test_a_repaired_input_is_selected_by_the_places_that_it_inherits(mix, tmp_pa
     assert all(copy["input_ids"] == mix.ids[copy["key"]] and copy["row"] >= 100 for copy in copies(out))
     assert result.mixture.unmatched == 100
     assert shardsmith.verify(out).ok
+
+
+def test_the_order_of_a_mixture_belongs_to_the_version_of_the_shuffle(tmp_path, out):
+    """If this order changes, a resumed mixture would lose some documents and repeat others. Raise the version."""
+    write_datatrove(tmp_path / "in/x.ds", [[*gpt2_words()[: 5 + row], GPT2_EOS] for row in range(8)])
+    shardsmith.repair(tmp_path / "in", tmp_path / "tokens", GPT2)
+    phases = [{"name": "a", "tokens": 30}, {"name": "b", "tokens": 100}]
+    shardsmith.pack(tmp_path / "tokens", out, phases=phases, max_epochs=2, seed=7)
+    orders = {1: [3, 1, 0, 2, 0, 5, 6, 4, 1, 6, 3, 4, 2, 7]}
+    assert [row["row"] for row in stored_rows(out)] == orders[partitioning.SHUFFLE_VERSION]

@@ -29,6 +29,7 @@ def packed(mix, tmp_path_factory):
         ({"weights": [0, 0]}, "gives every input the weight 0"),
         ({"weights": [1, -1]}, "'weights' is not valid"),
         ({"weights": [1, float("nan")]}, "'weights' is not valid"),
+        ({"weights": [".7,.3"]}, "'.7,.3' are not all numbers"),
         ({"weights": {"web": 1}}, "give each source a `weight`"),
         ({"tokens": "10GB"}, "'10GB' is not a number of tokens"),
         ({"tokens": "1.5"}, "'1.5' is not a number of tokens"),

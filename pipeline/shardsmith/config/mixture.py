@@ -56,7 +56,16 @@ def to_tokens(value: int | float | str | None) -> Any:
 def _to_weights(value: Iterable[float] | None) -> Any:
     if isinstance(value, Mapping):
         raise ConfigError("The setting 'weights' is a list. To weight sources by name, give each source a `weight`.")
-    return to_plain([] if value is None else value)
+    weights = to_plain([] if value is None else value)
+    try:
+        return (
+            [float(each) if isinstance(each, str) else each for each in weights] if type(weights) is list else weights
+        )
+    except ValueError:
+        raise ConfigError(
+            f"The weights {some_of(map(repr, weights))} are not all numbers. Give one plain number for each source, "
+            "with spaces between them. Put the inputs before --weights, which takes every word after it."
+        ) from None
 
 
 def _to_sources(value: Mapping[str, Any] | None) -> Any:

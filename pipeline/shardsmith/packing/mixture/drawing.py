@@ -65,8 +65,8 @@ class DrawTask(Task[MapUnit, MapOutput]):
         held: list[Batch] = []
         draws: list[_Draws] = []
         count = tokens = 0
-        most_copies = 1 + max(own[-1].epochs for own in self.cuts)
         for shard in unit.sources:
+            most_copies = 1 + sum(self.cuts[source][-1].epochs for source in self.selector.sources_of(shard))
             for batch in read_again(shard, self.samples):
                 for documents in batch.portions(max(self.spill_tokens // most_copies, 1)):
                     if not len(own := self._draw(documents, shard)):

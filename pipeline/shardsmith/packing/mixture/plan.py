@@ -155,7 +155,7 @@ def _list_buckets(
     for index, source, bucket in names:
         wanted[index].add((source, bucket))
     units = [BucketUnit(index, shards[index], wanted=frozenset(pairs)) for index, pairs in wanted.items()]
-    found = run("Choosing from", BucketTask(selector, spills), units) if units else []
+    found = run("Recounting", BucketTask(selector, spills), units) if units else []
     return {name: bucket for buckets in found for name, bucket in buckets.items()}
 
 
