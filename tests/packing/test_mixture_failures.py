@@ -87,9 +87,9 @@ def test_an_input_without_the_column_is_not_silently_left_out(mix, tmp_path, out
 
 def test_another_mixture_is_another_recipe(mix, tmp_path, out):
     shardsmith.pack(mix.inputs, out, tokens=1000)
-    with pytest.raises(ConfigError, match=re.escape("tokens was [1000] and is now [2000]")):
+    with pytest.raises(ConfigError, match=r"recipe: tokens was 1000 and is now 2000\. Shards"):
         shardsmith.pack(mix.inputs, out, tokens=2000)
-    with pytest.raises(ConfigError, match="the mixture was 'asked for' and is now 'not asked for'"):
+    with pytest.raises(ConfigError, match=r"recipe: tokens was 1000 and is now None\. Shards"):
         shardsmith.pack(mix.inputs, out)
 
 

@@ -217,21 +217,21 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _mixture_settings(mixture: MixtureRecipe | msgspec.UnsetType) -> dict[str, Any]:
-    """Return the settings of a mixture under the names of their options."""
+    """Return the settings of a mixture as a user gives them. Without a mixture, these are the options' defaults."""
+    settings: dict[str, Any] = dict.fromkeys(
+        ["sources", "phases", "tokens", "weights", "where", "val_by", "the digest of --exclude"]
+    )
     if not mixture:
-        return {"the mixture": "not asked for"}
-    sources, phases = mixture.sources, mixture.phases
-    return {
-        "the mixture": "asked for",
-        "sources": [(source.name, source.origins, source.where) for source in sources],
-        "max_epochs": [source.max_epochs for source in sources],
-        "phases": [phase.name for phase in phases],
-        "tokens": [phase.tokens for phase in phases],
-        "weights": [phase.weights for phase in phases],
-        "where": mixture.where,
-        "the digest of --exclude": mixture.exclude,
-        "val_by": mixture.val_by,
-    }
+        return settings | {"max_epochs": 1.0}
+    settings |= {"where": mixture.where, "val_by": mixture.val_by, "the digest of --exclude": mixture.exclude}
+    first = mixture.phases[0]
+    if first.name is None:
+        settings |= {"tokens": first.tokens, "weights": first.weights}
+    else:
+        settings["phases"] = msgspec.to_builtins(mixture.phases)
+    if mixture.sources[0].name is None:
+        return settings | {"max_epochs": mixture.sources[0].max_epochs}
+    return settings | {"sources": msgspec.to_builtins(mixture.sources)}
 
 
 def _digested(value: Any) -> Any:
