@@ -59,6 +59,26 @@ def test_stray_quotes_in_a_tsv_file_are_text(tmp_path, out, cells, rows_before):
     assert texts(out) == cells
 
 
+def test_a_tsv_file_that_fits_both_readings_is_decided_by_its_first_column_or_refused(tmp_path, out):
+    put(tmp_path / "in/a.tsv", 'id\ttext\n1\t"Hello\n2\tshe said"\n3\ttoo\tmany\n')
+    put(tmp_path / "in/b.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n2\tplain\n')
+    assert shardsmith.run(tmp_path / "in", out, GPT2).rejects == {"invalid_csv": 1}
+    assert texts(out) == ['"Hello', 'she said"', "def f():\n\treturn 1", "plain"]
+    with pytest.raises(shardsmith.DataError, match="not clear whether those lines are one row"):
+        shardsmith.run(put(tmp_path / "c.tsv", 'id\ttext\nx\t"a\ny\tb"\n'), tmp_path / "other", GPT2)
+
+
+def test_the_header_of_an_appended_file_is_no_document(tmp_path, out):
+    result = shardsmith.run(put(tmp_path / "in.csv", SAVED["excel.CSV"] * 2), out, GPT2)
+    assert (texts(out), result.rejects) == (TEXTS * 2, {"invalid_csv": 1})
+
+
+def test_a_float_column_changes_no_hash_and_no_long_integer(tmp_path, out):
+    path = put(tmp_path / "in.csv", "text,hash,count,rate\na,12e34,123456789012345678,1e-05\nb,7,1.5,2.5E3\n")
+    shardsmith.run(path, out, GPT2, keep_columns=["hash", "count", "rate"])
+    assert [rows(out)[0][name] for name in ("hash", "count", "rate")] == ["12e34", "123456789012345678", 1e-05]
+
+
 def test_one_column_has_no_delimiter_and_a_padded_table_loses_its_padding(tmp_path, out):
     put(tmp_path / "in/a.csv", 'text\nyes, and no\n"two\nlines"\n')
     put(tmp_path / "in/b.csv", 'id, text\n1, "a, b"\n2, a 5" nail\n')

@@ -49,6 +49,14 @@ def test_an_array_of_strings_is_documents_and_an_empty_array_has_no_rows(tmp_pat
     assert texts(out) == ["a", "b"]
 
 
+def test_a_list_of_names_is_passed_over_and_a_table_of_columns_is_refused(tmp_path, out):
+    put(tmp_path / "in/a.json", '[{"text": "a"}]')
+    put(tmp_path / "in/shards.json", '["a.json"]')
+    assert shardsmith.run(tmp_path / "in", out, GPT2).ignored_files == ["shards.json"]
+    with pytest.raises(shardsmith.DataError, match="a list for each column"):
+        shardsmith.run(put(tmp_path / "b.json", '{"text": ["a", "b"], "id": [1, 2]}'), tmp_path / "other", GPT2)
+
+
 def test_a_bad_item_is_one_reject_with_its_line(tmp_path, out):
     data = b'[\n{"text": "a"},\n7,\n{"text":\n"caf\xe9"},\n{"text": "\\ud800"},\n{"text": "b"}]'
     shardsmith.run(put(tmp_path / "in.json", data), out, GPT2)

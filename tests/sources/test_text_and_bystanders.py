@@ -19,7 +19,16 @@ BYSTANDERS = {
     "example.json": '{"text": "a sample"}\n',
     "counts.json": json.dumps({"rows": 1}, indent=2),
 }
-MARKERS = ["README.md", "LICENSE.txt", "SHA256SUMS", "checksums.txt", "a.md5", "dataset_info.json", "a.txt.bak"]
+MARKERS = [
+    "README.md",
+    "LICENSE.txt",
+    "SHA256SUMS",
+    "checksums.txt",
+    "a.md5",
+    "hashes.txt",
+    "dataset_info.json",
+    "a.txt.bak",
+]
 
 
 def test_a_text_file_is_one_document_however_it_was_saved(tmp_path, out):

@@ -17,7 +17,7 @@ from shardsmith.sources.kinds import DATA_SUFFIX, is_json_lines, kind_by_magic, 
 
 _MARKER_FILE = re.compile(
     r"_(common_)?metadata|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini|.*\.(md5|sha\d+)(sums?)?(\.txt)?"
-    r"|((.*[._-])?(checksums?|md5sums?|sha\d+sums?)|md5|sha\d+)(\.txt)?",
+    r"|((.*[._-])?(checksums?|md5sums?|sha\d+sums?)|hashes|md5|sha\d+)(\.txt)?",
     re.IGNORECASE,
 )
 _LIKELY_MARKER = re.compile(r"_.*|(readme|licen[sc]e|notice|copying)([._-].*)?", re.IGNORECASE)
@@ -39,6 +39,7 @@ _DESCRIPTION = re.compile(
     r"(.*[._-])?(meta(data)?|manifest|stats|statistics|summary|schema|config|checksums?|croissant)\.\w+"
     r"|(index|info|state|files|urls|readme|licen[sc]es?)\.\w+"
 )
+_STRINGS = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*"')
 # Files that are passed over are too much to be mere notes if they pass one of these limits.
 _MUCH_BYTES = 64 << 20
 _SOME_BYTES, _SOME_SHARE = 1 << 20, 0.1
@@ -58,7 +59,7 @@ class Tier(IntEnum):
     """CSV, TSV or any other JSON."""
     TEXT = auto()
     DESCRIPTION = auto()
-    """A table that is named like a description of other files, such as `metadata.csv`."""
+    """A table that is named like a description of other files, such as `metadata.csv`, or a JSON list of strings."""
 
 
 def original_of(path: str) -> str | None:
@@ -105,6 +106,8 @@ def tier_of(name: str, read_head: Callable[[], bytes]) -> Tier:
     if is_json_lines(head):
         return Tier.JSON_SHARD
     if _DESCRIPTION.fullmatch(posixpath.basename(compression.without_suffix(name))):
+        return Tier.DESCRIPTION
+    if _STRINGS.match(head):
         return Tier.DESCRIPTION
     is_one_line = head.startswith(b"{") and b"\n" not in head.rstrip()
     return Tier.JSON_LINE if is_one_line and (head.endswith(b"\n") or b'"text"' in head) else Tier.TABLE

@@ -28,6 +28,8 @@ class Header:
     delimiter: str
     lines: int
     """The lines that it takes, with those before it."""
+    text: str
+    """The header as it was saved, without its line end."""
     is_padded: bool = False
     """Whether a space follows each delimiter."""
 
@@ -63,9 +65,10 @@ def _parse_header(line: str, delimiters: str, lines: int) -> Header:
         raise DataError(f"its first row is no header ({error})", "Name the columns in the first row.") from None
     delimiter = max(splits, key=lambda each: len(splits[each]))
     names = [name.encode("latin-1").decode(errors="replace").strip() for name in splits[delimiter]]
+    text = line.rstrip("\r\n")
     if len(names) == 1:
-        return Header(names, _NO_DELIMITER, lines)
-    return Header(names, delimiter, lines, is_padded=line.count(f"{delimiter} ") == len(names) - 1)
+        return Header(names, _NO_DELIMITER, lines, text)
+    return Header(names, delimiter, lines, text, is_padded=line.count(f"{delimiter} ") == len(names) - 1)
 
 
 def find_quotes(block: bytes) -> Offsets:
@@ -88,12 +91,26 @@ def uses_quoting(block: bytes, header: Header, is_cut: bool) -> bool:
     Spreadsheets and pandas quote a TSV file as they do a CSV file, while databases and scripts do not.
     `is_cut` says that the file goes on, so the last line may be the start of a cell.
     """
-    quotes, tab = find_quotes(block), header.delimiter.encode("latin-1")
-    lines = [line for line in block.splitlines() if line]
-    if any(line.count(tab) != len(header.names) - 1 for line in lines):
-        # Either a cell holds a line break, or a row is broken.
-        return b'\n"' in block or tab + b'"' in block or block.startswith(b'"')
-    if not are_in_place(block, quotes, header.delimiter):
+    quotes, width = find_quotes(block), len(header.names)
+    lines = [line.decode("latin-1") for line in block.splitlines(keepends=True)]
+    is_open = len(quotes) % 2 and not (is_cut and '"' in lines[-1])
+    is_misquoted = is_open or not are_in_place(block, quotes, header.delimiter)
+    if width == 1:
+        return not is_misquoted
+    end = -1 if is_cut else None
+    plain = list(filter(None, header.split(lines, is_quoted=False)))[:end]
+    quoted = list(filter(None, csv.reader(lines, delimiter=header.delimiter)))[:end]
+    # The reading that breaks fewer rows is the right one.
+    plain_faults = sum(len(row) != width for row in plain)
+    quoted_faults = sum(len(row) != width for row in quoted) + is_misquoted
+    if plain_faults != quoted_faults or len(plain) == len(quoted):
+        return quoted_faults <= plain_faults
+    # Both readings fit, and give other rows. The first column shows whether each line starts a row.
+    if len({re.sub(r"\d+", "0", row[0]) for row in plain}) == 1:
         return False
-    # Each line is a whole row, so a quote that stays open at its end is text, unless the row has only one cell.
-    return len(header.names) == 1 or not any(line.count(b'"') % 2 for line in (lines[:-1] if is_cut else lines))
+    if all(row[0] for row in quoted) and not all(row[0] for row in plain):
+        return True
+    raise DataError(
+        "a quote opens in one line and closes in a later one, and it is not clear whether those lines are one row",
+        "Save the table as CSV or JSON Lines.",
+    )

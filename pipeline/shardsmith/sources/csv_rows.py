@@ -21,6 +21,7 @@ from shardsmith.sources.csv_dialect import are_in_place, find_quotes, read_heade
 from shardsmith.sources.faults import Fault
 from shardsmith.sources.plain_text import refuse_other_content
 
+_BOM = codecs.BOM_UTF8.decode("latin-1")
 _LONGEST_ROW = 256 << 20
 # Arrow's parser starts a thread, which costs more than parsing this much in Python.
 _FEW_BYTES = 8 << 10
@@ -69,7 +70,8 @@ class RowReader:
     def _suits_arrow(self, block: bytes) -> bool:
         # Arrow would drop the BOM of a cell, and a NUL is a sign of damage.
         is_odd = self._header.is_padded or block.startswith(codecs.BOM_UTF8) or b"\0" in block
-        return len(block) > _FEW_BYTES and not is_odd
+        repeats_header = len(self.names) > 1 and self._header.text.encode("latin-1") in block
+        return len(block) > _FEW_BYTES and not (is_odd or repeats_header)
 
     def _read_lines(self, size: int) -> bytes:
         return (self._text.read(size) + self._read_line()).encode("latin-1")
@@ -130,7 +132,11 @@ class RowReader:
                     f"the row in line {number:,} has a quote that is out of place or is never closed ({error})",
                     'Put quotes around the cell and write each quote inside it as "", as a CSV library does.',
                 ) from None
-            if len(cells) >= least and not any(cells[width:]):
+            if width > 1 and lines[before].removeprefix(_BOM).rstrip("\r\n") == self._header.text:
+                saved = self._header.text.encode("latin-1")
+                faults[len(rows)] = Fault("invalid_csv", f"line {number:,}: the header again", saved, len(saved))
+                rows.append(None)
+            elif len(cells) >= least and not any(cells[width:]):
                 rows.append(cells)
             elif len(cells) > 1 or "".join(cells).strip():
                 saved = self._header.delimiter.join(cells).encode("latin-1")

@@ -20,11 +20,10 @@ from shardsmith.sources.selecting import select
 _PROBE_STEP = 4 << 10
 _SAMPLE_STEP = 1 << 20
 _SKETCH_ROWS = 2
-_INTEGER = r"-?(0|[1-9]\d{0,17})"
-# A kept column has the first of these types whose pattern all its cells match. A code such as 007 matches none.
+# A kept column has the first of these types whose pattern all its cells match. 007 and 12e34 match none.
 _PATTERNS = {
-    pa.int64(): _INTEGER,
-    pa.float64(): rf"{_INTEGER}(\.\d+)?([eE][-+]?\d{{1,2}})?",
+    pa.int64(): r"-?(0|[1-9]\d{0,17})",
+    pa.float64(): r"-?(0|[1-9]\d{0,14})(\.\d+([eE]\d\d?)?|(\.\d+)?[eE][-+]\d\d?)?",
     pa.bool_(): "true|false|True|False|TRUE|FALSE",
 }
 

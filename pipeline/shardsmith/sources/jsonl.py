@@ -94,6 +94,8 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
     if not first:
         return no_columns(options), [Part(file_bytes)]
     columns = choose_columns(names, options)
+    if columns.text and not columns.token_ids and len(first_rows) == 1:
+        _refuse_table_of_columns(first_rows[0], is_outline=has_long_rows)
     if columns.token_ids:
         others = tuple(name for name in columns.others if names[name])
         may_gain_text = not (options.tokens and options.tokens.ignore_text)
@@ -128,6 +130,18 @@ def _first_schema(rows: list[dict[str, Any]], later: Iterator[tuple[int, bytes]]
     paths = [*required_paths(options), *(options.where.columns if options.where else ())]
     paths += [READ_FROM.get(name, name) for name in options.metadata.names]
     return pa.schema(outline_fields(rows, paths))
+
+
+def _refuse_table_of_columns(row: dict[str, Any], is_outline: bool) -> None:
+    """Refuse a file whose only row is a whole table. Its texts would be joined as the paragraphs of one document."""
+    if len(row) < 2 or not all(isinstance(values, list) and len(values) > 1 for values in row.values()):
+        return
+    # An outline has shortened its lists of numbers.
+    if is_outline or len(set(map(len, row.values()))) == 1:
+        raise DataError(
+            "it is one object with a list for each column, and not a row for each document",
+            'Save it with `to_json(path, orient="records")`.',
+        )
 
 
 def _is_binary(first_line: str) -> bool:
