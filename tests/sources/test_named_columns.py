@@ -122,3 +122,33 @@ def test_token_rows_keep_their_own_place_in_shards_and_rejects(tmp_path, out, su
     shardsmith.repair(tmp_path / "in", out, GPT2, keep_missing=True)
     assert sorted(places(out)) == sorted([*expected, ("b.parquet", 1)])
     assert rejects(out) == [reject]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.csv", "source=wiki/a.jsonl", "source=wiki/a.parquet"])
+def test_a_column_named_like_one_of_ours_is_kept_with_an_underscore(tmp_path, out, name):
+    own = {} if "=" in name else {"source": "wiki"}
+    records = [{"text": f"Note {number}.", "tokens": number, **own} for number in range(100)]
+    if name.endswith(".csv"):
+        lines = [",".join(records[0]), *(",".join(map(str, each.values())) for each in records)]
+        (tmp_path / "in").mkdir()
+        (tmp_path / "in" / name).write_text("\n".join(lines))
+    else:
+        save(tmp_path / "in" / name, records)
+    with pytest.raises(shardsmith.ConfigError, match="Write 'source_' in"):
+        shardsmith.run(tmp_path / "in", out, GPT2, keep_columns=["source"])
+    options = {"keep_columns": ["source_", "tokens_"], "where": "source = 'wiki' AND tokens > 97", "format": "megatron"}
+    assert shardsmith.run(tmp_path / "in", out, GPT2, **options).notes == []
+    shardsmith.migrate(out, tmp_path / "migrated", GPT2, bos="<|endoftext|>")
+    shardsmith.repair(out, tmp_path / "repaired", GPT2)
+    shardsmith.pack(out, tmp_path / "packed", where="source_ = 'wiki'")
+    for folder in out, tmp_path / "migrated", tmp_path / "repaired", tmp_path / "packed":
+        kept = sorted((row["source"], row["source_"], row["tokens_"]) for row in shardsmith.open_dataset(folder))
+        assert kept == [(name, "wiki", 98), (name, "wiki", 99)]
+
+
+def test_the_source_of_a_shard_does_not_stand_in_for_a_kept_one(tmp_path, out):
+    with_own = save(tmp_path / "a.jsonl", [{"text": "One.", "source": "wiki"}])
+    shardsmith.run(with_own, tmp_path / "a", GPT2, keep_columns=["source_"])
+    shardsmith.run(save(tmp_path / "b.jsonl", [{"text": "Two."}]), tmp_path / "b", GPT2)
+    shardsmith.repair([tmp_path / "a", tmp_path / "b"], out, GPT2)
+    assert [(row["source"], row["source_"]) for row in rows(out)] == [("a.jsonl", "wiki"), ("b.jsonl", None)]

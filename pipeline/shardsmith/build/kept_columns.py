@@ -9,10 +9,11 @@ import pyarrow as pa
 from shardsmith.build.conditions import refuse_unknown_columns
 from shardsmith.config.commands import RepairConfig, RunConfig, WriteConfig
 from shardsmith.core.column_paths import all_paths, type_at
-from shardsmith.core.columns import STORED, TRANSIENT, is_metadata
+from shardsmith.core.columns import is_metadata
 from shardsmith.core.errors import ConfigError, DataError, did_you_mean, some_of
 from shardsmith.core.inherited import OTHER_PLACE, READ_FROM, has_place, inherits
 from shardsmith.core.metadata import NO_METADATA, unify
+from shardsmith.core.reserved_names import SUFFIX, input_name, is_reserved
 from shardsmith.dataset.writer import stored_metadata
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.partitions import partition_types
@@ -61,16 +62,16 @@ def kept_columns(
     """
     # A document's id is stored anyway.
     names = [name for name in dict.fromkeys(names) if not (name.lower() == "id" and id_column in (None, name))]
-    # Spark and DuckDB ignore the case of a column's name.
-    if taken := [name for name in names if name.lower() in (*STORED, *READ_FROM) or name in TRANSIENT]:
+    if taken := [name for name in names if is_reserved(name)]:
         raise ConfigError(
-            f"shardsmith has a column of its own named {some_of(map(repr, taken))}, so it cannot keep the input's. "
-            "Rename that column in the input, or leave it out of --keep-columns."
+            f"shardsmith has a column of its own named {some_of(map(repr, taken))}, so the input's needs another name. "
+            f"Write {some_of(repr(name + SUFFIX) for name in taken)} in --keep-columns to keep it under that name."
         )
     stored = stored_metadata(output)
     if stored is not None and set(stored.names) - set(READ_FROM) == set(names):
         return stored
-    fields = _common_fields(names, read_schemas(names)) if names else []
+    sought = list(dict.fromkeys([*names, *map(input_name, names)]))
+    fields = _common_fields(names, read_schemas(sought)) if names else []
     has_places = have_places() if stored is None else inherits(stored)
     return pa.schema([*fields, *(OTHER_PLACE if has_places else ())])
 
@@ -83,7 +84,8 @@ def columns_note(unused: Iterable[str]) -> list[str]:
 
 def _common_fields(names: list[str], schemas: Schemas) -> list[pa.Field]:
     def own(schema: pa.Schema) -> pa.Schema:
-        return pa.schema({name: kind for name in names if (kind := type_at(schema, name)) is not None}, schema.metadata)
+        kinds = {name: type_at(schema, input_name(name, schema.names)) for name in names}
+        return pa.schema({name: kind for name, kind in kinds.items() if kind is not None}, schema.metadata)
 
     kept = unify((place, own(schema)) for place, schema in schemas)
     if missing := [name for name in names if name not in kept.names]:

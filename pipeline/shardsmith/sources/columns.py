@@ -53,8 +53,8 @@ class Columns:
     """Other columns that are named like text. A row whose text is null is not empty if one of these is filled."""
     may_gain_text: bool = False
     """Whether token rows may yet turn out to have `text` or `messages`, to be compared with."""
-    metadata: tuple[str, ...] = ()
-    """The columns to keep that the file has. One of them may have one of the roles above as well."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """For each kept column that the file has, its name in the file. It may have one of the roles above as well."""
     template: TextTemplate | None = None
     """It builds the text, in place of the column `text`."""
     where: Where | None = None

@@ -17,6 +17,7 @@ from shardsmith.core.condition import Outcome
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.inherited import READ_FROM
 from shardsmith.core.metadata import common_type, conform
+from shardsmith.core.reserved_names import input_name
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.jsonl_columns import NAMED_FIELDS
 from shardsmith.sources.jsonl_lines import LONG_LINE_BYTES, Lines, as_text, batches, parse
@@ -46,7 +47,8 @@ def infer_schema(file: io.BufferedReader, names: Sequence[str], sample_bytes: in
             if present := [value for value in values if value is not msgspec.UNSET]:
                 kinds[name] = common_type(kinds.get(name, pa.null()), _array(present).type) or pa.string()
         size += lines.values.nbytes
-        if size >= sample_bytes or (size >= _ENOUGH_BYTES and all(kinds.get(name) in _FINAL_TYPES for name in names)):
+        are_final = all(kinds.get(input_name(name, kinds)) in _FINAL_TYPES for name in names)
+        if size >= sample_bytes or (size >= _ENOUGH_BYTES and are_final):
             break
     return pa.schema(kinds)
 
@@ -79,7 +81,8 @@ def simple_fields(columns: Columns, kept: pa.Schema) -> pa.Schema:
     fields = set(_kept_fields(columns, kept)) | set(_tested_fields(columns))
     names = [field.name for field in fields] + [columns.text, columns.document_id]
     is_simple = all(
-        field.type in _SIMPLE_TYPES and "." not in field.name and field.name not in READ_FROM for field in fields
+        field.type in _SIMPLE_TYPES and "." not in field.name and _path_of(field, columns) == field.name
+        for field in fields
     )
     return pa.schema(sorted(fields, key=str) if is_simple and len(set(names)) == len(names) else [])
 
@@ -87,6 +90,10 @@ def simple_fields(columns: Columns, kept: pa.Schema) -> pa.Schema:
 def _kept_fields(columns: Columns, kept: pa.Schema) -> list[pa.Field]:
     # A kept field may first appear on any line, but a row inherits its place only if the file's first rows do.
     return [field for field in kept if field.name not in READ_FROM or field.name in columns.metadata]
+
+
+def _path_of(field: pa.Field, columns: Columns) -> str:
+    return columns.metadata.get(field.name) or input_name(field.name)
 
 
 def _tested_fields(columns: Columns) -> list[pa.Field]:
@@ -103,7 +110,7 @@ def with_named_fields(batch: pa.RecordBatch, lines: Lines, columns: Columns, kep
             for field in fields:
                 batch = batch.append_column(field.name, named.field(field.name))
             return mark_where(batch, pa.RecordBatch.from_struct_array(named), columns)
-    paths = [READ_FROM.get(field.name, field.name) for field in fields]
+    paths = [_path_of(field, columns) for field in fields]
     values = _fields(lines, [*paths, *tested], None)
     for field, path in zip(fields, paths, strict=True):
         batch = batch.append_column(field.name, (_texts if field.type == pa.string() else _array)(values[path]))

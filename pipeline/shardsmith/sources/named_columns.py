@@ -12,6 +12,7 @@ from shardsmith.core.column_paths import all_paths, root_of, type_at
 from shardsmith.core.columns import STORED
 from shardsmith.core.errors import ConfigError, did_you_mean, some_of
 from shardsmith.core.inherited import READ_FROM, has_place
+from shardsmith.core.reserved_names import input_name
 from shardsmith.sources.layout import ColumnError, ReadOptions
 from shardsmith.sources.partitions import Partition
 from shardsmith.sources.texts import holds_paragraphs
@@ -25,7 +26,7 @@ class WhereError(ColumnError):
 class Named(NamedTuple):
     """What a file has of the named columns. `Columns` describes the fields."""
 
-    metadata: tuple[str, ...]
+    metadata: dict[str, str]
     partition: Partition
     where: Where | None
     roots: tuple[str, ...]
@@ -58,16 +59,26 @@ def find_named(schema: pa.Schema, own: list[str], rivals: Collection[str], optio
             raise ColumnError(f"its column {name!r} holds {kind}, not text", "Correct --text-template.")
     if options.template and partition.keys() >= set(options.template.columns):
         raise ColumnError("the template names none of its columns, only keys of its path", "Correct --text-template.")
-    kept = [name for name in options.metadata.names if name not in READ_FROM and type_at(schema, name) is not None]
-    if has_place(schema):
-        kept += [name for name in options.metadata.names if name in READ_FROM]
-    stored = [*own, *(READ_FROM.get(name, name) for name in kept)]
+    kept = _kept(schema, options)
+    stored = [*own, *kept.values()]
     read = [*stored, *rivals, *(options.where.columns if options.where else ())]
     roots = (root_of(path, schema.names) or path for path in read if type_at(schema, path) is not None)
     # Of token rows, the provenance and the masks are no user's columns.
     used = {*stored, *options.metadata.names, *(STORED if options.tokens else ())}
+    used |= {input_name(name) for name in options.metadata.names} & partition.keys()
     unused = (*_unused(schema, used), *(key for key in partition if key not in used))
-    return Named(tuple(kept), partition, _where(schema, partition, options), tuple(dict.fromkeys(roots)), unused)
+    return Named(kept, partition, _where(schema, partition, options), tuple(dict.fromkeys(roots)), unused)
+
+
+def _kept(schema: pa.Schema, options: ReadOptions) -> dict[str, str]:
+    """Map each kept column that the file has to its name there."""
+    # In a shard, `source` is provenance, and must not stand in for a `source_` that only other shards have.
+    is_shard = options.tokens is not None and has_place(schema)
+    paths = {name: name if is_shard else input_name(name, schema.names) for name in options.metadata.names}
+    kept = {name: path for name, path in paths.items() if name not in READ_FROM and type_at(schema, path) is not None}
+    if has_place(schema):
+        kept |= {name: READ_FROM[name] for name in paths if name in READ_FROM}
+    return kept
 
 
 def _where(schema: pa.Schema, partition: Collection[str], options: ReadOptions) -> Where | None:

@@ -7,6 +7,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from shardsmith.core.reserved_names import input_name
+
 Partition = dict[str, str | None]
 """The value of each key, as the path spells it."""
 
@@ -46,7 +48,7 @@ def partition_column(value: str | None, count: int, kind: pa.DataType | None = N
 def with_partition(rows: pa.RecordBatch, partition: Partition, kept: pa.Schema) -> pa.RecordBatch:
     """Add a column for each key that is kept."""
     for field in kept:
-        if field.name in partition:
+        if (key := input_name(field.name, partition)) in partition:
             others = rows.drop_columns([field.name]) if field.name in rows.schema.names else rows
-            rows = others.append_column(field.name, partition_column(partition[field.name], len(rows), field.type))
+            rows = others.append_column(field.name, partition_column(partition[key], len(rows), field.type))
     return rows

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from shardsmith.core.batch import Offsets, offsets_of
 from shardsmith.core.column_paths import column_at, type_at
 from shardsmith.core.columns import PER_TOKEN
-from shardsmith.core.inherited import READ_FROM
 from shardsmith.formats.provenance import packed_edges
 from shardsmith.sources.columns import TEXT_AS_BYTES, Columns
 from shardsmith.sources.layout import as_text, cut_by_size
@@ -67,7 +66,7 @@ def _decoded_type(kind: pa.DataType) -> pa.DataType:
 
 
 def _select(table: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
-    selected = {name: _decoded_text(column_at(table, READ_FROM.get(name, name))) for name in columns.metadata}
+    selected = {name: _decoded_text(column_at(table, path)) for name, path in columns.metadata.items()}
     if columns.text:
         selected["text"] = text_bytes(column_at(table, columns.text))
     if columns.template:

@@ -4,7 +4,6 @@ import pyarrow as pa
 
 from shardsmith.core.batch import Batch
 from shardsmith.core.column_paths import column_at
-from shardsmith.core.inherited import READ_FROM
 from shardsmith.formats import provenance
 from shardsmith.formats.base import Files
 from shardsmith.sources.columns import Columns, with_named_columns
@@ -22,7 +21,7 @@ def choose(files: Files, options: ReadOptions) -> Columns:
 
 def select(batch: Batch, columns: Columns) -> Batch:
     """Add the kept columns under their names, and mark the rows that meet the condition."""
-    table = batch.with_column("tokens", batch.lengths).rows if columns.where else batch.rows
-    for name in columns.metadata:
-        batch = batch.with_column(name, column_at(table, READ_FROM.get(name, name)))
+    table = batch.with_column("tokens", batch.lengths).rows if columns.where or columns.metadata else batch.rows
+    for name, path in columns.metadata.items():
+        batch = batch.with_column(name, column_at(table, path))
     return Batch(mark_where(batch.rows, table, columns), batch.ids, batch.offsets, batch.mask, batch.attention)
