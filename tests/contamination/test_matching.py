@@ -113,9 +113,17 @@ def test_a_question_may_have_a_row_for_each_try_or_choice(tmp_path, others):
     assert (found, result.benchmarks[0].share) == ([(0, len(others))], 0.2)
 
 
-def test_an_instruction_beside_short_questions_is_no_item(tmp_path):
-    rows = [{"system": INSTRUCTION, "question": words(3, seed)} for seed in range(12)]
-    assert check(tmp_path, [INSTRUCTION, OTTERS], [*rows, {"question": OTTERS}])[1] == [(1, 12)]
+@pytest.mark.parametrize(
+    "others",
+    [
+        [{"question": words(3, seed)} for seed in range(12)],
+        [{"question": f"{number}+7"} for number in range(12)],
+        [{"choices": [f"wrd{number}", f"word{number}"]} for number in range(6)],
+    ],
+)
+def test_an_instruction_beside_short_texts_is_no_item(tmp_path, others):
+    rows = [{"system": INSTRUCTION} | other for other in others]
+    assert check(tmp_path, [INSTRUCTION, OTTERS], [{"question": OTTERS}, *rows])[1] == [(1, 0)]
 
 
 def test_a_passage_with_several_questions_is_an_item_of_each_of_its_rows(tmp_path):

@@ -14,7 +14,7 @@ from shardsmith.config.commands import DecontaminateConfig
 from shardsmith.contamination.escapes import join_spellings
 from shardsmith.contamination.layout import SHORTEST_ITEM
 from shardsmith.contamination.letters import LETTERS_PER_WORD, ItemLetters, sum_weights, weigh
-from shardsmith.core.batch import Offsets, as_binary, raw_bytes
+from shardsmith.core.batch import Flags, Offsets, as_binary, raw_bytes
 from shardsmith.core.errors import ConfigError, DataError, did_you_mean, some_of
 from shardsmith.core.redaction import redact_url
 from shardsmith.dataset.schema import RECIPE_FILE
@@ -27,8 +27,8 @@ from shardsmith.words.folding import Folder, Style
 
 _FIELD = pa.schema({"row": pa.int64(), "id": pa.string(), "field": pa.string(), "text": pa.large_string()})
 _Field = tuple[int, str | None, str, bytes]
-# Rows that differ only in such strings, as `test-17` and `test-18` do, are repeats of one row.
-_KEY = re.compile(r"(?=[!-~]*\d)[!-~]+")
+# Rows whose texts differ only in fields with such names are repeats of one row.
+_KEY_FIELD = re.compile(r"(.*[._ -])?(u{0,2}id|idx|index|key|hash|fingerprint|try|trial|seed)", re.IGNORECASE)
 _ID_NAMES = ("id", "task_id")
 _STEP_ROWS = 2048
 # The index takes about 18 bytes for each letter, in each process.
@@ -39,7 +39,7 @@ _DIFFERENT_SHARE = 0.7
 # with several questions, so it must also be in a tenth of the rows, or in very many.
 _STOCK_ROWS, _STOCK_SHARE, _MANY_ROWS = 5, 0.1, 50
 _LONG_FIELD_LETTERS = 100
-# A text that is its row's only item may be a question that has a row for each of its choices.
+# A text that is its row's only item may be a question with a row for each choice, unless the row lists its choices.
 _MOST_CHOICES = 10
 
 
@@ -95,6 +95,7 @@ class _Reader:
         path, rows = redact_url(str(file.location)), 0
         tables = [self._keep_telling([])]
         contents: list[int] = []
+        has_list: list[bool] = []
         try:
             records = read_records(file)
             while step := list(itertools.islice(records, _STEP_ROWS)):
@@ -102,14 +103,15 @@ class _Reader:
                 for row, record in enumerate(step, rows):
                     texts = list(_walk_texts(record))
                     fields += self._list_fields(row, _find_id(record), texts)
-                    contents.append(hash(tuple(text for _, text in texts if not _KEY.fullmatch(text))))
+                    contents.append(hash(tuple(text for field, text in texts if not _KEY_FIELD.fullmatch(field))))
+                    has_list.append(len(dict(texts)) < len(texts))
                 tables.append(self._keep_telling(fields))
                 rows += len(step)
         except DataError as error:
             raise DataError(f"Cannot read the evaluation file {path}: {error}") from None
-        return Benchmark(
-            path, rows, *_remove_stock(pa.concat_tables(tables).combine_chunks(), np.array(contents, np.int64))
-        )
+        telling = pa.concat_tables(tables).combine_chunks()
+        kept, stock_texts = _remove_stock(telling, np.array(contents, np.int64), np.array(has_list, bool))
+        return Benchmark(path, rows, kept, stock_texts)
 
     def refuse_unknown_columns(self) -> None:
         for name in self._columns:
@@ -193,10 +195,11 @@ def _weigh_each(letters: pa.ChunkedArray) -> Offsets:
     return sum_weights(weigh(data), starts)
 
 
-def _remove_stock(fields: pa.Table, contents: Offsets) -> tuple[pa.Table, list[str]]:
+def _remove_stock(fields: pa.Table, contents: Offsets, has_list: Flags) -> tuple[pa.Table, list[str]]:
     """Return the fields that do not recur in too many rows, and the texts of the others.
 
-    `contents` has a hash of each row's texts. Rows with the same texts count as one.
+    `contents` has a hash of each row's texts. Rows with the same texts count as one. `has_list` flags the rows
+    that have a list of strings.
     """
     different, owners = np.unique(contents, return_inverse=True)
     rows, owners = len(different), owners[fields["row"].to_numpy()]
@@ -206,7 +209,8 @@ def _remove_stock(fields: pa.Table, contents: Offsets) -> tuple[pa.Table, list[s
     has_company = np.isin(numbers, pair_numbers[np.bincount(pair_owners)[pair_owners] > 1])
     too_many_if_long = min(max(_STOCK_SHARE * rows, _STOCK_ROWS), _MANY_ROWS)
     too_many = np.where(_weigh_each(fields["letters"]) < _LONG_FIELD_LETTERS, _STOCK_ROWS, too_many_if_long)
-    is_stock = (holders >= too_many) & (has_company | (holders > _MOST_CHOICES))
+    may_be_question = ~has_company & ~has_list[fields["row"].to_numpy()] & (holders <= _MOST_CHOICES)
+    is_stock = (holders >= too_many) & ~may_be_question
     is_stock |= (holders == rows) & (rows > 1)
     return fields.filter(~is_stock), pc.unique(fields["text"].filter(is_stock)).to_pylist()
 
