@@ -48,6 +48,11 @@ def test_a_copy_of_a_dropped_document_names_the_one_that_stays(tmp_path):
     ]
 
 
+def test_copies_of_a_cluster_member_go_with_it(tmp_path):
+    cluster = [changed(BASE, [5 * seed + 2], seed) for seed in range(40)]
+    assert matches(tmp_path, cluster * 3) == dict.fromkeys(range(1, 120), 0)
+
+
 def test_case_and_spacing_do_not_count_but_punctuation_does(tmp_path):
     sums, differences = ("\n".join(f"x{n} = a{n} {sign} b{n};" for n in range(50)) for sign in "+-")
     assert matches(tmp_path, [BASE, BASE.upper().replace(" ", "\n  "), sums, differences]) == {1: 0}
@@ -119,4 +124,4 @@ def test_a_thousand_near_copies_are_found_in_linear_time(tmp_path, monkeypatch):
     texts = [BASE, *(changed(BASE, seeded.sample(range(2, 202), 2), seed) for seed in range(1000))]
     assert matches(tmp_path, texts).keys() == set(range(1, 1001))
     # All pairs would be 500 for each document.
-    assert sum(compared) < 50 * 1000
+    assert sum(compared) < 10 * 1000

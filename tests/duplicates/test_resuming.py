@@ -69,7 +69,7 @@ def test_a_killed_run_is_finished_by_the_next(inputs, expected, tmp_path):
     assert cli(*arguments, env=kill).returncode == -9
     assert [path.name for path in (tmp_path / "lists").iterdir()] == [".drops.work"]
     fail = injected(tmp_path, "duplicates.candidates:HashTask.process", "os._exit(9)")
-    assert json.loads(cli(*arguments, env=fail).stdout)["resumed_units"] == 4
+    assert json.loads(cli(*arguments, env=fail).stdout)["resumed_units"] == 6
     assert [path.read_bytes() for path in (tmp_path / "lists").iterdir()] == [expected]
 
 

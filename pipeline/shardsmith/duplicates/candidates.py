@@ -1,8 +1,9 @@
-"""The first two stages: give each document its keys, then pair it with earlier documents that share a key.
+"""The first stages: give each document its keys, then pair it with earlier documents that share a key.
 
 A document's *number* is that of its first sequence, counted through all outputs in the order of the inputs.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +21,13 @@ from shardsmith.words.folding import Style
 
 KEY_WIDTH = 3
 """A key's record holds the key, the document's number and the hash of its content. That hash is also a key."""
+CANDIDATE_WIDTH = 3
+"""A candidate's record holds a document's number, that of an earlier *match*, and the match's place in their key."""
 PAIR_WIDTH = 2
-"""A pair's record holds the number of the earlier document, which is the *match*, and that of the later one."""
+"""A pair's record holds the number of a match, and that of the document to compare with it."""
 _MATCHES_PER_KEY = 8
 """A document is paired only with the first few that have its key, so that a large cluster takes linear time."""
+_FURTHER_MATCHES = 5
 # So many documents are signed at a time, since a signature is larger than a short document.
 _SIGNED_DOCUMENTS = 4096
 _SHORTEST_FRAGMENT = 64
@@ -73,41 +77,75 @@ class HashTask(Task[ScanUnit, pa.RecordBatch]):
 
 @dataclass(frozen=True)
 class PairTask(Task[Share, pa.RecordBatch]):
-    """Pairs the documents that share a key of one window, and sends each pair to the unit that holds its match."""
+    """Pairs the documents that share a key of one window, and sends each pair to the unit of its later document."""
 
     keys: Exchange
+    candidates: Exchange
+
+    def process(self, unit: Share, worker: Worker) -> pa.RecordBatch:
+        found = _pair_documents(self.keys.receive_records(unit.segments, KEY_WIDTH))
+        groups = group_by_size(found, lambda each: each.nbytes, SPILL_BYTES)
+        sent = [
+            self.candidates.send_records(unit.number, part, np.concatenate(each)) for part, each in enumerate(groups)
+        ]
+        worker.advance(unit.size, 0)
+        return encode_segments(candidates=sent)
+
+
+@dataclass(frozen=True)
+class ChooseTask(Task[Share, pa.RecordBatch]):
+    """Chooses the few matches that each document of one unit is compared with, and sends each pair to its match."""
+
+    candidates: Exchange
     pairs: Exchange
 
     def process(self, unit: Share, worker: Worker) -> pa.RecordBatch:
-        keys, numbers, hashes = _sort_shared(self.keys.receive_records(unit.segments, KEY_WIDTH)).T
+        chosen = np.empty((0, CANDIDATE_WIDTH), np.int64)
+        for segments in unit.portions():
+            chosen = _choose(np.concatenate([chosen, self.candidates.receive_records(segments, CANDIDATE_WIDTH)]))
         worker.advance(unit.size, 0)
-        is_first = _starts_run(keys)
-        buckets = is_first.cumsum() - 1
-        # Exact copies take only one place among a key's matches.
-        by_content = np.lexsort([hashes, buckets])
-        matches = np.sort(by_content[_starts_run(buckets[by_content]) | _starts_run(hashes[by_content])])
-        first_match = matches.searchsorted(np.flatnonzero(is_first))[buckets]
-        found = []
-        later = np.arange(len(keys))
-        for place in range(_MATCHES_PER_KEY):
-            later = later[first_match[later] + place < matches.searchsorted(later)]
-            earlier = matches[first_match[later] + place]
-            # Two exact copies share every key, and one pair is enough.
-            is_new = (hashes[earlier] != hashes[later]) | (keys[later] == hashes[later])
-            found.append(distinct_pairs(np.column_stack([numbers[earlier[is_new]], numbers[later[is_new]]])))
-        return encode_segments(pairs=[self.pairs.send_records(unit.number, 0, np.concatenate(found))])
+        return encode_segments(pairs=[self.pairs.send_records(unit.number, 0, chosen[:, [1, 0]])])
+
+
+def _pair_documents(records: Offsets) -> Iterator[Offsets]:
+    """Yield the records of candidates, given those of keys."""
+    keys, numbers, hashes = _sort_shared(records).T
+    is_first = _starts_run(keys)
+    buckets = is_first.cumsum() - 1
+    # An exact copy takes no place among a key's matches, and gets just the matches that its original gets.
+    by_content = np.lexsort([hashes, buckets])
+    is_original = _starts_run(buckets[by_content]) | _starts_run(hashes[by_content])
+    originals = np.empty(len(keys), np.int64)
+    originals[by_content] = by_content[is_original][is_original.cumsum() - 1]
+    matches = np.sort(by_content[is_original])
+    first_match = matches.searchsorted(np.flatnonzero(is_first))[buckets]
+    earlier_matches = matches.searchsorted(originals) - first_match
+    copies = np.flatnonzero((keys == hashes) & (originals != np.arange(len(keys))))
+    yield np.column_stack([numbers[copies], numbers[originals[copies]], np.zeros_like(copies)])
+    for place in range(_MATCHES_PER_KEY):
+        later = np.flatnonzero(earlier_matches > place)
+        yield np.column_stack(
+            [numbers[later], numbers[matches[first_match[later] + place]], np.full_like(later, place)]
+        )
+
+
+def _choose(candidates: Offsets) -> Offsets:
+    """For each document, keep the matches that are the first of some key, and a few others that come soonest."""
+    # Numbering the documents anew lets a whole record fit in one integer, which sorts many times faster.
+    (laters, later), (matches, match) = (np.unique(candidates[:, column], return_inverse=True) for column in (0, 1))
+    packed = np.sort((later * len(matches) + match) * _MATCHES_PER_KEY + candidates[:, 2])
+    pair, place = np.divmod(packed[_starts_run(packed // _MATCHES_PER_KEY)], _MATCHES_PER_KEY)
+    later, match = np.divmod(pair, len(matches))
+    group, match = np.divmod(np.sort((later * _MATCHES_PER_KEY + place) * len(matches) + match), len(matches))
+    later, place = np.divmod(group, _MATCHES_PER_KEY)
+    ranks = np.arange(len(group)) - group.searchsorted(later * _MATCHES_PER_KEY + 1)
+    return np.column_stack([laters[later], matches[match], place]).compress(ranks < _FURTHER_MATCHES, axis=0)
 
 
 def _without_scraps(documents: Batch) -> Batch:
     """Leave out the short rows that were cut from longer documents. Many documents end alike, and are no copies."""
     is_kept = (documents.flags(STARTS) & documents.flags(ENDS)) | (documents.lengths >= _SHORTEST_FRAGMENT)
     return documents if is_kept.all() else documents.filter(is_kept)
-
-
-def distinct_pairs(pairs: Offsets) -> Offsets:
-    """Sort pairs by their match and then by their later document, and leave out the repeats."""
-    pairs = pairs[np.lexsort(pairs.T[::-1])]
-    return pairs.compress(_starts_run(pairs[:, 0]) | _starts_run(pairs[:, 1]), axis=0)
 
 
 def _sort_shared(records: Offsets) -> Offsets:

@@ -16,7 +16,7 @@ from shardsmith.core.results import Deduplication, OutputCopies
 from shardsmith.dataset.drop_list import first_sequences, write_drop_list
 from shardsmith.duplicates import minhash
 from shardsmith.duplicates.boilerplate import CountTask, FrequentAnchors
-from shardsmith.duplicates.candidates import HashTask, PairTask
+from shardsmith.duplicates.candidates import ChooseTask, HashTask, PairTask
 from shardsmith.duplicates.compiled.layout import ANCHOR_BITS, BINS
 from shardsmith.duplicates.content import make_spellers
 from shardsmith.duplicates.verification import EXACT, MATCH, NEAR, Delivery, FetchTask, VerifyTask
@@ -24,7 +24,7 @@ from shardsmith.scanning.checkpoints import Checkpoints
 from shardsmith.scanning.corpus import Corpus, open_corpus
 from shardsmith.shuffle.exchange import Exchange, KeyedSpills, Share, cut_hashes, decode_segments
 
-_WORK_VERSION = 2
+_WORK_VERSION = 3
 """Raise this with any change to what a stage saves, so that a rerun does not build on the work of the older code."""
 # A window receives about so many records.
 _WINDOW_KEYS, _WINDOW_ANCHORS = 1 << 18, 1 << 20
@@ -89,16 +89,17 @@ def _verify_pairs(
     key_count = corpus.documents * (1 + (BINS // band_rows if band_rows else 0))
     keys = exchange("keys", cut_hashes(math.ceil(key_count / _WINDOW_KEYS)))
     anchors = exchange("anchors", cut_hashes(math.ceil(corpus.tokens / (ANCHOR_BITS + 1) / _WINDOW_ANCHORS)))
-    # Pairs and matches go to the unit that holds a document, so these exchanges have a window for each unit.
+    # The other exchanges send to the unit that holds a document, so they have a window for each unit.
     unit_cuts = np.array([first_numbers[each.output] + each.shards[0].first_sequence for each in corpus.units[1:]], int)
-    pairs = exchange("pairs", unit_cuts)
+    candidates, pairs = exchange("candidates", unit_cuts), exchange("pairs", unit_cuts)
     matches = exchange("matches", unit_cuts, "int32", any(output.head.masked for output in corpus.outputs), MATCH)
     spellers = make_spellers(corpus.outputs)
 
     hashed = list(run("Hashing", HashTask(spellers, first_numbers, band_rows, keys, anchors), corpus.units))
     frequent = FrequentAnchors.of(list(run("Counting", CountTask(anchors), collect(anchors, hashed, "anchors"))))
-    paired = run("Pairing", PairTask(keys, pairs), collect(keys, hashed, "keys"))
-    fetched = run("Fetching", FetchTask(first_numbers, pairs, matches), deliver(collect(pairs, paired, "pairs")))
+    paired = run("Pairing", PairTask(keys, candidates), collect(keys, hashed, "keys"))
+    chosen = run("Choosing", ChooseTask(candidates, pairs), collect(candidates, paired, "candidates"))
+    fetched = run("Fetching", FetchTask(first_numbers, pairs, matches), deliver(collect(pairs, chosen, "pairs")))
     task = VerifyTask(spellers, first_numbers, matches, similarity, frequent)
     return run("Comparing", task, deliver(collect(matches, fetched, "matches")))
 

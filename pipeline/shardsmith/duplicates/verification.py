@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from shardsmith.core.batch import Batch, Offsets, concatenate, offsets_of, portion_bounds
 from shardsmith.duplicates.boilerplate import FrequentAnchors
-from shardsmith.duplicates.candidates import PAIR_WIDTH, distinct_pairs
+from shardsmith.duplicates.candidates import PAIR_WIDTH
 from shardsmith.duplicates.content import Speller
 from shardsmith.duplicates.grouping import group_by_size
 from shardsmith.duplicates.similarity import Side, are_equal, measure_near_copies
@@ -66,12 +66,12 @@ class FetchTask(Task[Delivery, pa.RecordBatch]):
     matches: Exchange
 
     def process(self, delivery: Delivery, worker: Worker) -> pa.RecordBatch:
-        pairs = np.empty((0, PAIR_WIDTH), np.int64)
-        for segments in delivery.share.portions():
-            pairs = distinct_pairs(np.concatenate([pairs, self.pairs.receive_records(segments, PAIR_WIDTH)]))
+        portions = (self.pairs.receive_records(segments, PAIR_WIDTH) for segments in delivery.share.portions())
+        addressed = (batch for pairs in portions for batch in self._address_matches(delivery.unit, pairs))
         sent = []
-        addressed = self._address_matches(delivery.unit, pairs)
-        for part, group in enumerate(group_by_size(addressed, lambda batch: batch.ids.nbytes, SPILL_BYTES)):
+        for part, group in enumerate(
+            group_by_size(addressed, lambda batch: batch.ids.nbytes + batch.rows.nbytes, SPILL_BYTES)
+        ):
             sent.append(self.matches.send(delivery.number, part, concatenate(group)))
             worker.advance(0, int(sent[-1]["tokens"].sum()))
         worker.advance(delivery.size, 0)
@@ -79,6 +79,7 @@ class FetchTask(Task[Delivery, pa.RecordBatch]):
 
     def _address_matches(self, unit: ScanUnit, pairs: Offsets) -> Iterator[Batch]:
         """Yield a row for each match and each unit that needs it."""
+        pairs = pairs[np.lexsort([pairs[:, 1], pairs[:, 0]])]
         windows = self.matches.window_of(pairs[:, 1])
         firsts = np.flatnonzero(np.append(True, (np.diff(pairs[:, 0]) != 0) | (np.diff(windows) != 0)))
         copies = pa.LargeListArray.from_arrays(np.append(firsts, len(pairs)), pairs[:, 1])
