@@ -152,3 +152,24 @@ def test_the_source_of_a_shard_does_not_stand_in_for_a_kept_one(tmp_path, out):
     shardsmith.run(save(tmp_path / "b.jsonl", [{"text": "Two."}]), tmp_path / "b", GPT2)
     shardsmith.repair([tmp_path / "a", tmp_path / "b"], out, GPT2)
     assert [(row["source"], row["source_"]) for row in rows(out)] == [("a.jsonl", "wiki"), ("b.jsonl", None)]
+
+
+@pytest.mark.parametrize("options", [{"keep_columns": ["url"]}, {"where": "url IS NULL"}])
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\nsize 3\n", "git lfs pull"),
+        ("a.csv", "text,url\na,b\n".encode("utf-16"), "UTF-16"),
+    ],
+)
+def test_an_unreadable_file_is_not_blamed_on_the_name_of_a_column(tmp_path, out, options, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(shardsmith.DataError, match=f"{name} cannot be read.*{cause}"):
+        shardsmith.run(tmp_path / name, out, GPT2, **options)
+    assert not out.exists()
+
+
+def test_a_kept_flag_among_floats_does_not_become_a_number(tmp_path, out):
+    source = save(tmp_path / "a.jsonl", [{"text": "a", "score": 1.5}, {"text": "b", "score": True}])
+    shardsmith.run(source, out, GPT2, keep_columns=["score"])
+    assert [row["score"] for row in rows(out)] == ["1.5", "true"]

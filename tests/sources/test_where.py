@@ -186,6 +186,12 @@ def test_a_cell_is_a_date_where_the_condition_needs_one(tmp_path, out):
     assert (texts(out), result.filtered, result.rejects) == (["a"], 2, {"where_failed": 1})
 
 
+def test_a_cell_is_a_flag_where_the_condition_is_nothing_else(tmp_path, out):
+    (source := tmp_path / "a.csv").write_text("text,ok\na,True\nb,FALSE\nc,\nd,1\ne,maybe\n")
+    result = shardsmith.run(source, out, GPT2, where="ok")
+    assert (texts(out), result.filtered, result.rejects) == (["a", "d"], 2, {"where_failed": 1})
+
+
 def test_text_files_are_filtered_by_their_text(tmp_path, out):
     for name in "short", "much longer":
         (tmp_path / f"{name}.txt").write_text(name)

@@ -1,6 +1,6 @@
 """The checks of `--where` that take more than one file's schema. They run before any work."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +10,17 @@ from shardsmith.core.column_paths import all_paths, type_at
 from shardsmith.core.condition import parse_condition
 from shardsmith.core.errors import ConfigError, did_you_mean, some_of
 from shardsmith.sources.where import FAILED
+
+
+class UnknownColumnError(ConfigError):
+    """An option names a column that no input has."""
+
+
+def unknown_column(name: str, found: Collection[str], option: str) -> UnknownColumnError:
+    return UnknownColumnError(
+        f"No input has a column {name!r}. They have {some_of(map(repr, found), 20) or 'none'}."
+        f"{did_you_mean(name, found)} Correct {option}."
+    )
 
 
 def refuse_unknown_columns(sql: str | None, read_schemas: Callable[[list[str]], Iterable[pa.Schema]]) -> None:
@@ -25,10 +36,7 @@ def refuse_unknown_columns(sql: str | None, read_schemas: Callable[[list[str]], 
             return
         found |= dict.fromkeys(all_paths(schema))
     if missing:
-        raise ConfigError(
-            f"No input has a column {missing[0]!r}. They have {some_of(map(repr, found), 20)}."
-            f"{did_you_mean(missing[0], found)} Correct --where."
-        )
+        raise unknown_column(missing[0], found, "--where")
 
 
 def refuse_failing_condition(first_rows: Batch, place: str) -> None:

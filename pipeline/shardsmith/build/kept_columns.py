@@ -6,18 +6,20 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from shardsmith.build.conditions import refuse_unknown_columns
+from shardsmith.build.conditions import UnknownColumnError, refuse_unknown_columns, unknown_column
 from shardsmith.config.commands import RepairConfig, RunConfig, WriteConfig
 from shardsmith.core.column_paths import all_paths, type_at
 from shardsmith.core.columns import is_metadata
-from shardsmith.core.errors import ConfigError, DataError, did_you_mean, some_of
+from shardsmith.core.errors import ConfigError, DataError, some_of
 from shardsmith.core.inherited import OTHER_PLACE, READ_FROM, has_place, inherits
 from shardsmith.core.metadata import NO_METADATA, unify
 from shardsmith.core.reserved_names import SUFFIX, input_name, is_reserved
 from shardsmith.dataset.writer import stored_metadata
 from shardsmith.sources.discovery import InputFile
+from shardsmith.sources.layout import ColumnError, ReadOptions
 from shardsmith.sources.partitions import partition_types
-from shardsmith.sources.reading import partition_of, read_schema
+from shardsmith.sources.reading import partition_of, probe, read_schema
+from shardsmith.sources.shards.grouping import is_token_file
 from shardsmith.storage import Location, for_each
 
 Schemas = list[tuple[str, pa.Schema]]
@@ -33,6 +35,25 @@ _FILES_FOR_PLACES = 64
 def kept_from_files(names: list[str], config: WriteConfig, files: list[InputFile], output: Location) -> pa.Schema:
     """Return the schema of the named columns, or by default of the metadata in inputs that shardsmith wrote."""
     files = [file for file in files if not file.beside_shards]
+    try:
+        return _kept_from_files(names, config, files, output)
+    except UnknownColumnError:
+        if files and not is_token_file(files[0].location.path):
+            _refuse_unreadable(files[0])
+        raise
+
+
+def _refuse_unreadable(file: InputFile) -> None:
+    """An unreadable file, such as a Git LFS pointer, shows no columns. The option that names one is not at fault."""
+    options = ReadOptions(None, None, None, part_bytes=_SAMPLE_BYTES, max_bytes=_SAMPLE_BYTES, bos=None, eos=0, size=0)
+    try:
+        with suppress(ColumnError):
+            probe(file, options)
+    except DataError as error:
+        raise DataError(f"{file.location} cannot be read: {error.cause}", error.remedy) from None
+
+
+def _kept_from_files(names: list[str], config: WriteConfig, files: list[InputFile], output: Location) -> pa.Schema:
     run = RunConfig.take_from(config)
     refuse_unknown_columns(run.where, lambda names: _schemas_in_turn(files, names))
     if not names:
@@ -90,10 +111,7 @@ def _common_fields(names: list[str], schemas: Schemas) -> list[pa.Field]:
     kept = unify((place, own(schema)) for place, schema in schemas)
     if missing := [name for name in names if name not in kept.names]:
         found = list(dict.fromkeys(name for _, schema in schemas for name in all_paths(schema)))
-        raise ConfigError(
-            f"No input has a column {missing[0]!r}. They have {some_of(map(repr, found), 20) or 'none to keep'}."
-            f"{did_you_mean(missing[0], found)} Correct --keep-columns."
-        )
+        raise unknown_column(missing[0], found, "--keep-columns")
     return [kept.field(name) for name in names]
 
 

@@ -229,9 +229,11 @@ def _object(line: bytes) -> dict[str, Any]:
 def _array(values: Sequence[Any]) -> pa.Array:
     """Make an array of the values' own type. If they have no common type, they are kept as JSON text."""
     try:
-        return pa.array(values)
+        array = pa.array(values)
     except _NO_ARRAY:
         return _texts(values)
+    # Among floats, Arrow would take true for 1.0.
+    return _texts(values) if pa.types.is_floating(array.type) and bool in map(type, values) else array
 
 
 def _texts(values: Sequence[Any]) -> pa.Array:

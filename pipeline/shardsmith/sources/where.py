@@ -22,8 +22,8 @@ FAILED = "where_failed"
 
 # A double would not hold a longer integer exactly.
 _NUMBER = r"^[+-]?(([0-9]{1,15}|[0-9]+\.[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?|(?i:nan|inf))$"
-# Every way to read the columns of unknown type as text, numbers or dates is tried, up to this many.
-_MOST_GUESSES = 243
+# Every way to read the columns of unknown type as text, numbers, dates or flags is tried, up to this many.
+_MOST_GUESSES = 1024
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,9 @@ class Where:
                     failures |= faults
                 elif field.type == pa.date32():
                     column, faults = _dates(column, field.name)
+                    failures |= faults
+                elif field.type == pa.bool_():
+                    column, faults = _flags(column, field.name)
                     failures |= faults
             values[field.name] = column
         outcome = self.condition.evaluate(pa.record_batch(values or {"": pa.nulls(count)}))
@@ -89,7 +92,7 @@ def _readings(condition: Condition, name: str) -> list[pa.DataType]:
         return [pa.string()]
     if name in condition.ordered:
         return [pa.float64(), pa.string(), pa.date32()]
-    return [pa.string(), pa.float64(), pa.date32()]
+    return [pa.string(), pa.float64(), pa.date32(), pa.bool_()]
 
 
 def _numbers(texts: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
@@ -111,6 +114,16 @@ def _dates(texts: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
         for row in pc.indices_nonzero(pc.and_not(texts.is_valid(), is_date)).to_pylist()
     }
     return pc.if_else(is_date, dates, None), failures
+
+
+def _flags(texts: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
+    words = pc.utf8_lower(pc.utf8_trim_whitespace(texts))
+    is_flag = pc.match_substring_regex(words, "^(true|false|1|0)$")
+    failures = {
+        row: f"{name!r} holds {texts[row].as_py()[:40]!r}, which is neither true nor false"
+        for row in pc.indices_nonzero(pc.invert(is_flag)).to_pylist()
+    }
+    return pc.if_else(is_flag, words, None).cast(pa.bool_()), failures
 
 
 def _valid_text(values: pa.Array) -> pa.Array:
