@@ -4,7 +4,7 @@ import posixpath
 from bisect import bisect_left, bisect_right
 from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from shardsmith.core.columns import MIX_SOURCE
@@ -115,7 +115,7 @@ class DatasetReader:
     def read_shard_list(self) -> list[Shard]:
         """Return the manifest's shards, checked against its totals. The inputs, which may be millions, are skipped."""
         shards, counts = self._decode(self._read_manifest(), _ShardList).shards, self.head.counts
-        self._refuse(_miscounts(_shard_sums(counts, shards)))
+        self._refuse(_miscounts(_shard_sums(counts, shards)) + _contradictions(self.head, shards))
         return shards
 
     @cached_property
@@ -181,9 +181,11 @@ class DatasetReader:
     def refuse_packed(self, command: str) -> None:
         """Stop a command that would undo the shuffle, mix the splits or lose the way back to the source rows."""
         if self.head.recipe.packing:
+            # `verify` reads a list of several inputs as `repair` does.
+            hint = " To `verify` it, name it alone." if command == "repair" else ""
             raise ConfigError(
                 f"{self.folder} is packed, so `{command}` cannot take it as an input. Use what it was packed from: "
-                f"{some_of(self.head.asked.inputs, 5)}. To `verify` it, name it alone."
+                f"{some_of(self.head.asked.inputs, 5)}.{hint}"
             )
 
     def check_counts(self) -> None:
@@ -194,7 +196,7 @@ class DatasetReader:
             raise DataError(f"Cannot read {self.folder}, whose manifest is damaged: {faults[0]}")
 
     def count_faults(self) -> list[ShardFault]:
-        """Return a fault for each total of the manifest that is not the sum of its parts."""
+        """Return a fault for each total of the manifest that is not the sum of its parts, and each contradiction."""
         manifest, counts = self.manifest, self.manifest.counts
         sums = {
             "rows, but its kept and rejected ones are": (counts.rows - counts.filtered, counts.kept + counts.rejected),
@@ -211,7 +213,7 @@ class DatasetReader:
         elif manifest.recipe.packing:
             for name, count in ("documents", counts.kept), ("tokens", counts.tokens):
                 sums[f"{name}, but its origins have"] = count, sum(getattr(each, name) for each in manifest.origins)
-        return _miscounts(sums)
+        return _miscounts(sums) + _contradictions(manifest, manifest.shards)
 
 
 def _shard_sums(counts: Counts, shards: list[Shard]) -> dict[str, tuple[int, int]]:
@@ -224,6 +226,27 @@ def _shard_sums(counts: Counts, shards: list[Shard]) -> dict[str, tuple[int, int
 
 def _miscounts(sums: dict[str, tuple[int, int]]) -> list[ShardFault]:
     return [miscounted(f"it counts {a:,} {words} {b:,}") for words, (a, b) in sums.items() if a != b]
+
+
+def _contradictions(head: ManifestHeader, shards: list[Shard]) -> list[ShardFault]:
+    """No checksum covers a manifest. So compare what it says twice about which tokens are trained, and when."""
+    if not head.recipe.packing:
+        return []
+    causes = []
+    if not head.masked and (untrained := head.counts.tokens - head.counts.trained_tokens):
+        causes.append(f"it counts {untrained:,} tokens that are not trained, but says that there is no loss mask")
+    phases = [phase.name for phase in head.recipe.mixture.phases if phase.name] if head.recipe.mixture else []
+    sets = [*(f"train/{phase}" for phase in phases), "train", "val"]
+    places = []
+    for shard in shards:
+        listed = f"{shard.split}/{shard.phase}" if shard.phase else shard.split
+        if listed not in sets or listed != (posixpath.dirname(shard.path).partition("/")[2] or "train"):
+            causes.append(f"it lists {shard.path} as a shard of {listed!r}")
+            break
+        places.append((sets.index(listed), shard.path))
+    if late := next((second for first, second in pairwise(places) if first > second), None):
+        causes.append(f"it lists {late[1]} out of order")
+    return [ShardFault("bad_manifest", cause, RERUN) for cause in causes]
 
 
 def as_input(folder: Location, file: StoredFile, listing: Mapping[str, Stat] | None = None) -> InputFile:
