@@ -161,7 +161,8 @@ def test_threads_share_a_loader_and_a_used_one_can_be_pickled(packed, monkeypatc
     copy = pickle.loads(pickle.dumps(loader))
     assert same_batches(copy[-1], loader[len(loader) - 1])
     # Grain restores a checkpoint only if the source has the same `repr`.
-    assert repr(copy) == f"Loader('{output}', global_batch=2, rank=0, world_size=1, seq_len=32, split='train')"
+    arguments = "global_batch=2, rank=0, world_size=1, seq_len=32, split='train'"
+    assert repr(copy) == f"Loader('{output}', {arguments}, fingerprint={loader.fingerprint!r})"
 
 
 def test_using_a_loader_imports_no_heavy_library(packed):

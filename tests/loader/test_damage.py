@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from shardsmith import DataError, Loader
+from shardsmith import DataError, Loader, verify
 from tests.support import manifest, shard_paths
 from tests.support.loading import count_refused, flip_bit, same_batches
 
@@ -81,3 +81,39 @@ def test_a_wrong_count_in_the_manifest_is_refused(packed, tmp_path, key, message
     (output / "manifest.json").write_text(json.dumps(listed))
     with pytest.raises(DataError, match=message):
         Loader(output, 4)[0]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda listed: listed.update(masked=False), "says that there is no loss mask"),
+        (lambda listed: listed["shards"][-1].pop("split"), "val-0000000000-.* as a shard of 'train'"),
+        (lambda listed: listed["shards"][0].update(phase="main"), "as a shard of 'train/main'"),
+        (lambda listed: listed["shards"].insert(0, listed["shards"].pop(1)), "train-0000000000-.* out of order"),
+    ],
+)
+def test_a_manifest_that_would_change_what_is_trained_is_refused(packed, tmp_path, edit, message):
+    output = shutil.copytree(packed("chat", "datatrove", shard_tokens=3000, val_fraction=0.2), tmp_path / "copy")
+    listed = manifest(output)
+    edit(listed)
+    (output / "manifest.json").write_text(json.dumps(listed))
+    with pytest.raises(DataError, match=message):
+        Loader(output, 4, seq_len=32)
+    with pytest.raises(DataError) as refusal:
+        verify(output)
+    assert "bad_manifest" in repr(refusal.value.result)
+
+
+def test_an_output_that_is_packed_anew_is_told_from_the_old_one(packed, tmp_path):
+    old, new = packed("chat", "datatrove", shard_tokens=3000), packed("chat", "datatrove", shard_tokens=3000, seed=1)
+    output = shutil.copytree(old, tmp_path / "copy")
+    opened = Loader(output, 4, seq_len=32)
+    assert opened.fingerprint == Loader(old, 4, 1, 2, seq_len=32).fingerprint
+    assert len({Loader(old, size, seq_len=length).fingerprint for size, length in [(4, 32), (8, 32), (4, 16)]}) == 3
+    shutil.rmtree(output)
+    shutil.copytree(new, output)
+    # Grain restores a checkpoint only if the texts are equal.
+    assert repr(opened) != repr(Loader(output, 4, seq_len=32))
+    for read in opened.__getitem__, opened.documents:
+        with pytest.raises(DataError, match="packed anew after this loader was opened"):
+            read(0)

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, SupportsIndex, TypeVar
 
-from shardsmith.core.errors import ConfigError, DataError, StorageError, redact
+from shardsmith.core.digests import digest
+from shardsmith.core.errors import ConfigError, DataError, ShardsmithError, StorageError, redact
 from shardsmith.dataset.reader import DatasetReader, name_origins
+from shardsmith.dataset.schema import Shard
 from shardsmith.loader.prefetch import MOST_READS, Prefetcher, Threads
 from shardsmith.loader.schedule import plan_steps, require_shuffled
 from shardsmith.loader.spans import Arrays, Span, build_arrays
@@ -69,7 +71,7 @@ class Loader:
         require_shuffled(output)
         self._url = output.folder.path if output.folder.is_local else url
         self._head, self._split = output.head, output.resolve_split(split)
-        self._shards = [shard for shard in _retry(output.read_shard_list) if shard.split == self._split]
+        self._shards = _retry(lambda: self._list_shards(output))
         self._schedule = plan_steps(output, self._shards, global_batch, seq_len, spell=lambda name: name)
         self._rank_ids = self._schedule.step_ids // self._world_size
         self._readers: _Readers | None = None
@@ -79,11 +81,18 @@ class Loader:
         """The number of ids in each sequence."""
         return self._schedule.seq_len
 
+    @property
+    def fingerprint(self) -> str:
+        """A text that changes if the global batch of any step does. It is the same on all ranks, and for a copy."""
+        checksums = [file.checksum for shard in self._shards for file in shard.files]
+        return digest(f"{self._schedule.global_batch} {self.seq_len} {' '.join(checksums)}".encode())[:16]
+
     def __repr__(self) -> str:
-        # Grain compares this text when it restores a checkpoint, so it must not differ from run to run.
+        # Grain compares this text when it restores a checkpoint, so it must differ only if the batches do.
         return (
             f"Loader({redact(self._url)!r}, global_batch={self._schedule.global_batch}, rank={self._rank}, "
-            f"world_size={self._world_size}, seq_len={self.seq_len}, split={self._split!r})"
+            f"world_size={self._world_size}, seq_len={self.seq_len}, split={self._split!r}, "
+            f"fingerprint={self.fingerprint!r})"
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,7 +112,7 @@ class Loader:
         span = readers.prefetcher.take(step)
         if span is None:
             start = self._find_start(step)
-            span = _retry(lambda: readers.stream.read(start, start + self._rank_ids))
+            span = self._read(lambda: readers.stream.read(start, start + self._rank_ids))
         return build_arrays(span, self.seq_len)
 
     def __iter__(self) -> Iterator[Arrays]:
@@ -120,11 +129,31 @@ class Loader:
         """
         start, stream = self._find_start(self._check_step(step)), self._open_readers().stream
         found = []
-        for piece in _retry(lambda: stream.read_pieces(start, start + self._rank_ids, self.seq_len)):
+        for piece in self._read(lambda: stream.read_pieces(start, start + self._rank_ids, self.seq_len)):
             sequence, offset = divmod(piece.position - start, self.seq_len)
             columns = name_origins(piece.columns, self._head, self._shards[piece.shard])
             found.append(columns | {"sequence": sequence, "offset": offset, "tokens": piece.tokens})
         return found
+
+    def _list_shards(self, output: DatasetReader) -> list[Shard]:
+        return [shard for shard in output.read_shard_list() if shard.split == self._split]
+
+    def _read(self, read: Callable[[], _Value]) -> _Value:
+        try:
+            return _retry(read)
+        except DataError:
+            if self._was_replaced():
+                raise DataError(
+                    f"{redact(self._url)} was packed anew after this loader was opened, so its steps hold other data",
+                    "Restore the earlier output, or start the training again with a new loader.",
+                ) from None
+            raise
+
+    def _was_replaced(self) -> bool:
+        try:
+            return self._list_shards(DatasetReader(Location.of(self._url, self._storage_options))) != self._shards
+        except ShardsmithError:
+            return False
 
     def _check_step(self, step: SupportsIndex) -> int:
         step = operator.index(step)
