@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import shardsmith
 from shardsmith import ConfigError, Loader
 from shardsmith.formats import flat
+from shardsmith.loader.spans import Layout, Span, build_arrays
 from tests.support import GPT2, GPT2_EOS, gpt2_words, manifest, shard_paths, write, write_rows
 from tests.support.loading import NAMES, assert_batch, expected_sequences, same_batches
 
@@ -78,6 +79,14 @@ def test_every_format_gives_its_stored_rows_on_any_number_of_ranks(packed, case)
 @given(st.sampled_from(["parquet", "llmc"]), st.integers(1, 3), st.integers(1, 4), st.integers(20, 700))
 def test_windows_of_any_length_run_on_across_shards(packed, format, world_size, size, seq_len):
     check_epoch(packed("text", format, **SMALL_SHARDS), world_size * size, world_size, seq_len)
+
+
+@pytest.mark.parametrize("seq_len", [256, 257, 65536, 65537])
+def test_positions_are_right_at_the_limits_of_narrow_types(seq_len):
+    layout = Layout(np.array([0, seq_len + 3, 2 * seq_len, 3 * seq_len]), np.zeros(3, bool))
+    batch = build_arrays(Span(np.ones(3 * seq_len, np.uint16), None, layout), seq_len)
+    whole = list(range(seq_len))
+    assert batch["position_ids"].tolist() == [whole, [0, 1, 2, *whole[:-3]], whole]
 
 
 def test_each_split_is_read_alone(packed):

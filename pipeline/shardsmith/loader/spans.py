@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from shardsmith.core.batch import Flags, Ids, Offsets, offsets_of
 from shardsmith.core.columns import IGNORED_LABEL
 
 Arrays = dict[str, NDArray[np.int64]]
+_Counts = NDArray[np.unsignedinteger[Any]]
 
 
 class Layout(NamedTuple):
@@ -55,11 +56,6 @@ def join_spans(spans: Sequence[Span]) -> Span:
     return Span(np.concatenate([span.ids for span in spans]), np.concatenate(masks) if masks else None, layout)
 
 
-def cut_at_sequences(offsets: Offsets, seq_len: int) -> Offsets:
-    """Return offsets that also start a part wherever a sequence starts."""
-    return np.union1d(offsets, np.arange(0, offsets[-1], seq_len))
-
-
 def build_arrays(span: Span, seq_len: int) -> Arrays:
     """Return the ids, labels and positions of a span of whole sequences. They are int64, as PyTorch's losses need."""
     # One allocation serves all three, because an allocator is likelier to reuse one block than to keep three.
@@ -67,19 +63,28 @@ def build_arrays(span: Span, seq_len: int) -> Arrays:
     input_ids[:] = span.ids
     labels[:] = span.ids
     if span.mask is not None:
-        np.putmask(labels, ~span.mask, IGNORED_LABEL)
+        np.copyto(labels, IGNORED_LABEL, where=~span.mask)
     offsets, is_padding = span.layout
     for start, stop in zip(offsets[:-1][is_padding].tolist(), offsets[1:][is_padding].tolist(), strict=True):
         labels[start:stop] = IGNORED_LABEL
-    offsets = cut_at_sequences(offsets, seq_len)
-    starts = offsets[:-1]
+    # A part also starts wherever a sequence does. An offset that is then listed twice only adds an empty part.
+    offsets = np.concatenate((offsets, np.arange(0, len(span.ids), seq_len)))
+    offsets.sort()
     # The first token of a piece would be predicted from the last token of another document.
-    labels[starts] = IGNORED_LABEL
-    np.subtract(_count_to(len(span.ids)), np.repeat(starts, np.diff(offsets)), out=position_ids)
+    labels[offsets[:-1]] = IGNORED_LABEL
+    position_ids[:] = _count_in_parts(offsets, seq_len)
     arrays = {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
     return {name: values.reshape(-1, seq_len) for name, values in arrays.items()}
 
 
+def _count_in_parts(offsets: Offsets, seq_len: int) -> _Counts:
+    """Number the ids of each part from 0, in the narrowest type that holds a position, so as to stay in the cache."""
+    counts = _count_to(int(offsets[-1]), seq_len)
+    # Both terms wrap around in that type, but their difference is right, because it is less than `seq_len`.
+    starts = offsets[:-1].astype(counts.dtype).repeat(offsets[1:] - offsets[:-1])
+    return np.subtract(counts, starts, out=starts)
+
+
 @lru_cache(maxsize=2)
-def _count_to(stop: int) -> Offsets:
-    return np.arange(stop)
+def _count_to(stop: int, seq_len: int) -> _Counts:
+    return np.arange(stop).astype(np.min_scalar_type(seq_len - 1))
