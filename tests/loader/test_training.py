@@ -42,6 +42,12 @@ def test_trainer_keeps_documents_apart(results):
     assert results["trainer"][0]["losses"][0] == pytest.approx(results["pieces_alone"], rel=1e-5)
 
 
+def test_joined_rows_have_the_same_loss_and_show_their_boundaries_to_flash_attention(results):
+    apart, joined = results["joined"]["losses"]
+    assert joined == pytest.approx(apart, rel=1e-5)
+    assert results["joined"]["seen"] == [False, True]
+
+
 def test_trainer_deals_the_batches_in_order_and_resumes_on_fewer_devices(results, batches):
     ids = [batch["input_ids"] for batch in batches]
     assert [rank["seen"] for rank in results["trainer"]] == [ids[0:6:2], ids[1:6:2]]

@@ -24,6 +24,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ENABLE_P
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments  # noqa: E402
+from transformers.modeling_flash_attention_utils import _is_packed_sequence  # noqa: E402
 
 import shardsmith  # noqa: E402
 
@@ -108,6 +109,16 @@ def loss_of_pieces_alone(sequences):
     return total / count
 
 
+def join_rows():
+    """Return the loss of a batch and whether FlashAttention would see its boundaries, as it is and as one row."""
+    batch = {name: torch.from_numpy(values) for name, values in shardsmith.Loader(PACKED, 2)[0].items()}
+    both, model = [batch, run_guide("Keep documents apart", batch=batch)["batch"]], new_model()
+    return {
+        "losses": [model(**each, use_cache=False).loss.item() for each in both],
+        "seen": [bool(_is_packed_sequence(each["position_ids"], len(each["labels"]))) for each in both],
+    }
+
+
 def use_data_loader():
     loader = shardsmith.Loader(PACKED, GLOBAL_BATCH)
     # The workers are forked while this process reads ahead.
@@ -135,6 +146,7 @@ results = {
     "trainer": on_ranks(2, use_trainer, 1),
     "trainer_resumed": on_ranks(1, use_trainer, 2, True)[0],
     "pieces_alone": loss_of_pieces_alone(16),
+    "joined": join_rows(),
     "data_loader": use_data_loader(),
     "grain": use_grain(),
 }
