@@ -152,6 +152,12 @@ def test_invisible_characters_around_an_id_are_ignored(tmp_path, out):
     assert packed([tokens], out, tmp_path / "ids.txt")[1] == [(0, 4)]
 
 
+def test_a_title_is_not_refused_for_a_word_that_is_an_id(tmp_path, out):
+    tokens = tokenize(tmp_path / "tokens", SECOND, ["York", "New Haven", "b", "c", "d"])
+    (tmp_path / "ids.txt").write_text("New York\nb\n")
+    assert shardsmith.pack(tokens, out, exclude=tmp_path / "ids.txt").missing_ids == ["New York"]
+
+
 def test_spaces_count_where_an_id_has_them(tmp_path, out):
     tokens = tokenize(tmp_path / "tokens", SECOND, ["a", "a ", "b", "c,d", "c"])
     (tmp_path / "ids.txt").write_text("a \nb \nc,d\n")
@@ -162,6 +168,8 @@ def test_spaces_count_where_an_id_has_them(tmp_path, out):
     ("data", "cause"),
     [
         (b'a\n"b"\n', "Line 2 of .* holds the id 'b'"),
+        (b"a b\n", "Line 1 of .* holds the id 'a'"),
+        (b"- b\n", "Line 1 of .* holds the id 'b'"),
         (b"a,b\n", "Line 1 of .* holds the id 'a'"),
         (b"a  # asked for by its author\n", "holds the id 'a'"),
         (b"a\ncaf\xe9\n", "Line 2 of .* is not UTF-8"),

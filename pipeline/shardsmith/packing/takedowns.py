@@ -45,7 +45,9 @@ def find_takedowns(file: File, outputs: Sequence[DatasetReader]) -> Takedown:
     if not len(lines):
         return Takedown([np.empty(0, np.int64) for _ in outputs], [], [f"{file.location} holds no id."])
     parts = pc.split_pattern_regex(trimmed, _AROUND_AN_ID)
-    hits, without_ids = _search(outputs, pc.unique(pa.concat_arrays([lines, trimmed, parts.flatten()])))
+    words = pc.split_pattern_regex(trimmed, f"{_AROUND_AN_ID}|{_BLANK}+")
+    candidates = pc.unique(pa.concat_arrays([lines, trimmed, parts.flatten(), words.flatten()]))
+    hits, without_ids, has_blanks = _search(outputs, candidates)
     if len(without_ids) == len(outputs):
         raise ConfigError(
             f"{file.location} lists document ids, but no document of {some_of(without_ids, 3)} has one. "
@@ -54,7 +56,10 @@ def find_takedowns(file: File, outputs: Sequence[DatasetReader]) -> Takedown:
     stored = pc.unique(hits["id"])
     wanted = pc.if_else(pc.is_in(lines, stored), lines, trimmed)
     is_missing = pc.invert(pc.is_in(wanted, stored))
-    _refuse_extra_text(file, numbers[np.asarray(is_missing)], parts.filter(is_missing), stored)
+    # Where ids are titles, "New York" may well be an id of another corpus, although "York" is one of this corpus.
+    _refuse_extra_text(
+        file, numbers[np.asarray(is_missing)], (parts if has_blanks else words).filter(is_missing), stored
+    )
     hits = hits.filter(pc.is_in(hits["id"], wanted))
     origins, sequences = hits["origin"].to_numpy(), hits["sequence"].to_numpy()
     notes = [
@@ -87,17 +92,18 @@ def _refuse_extra_text(file: File, numbers: Offsets, parts: pa.Array, stored: pa
         )
 
 
-def _search(outputs: Sequence[DatasetReader], ids: pa.Array) -> tuple[pa.Table, list[str]]:
-    """Return the documents that have one of these ids, and the outputs in which no document has an id."""
-    hits, without_ids = [_STORED.empty_table()], []
+def _search(outputs: Sequence[DatasetReader], ids: pa.Array) -> tuple[pa.Table, list[str], bool]:
+    """Return the documents with one of these ids, the outputs without any id, and whether any id holds a space."""
+    hits, without_ids, has_blanks = [_STORED.empty_table()], [], False
     for origin, output in enumerate(outputs):
         has_ids = False
         for documents in _read_ids(output, origin, max(_SEARCHED_AT_ONCE, len(ids))):
             has_ids |= documents["id"].null_count < len(documents)
+            has_blanks = has_blanks or bool(pc.any(pc.match_substring(documents["id"], " ")).as_py())
             hits.append(documents.filter(pc.is_in(documents["id"], ids)))
         if not has_ids:
             without_ids.append(str(output.folder))
-    return pa.concat_tables(hits), without_ids
+    return pa.concat_tables(hits), without_ids, has_blanks
 
 
 def _read_ids(output: DatasetReader, origin: int, sequences: int) -> Iterator[pa.Table]:
