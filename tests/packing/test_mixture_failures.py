@@ -53,6 +53,8 @@ def packed(mix, tmp_path_factory):
         ({"sources": {"web": {}}, "phases": [{"name": "a", "tokens": 9, "weights": {"wab": 1}}]}, "mean 'web'?"),
         ({"phases": [{"name": "../a", "tokens": 900}]}, "names a folder"),
         ({"phases": [{"name": "a", "tokens": 900}, {"name": "A", "tokens": 900}]}, "'A' is taken"),
+        ({"sources": {"a": {}, "b": {"weight": "70%"}}}, "The source 'b' is not valid"),
+        ({"phases": PHASES, "weights": [1, 2]}, "would change nothing"),
         ({"phases": [{"name": "a"}]}, "missing required field `tokens`"),
         ({"phases": [{"name": "a", "tokens": 900}], "tokens": 900}, "Each phase has its own"),
     ],

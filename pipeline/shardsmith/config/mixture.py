@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar
 
+import msgspec
 from attrs import field, frozen
 from msgspec import Meta, Struct
 
@@ -78,8 +79,17 @@ def _to_sources(value: Mapping[str, Any] | None) -> Any:
             settings = {"inputs": settings}
         if isinstance(settings, Mapping):
             settings = to_plain(settings) | {"inputs": to_list(settings.get("inputs"))}
+        _check_source(name, settings)
         sources[str(name)] = settings
     return sources
+
+
+def _check_source(name: str, settings: Any) -> None:
+    """The check of the whole setting would not say which of the sources is at fault."""
+    try:
+        msgspec.convert(settings, SourceSettings, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"The source {name!r} is not valid: {error}.") from None
 
 
 def _to_phases(value: Iterable[Mapping[str, Any]] | None) -> Any:
@@ -125,6 +135,8 @@ class MixtureConfig(Config):
             raise ConfigError(f"Some sources have a `weight`, but not {some_of(unweighted)}. Give each one, or none.")
         if self.phases and self.tokens:
             raise ConfigError("Each phase has its own `tokens`. Drop --tokens, or the phases.")
+        if self.weights and self.phases and all(phase.weights is not None for phase in self.phases):
+            raise ConfigError("Each phase has its own `weights`, so --weights would change nothing. Edit the phases.")
         seen = {"default"}
         for phase in self.phases:
             if not _PHASE_NAME.fullmatch(phase.name):

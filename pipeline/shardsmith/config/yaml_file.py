@@ -55,6 +55,12 @@ def read_config_file(path: Path) -> dict[str, Any]:
                 seen.add(str(key.value))
             return super().construct_mapping(node, deep)
 
+        def construct_document(self, node: yaml.Node) -> Any:
+            for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
+                if name.value in ("sources", "phases"):
+                    _keep_names(value, set())
+            return super().construct_document(node)
+
     try:
         values = yaml.load(path.read_bytes(), Loader)
     except OSError as error:
@@ -75,6 +81,27 @@ def read_config_file(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise ConfigError(f"{path} does not hold settings. Write one `name: value` on each line.")
     return {name: _expand_variables(value) if name in _EXPANDED else value for name, value in (values or {}).items()}
+
+
+def _keep_names(node: Any, seen: set[int]) -> None:
+    """Read the names of sources and phases as they were typed.
+
+    To YAML, the language `no` is false, and the snapshots `2023.10` and `2023.1` are one key, of which the last wins.
+    """
+    if id(node) in seen or node.id == "scalar":
+        return
+    seen.add(id(node))
+    for item in node.value:
+        if node.id == "mapping":
+            key, item = item
+            for name in [key, item] if key.value == "name" and _is_phase(node) else [key]:
+                if name.id == "scalar" and name.value != "<<":
+                    name.tag = "tag:yaml.org,2002:str"
+        _keep_names(item, seen)
+
+
+def _is_phase(node: Any) -> bool:
+    return any(key.value == "tokens" for key, _ in node.value)
 
 
 def _expand_variables(value: Any) -> Any:
