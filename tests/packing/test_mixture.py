@@ -6,6 +6,7 @@ from collections import Counter
 
 import datasets
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import xxhash
 from hypothesis import given, settings
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 import shardsmith
 from shardsmith.shuffle import partitioning
-from tests.support import GPT2, GPT2_EOS, cli, contents, gpt2_words, manifest, write, write_datatrove
+from tests.support import GPT2, GPT2_EOS, cli, contents, gpt2_words, manifest, prose, write, write_datatrove
 from tests.support.chat import SMOL, talk, write_chat
 from tests.support.packing import copies, stored_rows, unpacked
 
@@ -293,6 +294,59 @@ def test_a_repaired_input_is_selected_by_the_places_that_it_inherits(mix, tmp_pa
     assert all(copy["input_ids"] == mix.ids[copy["key"]] and copy["row"] >= 100 for copy in copies(out))
     assert result.mixture.unmatched == 100
     assert shardsmith.verify(out).ok
+
+
+@pytest.mark.parametrize("options", [{}, {"max_epochs": 2, "seq_len": 24}, {"val_by": "site"}])
+def test_the_pieces_of_a_repaired_document_share_a_split(tmp_path, out, options):
+    texts = [f"{row} {text}" for row, text in enumerate(prose(30))]
+    write(tmp_path / "in.parquet", texts, site=["a"] + [None] * 29)
+    shardsmith.run(tmp_path / "in.parquet", tmp_path / "cut", GPT2, max_length=16, keep_columns=["site"])
+    assert shardsmith.repair(tmp_path / "cut", tmp_path / "repaired", GPT2).kept > 60
+    shardsmith.pack(tmp_path / "repaired", out, val_fraction=0.4, **options)
+    train, val = (
+        {row for each in pq.read_table(out / "shards" / split)["row"].to_pylist() for row in np.ravel(each)}
+        for split in ("train", "val")
+    )
+    assert train and val
+    assert sorted([*train, *val]) == list(range(30))
+    assert shardsmith.verify(out).ok
+
+
+def test_a_thin_phase_is_a_sample_of_all_inputs_of_its_source(tmp_path, out):
+    """Each phase is 1/200 of the source. A run of documents from one shard would fill it."""
+    words = gpt2_words()
+    for number, name in enumerate("ab"):
+        lists = [[words[number], words[row // 100], words[row % 100], GPT2_EOS] for row in range(6000)]
+        write_datatrove(tmp_path / f"in/{name}.ds", lists)
+        shardsmith.repair(tmp_path / f"in/{name}.ds", tmp_path / name, GPT2)
+    phases = [{"name": name, "tokens": 240} for name in ("first", "second", "third")]
+    shardsmith.pack(output=out, sources={"both": [tmp_path / "a", tmp_path / "b"]}, phases=phases)
+    for phase in phases:
+        origins = pq.read_table(out / "shards/train" / phase["name"])["origin"].to_pylist()
+        assert len(origins) == 60
+        assert 15 <= sum(origins) <= 45
+
+
+def test_sources_that_select_the_same_documents_sample_them_independently(mix, out):
+    shardsmith.pack(mix.web, out, sources={"a": {}, "b": {}}, tokens=mix.tokens[0] // 5, allow_duplicates=True)
+    counts = Counter(times(copies(out)).values())
+    assert counts[1] > 4 * counts[2]
+
+
+def test_names_in_a_config_file_are_read_as_they_are_typed(mix, tmp_path):
+    (config := tmp_path / "mix.yaml").write_text(f"""
+        sources:
+          no: {mix.code}
+          2023.10: {{inputs: {mix.web}, where: score < 3}}
+          2023.1: {{inputs: {mix.web}, where: score >= 3}}
+        phases:
+          - {{name: 01, tokens: 900, weights: &usual {{no: 1, 2023.10: 2}}}}
+          - {{name: off, tokens: 900, weights: {{<<: *usual, "no": 3, 2023.1: 4}}}}
+    """)
+    mixture = shardsmith.pack(config=config, dry_run=True).mixture
+    assert [source.name for source in mixture.sources] == ["no", "2023.10", "2023.1"]
+    targets = {phase.name: [share.target_tokens for share in phase.shares] for phase in mixture.phases}
+    assert targets == {"01": [300, 600, 0], "off": [300, 200, 400]}
 
 
 def test_the_order_of_a_mixture_belongs_to_the_version_of_the_shuffle(tmp_path, out):

@@ -8,8 +8,9 @@ import xxhash
 
 from shardsmith.core.batch import Batch, Flags, Offsets
 from shardsmith.core.column_paths import column_at
+from shardsmith.core.columns import ENDS, STARTS
 from shardsmith.core.digests import digest
-from shardsmith.core.inherited import swap_places
+from shardsmith.core.inherited import inherits, swap_places
 from shardsmith.core.recipe import PackRecipe
 from shardsmith.dataset.document_hashes import Hashes
 
@@ -58,11 +59,17 @@ def is_held_out(documents: Batch, recipe: PackRecipe) -> Flags:
     if not recipe.val_fraction:
         return np.zeros(len(documents), bool)
     if recipe.mixture and recipe.mixture.val_by:
-        values = column_at(swap_places(documents.rows), recipe.mixture.val_by)
+        shown = swap_places(documents.rows)
+        values = column_at(shown, recipe.mixture.val_by)
         # Documents without a value are no group, so each goes by where it came from.
-        hashes = np.where(np.asarray(values.is_valid()), _hash_texts(values), hash_rows(documents.rows))
+        hashes = np.where(np.asarray(values.is_valid()), _hash_texts(values), hash_rows(shown))
     else:
         data = documents.ids.astype("<u4").data
         spans = itertools.pairwise(documents.offsets.tolist())
         hashes = np.fromiter((xxhash.xxh3_64_intdigest(data[a:b]) for a, b in spans), np.uint64, len(documents))
+        if inherits(documents.rows.schema):
+            # `repair` makes a document of each piece of a long one. Only their inherited place holds them together.
+            is_whole = documents.flags(STARTS) & documents.flags(ENDS)
+            by_content = is_whole | np.asarray(documents.rows["input_source"].is_null())
+            hashes = np.where(by_content, hashes, hash_rows(swap_places(documents.rows)))
     return hashes < np.uint64(int(recipe.val_fraction * 2**64))

@@ -15,7 +15,7 @@ from shardsmith.core.results import Mixture, MixturePhase, MixtureShare, Mixture
 from shardsmith.executors.task import AnyUnit, Outcome, Task
 from shardsmith.packing.compatibility import Packable
 from shardsmith.packing.mixture.budget import BadMixture, check_budget, compute_targets, shares_of
-from shardsmith.packing.mixture.order import BUCKETS, Cut, first_key, shard_rank
+from shardsmith.packing.mixture.order import KEYS, Buckets, Cut, shard_rank
 from shardsmith.packing.mixture.selection import Selector
 from shardsmith.packing.mixture.survey import (
     Bucket,
@@ -31,7 +31,7 @@ from shardsmith.shuffle.partitioning import InputShard
 from shardsmith.shuffle.spill import Spills
 
 # A sample has this much more than the budget is expected to need. If it is still too small, the shards are read again.
-_SAMPLE_MARGIN, _SPARE_BUCKETS = 1.1, 2
+_SAMPLE_MARGIN, _SPARE_SHARE = 1.1, 1 / 32
 # Reading a token that is left out costs about this share of what it costs to shuffle one.
 _READING_COST = 1 / 8
 
@@ -62,11 +62,11 @@ class _Position(NamedTuple):
 class _SourceOrder:
     """The counts of one source in its order: bucket by bucket, and in each bucket shard by shard."""
 
-    def __init__(self, number: int, surveys: list[ShardSurvey], ranks: list[tuple[int, int]]) -> None:
-        self._number, self._ranks = number, ranks
+    def __init__(self, number: int, buckets: Buckets, surveys: list[ShardSurvey], ranks: list[tuple[int, int]]) -> None:
+        self._number, self._buckets, self._ranks = number, buckets, ranks
         self._surveys = sorted((each for each in surveys if number in each.sources), key=lambda each: ranks[each.index])
         self.counts = [each.sources[number] for each in self._surveys]
-        nothing = np.zeros(BUCKETS, np.int64)
+        nothing = np.zeros(buckets.size, np.int64)
         self._tokens = offsets_of(sum((each.tokens for each in self.counts), nothing))
         self._documents = offsets_of(sum((each.documents for each in self.counts), nothing))
         self.tokens, self.documents = int(self._tokens[-1]), int(self._documents[-1])
@@ -83,25 +83,29 @@ class _SourceOrder:
         starts = self._tokens[bucket] + offsets_of([each.tokens[bucket] for each in self.counts])
         place = int(starts.searchsorted(rest, "right")) - 1
         documents = self._documents[bucket] + sum(each.documents[bucket] for each in self.counts[:place])
-        index = self._surveys[place].index
+        index, keys = self._surveys[place].index, self._buckets.keys(bucket)
         before = _Position(
-            Cut(epochs, bucket, self._ranks[index], first_key(bucket)),
+            Cut(epochs, keys, self._ranks[index], keys.start),
             epochs * self.tokens + int(starts[place]),
             epochs * self.documents + int(documents),
         )
-        return before, (index, self._number, bucket)
+        return before, (index, self._number, keys)
 
 
 def plan_mixture(packable: Packable, spills: Spills | None, run: Runner) -> MixturePlan:
     """Survey the inputs, and refuse a mixture that they cannot give. Without `spills`, nothing is written."""
     recipe, seed = packable.mixture, packable.packing.seed
     selector = Selector(packable.mixture_recipe)
-    task = SurveyTask(selector, Sampling(spills, _sample_buckets(packable)) if spills else None)
+    divisions = [
+        Buckets.for_shards([shard for shard in packable.sources if shard.origin in source.origins])
+        for source in recipe.sources
+    ]
+    task = SurveyTask(selector, divisions, Sampling(spills, _sample_limits(packable)) if spills else None)
     units = list(itertools.starmap(SurveyUnit, enumerate(packable.sources)))
     surveys = sorted(run("Counting", task, units), key=lambda survey: survey.index)
     _check_surveys(surveys, packable)
     ranks = [shard_rank(shard, seed) for shard in packable.sources]
-    orders = [_SourceOrder(number, surveys, ranks) for number in range(len(recipe.sources))]
+    orders = [_SourceOrder(number, own, surveys, ranks) for number, own in enumerate(divisions)]
     available = [order.tokens for order in orders]
     check_budget(recipe, available, packable.source_names)
     targets = compute_targets(recipe, available)
@@ -126,13 +130,13 @@ def plan_mixture(packable: Packable, spills: Spills | None, run: Runner) -> Mixt
     return MixturePlan(mixture, cuts, [shard for shard, _ in needed], loads)
 
 
-def _sample_buckets(packable: Packable) -> list[int]:
-    """Guess from the manifests how many buckets of each source the budget needs."""
+def _sample_limits(packable: Packable) -> list[int]:
+    """Guess from the manifests up to which key the budget needs each source."""
     share = 1 - packable.packing.val_fraction
     most = [max(int(tokens * share), 1) for tokens in packable.listed_tokens]
     needed = map(sum, zip(*compute_targets(packable.mixture, most), strict=True))
     return [
-        math.ceil(BUCKETS * _SAMPLE_MARGIN * tokens / limit) + _SPARE_BUCKETS if tokens else 0
+        math.ceil(KEYS * min(_SAMPLE_MARGIN * tokens / limit + _SPARE_SHARE, 1)) if tokens else 0
         for tokens, limit in zip(needed, most, strict=True)
     ]
 
@@ -142,8 +146,7 @@ def _with_sample(shard: InputShard, survey: ShardSurvey, sampling: Sampling | No
     if survey.sample is None or sampling is None:
         return shard
     for number in survey.sources:
-        end = ends[number]
-        if end != Cut() and (end.epochs or end.bucket >= sampling.buckets[number]):
+        if ends[number].epochs or ends[number].bucket.stop > sampling.limits[number]:
             return shard
     return replace(shard, sample=survey.sample, excluded=None)
 
@@ -162,7 +165,7 @@ def _list_buckets(
 def _nearest(before: _Position, bucket: Bucket, goal: int) -> _Position:
     """Move a position through its bucket, to the gap between two documents that is nearest to the goal."""
     tokens = before.tokens + offsets_of(bucket.lengths)
-    keys = np.append(bucket.keys, first_key(before.cut.bucket + 1))
+    keys = np.append(bucket.keys, before.cut.bucket.stop)
     # No cut can part two documents that have the same key.
     count = int(keys.searchsorted(keys[np.abs(tokens - goal).argmin()]))
     return _Position(before.cut._replace(key=int(keys[count])), int(tokens[count]), before.documents + count)
@@ -172,7 +175,7 @@ def _most_tokens(survey: ShardSurvey, ends: list[Cut], rank: tuple[int, int]) ->
     """Return an upper bound on the tokens that the mixture takes from a shard."""
     tokens = 0
     for number, counts in survey.sources.items():
-        buckets = -(-ends[number].key_limit(rank) // first_key(1))
+        buckets = counts.buckets.count_below(ends[number].key_limit(rank))
         tokens += counts.val_tokens + int(ends[number].epochs * counts.tokens.sum() + counts.tokens[:buckets].sum())
     return tokens
 

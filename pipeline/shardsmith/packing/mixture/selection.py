@@ -1,5 +1,6 @@
 """The one place that decides what a document is: left out, held out, or a training document of some sources."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardsmith.core.batch import Batch, Flags, Offsets
+from shardsmith.core.columns import ENDS, STARTS
 from shardsmith.core.condition import RowError, parse_condition
 from shardsmith.core.errors import DataError
 from shardsmith.core.inherited import swap_places
@@ -57,21 +59,26 @@ class Selector:
     def select(self, documents: Batch, shard: InputShard) -> Selection:
         packing, mixture = self.recipe.packing, self.recipe.mixture
         assert packing and mixture
-        rows = swap_places(documents.columns(selectable_columns(self.recipe.metadata)))
+        rows = documents.columns(selectable_columns(self.recipe.metadata))
         is_excluded = np.zeros(len(rows), bool)
         if shard.excluded is not None:
             is_excluded = ~keep(documents, shard.excluded)
         # A condition sees the `source` and the `row` that a user sees in the shards.
         shown = swap_places(rows)
         wanted = _meeting(mixture.where, shown, np.flatnonzero(~is_excluded))
-        is_val = is_held_out(Batch(rows, documents.ids, documents.offsets), packing)
+        judged = Batch(rows, documents.ids, documents.offsets)
+        for edge in STARTS, ENDS:
+            judged = judged.with_column(edge, documents.flags(edge))
+        is_val = is_held_out(judged, packing)
         is_unclaimed, hashes, members = is_val.copy(), hash_rows(rows), []
+        twins: Counter[str | None] = Counter()
         for number in self.sources_of(shard):
             where = mixture.sources[number].where
             own = _meeting(where, shown, wanted)
             train, val = own[~is_val[own]], own[is_unclaimed[own]]
             is_unclaimed[val] = False
-            members.append(Members(number, train, order_keys(hashes[train], packing.seed, where), val))
+            members.append(Members(number, train, order_keys(hashes[train], packing.seed, where, twins[where]), val))
+            twins[where] += 1
         return Selection(is_excluded, members)
 
 

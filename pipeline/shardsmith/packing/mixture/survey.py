@@ -1,7 +1,7 @@
 """Count the tokens that each source has in each input shard, after exclusion, conditions and the validation split."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from shardsmith.core.column_paths import column_at
 from shardsmith.core.inherited import swap_places
 from shardsmith.executors.task import Task, Worker
 from shardsmith.formats import FORMATS
-from shardsmith.packing.mixture.order import BUCKETS, buckets_of
+from shardsmith.packing.mixture.order import KEYS, Buckets
 from shardsmith.packing.mixture.recipe import selectable_columns
 from shardsmith.packing.mixture.selection import Members, Selection, Selector
 from shardsmith.shuffle.partitioning import InputShard
@@ -26,17 +26,22 @@ _SPILLS_PER_SHARD = 1 << 20
 class SourceCounts:
     """What one source has in one shard."""
 
-    tokens: Offsets = field(default_factory=lambda: np.zeros(BUCKETS, np.int64))
+    buckets: Buckets
+    tokens: Offsets
     """The training tokens in each bucket."""
-    documents: Offsets = field(default_factory=lambda: np.zeros(BUCKETS, np.int64))
+    documents: Offsets
     longest: int = 0
     val_tokens: int = 0
     val_documents: int = 0
 
+    @classmethod
+    def empty(cls, buckets: Buckets) -> "SourceCounts":
+        return cls(buckets, np.zeros(buckets.size, np.int64), np.zeros(buckets.size, np.int64))
+
     def add(self, members: Members, lengths: Offsets) -> None:
-        buckets = buckets_of(members.keys)
+        buckets = self.buckets.of(members.keys)
         np.add.at(self.tokens, buckets, lengths[members.train])
-        self.documents += np.bincount(buckets, minlength=BUCKETS)
+        self.documents += np.bincount(buckets, minlength=self.buckets.size)
         self.longest = max(self.longest, int(lengths[members.train].max(initial=0)))
         self.val_tokens += int(lengths[members.val].sum())
         self.val_documents += len(members.val)
@@ -68,8 +73,8 @@ class Sampling(NamedTuple):
     """Asks the survey to copy the documents that a small budget is likely to need, so that it reads each shard once."""
 
     spills: Spills
-    buckets: list[int]
-    """For each source, how many of its first buckets to copy. Validation documents are always copied."""
+    limits: list[int]
+    """For each source, the key below which a document is copied. Validation documents are always copied."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,8 @@ def _has_listed_lengths(shard: InputShard, selector: Selector) -> bool:
 @dataclass(frozen=True)
 class SurveyTask(Task[SurveyUnit, ShardSurvey]):
     selector: Selector
+    buckets: list[Buckets]
+    """Those of each source."""
     sampling: Sampling | None
 
     def check_node(self) -> None:
@@ -99,10 +106,11 @@ class SurveyTask(Task[SurveyUnit, ShardSurvey]):
 
     def process(self, unit: SurveyUnit, worker: Worker) -> ShardSurvey:
         shard = unit.shard
-        survey = ShardSurvey(unit.index, {number: SourceCounts() for number in self.selector.sources_of(shard)})
+        counts = {number: SourceCounts.empty(self.buckets[number]) for number in self.selector.sources_of(shard)}
+        survey = ShardSurvey(unit.index, counts)
         is_listed = _has_listed_lengths(shard, self.selector)
         sampler = None
-        if self.sampling and not is_listed and all(self.sampling.buckets[n] <= BUCKETS // 2 for n in survey.sources):
+        if self.sampling and not is_listed and all(self.sampling.limits[n] <= KEYS // 2 for n in survey.sources):
             sampler = _Sampler(self.sampling, unit)
         for documents in read_lengths(shard) if is_listed else read_documents(shard):
             selection = self.selector.select(documents, shard)
@@ -142,7 +150,7 @@ class _Sampler:
     def add(self, documents: Batch, selection: Selection) -> None:
         is_likely = np.zeros(len(documents), bool)
         for members in selection.members:
-            is_likely[members.train[buckets_of(members.keys) < self._sampling.buckets[members.source]]] = True
+            is_likely[members.train[members.keys < self._sampling.limits[members.source]]] = True
             is_likely[members.val] = True
         if is_likely.any():
             shard, likely = self._unit.shard, documents.take(np.flatnonzero(is_likely))
@@ -173,8 +181,8 @@ def read_again(shard: InputShard, spills: Spills | None) -> Iterator[Batch]:
 class BucketUnit(SurveyUnit):
     """A shard in which some budget runs out."""
 
-    wanted: frozenset[tuple[int, int]] = frozenset()
-    """The pairs of a source and a bucket whose documents are to be listed."""
+    wanted: frozenset[tuple[int, range]] = frozenset()
+    """The pairs of a source and a bucket's keys whose documents are to be listed."""
 
 
 class Bucket(NamedTuple):
@@ -184,8 +192,8 @@ class Bucket(NamedTuple):
     lengths: Offsets
 
 
-BucketName = tuple[int, int, int]
-"""The index of a shard, the number of a source and the number of a bucket."""
+BucketName = tuple[int, int, range]
+"""The index of a shard, the number of a source and the keys of a bucket."""
 
 
 @dataclass(frozen=True)
@@ -195,13 +203,13 @@ class BucketTask(Task[BucketUnit, dict[BucketName, Bucket]]):
 
     def process(self, unit: BucketUnit, worker: Worker) -> dict[BucketName, Bucket]:
         shard = unit.shard
-        parts: dict[tuple[int, int], list[Offsets]] = {pair: [] for pair in unit.wanted}
+        parts: dict[tuple[int, range], list[Offsets]] = {pair: [] for pair in unit.wanted}
         is_listed = _has_listed_lengths(shard, self.selector)
         for documents in read_lengths(shard) if is_listed else read_again(shard, self.spills):
             members = {each.source: each for each in self.selector.select(documents, shard).members}
             for (source, bucket), found in parts.items():
                 keys, lengths = members[source].keys, documents.lengths[members[source].train]
-                found.append(np.stack([keys, lengths])[:, buckets_of(keys) == bucket])
+                found.append(np.stack([keys, lengths])[:, (bucket.start <= keys) & (keys < bucket.stop)])
         worker.advance(unit.size, 0)
         buckets = {}
         for (source, bucket), found in parts.items():
