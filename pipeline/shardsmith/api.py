@@ -177,6 +177,30 @@ def migrate(config: configs.MigrateConfig) -> Comparison | Migration:
 
 
 @command(
+    configs.DedupConfig,
+    CommandLine(
+        "OUTPUT... -o DROPS [--similarity 0.8]",
+        "list the documents that are exact or near copies",
+        "Write a drop list of the documents that repeat an earlier one, for `pack --exclude`. Each is verified against "
+        "the copy that is kept. The outputs are left as they are, and a rerun resumes.",
+        summary.summarize_deduplication,
+    ),
+)
+def dedup(config: configs.DedupConfig) -> Deduplication:
+    """Write a drop list of the documents that repeat an earlier one. The first input wins, and no input is changed.
+
+        shardsmith.dedup(["books/", "web/"], "copies.parquet", similarity=0.8).dropped  # 299
+        shardsmith.pack(["books/", "web/"], "packed/", exclude="copies.parquet")
+
+    Without `similarity`, only exact copies are listed. Every entry names the document that is kept, and was compared
+    with that very document.
+    """
+    from shardsmith.duplicates.dedup import dedup
+
+    return dedup(config)
+
+
+@command(
     configs.DecontaminateConfig,
     CommandLine(
         "OUTPUT... --against EVAL... -o DROPS",
@@ -205,7 +229,8 @@ def decontaminate(config: configs.DecontaminateConfig) -> Decontamination:
         "OUTPUT... -o PACKED [--seq-len N]",
         "mix, shuffle, split and pack for training",
         "Shuffle the documents of outputs that share a tokenizer into shards of even size. "
-        "With --seq-len, pack them into rows of that length. With --weights or --tokens, make a mixture of them.",
+        "With --seq-len, pack them into rows of that length. With --weights or --tokens, make a mixture of them. "
+        "With --exclude, leave some of them out.",
         summary.summarize_packing,
     ),
 )
@@ -220,30 +245,6 @@ def pack(config: configs.PackConfig) -> Packing:
     from shardsmith.packing.pack import pack
 
     return pack(config)
-
-
-@command(
-    configs.DedupConfig,
-    CommandLine(
-        "OUTPUT... -o DROPS [--similarity 0.8]",
-        "list exact copies, and near ones too",
-        "Write a drop list of the documents that repeat an earlier one, for `pack --exclude`. Each is verified against "
-        "the copy that is kept. The outputs are left as they are, and a rerun resumes.",
-        summary.summarize_deduplication,
-    ),
-)
-def dedup(config: configs.DedupConfig) -> Deduplication:
-    """Write a drop list of the documents that repeat an earlier one. The first input wins, and no input is changed.
-
-        shardsmith.dedup(["books/", "web/"], "copies.parquet", similarity=0.8).dropped  # 299
-        shardsmith.pack(["books/", "web/"], "packed/", exclude="copies.parquet")
-
-    Without `similarity`, only exact copies are listed. Every entry names the document that is kept, and was compared
-    with that very document.
-    """
-    from shardsmith.duplicates.dedup import dedup
-
-    return dedup(config)
 
 
 @command(

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import shardsmith
+from shardsmith.cli.parser import parse
 from shardsmith.commands import COMMANDS
 from shardsmith.config.options import options_of
 from tests.support import COMMAND, GPT2, MATERIAL, ROOT, cli, cli_json, contents, documents, ids, write
@@ -211,3 +212,23 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(slow_corpus, out, tmp_path
     assert cli_json(slow_corpus, "-o", out, *options)["shards_skipped"] > 0
     cli_json(slow_corpus, "-o", tmp_path / "calm", *options)
     assert contents(out) == contents(tmp_path / "calm")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "run --allow-special a corpus",
+        "run --keep-columns a corpus",
+        "pack --exclude drops.parquet tokens",
+        "decontaminate --against evals tokens",
+        "report --by language tokens",
+    ],
+)
+def test_a_flag_that_takes_the_inputs_for_its_values_is_named(call):
+    with pytest.raises(shardsmith.ConfigError, match=f"No input is left, as {call.split()[1]} takes every word"):
+        parse(call.split())
+
+
+def test_a_percentage_is_told_from_a_share(out):
+    with pytest.raises(shardsmith.ConfigError, match=r"'similarity' is 80, which is too high\. Write 5% as 0\.05"):
+        shardsmith.dedup("tokens", out, similarity=80)

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardsmith
+from shardsmith.commands.summary import summarize_decontamination
 from tests.support.contamination import FILLER, OTTERS, TRAIN, entries, questions, tokenized, words, write_lines
 
 CHOICE = words(12, "choice")
@@ -142,3 +143,16 @@ def test_the_shapes_that_benchmarks_are_published_in(tmp_path, find, name, conte
 def test_an_earlier_drop_list_among_the_evaluation_files_is_no_benchmark(tmp_path, find):
     write_lines(tmp_path / "eval.jsonl", questions([TRAIN]))
     assert [find(tmp_path), find(tmp_path)] == [[(2, 0, "question")]] * 2
+
+
+def test_the_files_that_are_passed_over_are_named(tmp_path, output):
+    for name in "a.jsonl", "b.jsonl.tmp":
+        write_lines(tmp_path / "evals" / name, questions([TRAIN]))
+    result = shardsmith.decontaminate(output, tmp_path / "drops.parquet", against=tmp_path / "evals")
+    assert result.ignored_files == ["b.jsonl.tmp"]
+    assert "  not data   b.jsonl.tmp" in summarize_decontamination(result).splitlines()
+
+
+def test_an_output_is_no_evaluation_file(find, output):
+    with pytest.raises(shardsmith.ConfigError, match=r"is an output of shardsmith\. To search it, put it before"):
+        find(output)

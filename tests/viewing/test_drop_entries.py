@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import shardsmith
+from shardsmith.viewing.drop_views import Difference, Drop, DropReason, Passage, drop_lines
 from tests.support import GPT2, cli, write
 from tests.support.drop_lists import entry, save
 
@@ -94,3 +95,13 @@ def test_a_repeated_span_is_shown_across_pieces(tmp_path, out, run_on):
     assert (drop.repeated_text, drop.repeats, drop.match) == (" buy it", 40, None)
     assert drop.document.text == "So buy it buy it buy it …  buy it today<|endoftext|>"
     assert drop.document.marked == (2, 33)
+
+
+def test_words_that_only_one_copy_has_are_said_to_be_so():
+    passage = Passage(output="web", source="a", row=0, id=None)
+    differences = [Difference("new", ""), Difference("", "old")]
+    drop = Drop(document=passage, match=passage, similarity=None, differences=differences)
+    assert list(drop_lines([DropReason("near_duplicate", 1, [drop])], str, str))[-2:] == [
+        "  differs    'new' is not in the kept copy",
+        "  differs    'old' is only in the kept copy",
+    ]

@@ -82,7 +82,7 @@ def verify(config: VerifyConfig) -> Verification:
 def _verify_foreign(config: VerifyConfig, report: Verification) -> None:
     if config.output:
         raise ConfigError(
-            f"A drop list needs one output of shardsmith, and {report.path} is not one. Verify one output at a time, "
+            f"A drop list needs one output of shardsmith, but you gave: {report.path}. Verify one output at a time, "
             "and convert other tools' shards with `shardsmith repair` first. Or drop --output."
         )
     files, ignored = list_sources(config, None, of_tokens=True)

@@ -116,7 +116,7 @@ def _add_arguments(parser: argparse.ArgumentParser, config: type) -> None:
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
     """Return the `command`, and a value for each of its options. An option that is not given has None."""
-    parser = _Parser(prog="shardsmith", description="Make, check and mend token shards for pretraining.")
+    parser = _Parser(prog="shardsmith", description="Make, check, clean and pack token shards for training.")
     parser.add_argument("--version", action="version", version=f"shardsmith {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
@@ -152,8 +152,11 @@ def _refuse_flag(flag: str, command: str) -> NoReturn:
 
 
 def _check_inputs(given: dict[str, Any], inputs: list[str]) -> list[str]:
-    if not inputs and not given["config"] and len(given.get("allow_special") or ()) > 1:
-        raise ConfigError("No input is left, as --allow-special takes every word after it. Put the inputs first.")
+    if not inputs and not given["config"]:
+        for name, words in given.items():
+            if isinstance(words, list) and len(words) > 1:
+                flag = "--" + name.replace("_", "-")
+                raise ConfigError(f"No input is left, as {flag} takes every word after it. Put the inputs first.")
     if given.get("input_storage_options") or given.get("output_storage_options"):
         for word in inputs:
             if (pair := re.match(r"(\w+)=", word)) and not glob.glob(word):  # noqa: PTH207

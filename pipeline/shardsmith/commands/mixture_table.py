@@ -25,11 +25,23 @@ def describe_mixture(mixture: Mixture, has_val: bool) -> list[tuple[str, str]]:
     for number, (name, *numbers) in enumerate(rows):
         cells = [name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]
         lines.append((labels.get(number, ""), "  ".join(cells).rstrip()))
-    causes = {"excluded": mixture.excluded, "by a condition": mixture.unmatched, "over budget": mixture.unsampled}
-    if mixture.left_out:
-        listed = ", ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
-        lines.append(("filtered", f"{mixture.left_out:,} documents: {listed}"))
     return lines
+
+
+def describe_left_out(mixture: Mixture) -> list[tuple[str, str]]:
+    causes = {"excluded": mixture.excluded, "by a condition": mixture.unmatched, "over budget": mixture.unsampled}
+    listed = ", ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
+    return [("filtered", f"{mixture.left_out:,} documents: {listed}")] if mixture.left_out else []
+
+
+def only_excludes(mixture: Mixture, origins: list[str]) -> bool:
+    """Whether each input gave every document once, apart from those of `--exclude`. A table would then say nothing."""
+    return (
+        mixture.left_out == mixture.excluded > 0
+        and [source.name for source in mixture.sources] == origins
+        and all(source.tokens == source.available_tokens for source in mixture.sources)
+        and all(phase.name is None for phase in mixture.phases)
+    )
 
 
 def _cells(target: int, tokens: int, whole: int, epochs: float) -> list[str]:

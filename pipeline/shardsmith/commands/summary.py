@@ -5,7 +5,7 @@ from collections import Counter
 
 from humanize import naturalsize
 
-from shardsmith.commands.mixture_table import describe_mixture
+from shardsmith.commands.mixture_table import describe_left_out, describe_mixture, only_excludes
 from shardsmith.core.errors import printable, some_of, tally
 from shardsmith.core.results import (
     Comparison,
@@ -142,7 +142,9 @@ def summarize_packing(result: Packing) -> str:
     lines = _tokenizer(result.tokenizer, result.special_tokens)
     lines.append(("input", f"{result.files:,} shard(s), {some_of(result.input_formats)}; {some_of(result.origins, 3)}"))
     if result.mixture:
-        lines += describe_mixture(result.mixture, "val" in result.splits)
+        if result.dry_run or not only_excludes(result.mixture, result.origins):
+            lines += describe_mixture(result.mixture, "val" in result.splits)
+        lines += describe_left_out(result.mixture)
     notes = [("note", note) for note in result.notes]
     if result.dry_run:
         lines += [(name, f"{s.documents:,} documents, {s.tokens:,} tokens") for name, s in result.splits.items()]
@@ -193,6 +195,8 @@ def summarize_decontamination(result: Decontamination) -> str:
     lines += [("leaked", f"{leak.path}: {_leaked_rows([leak])}") for leak in leaks[:_MOST_BENCHMARKS]]
     if more := leaks[_MOST_BENCHMARKS:]:
         lines.append(("leaked", f"{len(more):,} more file(s), which --json lists: {_leaked_rows(more)}"))
+    if result.ignored_files:
+        lines.append(("not data", some_of(result.ignored_files, 3)))
     return _summarize_scan(result, lines, [("note", note) for note in result.notes])
 
 

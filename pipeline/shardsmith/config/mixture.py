@@ -116,9 +116,9 @@ class MixtureConfig(Config):
     ] = field(default=None, converter=to_tokens)
     max_epochs: Annotated[_Epochs, Help("how often a source may be gone through", "E")] = 1
     where: Annotated[_Text | None, Help("take only the documents whose kept columns meet this condition", "SQL")] = None
-    exclude: Annotated[list[str], Help("leave out the documents of a drop list, or of a file of ids", "PATH")] = field(
-        default=None, converter=to_list
-    )
+    exclude: Annotated[
+        list[str], Help("leave out the documents of drop lists, or of files of document ids", "PATH", common=True)
+    ] = field(default=None, converter=to_list)
     val_by: Annotated[_Text | None, Help("hold out by this column, and not by content", "COLUMN")] = None
     sources: Annotated[
         dict[str, SourceSettings], Help("named sources, with `inputs`, `where`, `weight`, `max_epochs`", has_flag=False)

@@ -90,6 +90,8 @@ def _check(option: Option, value: Any) -> Any:
             raise ConfigError(f"The setting {name!r} is {value!r}. Use one of {', '.join(option.choices)}.") from None
         if option.help.metavar in ("N", "SHARE") and isinstance(value, str) and not re.fullmatch(r"-?[\d.]+", value):
             raise ConfigError(f"The setting {name!r} is {value!r}. Give a plain number, without a unit.") from None
+        if option.help.metavar == "SHARE" and "Expected `float` <" in str(error):
+            raise ConfigError(f"The setting {name!r} is {value}, which is too high. Write 5% as 0.05.") from None
         # An unquoted [SEP] is a list in YAML.
         quote = " In YAML, put a token in quotes." if option.help.metavar == "TOKEN" else ""
         raise ConfigError(f"The setting {name!r} is not valid: {error}.{quote}") from None

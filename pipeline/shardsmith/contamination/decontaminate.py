@@ -43,6 +43,7 @@ def decontaminate(config: DecontaminateConfig) -> Decontamination:
         dropped_tokens=entries.tokens,
         entries=count,
         benchmarks=list(_measure_leaks(items, entries.is_leaked, entries.documents_of_benchmark.tolist())),
+        ignored_files=items.ignored_files,
         executor=checkpoints.executor,
         resumed_units=checkpoints.resumed_units,
         notes=[*_note_unchecked(items.benchmarks), *_note_common(entries)],

@@ -17,6 +17,7 @@ from shardsmith.contamination.letters import LETTERS_PER_WORD, ItemLetters, sum_
 from shardsmith.core.batch import Flags, Offsets, as_binary, raw_bytes
 from shardsmith.core.errors import ConfigError, DataError, did_you_mean, some_of
 from shardsmith.core.redaction import redact_url
+from shardsmith.dataset.reader import is_output
 from shardsmith.dataset.schema import RECIPE_FILE
 from shardsmith.sources.discovery import InputFile, list_inputs
 from shardsmith.sources.jsonl_lines import as_text
@@ -63,6 +64,8 @@ class Items:
     fields: pa.Table
     """The fields of all benchmarks, with the numbers of their `benchmark` and their `item`."""
     letters: ItemLetters
+    ignored_files: list[str]
+    """The files that lie among the evaluation files and were passed over, such as a README or a backup."""
 
 
 def read_items(config: DecontaminateConfig, drop_list: Location) -> Items:
@@ -70,8 +73,15 @@ def read_items(config: DecontaminateConfig, drop_list: Location) -> Items:
     reader = _Reader(config)
     benchmarks: dict[str, Benchmark] = {}
     files_of_root: list[tuple[Location, list[str]]] = []
+    ignored: list[str] = []
     for root in Location.of_all(config.against, config.input_storage_options):
-        files, _ = list_inputs([root], None, RECIPE_FILE, None, TableFinder(), skips_bystanders=False)
+        if root.is_folder() and is_output(root):
+            raise ConfigError(
+                f"--against takes every word after it, and {root} is an output of shardsmith. To search it, put it "
+                "before --against. To use it as a benchmark, give the files that it was made from."
+            )
+        files, passed_over = list_inputs([root], None, RECIPE_FILE, None, TableFinder(), skips_bystanders=False)
+        ignored += passed_over
         # An earlier list may lie among the evaluation files, and its evidence is no benchmark.
         files = [file for file in files if file.location.real_path() != drop_list.real_path()]
         files_of_root.append((root, [file.location.real_path() for file in files]))
@@ -81,7 +91,7 @@ def read_items(config: DecontaminateConfig, drop_list: Location) -> Items:
     reader.refuse_unknown_columns()
     for root, paths in files_of_root:
         _refuse_if_no_item(root, [benchmarks[path] for path in paths], config)
-    return _combine(list(benchmarks.values()))
+    return _combine(list(benchmarks.values()), ignored)
 
 
 class _Reader:
@@ -235,7 +245,7 @@ def _refuse_if_no_item(root: Location, benchmarks: list[Benchmark], config: Deco
     )
 
 
-def _combine(benchmarks: list[Benchmark]) -> Items:
+def _combine(benchmarks: list[Benchmark], ignored_files: list[str]) -> Items:
     fields = pa.concat_tables([each.fields for each in benchmarks]).combine_chunks()
     owners = np.repeat(np.arange(len(benchmarks)), [len(each.fields) for each in benchmarks])
     rows = np.cumsum([0, *(each.rows for each in benchmarks)])[owners] + fields["row"].to_numpy()
@@ -246,4 +256,4 @@ def _combine(benchmarks: list[Benchmark]) -> Items:
     letters = join_spellings(
         fields["text"].take(firsts), distinct.dictionary, rows[firsts], Folder(None, Style.LETTERS)
     )
-    return Items(benchmarks, fields, letters)
+    return Items(benchmarks, fields, letters, ignored_files)

@@ -316,6 +316,8 @@ class Decontamination(Struct, kw_only=True):
     entries: int
     """The rows of the drop list. A document has one for each item that it holds."""
     benchmarks: list[Leak]
+    ignored_files: list[str]
+    """The files in the folders of `against` that were passed over."""
     executor: str
     resumed_units: int
     notes: list[str]

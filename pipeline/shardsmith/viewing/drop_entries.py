@@ -71,7 +71,10 @@ def _choose(drops: DropList, config: ShowConfig) -> tuple[Counter[str], dict[str
     for name, entries in _by_reason(drops.read(list(dict.fromkeys(["reason", *query]))), query):
         counts[name] += len(entries)
     if query and not counts:
-        raise ConfigError(f"No entry of {drops.file.location} is for such a document. Check the spelling.")
+        raise ConfigError(
+            f"No entry of {drops.file.location} leaves out such a document. A copy that is kept has no entry. "
+            "If you expected one, check the spelling."
+        )
 
     rng = random.Random(config.seed)
     wanted = {

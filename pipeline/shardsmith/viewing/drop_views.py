@@ -63,7 +63,7 @@ def drop_lines(reasons: list[DropReason], escape: Callable[[str], str], bold: Ca
             if drop.similarity is not None:
                 yield _labelled("similarity", f"{drop.similarity:.3f}")
             for each in drop.differences:
-                yield _labelled("differs", f"'{escape(each.dropped)}' where the kept copy has '{escape(each.kept)}'")
+                yield _labelled("differs", _difference(escape(each.dropped), escape(each.kept)))
         if more := reason.count - len(reason.examples):
             yield ""
             yield f"  … {more:,} more; --count shows them"
@@ -80,6 +80,14 @@ def _passage(label: str, passage: Passage, escape: Callable[[str], str]) -> Iter
         yield _labelled("", f"{escape(text[:start])}▶{escape(text[start:end])}◀{escape(text[end:])}")
     else:
         yield _labelled("", escape(text))
+
+
+def _difference(dropped: str, kept: str) -> str:
+    if not kept:
+        return f"'{dropped}' is not in the kept copy"
+    if not dropped:
+        return f"'{kept}' is only in the kept copy"
+    return f"'{dropped}' where the kept copy has '{kept}'"
 
 
 def _labelled(label: str, text: str) -> str:
