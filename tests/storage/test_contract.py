@@ -67,6 +67,24 @@ def test_every_command(store, tmp_path):
         run(f"{store.url}/nothing")
 
 
+def test_the_commands_that_clean(store):
+    question = "A tank fills at 12 litres a minute and drains at 5. How long does it take to collect 210 litres?"
+    texts, both = ["Hello world", "Hello world", question, "a"], store.reading | store.writing
+    lines = [json.dumps({"id": f"d{row}", "text": text}) for row, text in enumerate(texts)]
+    store.put("in/a.jsonl", "\n".join(lines).encode())
+    store.put("evals/test.jsonl", json.dumps({"question": question}).encode())
+    store.put("ids.txt", b"d3\n")
+    out, lists = (store / "out").url, [f"{store.url}/{name}" for name in ("copies.parquet", "leaks/", "ids.txt")]
+    shardsmith.run((store / "in").url, out, GPT2, **both)
+
+    assert shardsmith.dedup(out, lists[0], **both).dropped == 1
+    assert shardsmith.decontaminate(out, lists[1], against=(store / "evals").url, **both).dropped == 1
+    assert shardsmith.show(lists[1], **store.reading).drops[0].examples[0].document.id == "d2"
+    shardsmith.pack(out, (store / "packed").url, exclude=lists, **both)
+    assert stored_ids(store / "packed") == DOCUMENTS[:1]
+    assert [name for name in store.names() if ".work" in name] == []
+
+
 def test_a_large_shard_has_the_same_bytes_everywhere(store, tmp_path, out, monkeypatch):
     """llm.c's header is written last, at the start of the file. With small parts, GCS composes in two rounds."""
     monkeypatch.setattr(uploading, "_PART_BYTES", 5 << 20 if store.url.startswith("s3") else 300_000)
