@@ -182,3 +182,11 @@ def test_an_output_keeps_its_columns_and_their_types(tmp_path):
         shardsmith.run(inputs, out, GPT2, keep_columns=["n"])
     assert contents(out) == before
     assert [row["n"] for row in rows(out)] == [1, 2]
+
+
+def test_the_far_dates_of_a_spark_table_do_not_wrap_round(tmp_path, out):
+    dates = [datetime.datetime.fromisoformat(day) for day in ("9999-12-31", "1600-01-01", "2024-05-06")]
+    table = pa.table({"text": ["a", "b", "c"], "until": dates})
+    pq.write_table(table, tmp_path / "in.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    shardsmith.run(tmp_path / "in.parquet", out, GPT2, keep_columns=["until"], where="until > '2000-01-01'")
+    assert [row["until"] for row in rows(out)] == [dates[0], dates[2]]

@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,13 +32,18 @@ _FEW_ROWS = 32
 _REPEATING_ENCODINGS = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
 
 
+def _open(file: io.BufferedReader | pa.BufferReader, **options: Any) -> pq.ParquetFile:
+    # Spark stores times as INT96. In Arrow's default of nanoseconds they would wrap round, so 9999 would become 1816.
+    return pq.ParquetFile(file, coerce_int96_timestamp_unit="us", **options)
+
+
 def _for_arrow(file: io.BufferedReader) -> io.BufferedReader | pa.BufferReader:
     """Let Arrow read a file that is in memory by itself. Each of its calls to a Python file waits for the GIL."""
     return pa.BufferReader(file.raw.getvalue()) if isinstance(file.raw, io.BytesIO) else file
 
 
 def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[Part]]:
-    parquet = pq.ParquetFile(_for_arrow(file))
+    parquet = _open(_for_arrow(file))
     try:
         columns = choose_in_schema(parquet.schema_arrow, options)
     except ColumnError:
@@ -66,7 +71,7 @@ def probe(file: io.BufferedReader, options: ReadOptions) -> tuple[Columns, list[
 
 
 def read_schema(file: io.BufferedReader, names: Sequence[str], sample_bytes: int) -> pa.Schema:
-    return pq.ParquetFile(file).schema_arrow
+    return _open(file).schema_arrow
 
 
 class _Size(NamedTuple):
@@ -103,7 +108,7 @@ def _main_sizes(parquet: pq.ParquetFile, columns: Columns) -> list[_Size]:
 def read(file: io.BufferedReader, columns: Columns, part: Part, options: ReadOptions) -> Rows:
     # No row is larger than all the text together, so a tiny part is safe to decode at once.
     if part.rows and 0 < part.rows * part.text_bytes <= BATCH_BYTES and part.size <= _TINY_BYTES:
-        parquet = pq.ParquetFile(_for_arrow(file), pre_buffer=False, page_checksum_verification=True)
+        parquet = _open(_for_arrow(file), pre_buffer=False, page_checksum_verification=True)
         table = parquet.read_row_groups(part.row_groups, columns.all_names, use_threads=False).combine_chunks()
         return ((selected, 1.0) for batch in table.to_batches() for selected in select(batch, columns))
     return evenly(_read(file, columns, part))
@@ -115,7 +120,7 @@ def _read(file: io.BufferedReader, columns: Columns, part: Part) -> Rows:
     small = part.size <= _PREFETCH_BYTES
     # Prefetching goes through Arrow's own threads, which costs more than reading a tiny file does.
     prefetch = small and part.size > _TINY_BYTES
-    parquet = pq.ParquetFile(
+    parquet = _open(
         file, pre_buffer=prefetch, buffer_size=0 if small else _STREAM_BYTES, page_checksum_verification=True
     )
     held: list[pa.RecordBatch] = []
@@ -158,7 +163,7 @@ def _rows_in_step(file: io.BufferedReader, parquet: pq.ParquetFile, names: list[
 
 def _longest_in_dictionary(file: io.BufferedReader, parquet: pq.ParquetFile, group: int, path: str) -> int:
     options = {"read_dictionary": [path], "pre_buffer": False, "buffer_size": _FAIR_STEP_BYTES}
-    reader = pq.ParquetFile(file, metadata=parquet.metadata, **options)
+    reader = _open(file, metadata=parquet.metadata, **options)
     # The first rows bring the whole dictionary with them.
     first = next(reader.iter_batches(_FEW_ROWS, [group], [path], use_threads=False), None)
     return max(map(_longest, first.columns), default=1) if first else 1
