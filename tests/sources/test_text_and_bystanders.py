@@ -163,3 +163,14 @@ def test_a_shell_glob_brings_no_bystander_in(tmp_path, out):
     with pytest.raises(shardsmith.ConfigError, match=r"notes\.txt may be a note"):
         shardsmith.run(sorted((tmp_path / "in").iterdir()), out, GPT2)
     assert shardsmith.run(tmp_path / "in/README.md", tmp_path / "named", GPT2).kept == 1
+
+
+def test_a_text_may_start_with_the_magic_bytes_of_a_table(tmp_path, out):
+    starts = ["ARROW1 is a name.", "PAR1 is a receptor.", "PARENTS are welcome."]
+    for number, text in enumerate(starts):
+        put(tmp_path / f"in/{number}.txt", text)
+    table = put(tmp_path / "table.csv", "PARENT_ID,text\n1,a cell\n")
+    archive = put(tmp_path / "in.tar", tar({"a.txt": b"PARENTHESES"}))
+    misnamed = write(tmp_path / "x.parquet", ["a row"]).rename(tmp_path / "x.csv")
+    shardsmith.run([tmp_path / "in", table, archive, misnamed], out, GPT2)
+    assert texts(out) == [*starts, "a cell", "PARENTHESES", "a row"]

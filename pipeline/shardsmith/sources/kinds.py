@@ -69,6 +69,9 @@ def kind_by_magic(head: bytes) -> str | None:
 
 
 def kind_by_name(path: str) -> str | None:
+    # This is asked several times for each file, and most files are not compressed.
+    if kind := _KIND_OF_SUFFIX.get(path[path.rfind(".") :]):
+        return kind
     name = compression.without_suffix(path)
     return _KIND_OF_SUFFIX.get(name[name.rfind(".") :])
 
@@ -82,10 +85,12 @@ def kind_of(path: str, head: bytes) -> str:
     """Find the kind of a file by the start of its decompressed content, or else by its name."""
     if _TAR_MAGIC.match(head):
         return TAR
-    if kind := kind_by_magic(head):
-        return kind
     named = kind_by_name(path)
-    if named in ("csv", "tsv", "text") and not is_json_lines(head):
+    is_named_text = named in ("csv", "tsv", "text")
+    # A text may start with magic bytes, as `PARENTS` does with those of Parquet. Only binary content also has a NUL.
+    if (kind := kind_by_magic(head)) and (b"\0" in head or not is_named_text):
+        return kind
+    if is_named_text and not is_json_lines(head):
         return named
     # The oldest tar format has no magic bytes, and neither has an empty archive.
     if named == TAR and b"\0" in head:
