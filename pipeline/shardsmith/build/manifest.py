@@ -39,6 +39,8 @@ def refuse_rejects(
     if "text_mismatch" in result.rejects:
         look += " If the ids were cut, or made from more than the text, add --truncated-at or --ignore-text."
     refuse_nothing_kept(result, look)
+    if not result.rejected:
+        return
     # Work that no manifest has accepted yet counts as this run's, so a plain rerun fails again.
     committed = store.manifest.inputs if store.manifest else []
     same = {old.source for old in committed if records.versions.get(old.source) == (old.fingerprint, old.tail)}
