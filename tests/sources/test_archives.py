@@ -147,3 +147,28 @@ def test_actors_give_the_same_output(tmp_path, out):
     inputs = [tmp_path / "in", put(tmp_path / "b.csv", "text\nb"), *(put(tmp_path / f"t/{n}.txt", n) for n in "cd")]
     result = shardsmith.run(inputs, out, GPT2, executor="ray", shard_bytes=100)
     assert (texts(out), result.ignored_files) == ([*TEXTS, "b", "c", "d"], ["a.tar.gz/README.md"])
+
+
+def test_text_members_that_are_all_named_like_splits_are_never_mixed(tmp_path, out):
+    members = {"d/wiki.train.txt": b"a", "d/wiki.valid.txt": b"b"}
+    path = put(tmp_path / "in.tar", tar(members))
+    for split in None, "train":
+        with pytest.raises(shardsmith.ConfigError, match=r"named like splits: d/wiki\.train\.txt"):
+            shardsmith.run(path, out, GPT2, split=split)
+    assert shardsmith.run(path, out, GPT2, split="all").kept == 2
+    # Among other texts they are documents, and beside JSON Lines they are notes.
+    assert shardsmith.run(put(path, tar(members | {"d/cat.txt": b"c"})), out, GPT2).kept == 3
+    assert shardsmith.run(put(path, tar(members | {"d/x.jsonl": lines(["a longer text"])})), out, GPT2).kept == 1
+
+
+def test_an_archive_is_not_passed_over_because_its_split_has_a_longer_name(tmp_path, out):
+    put(tmp_path / "in/a.jsonl", lines("a"))
+    put(tmp_path / "in/b.tar", tar({"train_sft-00000-of-00001.jsonl": lines("b")}))
+    with pytest.raises(shardsmith.ConfigError, match="no split 'train'. It has train_sft"):
+        shardsmith.run(tmp_path / "in", out, GPT2, split="train")
+
+
+def test_a_key_of_the_members_is_text_unless_all_its_values_are_integers(tmp_path, out):
+    path = put(tmp_path / "in.tar", tar({"k=1/a.txt": b"a", "k=02/b.txt": b"b"}))
+    shardsmith.run(path, out, GPT2, keep_columns=["k"])
+    assert [row["k"] for row in rows(out)] == ["1", "02"]

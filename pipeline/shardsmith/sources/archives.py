@@ -75,18 +75,20 @@ def probe(stream: io.BufferedReader, file: InputFile, options: ReadOptions) -> t
 
 def read_schema(stream: io.BufferedReader, file: InputFile, names: Sequence[str], sample_bytes: int) -> pa.Schema:
     schemas = [(file.source, _COLUMNS)]
+    partitions = []
     with closing(_data_entries(stream, file, Contents(_look_ahead(stream, file)))) as entries:
         for entry in itertools.islice(entries, _LOOK_AHEAD_MEMBERS):
             schema = KINDS[entry.kind].read_schema(entry.member.open(), names, sample_bytes)
             # The other columns are listed too, though their types need not agree.
             wanted = {part for name in names for part in (name, name.partition(".")[0])}
             fields = [each if each.name in wanted else each.with_type(pa.null()) for each in schema]
-            keys = partition_types([partition_in(entry.name)])
-            fields += [pa.field(key, kind) for key, kind in keys.items() if key not in schema.names]
+            partitions.append(
+                {key: value for key, value in partition_in(entry.name).items() if key not in schema.names}
+            )
             schemas.append((f"{entry.name} in {file.location}", pa.schema(fields, schema.metadata)))
             if (sample_bytes := sample_bytes - entry.member.size) <= 0 or set(names) <= set(_COLUMNS.names):
                 break
-    return unify(schemas)
+    return unify([*schemas, (f"the folders in {file.location}", pa.schema(partition_types(partitions)))])
 
 
 def read(
@@ -221,6 +223,7 @@ def _data_entries(stream: io.BufferedReader, file: InputFile, contents: Contents
             contents.passed_over.add(name)
             if entry.tier != Tier.DESCRIPTION and size:
                 bystanders[name] = size
+    splits.finish(reads_texts=Tier.TEXT in contents.tiers)
     if doubt := find_doubt(bystanders, data):
         raise DataError(f"it holds {doubt}, and it is not clear whether both are the corpus", _EXTRACT)
 

@@ -72,17 +72,57 @@ class MemberSplits:
         self._wanted = archive.split and _SPLITS.get(archive.split.lower(), archive.split.lower())
         self._own = _split_of(archive.source.lower())
         self._examples: dict[str, str] = {}
+        self._names: set[str] = set()
+        # For each folder, its text files and whether they were wanted. None once one is named like no split.
+        self._texts_in: dict[str, dict[str, bool] | None] = {}
 
     def wants(self, member: str) -> bool:
         """Return whether a member is to be read. Raise once training and held-out members have both come."""
         if self._wanted == "all":
             return True
         path = member.lower()
-        name = _exact_split(_without_text_suffix(path)) if kind_by_name(path) == "text" else _split_of(path)
+        if kind_by_name(path) != "text":
+            return self._wants(member, _split_of(path))
+        is_wanted = self._wants(member, _exact_split(_without_text_suffix(path)))
+        folder, last = posixpath.split(path)
+        if (texts := self._texts_in.setdefault(folder, {})) is not None:
+            texts[member] = is_wanted
+            if not _usual_split(last):
+                self._texts_in[folder] = None
+        return is_wanted
+
+    def finish(self, reads_texts: bool) -> None:
+        """Raise for what shows only at the end of the archive."""
+        similar = sorted(name for name in self._names if _usual_split(name) == self._wanted)
+        if self._wanted and similar and self._wanted not in similar:
+            raise ConfigError(
+                f"{self._archive.location} has no split {self._wanted!r}. It has {some_of(similar)}. Choose one."
+            )
+        if not reads_texts:
+            return
+        named: dict[str, bool] = {}
+        for folder, texts in self._texts_in.items():
+            if texts and not _exact_split(f"{folder}/"):
+                named |= texts
+        roles = {member: _usual_split(posixpath.basename(member).lower()) for member in named}
+        if self._wanted:
+            is_wrong = any(is_wanted != (roles[member] == self._wanted) for member, is_wanted in named.items())
+        else:
+            found = {*roles.values(), *self._examples}
+            is_wrong = "train" in found and len(found) > 1
+        if is_wrong:
+            raise ConfigError(
+                f"{self._archive.location} holds text files that are named like splits: {some_of(named, 3)}. "
+                "Extract the archive, and choose a split of its folder; or add --split all to train on every one."
+            )
+
+    def _wants(self, member: str, name: str | None) -> bool:
+        if name:
+            self._names.add(name)
         if self._wanted:
             if name := name or self._own:
                 return name == self._wanted
-            return self._wanted == "train" or self._wanted in _BETWEEN_NAMES.split(path)
+            return self._wanted == "train" or self._wanted in _BETWEEN_NAMES.split(member.lower())
         if role := name and _usual_split(name):
             self._examples.setdefault(role, member)
             if "train" in self._examples and len(self._examples) > 1:
@@ -111,13 +151,13 @@ def _split_names(files: list[InputFile]) -> dict[str, str]:
     shared = os.path.commonprefix([file.location.path for file in files]).rfind("/") + 1  # noqa: RUF071
     names = {}
     shards_in: dict[str, dict[str, str]] = defaultdict(dict)
-    texts_in: dict[str, dict[str, str | None]] = defaultdict(dict)
+    texts_in: dict[str, dict[str, str]] = defaultdict(dict)
     for file in files:
         path = file.location.path[shared:].lower()
         # A text file is one document, which may well be about a train or a test.
         if kind_by_name(path) == "text":
-            folder, last = posixpath.split(path)
-            texts_in[folder][file.source] = _usual_split(last)
+            folder, _, last = path.rpartition("/")
+            texts_in[folder][file.source] = last
             continue
         depth = file.source.removeprefix(file.prefix).count("/") + 2
         if name := file.saved_split or _exact_split(path) or _nearest_split(path.split("/")[-depth:]):
@@ -131,8 +171,8 @@ def _split_names(files: list[InputFile]) -> dict[str, str]:
     for folder, texts in texts_in.items():
         if name := _exact_split(f"{folder}/"):
             names |= dict.fromkeys(texts, name)
-        elif all(texts.values()):
-            names |= {source: name for source, name in texts.items() if name}
+        elif all(map(_usual_split, texts.values())):
+            names |= {source: name for source, last in texts.items() if (name := _usual_split(last))}
     return names
 
 
