@@ -164,7 +164,7 @@ def test_text_members_that_are_all_named_like_splits_are_never_mixed(tmp_path, o
 def test_an_archive_is_not_passed_over_because_its_split_has_a_longer_name(tmp_path, out):
     put(tmp_path / "in/a.jsonl", lines("a"))
     put(tmp_path / "in/b.tar", tar({"train_sft-00000-of-00001.jsonl": lines("b")}))
-    with pytest.raises(shardsmith.ConfigError, match="no split 'train'. It has train_sft"):
+    with pytest.raises(shardsmith.ConfigError, match=r"no split 'train'\. It has train_sft"):
         shardsmith.run(tmp_path / "in", out, GPT2, split="train")
 
 

@@ -86,12 +86,12 @@ def kind_of(path: str, head: bytes) -> str:
     if _TAR_MAGIC.match(head):
         return TAR
     named = kind_by_name(path)
-    is_named_text = named in ("csv", "tsv", "text")
+    textual = named if named in ("csv", "tsv", "text") else None
     # A text may start with magic bytes, as `PARENTS` does with those of Parquet. Only binary content also has a NUL.
-    if (kind := kind_by_magic(head)) and (b"\0" in head or not is_named_text):
+    if (kind := kind_by_magic(head)) and (b"\0" in head or not textual):
         return kind
-    if is_named_text and not is_json_lines(head):
-        return named
+    if textual and not is_json_lines(head):
+        return textual
     # The oldest tar format has no magic bytes, and neither has an empty archive.
     if named == TAR and b"\0" in head:
         return TAR
