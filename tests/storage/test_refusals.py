@@ -1,10 +1,13 @@
 """A refusal by a server gets the exit code and the remedy of its cause."""
 
+import itertools
 import json
+from contextlib import suppress
 
 import pytest
 
 import shardsmith
+from shardsmith.storage import Location
 from tests.support import GPT2, cli, cli_json, documents, edited, write
 from tests.support.migration import adding
 from tests.support.s3 import Proxy
@@ -95,6 +98,31 @@ def test_a_refused_connection_may_be_retried(command, path, out):
 def test_a_failing_web_server_is_no_missing_file(status, error, out):
     with Web({}, refusal=status) as web, pytest.raises(error):
         shardsmith.run(f"{web.url}/t.jsonl", out, GPT2)
+
+
+@pytest.mark.parametrize("failing", range(3))
+def test_one_failed_request_does_not_make_a_file_missing(failing):
+    class Files(dict):
+        requests = itertools.count()
+
+        def get(self, path):
+            return b"ids" if path == "/t.bin" and next(self.requests) != failing else None
+
+    with Web(Files(), refusal=503) as web, suppress(shardsmith.StorageError):
+        assert [stat.size for stat in Location.of(f"{web.url}/t.bin").files().values()] == [3]
+
+
+@pytest.mark.parametrize("pattern", ["**", "*/*.bin"])
+def test_a_folder_whose_page_is_cut_off_is_not_passed_over(pattern):
+    files = {"/d": b'<a href="a/">a</a> <a href="b/">b</a> <a href="gone/">gone</a>'}
+    for name in "ab":
+        files |= {f"/d/{name}": b'<a href="t.bin">t</a>', f"/d/{name}/t.bin": b"ids"}
+    with Web(files) as web:
+        folder = Location.of(f"{web.url}/d")
+        assert list(folder.matches(pattern)) == [f"{web.url}/d/a/t.bin", f"{web.url}/d/b/t.bin"]
+        web.resets = {"/d/b"}
+        with pytest.raises(shardsmith.StorageError, match="Cannot list"):
+            folder.matches(pattern)
 
 
 @pytest.mark.parametrize("private", ["#hunter2", "#access_token=hunter2", "?a=b#hunter2"])

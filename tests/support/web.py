@@ -1,7 +1,10 @@
 """A web server on loopback that serves files from memory, as well or as badly as a test asks."""
 
 import http.server
+import os
 import re
+import socket
+import struct
 import threading
 from contextlib import suppress
 
@@ -17,6 +20,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.close_connection = True
         if server.manner == "silent":
             server.closing.wait()
+            return
+        if self.path in server.resets:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            os.close(self.connection.detach())
             return
         if self.command == "PUT":
             self.receive_body()
@@ -68,12 +75,14 @@ class Web(http.server.ThreadingHTTPServer):
 
     `files` maps a path with its query, or `*`, to bytes. The paths in `healthy` are exempt from the `manner`.
     The manner is healthy, silent, stalling (in mid-body), trickling (20 B/s) or slow (40 kB/s).
+    A request for a path in `resets` has its connection reset.
     """
 
     def __init__(self, files, manner="healthy", refusal=404, headers=None, healthy=()):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.manner, self.refusal, self.healthy = files, manner, refusal, healthy
         self.headers, self.closing = headers or {}, threading.Event()
+        self.resets = set()
         self.host = f"127.0.0.1:{self.server_port}"
         self.url = f"http://{self.host}"
 

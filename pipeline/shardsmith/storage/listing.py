@@ -73,10 +73,12 @@ def _request(fs: Any, path: str, method: str, *arguments: Any, **options: Any) -
 
 
 def remote_files(fs: Any, path: str) -> Entries:
+    if "http" in fs.protocol:
+        # fsspec's `find` takes a failed request for an empty folder or a missing file.
+        yield from _only_files(fs, dict(sorted(_linked_files(fs, path).items())) or _web_file(fs, path))
+        return
     if not is_s3(fs):
         found = _request(fs, path, "find", path, detail=True)
-        if not found and "http" in fs.protocol:
-            _require_web_server(fs, path)
         # For the path of a file, adlfs returns a list of names even though details were asked for.
         yield from _only_files(fs, {name: {} for name in found} if isinstance(found, list) else found)
         return
@@ -88,8 +90,9 @@ def remote_files(fs: Any, path: str) -> Entries:
 
 
 def remote_matches(fs: Any, folder: str, pattern: str) -> Entries:
-    if "**" in pattern or isinstance(fs, HubFileSystem):
+    if "**" in pattern or isinstance(fs, HubFileSystem) or ("http" in fs.protocol and "/" in pattern):
         # fsspec would make the same listing, then miss the keys that have two slashes in a row.
+        # On a web server, it would pass over a folder whose page fails to load.
         wanted = re.compile("|".join(glob_translate(pattern + below) for below in ("", "/**")))
         found = remote_files(fs, folder)
         yield from (file for file in found if wanted.match(re.sub("/+", "/", file[0][len(folder) :]).lstrip("/")))
@@ -103,13 +106,28 @@ def remote_matches(fs: Any, folder: str, pattern: str) -> Entries:
             yield from ((name, stat) for name, stat in _s3_object(fs, path) if stat.size)
 
 
-def _require_web_server(fs: Any, path: str) -> None:
-    # fsspec finds nothing, and raises nothing, if the server is down.
+def _linked_files(fs: Any, page: str) -> dict[str, Mapping[str, Any]]:
+    """Return the files that a folder's web page links to, with those of the folders below it."""
     try:
-        _request(fs, path, "info", path)
+        links = _request(fs, page, "ls", page, detail=True)
+    except FileNotFoundError:
+        return {}
+    found: dict[str, Mapping[str, Any]] = {}
+    for link in links:
+        if link["type"] != "directory":
+            found[link["name"]] = link
+        elif (folder := link["name"].rstrip("/")) != page.rstrip("/"):
+            found |= _linked_files(fs, folder)
+    return found
+
+
+def _web_file(fs: Any, path: str) -> dict[str, Mapping[str, Any]]:
+    try:
+        return {path: _request(fs, path, "info", path)}
     except FileNotFoundError as error:
         if web_failure(error, fs):
             raise
+        return {}
 
 
 def _only_files(fs: Any, listed: Mapping[str, Mapping[str, Any]]) -> Entries:
