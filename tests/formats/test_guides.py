@@ -78,7 +78,9 @@ def test_a_blend_of_many_shards_starts_within_the_stated_limit_on_open_files(tmp
 def guide(format, sizes, folder="/data/out", packing=None):
     """Return the guide to an output that has shards of these sizes. No shard is written."""
     recipe = SimpleNamespace(is_split=False, row_length=None, seq_len=None, packing=packing, dtype="uint16")
-    shards = [SimpleNamespace(path=f"shards/{n}.bin", split="train", tokens=size) for n, size in enumerate(sizes)]
+    shards = [
+        SimpleNamespace(path=f"shards/{n}.bin", split="train", phase=None, tokens=size) for n, size in enumerate(sizes)
+    ]
     return FORMATS[format].guide(Output(Location.of(folder, {}), SimpleNamespace(recipe=recipe), shards))
 
 

@@ -1,4 +1,4 @@
-"""The pages and the footer of a packed Parquet shard, as two independent readers see them."""
+"""The pages and the footer of a Parquet shard, as two independent readers see them."""
 
 import itertools
 
@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from shardsmith.core.batch import Batch, offsets_of
 from shardsmith.formats import thrift
+from shardsmith.formats.page_index import GroupIndex
 from shardsmith.formats.token_pages import PagedWriter
 
 TOKENS = {"input_ids": pa.list_(pa.int32()), "attention_mask": pa.list_(pa.int8()), "labels": pa.list_(pa.int32())}
@@ -31,7 +32,9 @@ def write_groups(path, groups, page_tokens, seed):
                 {"row": len(expected) + row, "meta": {"day": None, "score": row / 2}} for row in range(len(lengths))
             ]
             others = pa.Table.from_pylist(rows, SCHEMA)
-            writer.write_group(Batch(others.to_batches()[0], ids, offsets, trained, attention), others, True)
+            pages = writer.write_group(Batch(others.to_batches()[0], ids, offsets, trained, attention), others)
+            if seed % 2 == 0:
+                writer.write_index(GroupIndex(pages, lengths))
             columns = dict(zip(TOKENS, [ids, attention.astype(int), np.where(trained, ids, -100)], strict=True))
             for row, (start, end) in zip(rows, itertools.pairwise(offsets), strict=True):
                 expected.append({name: values[start:end].tolist() for name, values in columns.items()} | row)

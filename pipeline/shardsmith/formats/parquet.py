@@ -5,16 +5,19 @@ from typing import cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardsmith.core.batch import Batch, Flags, cast_exactly, concatenate
 from shardsmith.core.columns import IGNORED_LABEL
+from shardsmith.core.recipe import Recipe
 from shardsmith.formats import parquet_card, provenance
 from shardsmith.formats.base import GROUP_TOKENS, File, Format, NewFile, ShardSpec
+from shardsmith.formats.page_index import GroupIndex
 from shardsmith.formats.token_pages import PagedWriter
 
-# A page of a packed shard holds whole sequences, with about this many ids. Pages are what a rank fetches,
-# and these make a shard about 3% larger than Arrow's own. A long document makes a long page, hence the lower figure.
+# A page holds whole sequences, with about this many ids.
+_PAGE_TOKENS = 1 << 18
+# The pages of a packed shard are what a rank fetches, so they are smaller, which makes the shard about 3% larger.
+# A long document makes a long page, hence the lower figure.
 _PAGE_TOKENS_OF_ROWS, _PAGE_TOKENS_OF_DOCUMENTS = 1 << 14, 1 << 12
 # Ids have the plain encoding, since Spark and fastparquet cannot read integers that are split into planes.
 # fastparquet also fails on lists in pages of version 2.
@@ -42,10 +45,11 @@ def table(batch: Batch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 class _ParquetWriter:
-    """Gathers batches into row groups. A subclass writes them."""
+    """Gathers batches into row groups."""
 
-    def __init__(self, spec: ShardSpec) -> None:
-        self.schema = provenance.table_schema(spec)
+    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
+        self._recipe, self._schema = spec.recipe, provenance.table_schema(spec)
+        self._writer = PagedWriter(new_file(".parquet"), self._schema, _page_tokens(spec.recipe), _OPTIONS)
         self._held: list[Batch] = []
         self._held_tokens = 0
 
@@ -57,56 +61,37 @@ class _ParquetWriter:
 
     def _flush(self) -> None:
         held, self._held, self._held_tokens = self._held, [], 0
-        if held:
-            self.write_group(held)
+        if not held:
+            return
+        # A column that a batch lacks, as it does those of the tokens, is filled with nulls.
+        others = pa.Table.from_batches([provenance.stored_table(batch, self._schema) for batch in held])
+        tokens = _joined_tokens(held)
+        tokens = replace(tokens, ids=cast_exactly(tokens.ids, self._recipe.dtype))
+        pages = self._writer.write_group(tokens, others)
+        if self._recipe.packing:
+            self._writer.write_index(GroupIndex(pages, [] if self._recipe.seq_len else tokens.lengths.tolist()))
 
     def close(self) -> None:
         try:
             self._flush()
         finally:
-            self.finish()
-
-    def write_group(self, batches: list[Batch]) -> None:
-        raise NotImplementedError
-
-    def finish(self) -> None:
-        raise NotImplementedError
+            self._writer.close()
 
 
-class _PlainWriter(_ParquetWriter):
-    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
-        super().__init__(spec)
-        self._writer = pq.ParquetWriter(new_file(".parquet"), self.schema, write_batch_size=1 << 16, **_OPTIONS)
-
-    def write_group(self, batches: list[Batch]) -> None:
-        self._writer.write_table(pa.Table.from_batches([table(batch, self.schema) for batch in batches]))
-
-    def finish(self) -> None:
-        self._writer.close()
+def _joined_tokens(batches: list[Batch]) -> Batch:
+    """Join the ids and the masks of batches whose columns may differ."""
+    if len(batches) == 1:
+        return batches[0]
+    joined = concatenate([replace(batch, rows=batch.rows.select([])) for batch in batches])
+    if batches[0].attention is None:
+        return joined
+    return replace(joined, attention=np.concatenate([cast(Flags, batch.attention) for batch in batches]))
 
 
-class _PackedWriter(_ParquetWriter):
-    def __init__(self, new_file: NewFile, spec: ShardSpec) -> None:
-        super().__init__(spec)
-        self._recipe = spec.recipe
-        page_tokens = _PAGE_TOKENS_OF_ROWS if spec.recipe.seq_len else _PAGE_TOKENS_OF_DOCUMENTS
-        self._writer = PagedWriter(new_file(".parquet"), self.schema, page_tokens, _OPTIONS)
-
-    def write_group(self, batches: list[Batch]) -> None:
-        rows = batches[0] if len(batches) == 1 else concatenate(batches)
-        if self._recipe.seq_len and len(batches) > 1:
-            rows = replace(rows, attention=np.concatenate([cast(Flags, batch.attention) for batch in batches]))
-        # A column that the batch lacks, as it does those of the tokens, is filled with nulls.
-        others = pa.Table.from_batches([provenance.stored_table(rows, self.schema)])
-        rows = replace(rows, ids=cast_exactly(rows.ids, self._recipe.dtype))
-        self._writer.write_group(rows, others, lists_lengths=not self._recipe.seq_len)
-
-    def finish(self) -> None:
-        self._writer.close()
-
-
-def _open_writer(new_file: NewFile, spec: ShardSpec) -> _ParquetWriter:
-    return _PackedWriter(new_file, spec) if spec.recipe.packing else _PlainWriter(new_file, spec)
+def _page_tokens(recipe: Recipe) -> int:
+    if not recipe.packing:
+        return _PAGE_TOKENS
+    return _PAGE_TOKENS_OF_ROWS if recipe.seq_len else _PAGE_TOKENS_OF_DOCUMENTS
 
 
 def _reads_stray(path: str, file: File, is_likely: bool) -> bool:
@@ -120,7 +105,7 @@ FORMAT = Format(
     "int32",
     "datasets",
     is_flat=False,
-    writer=_open_writer,
+    writer=_ParquetWriter,
     # Its ids are compressed to about a byte each.
     packed_block_bytes=4 << 10,
     holds_mask=True,

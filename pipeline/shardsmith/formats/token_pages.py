@@ -1,9 +1,9 @@
-"""Write the columns of a packed Parquet shard that have a value for each token.
+"""Write the columns of a Parquet shard that have a value for each token.
 
 Arrow works out the levels of a list value by value, and it compresses `labels` although most of their pages equal
-those of `input_ids`. That was half the time of `pack`. So these pages are made here, where a list's levels are a few
-bytes. Arrow writes all other columns and the footer, with nulls in place of the tokens. The footer's entries for the
-token columns are then pointed at the real pages.
+those of `input_ids`. That would be half the time of `pack`. So these pages are made here, where a list's levels are a
+few bytes. Arrow writes all other columns and the footer, with nulls in place of the tokens. The footer's entries for
+the token columns are then pointed at the real pages.
 """
 
 import io
@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from shardsmith.core.batch import Batch, Ids, portion_bounds
 from shardsmith.core.columns import IGNORED_LABEL, PER_TOKEN
+from shardsmith.core.errors import DataError
 from shardsmith.formats import thrift
 from shardsmith.formats.page_index import GroupIndex, Page, describe_indexes, encode_index
 
@@ -26,6 +27,8 @@ _PAGE_HEADER = b"\x15\x00\x15%b\x15%b\x2c\x15%b\x15\x00\x15\x06\x15\x06\x00\x00"
 _DEFINED = b"\x03"
 """The definition level of a value that is there, in a list that is there."""
 _BUFFER_BYTES = 1 << 16
+# A page's size is a signed 32-bit number of bytes.
+_MOST_PAGE_TOKENS = 500_000_000
 # The footer ends with its size in four bytes, and with `PAR1`.
 _TRAILER_BYTES = 8
 # The numbers of the fields of parquet.thrift that say where a column's pages are.
@@ -53,7 +56,7 @@ class _Chunk(NamedTuple):
 
 
 class PagedWriter:
-    """Writes row groups whose token columns come first, in pages of about `page_tokens`, with an index of the pages."""
+    """Writes row groups whose token columns come first, in pages of about `page_tokens`."""
 
     def __init__(self, file: BinaryIO, schema: pa.Schema, page_tokens: int, options: dict[str, Any]) -> None:
         """The `options` are those of Arrow's writer. They must ask for zstd, and leave the token columns plain."""
@@ -66,9 +69,12 @@ class PagedWriter:
         self._chunks: list[list[_Chunk]] = []
         self._index_places: list[tuple[int, int]] = []
 
-    def write_group(self, tokens: Batch, others: pa.Table, lists_lengths: bool) -> None:
-        """Write one row group. `others` has every column of the schema, with nulls in the token columns."""
-        chunks, index = [], GroupIndex({}, tokens.lengths.tolist() if lists_lengths else [])
+    def write_group(self, tokens: Batch, others: pa.Table) -> dict[str, list[Page]]:
+        """Write one row group, and return where its ids and labels lie.
+
+        `others` has every column of the schema, with nulls in the token columns.
+        """
+        chunks, written = [], {}
         for name, pages in self._encode_columns(tokens):
             start = at = self._stream.tell()
             first, places = 0, []
@@ -79,11 +85,15 @@ class PagedWriter:
             self._stream.write(b"".join(part for page in pages for part in (page.header, page.body)))
             chunks.append(_Chunk(first, sum(len(page.header) + page.size for page in pages), at - start, start))
             if name != "attention_mask":
-                index.pages[name] = places
+                written[name] = places
         self._writer.write_table(others, row_group_size=len(others))
+        self._chunks.append(chunks)
+        return written
+
+    def write_index(self, index: GroupIndex) -> None:
+        """Write the index of the last row group. Either every group of a file has one, or none has."""
         start = self._stream.tell()
         self._stream.write(encode_index(index))
-        self._chunks.append(chunks)
         self._index_places.append((start, self._stream.tell()))
 
     def _encode_columns(self, tokens: Batch) -> Iterator[tuple[str, list[_EncodedPage]]]:
@@ -108,6 +118,11 @@ class PagedWriter:
             yield "labels", pages
 
     def _encode_page(self, levels: bytes, values: Ids) -> _EncodedPage:
+        if len(values) > _MOST_PAGE_TOKENS:
+            raise DataError(
+                f"A sequence has over {_MOST_PAGE_TOKENS:,} tokens, which is more than a Parquet page holds.",
+                "Split it with --max-length, or write a binary format.",
+            )
         content = b"".join((levels, values.data))
         body = self._codec.compress(content, asbytes=True)
         header = _PAGE_HEADER % tuple(map(thrift.encode_integer, (len(content), len(body), len(values))))
@@ -118,7 +133,8 @@ class PagedWriter:
         if not self._writer.is_open:
             return
         with self._stream, self._writer:
-            self._writer.add_key_value_metadata(describe_indexes(self._index_places))
+            if self._index_places:
+                self._writer.add_key_value_metadata(describe_indexes(self._index_places))
             self._stream.flush()
             self._sink.held = ending = io.BytesIO()
         data, groups = ending.getvalue(), iter(self._chunks)
