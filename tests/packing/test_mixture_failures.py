@@ -146,9 +146,18 @@ def replace_by_another(rows):
     next(row for row in rows if row["mix_source"] == 1)["row"] = 999
 
 
+def lower_score(rows):
+    rows[0]["score"] = 0
+
+
 @pytest.mark.parametrize(
     ("edit", "words"),
-    [(relabel, "from no source"), (repeat_too_often, "repeat evenly"), (replace_by_another, "repeat evenly")],
+    [
+        (relabel, "from no source"),
+        (lower_score, "do not meet its conditions"),
+        (repeat_too_often, "repeat evenly"),
+        (replace_by_another, "repeat evenly"),
+    ],
 )
 def test_verify_counts_the_mixture_in_the_shards(packed, out, edit, words):
     shutil.copytree(packed, out)
@@ -175,6 +184,8 @@ def swap_phases(listed):
         (swap_phases, "in the order of the phases"),
         (lambda listed: listed["mixture"]["phases"][1]["shares"][1].update(target_tokens=5), "asks for 8,000"),
         (lambda listed: listed["mixture"]["sources"][0].update(epochs=1.0), "totals"),
+        (lambda listed: listed["mixture"]["phases"][0]["shares"][0].update(weight=0.3), "weights or epochs"),
+        (lambda listed: listed["mixture"]["phases"][0]["shares"][0].update(epochs=9.0), "weights or epochs"),
         (lambda listed: listed["mixture"]["phases"].pop(), "does not describe"),
     ],
 )

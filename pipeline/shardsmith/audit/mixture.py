@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardsmith.core.batch import Offsets
+from shardsmith.core.batch import Batch, Flags, Offsets
 from shardsmith.core.columns import MIX_SOURCE, REPEAT
-from shardsmith.core.recipe import MixtureRecipe
+from shardsmith.core.inherited import swap_places
+from shardsmith.core.recipe import MixtureRecipe, Recipe
 from shardsmith.core.results import Finding, Mixture, MixtureSource
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.dataset.schema import MANIFEST, Shard
@@ -19,7 +20,9 @@ from shardsmith.dataset.shard_reader import ShardReader
 from shardsmith.executors.selection import Executors
 from shardsmith.executors.task import Task, Worker
 from shardsmith.formats import FORMATS
-from shardsmith.packing.mixture.budget import compute_targets
+from shardsmith.packing.mixture.budget import compute_targets, shares_of
+from shardsmith.packing.mixture.recipe import selectable_columns
+from shardsmith.packing.mixture.selection import meeting
 from shardsmith.packing.mixture.survey import SurveyUnit
 from shardsmith.shuffle.partitioning import VAL, InputShard, ShardSet
 from shardsmith.shuffle.reading import read_documents, read_lengths
@@ -31,6 +34,8 @@ class _Group(NamedTuple):
     source: int
     repeat: int
     origin: int
+    is_selected: int
+    """1 if the documents meet the conditions of their source, and else 0."""
 
 
 class _Sums(NamedTuple):
@@ -52,7 +57,8 @@ class _CountTask(Task[_CountUnit, dict[_Group, _Sums]]):
     def process(self, unit: _CountUnit, worker: Worker) -> dict[_Group, _Sums]:
         found: dict[_Group, _Sums] = {}
         for rows, lengths, is_first in _read_pieces(unit.shard):
-            columns = np.stack([rows[name].fill_null(-1).to_numpy() for name in (MIX_SOURCE, REPEAT, "origin")])
+            labels = [rows[name].fill_null(-1).to_numpy() for name in (MIX_SOURCE, REPEAT, "origin")]
+            columns = np.stack([*labels, _meet_conditions(rows, labels[0], unit.shard.recipe)])
             hashes = scramble(hash_rows(rows) + columns[2].astype(np.uint64))
             order = np.lexsort(columns)
             changes = np.flatnonzero(np.diff(columns[:, order]).any(axis=0)) + 1
@@ -62,6 +68,16 @@ class _CountTask(Task[_CountUnit, dict[_Group, _Sums]]):
                 found[group] = found.get(group, _Sums()).plus(sums)
         worker.advance(unit.size, unit.shard.tokens)
         return found
+
+
+def _meet_conditions(rows: pa.RecordBatch, sources: Offsets, recipe: Recipe) -> Flags:
+    assert recipe.mixture
+    pieces = Batch(rows, np.empty(0, np.int32), np.zeros(len(rows) + 1, np.int64))
+    shown = swap_places(pieces.columns(selectable_columns(recipe.metadata)))
+    wanted, is_selected = meeting(recipe.mixture.where, shown, np.arange(len(rows))), np.zeros(len(rows), bool)
+    for number, source in enumerate(recipe.mixture.sources):
+        is_selected[meeting(source.where, shown, wanted[sources[wanted] == number])] = True
+    return is_selected
 
 
 def _read_pieces(shard: InputShard) -> Iterator[tuple[pa.RecordBatch, Offsets, np.ndarray]]:
@@ -130,6 +146,9 @@ def _count_faults(found: dict[_Group, _Sums], mixture: Mixture, recipe: MixtureR
         if not 0 <= group.source < len(recipe.sources) or group.origin not in recipe.sources[group.source].origins:
             yield f"{sums.documents:,} document(s) of input {group.origin} are from no source that reads that input"
             return
+        if not group.is_selected:
+            yield f"{sums.documents:,} document(s) of {mixture.sources[group.source].name} do not meet its conditions"
+            return
         by_set[group.shard_set, group.source] = by_set[group.shard_set, group.source].plus(sums)
         if group.shard_set != VAL:
             by_repeat[group.source][group.repeat] = by_repeat[group.source][group.repeat].plus(sums)
@@ -163,6 +182,7 @@ def _target_faults(mixture: Mixture, recipe: MixtureRecipe) -> Iterator[str]:
         yield "its sources have no tokens"
         return
     targets = compute_targets(recipe, available)
+    weights = [shares_of(phase, available) for phase in recipe.phases]
     for number, source in enumerate(mixture.sources):
         shares = [phase.shares[number] for phase in mixture.phases]
         for phase, share, own in zip(mixture.phases, shares, targets, strict=True):
@@ -175,3 +195,8 @@ def _target_faults(mixture: Mixture, recipe: MixtureRecipe) -> Iterator[str]:
         epochs = source.tokens / (source.available_tokens or 1)
         if [source.target_tokens, source.tokens, source.documents, source.epochs] != [*totals, epochs]:
             yield f"its totals for {source.name} are not those of the phases"
+        if any(
+            (share.weight, share.epochs) != (float(own[number]), share.tokens / (source.available_tokens or 1))
+            for share, own in zip(shares, weights, strict=True)
+        ):
+            yield f"its weights or epochs for {source.name} are not those of the recipe and the tokens"

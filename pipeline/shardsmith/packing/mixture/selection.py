@@ -65,7 +65,7 @@ class Selector:
             is_excluded = ~keep(documents, shard.excluded)
         # A condition sees the `source` and the `row` that a user sees in the shards.
         shown = swap_places(rows)
-        wanted = _meeting(mixture.where, shown, np.flatnonzero(~is_excluded))
+        wanted = meeting(mixture.where, shown, np.flatnonzero(~is_excluded))
         judged = Batch(rows, documents.ids, documents.offsets)
         for edge in STARTS, ENDS:
             judged = judged.with_column(edge, documents.flags(edge))
@@ -74,7 +74,7 @@ class Selector:
         twins: Counter[str | None] = Counter()
         for number in self.sources_of(shard):
             where = mixture.sources[number].where
-            own = _meeting(where, shown, wanted)
+            own = meeting(where, shown, wanted)
             train, val = own[~is_val[own]], own[is_unclaimed[own]]
             is_unclaimed[val] = False
             members.append(Members(number, train, order_keys(hashes[train], packing.seed, where, twins[where]), val))
@@ -82,7 +82,7 @@ class Selector:
         return Selection(is_excluded, members)
 
 
-def _meeting(sql: str | None, rows: pa.RecordBatch, places: Offsets) -> Offsets:
+def meeting(sql: str | None, rows: pa.RecordBatch, places: Offsets) -> Offsets:
     """Return those of the places whose rows meet the condition."""
     if sql is None:
         return places
