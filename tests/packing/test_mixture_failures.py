@@ -173,15 +173,18 @@ def move_tokens(listed):
     first["tokens"], second["tokens"] = first["tokens"] + 1, second["tokens"] - 1
 
 
-def swap_phases(listed):
-    listed["shards"].sort(key=lambda shard: shard.get("phase", "z"))
+def test_verify_fails_a_manifest_whose_phases_are_out_of_order(packed, out):
+    shutil.copytree(packed, out)
+    (listed := manifest(out))["shards"].sort(key=lambda shard: shard.get("phase", "z"))
+    (out / "manifest.json").write_text(json.dumps(listed, indent=1))
+    [finding] = faults(out)
+    assert (finding.kind, "out of order" in finding.cause) == ("bad_manifest", True)
 
 
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
         (move_tokens, "and the shards hold"),
-        (swap_phases, "in the order of the phases"),
         (lambda listed: listed["mixture"]["phases"][1]["shares"][1].update(target_tokens=5), "asks for 8,000"),
         (lambda listed: listed["mixture"]["sources"][0].update(epochs=1.0), "totals"),
         (lambda listed: listed["mixture"]["phases"][0]["shares"][0].update(weight=0.3), "weights or epochs"),

@@ -1,6 +1,5 @@
 """For `verify`: count what the shards of a mixture hold, and compare that with the manifest and with the recipe."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -112,11 +111,7 @@ def check_mixture(output: DatasetReader, executors: Executors) -> list[Finding]:
         for groups in executors.stream("Counting the mixture in", _CountTask(), units):
             for group, sums in groups.items():
                 found[group] = found[group].plus(sums)
-        causes = [
-            *_order_faults(manifest.shards, mixture),
-            *_count_faults(found, mixture, recipe),
-            *_target_faults(mixture, recipe),
-        ]
+        causes = [*_count_faults(found, mixture, recipe), *_target_faults(mixture, recipe)]
     remedy = "Pack the inputs again, into a new output folder."
     return [Finding(kind="wrong_mixture", shard=MANIFEST, cause=cause, remedy=remedy) for cause in causes]
 
@@ -131,12 +126,6 @@ def _has_shape(mixture: Mixture, recipe: MixtureRecipe) -> bool:
         and [phase.name for phase in mixture.phases] == [phase.name for phase in recipe.phases]
         and all(len(phase.shares) == len(recipe.sources) for phase in mixture.phases)
     )
-
-
-def _order_faults(shards: list[Shard], mixture: Mixture) -> Iterator[str]:
-    listed = [shard_set for shard_set, _ in itertools.groupby(map(_set_of, shards)) if shard_set != VAL]
-    if listed != [ShardSet("train", phase.name) for phase in mixture.phases]:
-        yield "it does not list the training shards phase by phase, in the order of the phases"
 
 
 def _count_faults(found: dict[_Group, _Sums], mixture: Mixture, recipe: MixtureRecipe) -> Iterator[str]:
