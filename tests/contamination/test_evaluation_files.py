@@ -156,3 +156,14 @@ def test_the_files_that_are_passed_over_are_named(tmp_path, output):
 def test_an_output_is_no_evaluation_file(find, output):
     with pytest.raises(shardsmith.ConfigError, match=r"is an output of shardsmith\. To search it, put it before"):
         find(output)
+
+
+def test_a_note_says_that_cut_rows_may_hide_an_item(tmp_path):
+    pieces, against = tokenized(tmp_path, [OTTERS, "Short"], max_length=8), tmp_path / "eval.jsonl"
+    write_lines(against, [{"question": OTTERS}])
+    whole = shardsmith.decontaminate(pieces, tmp_path / "whole.parquet", against=against)
+    assert (whole.dropped, whole.notes) == (1, [])
+
+    rows = shardsmith.repair(pieces, tmp_path / "rows", pieces).kept
+    cut = shardsmith.decontaminate(tmp_path / "rows", tmp_path / "cut.parquet", against=against)
+    assert [note.partition(",")[0] for note in cut.notes] == [f"{rows - 1} document(s) are only parts of longer texts"]

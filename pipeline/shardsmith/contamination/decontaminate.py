@@ -9,7 +9,7 @@ from shardsmith.config.commands import DecontaminateConfig
 from shardsmith.contamination.entries import Entries
 from shardsmith.contamination.items import Benchmark, Items, read_items
 from shardsmith.contamination.letters import LETTERS_PER_WORD
-from shardsmith.contamination.scan import ScanTask
+from shardsmith.contamination.scan import ScanTask, count_cut_rows
 from shardsmith.core.batch import Flags
 from shardsmith.core.digests import digest
 from shardsmith.core.errors import some_of
@@ -18,6 +18,8 @@ from shardsmith.dataset.drop_list import write_drop_list
 from shardsmith.scanning.checkpoints import Checkpoints
 from shardsmith.scanning.corpus import open_corpus
 
+_WORK_VERSION = 1
+"""Raise this with any change to what the scan saves, so that a rerun does not build on the work of the older code."""
 _QUOTED_CHARACTERS = 60
 
 
@@ -29,8 +31,9 @@ def decontaminate(config: DecontaminateConfig) -> Decontamination:
     task = ScanTask(letters, LETTERS_PER_WORD * config.min_words, [output.folder for output in corpus.outputs])
     depends_on = {"items": digest(letters.letters.tobytes() + letters.rows.tobytes()), "min_words": config.min_words}
     settings = {"against": config.against, "against_column": config.against_column, "min_words": config.min_words}
-    with Checkpoints(config, corpus, depends_on) as checkpoints:
+    with Checkpoints(config, corpus, depends_on | {"version": _WORK_VERSION}) as checkpoints:
         entries = Entries(items, checkpoints.run("Scanning", task, corpus.units))
+        cut_rows = sum(map(count_cut_rows, checkpoints.reread(corpus.units)))
         # The first pass has found the excerpts that are common. This one only reads the saved hits again.
         tables = entries.make(checkpoints.reread(corpus.units))
         count = write_drop_list(corpus.target, tables, corpus.outputs, "decontaminate", settings)
@@ -46,7 +49,7 @@ def decontaminate(config: DecontaminateConfig) -> Decontamination:
         ignored_files=items.ignored_files,
         executor=checkpoints.executor,
         resumed_units=checkpoints.resumed_units,
-        notes=[*_note_unchecked(items.benchmarks), *_note_common(entries)],
+        notes=[*_note_unchecked(items.benchmarks), *_note_common(entries), *_note_cut(cut_rows)],
         seconds=time.monotonic() - started,
     )
 
@@ -83,6 +86,14 @@ def _note_common(entries: Entries) -> Iterator[str]:
         yield (
             f"{entries.common_excerpts:,} excerpt(s) were passed over, because many documents hold the same passage "
             f"without the rest of its item, such as {_quote(entries.common_example)}."
+        )
+
+
+def _note_cut(cut_rows: int) -> Iterator[str]:
+    if cut_rows:
+        yield (
+            f"{cut_rows:,} document(s) are only parts of longer texts, and an item that lies across a cut may be "
+            "missed. If `repair` was given an output of `run`, search that output too."
         )
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from shardsmith.contamination.letters import ItemLetters
 from shardsmith.contamination.matching import Match, Matcher
 from shardsmith.core.batch import Batch, Ids, Offsets
+from shardsmith.core.columns import ENDS, STARTS
 from shardsmith.dataset.reader import DatasetReader
 from shardsmith.executors.task import Task, Worker
 from shardsmith.scanning.corpus import DOCUMENT, ScanUnit, read_documents
@@ -35,6 +36,8 @@ HIT = pa.schema(
     ]
 )
 """The last two columns are null for a copy. For an excerpt, they say where it lies in the items' letters."""
+_COLUMNS = pa.schema([*DOCUMENT, (STARTS, pa.bool_()), (ENDS, pa.bool_())])
+_CUT_ROWS = b"cut_rows"
 
 
 class _Speller(NamedTuple):
@@ -56,8 +59,11 @@ class ScanTask(Task[ScanUnit, pa.RecordBatch]):
 
     def process(self, unit: ScanUnit, worker: Worker) -> pa.RecordBatch:
         find_hits = functools.partial(_find_hits, self._load_speller(unit), self._load_matcher())
-        hits = itertools.chain.from_iterable(worker.map(find_hits, read_documents(unit, worker)))
-        return pa.RecordBatch.from_pylist([hit | {"output_index": unit.output} for hit in hits], HIT)
+        hits, cut_rows = [], 0
+        for own_hits, own_cut_rows in worker.map(find_hits, read_documents(unit, worker, _COLUMNS)):
+            hits += [hit | {"output_index": unit.output} for hit in own_hits]
+            cut_rows += own_cut_rows
+        return pa.RecordBatch.from_pylist(hits, HIT.with_metadata({_CUT_ROWS: str(cut_rows)}))
 
     def _load_matcher(self) -> Matcher:
         with self._index_lock:
@@ -73,7 +79,13 @@ class ScanTask(Task[ScanUnit, pa.RecordBatch]):
             return self._spellers[key]
 
 
-def _find_hits(speller: _Speller, matcher: Matcher, batch: Batch) -> list[dict[str, Any]]:
+def count_cut_rows(outcome: pa.RecordBatch) -> int:
+    """Return how many documents of a unit are only parts of longer texts, which `repair` has stored one by one."""
+    return int(outcome.schema.metadata[_CUT_ROWS])
+
+
+def _find_hits(speller: _Speller, matcher: Matcher, batch: Batch) -> tuple[list[dict[str, Any]], int]:
+    """Return the hits, and the number of documents that lack their start or their end."""
     text, bounds = speller.folder.fold(batch.ids, batch.offsets)
     hits = []
     for number, matches in itertools.groupby(matcher.find(text, bounds), lambda match: match.document):
@@ -81,11 +93,11 @@ def _find_hits(speller: _Speller, matcher: Matcher, batch: Batch) -> list[dict[s
         document = _Document(
             speller.backend, ids, text[bounds[number] : bounds[number + 1]], speller.folder.locate(ids)
         )
-        columns = batch.rows.slice(number, 1).to_pylist()[0] | {"tokens": len(ids)}
+        columns = batch.rows.select(DOCUMENT.names).slice(number, 1).to_pylist()[0] | {"tokens": len(ids)}
         for item, own in itertools.groupby(matches, lambda match: int(matcher.items.originals[match.item])):
             sound = [match for match in own if not (matcher.must_be_whole(match.item) and document.cuts_number(match))]
             hits += [columns | {"item": item} | document.describe(match) for match in _choose_best(sound)]
-    return hits
+    return hits, int((~batch.flags(STARTS) | ~batch.flags(ENDS)).sum())
 
 
 def _choose_best(matches: list[Match]) -> Iterator[Match]:
