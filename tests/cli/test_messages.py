@@ -232,3 +232,15 @@ def test_a_flag_that_takes_the_inputs_for_its_values_is_named(call):
 def test_a_percentage_is_told_from_a_share(out):
     with pytest.raises(shardsmith.ConfigError, match=r"'similarity' is 80, which is too high\. Write 5% as 0\.05"):
         shardsmith.dedup("tokens", out, similarity=80)
+
+
+@pytest.mark.parametrize(("command", "name"), [(shardsmith.pack, "exclude"), (shardsmith.decontaminate, "against")])
+def test_a_flag_does_not_undo_the_takedowns_or_benchmarks_of_a_config_file(command, name, tmp_path, out):
+    config = tmp_path / "job.yaml"
+    config.write_text(f"{name}: [old.txt, both.txt]")
+    with pytest.raises(
+        shardsmith.ConfigError, match=r"would replace the config file's list, which also has old\.txt\."
+    ):
+        command(tmp_path / "absent", out, config=config, **{name: ["both.txt", "new.txt"]})
+    with pytest.raises(shardsmith.ShardsmithError, match="absent"):
+        command(tmp_path / "absent", out, config=config, **{name: ["both.txt", "new.txt", "old.txt"]})

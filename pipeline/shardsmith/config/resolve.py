@@ -12,7 +12,8 @@ import msgspec
 from shardsmith.config.groups import Config
 from shardsmith.config.options import Option, TiktokenSettings, options_of, to_list, to_plain
 from shardsmith.config.yaml_file import read_config_file
-from shardsmith.core.errors import ConfigError, did_you_mean
+from shardsmith.core.errors import ConfigError, did_you_mean, some_of
+from shardsmith.core.redaction import redact_url
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
@@ -31,6 +32,7 @@ def resolve(kind: type[AnyConfig], command: str, given: dict[str, Any], every_op
     stored = read_config_file(Path(given["config"])) if given.get("config") else {}
     if "output" not in options or command in ("report", "verify"):
         stored = _aim_at_output(stored, options, every_option, has_inputs=bool(to_list(given.get("inputs"))))
+    _refuse_lost_checks(stored, given, options)
     values = {name: value for name, value in given.items() if name in fields and name not in options}
     for layer in stored, {name: value for name, value in given.items() if name not in values}:
         _refuse_unknown(layer, options, f"`{command}` setting" if layer.keys() <= set(every_option) else "setting")
@@ -65,6 +67,18 @@ def _aim_at_output(
         stored = stored | {"inputs": stored["output"], "input_storage_options": stored.get("output_storage_options")}
         stored.pop("source", None)  # In a job of `migrate`, it means something else than it does for `show`.
     return {name: value for name, value in stored.items() if name in options and name != "output"}
+
+
+def _refuse_lost_checks(stored: dict[str, Any], given: dict[str, Any], options: Mapping[str, Option]) -> None:
+    """A flag replaces the file's value. Whoever adds one more drop list does not mean to undo the file's takedowns."""
+    for name in "exclude", "against":
+        if name in options and isinstance(stored.get(name), str | list) and given.get(name) is not None:
+            named = to_list(given[name])
+            if isinstance(named, list) and (lost := [path for path in to_list(stored[name]) if path not in named]):
+                raise ConfigError(
+                    f"{options[name].flag} would replace the config file's list, which also has "
+                    f"{some_of((redact_url(str(path)) for path in lost), 3)}. Name all of the files in one place."
+                )
 
 
 def _refuse_unknown(values: Mapping[Any, Any], known: Collection[str], what: str) -> None:
