@@ -16,6 +16,7 @@ import pytest
 import shardsmith
 from shardsmith.sources.columns import Columns
 from shardsmith.sources.selecting import select
+from shardsmith.storage import Location
 from tests.support import GPT2, GPT2_EOS, LLAMA3, MATERIAL, cli, contents, documents, ids, rows, write, write_flat
 
 A, B, C = ([id, GPT2_EOS] for id in (64, 65, 66))
@@ -66,6 +67,19 @@ def test_a_table_is_refused_however_it_is_named(tmp_path, out, name):
         assert f"holds a table ({name})" in refusal(inputs, out)
     assert "pass them as a Ray dataset: `shardsmith.run(ray.data." in refusal(table, out)
     assert shardsmith.run(data.parent, out, GPT2, ignore_table_log=True).kept == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("Delta", ".{}.json.crc"), ("Iceberg", "0-{}-m0.avro"), ("Spark streaming", ".{}.crc")]
+)
+def test_a_log_is_found_behind_the_files_that_are_listed_before_it(tmp_path, out, monkeypatch, name, other):
+    log = put(tmp_path / "table" / TABLES[name][0], b"{}")
+    for number in range(150):
+        put(log.with_name(other.format(number)), b"x")
+    # An object store lists its keys in order.
+    walk = Location.walk
+    monkeypatch.setattr(Location, "walk", lambda self: iter(sorted(walk(self), key=lambda entry: entry[0])))
+    assert f"holds a table ({name})" in refusal(write(tmp_path / "table" / TABLES[name][1], ["a"]), out)
 
 
 def test_a_table_on_s3_is_refused(s3, tmp_path, out):

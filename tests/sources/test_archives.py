@@ -172,3 +172,9 @@ def test_a_key_of_the_members_is_text_unless_all_its_values_are_integers(tmp_pat
     path = put(tmp_path / "in.tar", tar({"k=1/a.txt": b"a", "k=02/b.txt": b"b"}))
     shardsmith.run(path, out, GPT2, keep_columns=["k"])
     assert [row["k"] for row in rows(out)] == ["1", "02"]
+
+
+def test_a_member_that_is_named_like_the_data_is_not_passed_over(tmp_path, out):
+    path = put(tmp_path / "in.tar", tar({"part-1.json": lines("ab"), "part-2.json": b'[{"text": "c"}]'}))
+    with pytest.raises(shardsmith.DataError, match=r"part-2\.json is named like the data"):
+        shardsmith.run(path, out, GPT2)

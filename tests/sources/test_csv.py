@@ -164,3 +164,8 @@ def test_both_parsers_give_what_was_written_at_any_block_size(table, block_bytes
     assert [
         (row["first"].decode(), row["second"].decode()) for cells, _ in blocks for row in cells.to_pylist()
     ] == table
+
+
+def test_commas_in_the_header_of_a_tsv_file_do_not_divide_it(tmp_path, out):
+    shardsmith.run(put(tmp_path / "a.tsv", "text\tsize (w, h, d)\nhello, you\t3\n"), out, GPT2)
+    assert texts(out) == ["hello, you"]

@@ -186,6 +186,40 @@ def test_a_cell_is_a_date_where_the_condition_needs_one(tmp_path, out):
     assert (texts(out), result.filtered, result.rejects) == (["a"], 2, {"where_failed": 1})
 
 
+@pytest.mark.parametrize(
+    ("where", "kept", "failed"),
+    [
+        ("day >= '2024-01-02'", "abcf", 1),
+        ("day <= '2024-01-02 05:00:00'", "abdf", 1),
+        ("day = '2024-01-02T05:00:00'", "ab", 1),
+        ("day = '3/1/2020' OR day = '2024-01-03'", "ce", 0),
+        ("day::VARCHAR >= '2024-01-03'", "cef", 0),
+        ("day != 'unknown' AND day >= '2024-01-03'", "cef", 0),
+    ],
+)
+def test_a_cell_beside_a_quoted_date_is_a_time_and_not_a_text(tmp_path, out, where, kept, failed):
+    days = [
+        "2024-01-02 05:00:00.000000Z",
+        "2024-01-02T05:00",
+        "2024-01-03",
+        "2024-01-02 01:00+02",
+        "3/1/2020",
+        "20240102",
+        "",
+    ]
+    (source := tmp_path / "a.csv").write_text("text,day\n" + "".join(map("{},{}\n".format, "abcdefg", days)))
+    result = shardsmith.run(source, out, GPT2, where=where)
+    assert ("".join(texts(out)), result.rejected) == (kept, failed)
+
+
+@both_kinds
+def test_a_partition_key_beside_a_quoted_time_is_a_time(tmp_path, out, suffix):
+    for hour in "456":
+        save(tmp_path / f"in/hour=2024-01-02 0{hour}%3A00%3A00/a.{suffix}", [{"text": hour}])
+    shardsmith.run(tmp_path / "in", out, GPT2, where="hour >= '2024-01-02T05:00:00'")
+    assert texts(out) == ["5", "6"]
+
+
 def test_a_cell_is_a_flag_where_the_condition_is_nothing_else(tmp_path, out):
     (source := tmp_path / "a.csv").write_text("text,ok\na,True\nb,FALSE\nc,\nd,1\ne,maybe\n")
     result = shardsmith.run(source, out, GPT2, where="ok")

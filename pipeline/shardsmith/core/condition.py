@@ -52,6 +52,7 @@ _READS_THE_SESSION = {"ago", "current_setting", "current_schemas", "getvariable"
 _CONSTANT_WITHOUT_ARGUMENTS = {"pi", "list_value", "map", "count_star"}
 _COMPARISONS = ("COMPARE_", "OPERATOR_COALESCE")
 _ORDERINGS = ("COMPARE_LESSTHAN", "COMPARE_GREATERTHAN", "COMPARE_BETWEEN", "COMPARE_NOT_BETWEEN")
+_TIME_LITERAL = re.compile(r"\d{4}-\d\d?-\d\d?(?P<clock>[T ]\d\d?:\d\d.*)?")
 _NULL_TESTS = (
     "OPERATOR_IS_NULL",
     "OPERATOR_IS_NOT_NULL",
@@ -90,6 +91,8 @@ class Condition:
     """The columns that it compares with a quoted text."""
     beside_number: frozenset[str]
     """The columns that it compares with a number."""
+    beside_time: frozenset[str]
+    """The columns that it orders against a quoted date, or compares in any way with a quoted date and time."""
     ordered: frozenset[str]
     """The columns that it compares by `<`, `>` or `BETWEEN`."""
     nullable: frozenset[str]
@@ -207,6 +210,7 @@ def parse_condition(sql: str) -> Condition:
         columns=tuple(aliases),
         beside_text=frozenset(uses["STRING"]),
         beside_number=frozenset(uses["INTEGER"] | uses["NUMERIC"]),
+        beside_time=frozenset(uses["time"]),
         ordered=frozenset(uses["ordered"]),
         nullable=frozenset(uses["nullable"]),
         _expression=_call("json_deserialize_sql", json.dumps(tree)).removeprefix("SELECT "),
@@ -221,9 +225,14 @@ def _note_uses(node: _Node, names: dict[int, str], uses: dict[str, set[str]]) ->
     if node["type"].startswith(_COMPARISONS):
         operands = list(_children(node))
         columns = [names[id(each)] for each in operands if id(each) in names]
-        for kind in {each["literal"]["kind"] for each in operands if "literal" in each}:
-            uses[kind].update(columns)
-        if node["type"].startswith(_ORDERINGS):
+        is_ordering = node["type"].startswith(_ORDERINGS)
+        for literal in (each["literal"] for each in operands if "literal" in each):
+            uses[literal["kind"]].update(columns)
+            # A date that is only tested for equality may be a name, as in `snapshot IN ('2024-01-31', 'latest')`.
+            time = literal["kind"] == "STRING" and _TIME_LITERAL.fullmatch(literal["text"])
+            if time and (is_ordering or time["clock"]):
+                uses["time"].update(columns)
+        if is_ordering:
             uses["ordered"].update(columns)
 
 

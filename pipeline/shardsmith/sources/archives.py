@@ -20,7 +20,7 @@ from shardsmith.core.digests import digest
 from shardsmith.core.errors import ConfigError, DataError
 from shardsmith.core.metadata import unify
 from shardsmith.sources import plain_text
-from shardsmith.sources.bystanders import MAPPED_ROWS, Tier, find_doubt, is_marker, tier_of, tiers_to_read
+from shardsmith.sources.bystanders import MAPPED_ROWS, Tier, family_of, find_doubt, is_marker, tier_of, tiers_to_read
 from shardsmith.sources.columns import Columns, no_columns
 from shardsmith.sources.discovery import InputFile
 from shardsmith.sources.kinds import KINDS, TAR, kind_of
@@ -224,6 +224,9 @@ def _data_entries(stream: io.BufferedReader, file: InputFile, contents: Contents
             if entry.tier != Tier.DESCRIPTION and size:
                 bystanders[name] = size
     splits.finish(reads_texts=Tier.TEXT in contents.tiers)
+    families = set(map(family_of, data)) if bystanders else set()
+    if stray := next((name for name in bystanders if family_of(name) in families), None):
+        raise DataError(f"its member {stray} is named like the data, but is JSON of another form", _EXTRACT)
     if doubt := find_doubt(bystanders, data):
         raise DataError(f"it holds {doubt}, and it is not clear whether both are the corpus", _EXTRACT)
 

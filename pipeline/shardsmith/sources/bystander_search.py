@@ -9,12 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardsmith.core.errors import ConfigError
-from shardsmith.sources.bystanders import Tier, find_doubt, is_marker, is_named_json, tier_of, tiers_to_read
+from shardsmith.sources.bystanders import Tier, family_of, find_doubt, is_marker, is_named_json, tier_of, tiers_to_read
 from shardsmith.sources.compression import DAMAGE, HEAD_BYTES, read_head
 from shardsmith.sources.kinds import kind_by_name
 from shardsmith.storage import Location, Stat, for_each
-
-_DIGITS = re.compile(r"\d+")
 
 
 @dataclass(frozen=True)
@@ -51,10 +49,10 @@ class Bystanders:
 
 def find_bystanders(root: Location, names: Mapping[str, str], found: Mapping[str, Stat]) -> Bystanders:
     """Compare the tiers of one input's files. `names` gives the name of each path within that input."""
-    # Files whose names differ only in their numbers are alike, so the largest speaks for the others.
+    # The largest file of a family speaks for the others.
     families = defaultdict(list)
     for path, name in names.items():
-        families[_DIGITS.sub("", posixpath.basename(name))].append(path)
+        families[family_of(name)].append(path)
     if len(families) < 2:
         return Bystanders(root, {}, {}, {})
     largest = [max(paths, key=lambda path: found[path].size) for paths in families.values()]

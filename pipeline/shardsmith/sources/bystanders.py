@@ -39,6 +39,7 @@ _DESCRIPTION = re.compile(
     r"(.*[._-])?(meta(data)?|manifest|stats|statistics|summary|schema|config|checksums?|croissant)\.\w+"
     r"|(index|info|state|files|urls|readme|licen[sc]es?)\.\w+"
 )
+_DIGITS = re.compile(r"\d+")
 _STRINGS = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*"')
 # Files that are passed over are too much to be mere notes if they pass one of these limits.
 _MUCH_BYTES = 64 << 20
@@ -93,6 +94,11 @@ def may_hold_text(name: str) -> bool:
 
 def is_named_json(name: str) -> bool:
     return compression.without_suffix(name).endswith(".json")
+
+
+def family_of(name: str) -> str:
+    """Files whose names differ only in their numbers are alike, and have the same family."""
+    return _DIGITS.sub("", name.rpartition("/")[2])
 
 
 def tier_of(name: str, read_head: Callable[[], bytes]) -> Tier:

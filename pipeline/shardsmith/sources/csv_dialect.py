@@ -64,6 +64,9 @@ def _parse_header(line: str, delimiters: str, lines: int) -> Header:
     except csv.Error as error:
         raise DataError(f"its first row is no header ({error})", "Name the columns in the first row.") from None
     delimiter = max(splits, key=lambda each: len(splits[each]))
+    # The name of a column may hold commas, as `size (w, h, d)` does, and in a TSV file they need no quotes.
+    if delimiters.startswith("\t") and len(splits["\t"]) > 1:
+        delimiter = "\t"
     names = [name.encode("latin-1").decode(errors="replace").strip() for name in splits[delimiter]]
     text = line.rstrip("\r\n")
     if len(names) == 1:

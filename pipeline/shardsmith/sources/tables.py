@@ -17,7 +17,11 @@ from shardsmith.sources import delta
 from shardsmith.sources.partitions import Partition
 from shardsmith.storage import Location, for_each
 
-_LOG_FILES_TO_TRY = 100
+# A folder of such a name may be huge and no log, so the search in it ends after some unrelated files.
+_COMMON_FOLDERS = ("metadata", "snapshot")
+_UNRELATED_FILES_TO_TRY = 100
+# A log may have any number of these, and they may all be listed first: checksums, manifests and statistics.
+_BESIDE_A_LOG = re.compile(r"\..*|.*\.(crc|avro|stats|puffin)|partition-stats-.*")
 
 
 class _Kind(NamedTuple):
@@ -136,11 +140,16 @@ def _possible_tables(root: Location, data: Collection[str]) -> Iterator[tuple[st
 
 
 def _has_log(folder: Location, kind: _Kind) -> bool:
+    unrelated = 0
     # The user may be allowed to list only the input itself.
     with suppress(ConfigError):
-        for path, _ in itertools.islice((folder / kind.log_folder).walk(), _LOG_FILES_TO_TRY):
-            if re.fullmatch(kind.log_file, posixpath.basename(path)):
+        for path, _ in (folder / kind.log_folder).walk():
+            if re.fullmatch(kind.log_file, name := posixpath.basename(path)):
                 return True
+            if kind.log_folder in _COMMON_FOLDERS and not _BESIDE_A_LOG.fullmatch(name):
+                unrelated += 1
+            if unrelated == _UNRELATED_FILES_TO_TRY:
+                break
     return False
 
 

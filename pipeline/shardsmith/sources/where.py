@@ -4,8 +4,10 @@ A reader only marks the rows. `steps.filters.where` then leaves them out, so tha
 """
 
 import itertools
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from functools import lru_cache
 
 import numpy as np
@@ -22,6 +24,9 @@ FAILED = "where_failed"
 
 # A double would not hold a longer integer exactly.
 _NUMBER = r"^[+-]?(([0-9]{1,15}|[0-9]+\.[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?|(?i:nan|inf))$"
+_TIME = pa.timestamp("us", "UTC")
+# Python would also take some longer numbers for times.
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ].+)?|\d{8}")
 # Every way to read the columns of unknown type as text, numbers, dates or flags is tried, up to this many.
 _MOST_GUESSES = 1024
 
@@ -49,6 +54,9 @@ class Where:
                     failures |= faults
                 elif field.type == pa.date32():
                     column, faults = _dates(column, field.name)
+                    failures |= faults
+                elif field.type == _TIME:
+                    column, faults = _times(column, field.name)
                     failures |= faults
                 elif field.type == pa.bool_():
                     column, faults = _flags(column, field.name)
@@ -88,6 +96,9 @@ def _readings(condition: Condition, name: str) -> list[pa.DataType]:
     """List the types that a column without one may have, the likeliest first. The condition decides, not the data."""
     if name in condition.beside_number:
         return [pa.float64()]
+    # As text, a spreadsheet's 3/1/2020 would come after '2024-01-01'.
+    if name in condition.beside_time:
+        return [_TIME, pa.string()]
     if name in condition.beside_text:
         return [pa.string()]
     if name in condition.ordered:
@@ -114,6 +125,25 @@ def _dates(texts: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
         for row in pc.indices_nonzero(pc.and_not(texts.is_valid(), is_date)).to_pylist()
     }
     return pc.if_else(is_date, dates, None), failures
+
+
+def _times(texts: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
+    distinct = texts.dictionary_encode()
+    times = pa.array(map(_time, distinct.dictionary.to_pylist()), _TIME).take(distinct.indices)
+    failures = {
+        row: f"{name!r} holds {texts[row].as_py()[:40]!r}, which is no date such as 2024-01-31 or 2024-01-31 12:00:00"
+        for row in pc.indices_nonzero(pc.and_not(texts.is_valid(), times.is_valid())).to_pylist()
+    }
+    return times, failures
+
+
+def _time(text: str) -> datetime | None:
+    # BigQuery names the zone in a word. Arrow takes a time without a zone for UTC.
+    text = text.strip().removesuffix(" UTC")
+    try:
+        return datetime.fromisoformat(text) if _ISO_TIME.fullmatch(text) else None
+    except ValueError:
+        return None
 
 
 def _flags(texts: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
