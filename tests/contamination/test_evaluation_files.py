@@ -167,3 +167,10 @@ def test_a_note_says_that_cut_rows_may_hide_an_item(tmp_path):
     rows = shardsmith.repair(pieces, tmp_path / "rows", pieces).kept
     cut = shardsmith.decontaminate(tmp_path / "rows", tmp_path / "cut.parquet", against=against)
     assert [note.partition(",")[0] for note in cut.notes] == [f"{rows - 1} document(s) are only parts of longer texts"]
+
+
+def test_a_config_file_may_name_the_benchmarks_by_a_variable(find, tmp_path, monkeypatch):
+    write_lines(tmp_path / "eval.jsonl", [{"question": OTTERS}])
+    (tmp_path / "job.yaml").write_text("against: ${EVALS}/eval.jsonl")
+    monkeypatch.setenv("EVALS", str(tmp_path))
+    assert find(None, config=tmp_path / "job.yaml") == [(0, 0, "question")]

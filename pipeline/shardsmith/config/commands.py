@@ -267,7 +267,7 @@ class _ShowOptions(groups.Config):
     rejects: Annotated[bool, Help("list the rejects by reason", common=True)] = False
     count: Annotated[
         Count | None,
-        Help("how many documents, or rejects of each reason (default: 3, or a whole --step)", "N", common=True),
+        Help("how many documents, or rejects or entries per reason (default: 3, or a whole --step)", "N", common=True),
     ] = None
     reason: Annotated[
         str | None, Help("list only the rejects, or the entries of a drop list, with this reason", "REASON")

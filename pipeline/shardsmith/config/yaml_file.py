@@ -12,6 +12,7 @@ _EXPANDED = (
     "source",
     "sources",
     "exclude",
+    "against",
     "output",
     "model_config",
     "ray_address",

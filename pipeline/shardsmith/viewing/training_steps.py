@@ -56,8 +56,8 @@ class TrainingSteps:
         schedule = self._schedule
         if step >= schedule.steps:
             raise ConfigError(
-                f"There is no step {step}, as the output has {schedule.steps:,} of {schedule.global_batch:,} "
-                f"sequences. Give a --step from 0 to {schedule.steps - 1}."
+                f"There is no step {step}, as the output fills {schedule.steps:,} step(s) of "
+                f"{schedule.global_batch:,} sequences. Give a --step from 0 to {schedule.steps - 1}."
             )
         start, stop = step * schedule.step_ids, (step + 1) * schedule.step_ids
         pieces = self._stream.read_pieces(start, stop, schedule.seq_len)
