@@ -261,7 +261,7 @@ def test_verify_finds_shards_on_the_wrong_side(packed, out):
     listed = manifest(out)
     listed["shards"][-1]["split"] = "train"
     (out / "manifest.json").write_text(json.dumps(listed, indent=1))
-    assert kinds(out) == ["stray_shard", "wrong_split"]
+    assert kinds(out) == ["stray_shard", "bad_manifest", "wrong_split"]
 
 
 @pytest.mark.parametrize("strategy", ["best-fit", "concatenate"])
