@@ -26,10 +26,10 @@ _log = logging.getLogger(__name__)
 _PAUSES = (1, 2, 4, 8)
 # By default the loader reads ahead by this many ids, in this many requests at most. A server is slow to answer, but
 # answers many requests at once.
-_LOCAL_AHEAD_IDS, _LOCAL_REQUESTS = 1 << 20, 2
+_LOCAL_AHEAD_IDS, _LOCAL_REQUESTS = 1 << 19, 2
 _REMOTE_AHEAD_IDS, _REMOTE_REQUESTS = 1 << 24, MOST_READS
 # Where a rank's batches are small and lie side by side, one request takes up to this many ids or steps.
-_LOCAL_RUN_IDS, _REMOTE_RUN_IDS, _RUN_STEPS = 1 << 19, 1 << 18, 64
+_RUN_IDS, _RUN_STEPS = 1 << 18, 64
 
 
 class Loader:
@@ -168,10 +168,10 @@ class Loader:
         if self._readers and self._readers.pid == os.getpid():
             return self._readers
         folder = Location.of(self._url, self._storage_options)
-        ahead_ids, run_ids, requests = _REMOTE_AHEAD_IDS, _REMOTE_RUN_IDS, _REMOTE_REQUESTS
+        ahead_ids, requests = _REMOTE_AHEAD_IDS, _REMOTE_REQUESTS
         if folder.is_local:
-            ahead_ids, run_ids, requests = _LOCAL_AHEAD_IDS, _LOCAL_RUN_IDS, _LOCAL_REQUESTS
-        run = min(max(run_ids // self._rank_ids, 1), _RUN_STEPS) if self._world_size == 1 else 1
+            ahead_ids, requests = _LOCAL_AHEAD_IDS, _LOCAL_REQUESTS
+        run = min(max(_RUN_IDS // self._rank_ids, 1), _RUN_STEPS) if self._world_size == 1 else 1
         depth = max(ahead_ids // self._rank_ids, 2) if self._prefetch is None else self._prefetch
         threads = Threads(requests)
         stream = Stream(folder, self._head, self._shards, threads.start if depth and not folder.is_local else None)
