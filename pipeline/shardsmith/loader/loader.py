@@ -88,7 +88,7 @@ class Loader:
         return digest(f"{self._schedule.global_batch} {self.seq_len} {' '.join(checksums)}".encode())[:16]
 
     def __repr__(self) -> str:
-        # Grain compares this text when it restores a checkpoint, so it must differ only if the batches do.
+        # Grain's DataLoader compares this text when it restores a checkpoint, so it must not vary from run to run.
         return (
             f"Loader({redact(self._url)!r}, global_batch={self._schedule.global_batch}, rank={self._rank}, "
             f"world_size={self._world_size}, seq_len={self.seq_len}, split={self._split!r}, "
