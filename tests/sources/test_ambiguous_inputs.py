@@ -90,6 +90,9 @@ def test_a_table_on_s3_is_refused(s3, tmp_path, out):
     options = {"input_storage_options": {"endpoint_url": s3.endpoint}}
     for path in "t", "t/day=1", "*/*/*.parquet":
         assert "(Hudi)" in refusal(f"s3://{bucket}/{path}", out, **options)
+    s3.fs.copy(f"{bucket}/t", f"{bucket}/v=1", recursive=True)
+    for path in "v=1/day=1", "v=1/*/*.parquet":
+        assert "(Hudi)" in refusal(f"s3://{bucket}/{path}", out, **options)
     assert shardsmith.run(f"s3://{bucket}/plain", out, GPT2, **options).kept == 1
 
 

@@ -65,7 +65,9 @@ class TableFinder:
 
         Raise for any other table. `listing` may give every file below `root`.
         """
-        if "http" in root.fs.protocol:
+        is_web, is_one_file = "http" in root.fs.protocol, root.path in data
+        # A web server that gives one file may have no folders at all.
+        if is_web and is_one_file:
             return False
         if lake := next(filter(_DUCKLAKE.fullmatch, data), None):
             raise _refusal("DuckLake", root.at(posixpath.dirname(lake)), "")
@@ -75,16 +77,19 @@ class TableFinder:
             log = f"{folder}/{kind.log_folder}"
             is_listed = listing is not None and f"{folder}/".startswith(f"{root.path}/")
             # A remote table may have a great many partitions, and asking about each would take too long.
-            is_partition = "=" in posixpath.basename(folder) and not root.is_local
+            # But a table's own folder may be named like one, and the few that the input spells out are cheap.
+            is_spelled = root.path.startswith(f"{folder}/") and not is_one_file
+            is_partition = "=" in posixpath.basename(folder) and not (root.is_local or is_spelled)
             if (folder, kind) not in self._asked and (log in listed_folders or not (is_listed or is_partition)):
                 suspects.append((folder, kind))
-            self._asked.add((folder, kind))
+                self._asked.add((folder, kind))
         has_log = for_each(lambda suspect: _has_log(root.at(suspect[0]), suspect[1]), suspects, [root])
         tables = [(root.at(folder), kind) for folder, kind in itertools.compress(suspects, has_log)]
         deltas = {folder.path for folder, kind in tables if kind is _DELTA}
         for table, kind in tables:
             # A Delta table may keep a second log for the readers of another format.
-            if table.path not in deltas:
+            # The pages of a web server need not show the whole log, and spell names in their own way.
+            if table.path not in deltas or is_web:
                 raise _refusal(kind.name, table, kind.reader)
         known = len(self.snapshots)
         for path in sorted(deltas):
@@ -134,7 +139,7 @@ def _possible_tables(root: Location, data: Collection[str]) -> Iterator[tuple[st
     for path in dict.fromkeys([*examples, *root.real_paths(examples).values()]) if root.is_local else examples:
         parts = path.split("/")
         for depth in range(len(parts) - 1, 0, -1):
-            if parts[depth - 1]:
+            if parts[depth - 1] and not (depth == 1 and parts[0].endswith(":")):
                 folder, below = "/".join(parts[:depth]), "/".join(parts[depth:])
                 yield from ((folder, kind) for kind in _KINDS if re.fullmatch(kind.data_file, below))
 
