@@ -158,6 +158,14 @@ def test_a_title_is_not_refused_for_a_word_that_is_an_id(tmp_path, out):
     assert shardsmith.pack(tokens, out, exclude=tmp_path / "ids.txt").missing_ids == ["New York"]
 
 
+def test_ids_with_spaces_elsewhere_do_not_excuse_a_line_of_two_ids(tmp_path, out):
+    titles = tokenize(tmp_path / "titles", SECOND, ["York", "New Haven", "b", "c", "d"])
+    paths = tokenize(tmp_path / "paths", list("abcdefghijkl"), ["read me.py", *(f"{row}.py" for row in range(11))])
+    (tmp_path / "ids.txt").write_text("New York\n1.py 2.py\n")
+    with pytest.raises(shardsmith.ConfigError, match=r"Line 2 of .* holds the id '1\.py'"):
+        shardsmith.pack([titles, paths], out, exclude=tmp_path / "ids.txt")
+
+
 def test_spaces_count_where_an_id_has_them(tmp_path, out):
     tokens = tokenize(tmp_path / "tokens", SECOND, ["a", "a ", "b", "c,d", "c"])
     (tmp_path / "ids.txt").write_text("a \nb \nc,d\n")

@@ -25,6 +25,8 @@ _SEARCHED_AT_ONCE = 1 << 20
 _BLANK = r"[\s\v\x85\pZ\p{Cf}]"
 # What stands around an id in a line of CSV or JSON, before a comment, or after a spreadsheet made it a decimal.
 _AROUND_AN_ID = r"""\.0+\b|\s+#.*|\s*[,;\t|"'\[\]{}]\s*"""
+# An output's ids are taken for titles if more than this share of them hold a space. A few paths may hold one too.
+_TITLE_SHARE = 0.1
 _FORM = "Give a UTF-8 text file with one document id on each line, or a drop list."
 _STORED = pa.schema({"id": pa.large_string(), "origin": pa.int64(), "sequence": pa.int64()})
 
@@ -47,7 +49,7 @@ def find_takedowns(file: File, outputs: Sequence[DatasetReader]) -> Takedown:
     parts = pc.split_pattern_regex(trimmed, _AROUND_AN_ID)
     words = pc.split_pattern_regex(trimmed, f"{_AROUND_AN_ID}|{_BLANK}+")
     candidates = pc.unique(pa.concat_arrays([lines, trimmed, parts.flatten(), words.flatten()]))
-    hits, without_ids, has_blanks = _search(outputs, candidates)
+    hits, without_ids, with_titles = _search(outputs, candidates)
     if len(without_ids) == len(outputs):
         raise ConfigError(
             f"{file.location} lists document ids, but no document of {some_of(without_ids, 3)} has one. "
@@ -56,10 +58,11 @@ def find_takedowns(file: File, outputs: Sequence[DatasetReader]) -> Takedown:
     stored = pc.unique(hits["id"])
     wanted = pc.if_else(pc.is_in(lines, stored), lines, trimmed)
     is_missing = pc.invert(pc.is_in(wanted, stored))
+    missing_lines = numbers[np.asarray(is_missing)]
+    _refuse_extra_text(file, missing_lines, parts.filter(is_missing), stored)
     # Where ids are titles, "New York" may well be an id of another corpus, although "York" is one of this corpus.
-    _refuse_extra_text(
-        file, numbers[np.asarray(is_missing)], (parts if has_blanks else words).filter(is_missing), stored
-    )
+    plain_ids = hits["id"].filter(~np.isin(hits["origin"].to_numpy(), with_titles))
+    _refuse_extra_text(file, missing_lines, words.filter(is_missing), pc.unique(plain_ids))
     hits = hits.filter(pc.is_in(hits["id"], wanted))
     origins, sequences = hits["origin"].to_numpy(), hits["sequence"].to_numpy()
     notes = [
@@ -92,18 +95,20 @@ def _refuse_extra_text(file: File, numbers: Offsets, parts: pa.Array, stored: pa
         )
 
 
-def _search(outputs: Sequence[DatasetReader], ids: pa.Array) -> tuple[pa.Table, list[str], bool]:
-    """Return the documents with one of these ids, the outputs without any id, and whether any id holds a space."""
-    hits, without_ids, has_blanks = [_STORED.empty_table()], [], False
+def _search(outputs: Sequence[DatasetReader], ids: pa.Array) -> tuple[pa.Table, list[str], list[int]]:
+    """Return the documents with one of these ids, the outputs without any id, and those whose ids are titles."""
+    hits, without_ids, with_titles = [_STORED.empty_table()], [], []
     for origin, output in enumerate(outputs):
-        has_ids = False
+        with_id = with_space = 0
         for documents in _read_ids(output, origin, max(_SEARCHED_AT_ONCE, len(ids))):
-            has_ids |= documents["id"].null_count < len(documents)
-            has_blanks = has_blanks or bool(pc.any(pc.match_substring(documents["id"], " ")).as_py())
+            with_id += len(documents) - documents["id"].null_count
+            with_space += pc.sum(pc.match_substring(documents["id"], " "), min_count=0).as_py()
             hits.append(documents.filter(pc.is_in(documents["id"], ids)))
-        if not has_ids:
+        if not with_id:
             without_ids.append(str(output.folder))
-    return pa.concat_tables(hits), without_ids, has_blanks
+        if with_space > _TITLE_SHARE * with_id:
+            with_titles.append(origin)
+    return pa.concat_tables(hits), without_ids, with_titles
 
 
 def _read_ids(output: DatasetReader, origin: int, sequences: int) -> Iterator[pa.Table]:
