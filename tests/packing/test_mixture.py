@@ -6,6 +6,7 @@ from collections import Counter
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xxhash
@@ -152,6 +153,34 @@ def test_where_keeps_only_the_documents_that_meet_it(mix, out, budget):
         assert abs(result.tokens - budget) <= mix.longest
     else:
         assert times(found) == Counter(wanted)
+    assert shardsmith.verify(out).ok
+
+
+@pytest.mark.parametrize(
+    ("where", "options"),
+    [("score >= 0.7", {}), ("meta.scores[1] > 0.3 AND count // 2 = 1", {"seq_len": 64})],
+)
+def test_a_condition_is_not_changed_by_the_wider_types_of_another_input(tmp_path, out, where, options):
+    for name, kind, whole, more in (
+        ("narrow", pa.float32(), pa.int32(), []),
+        ("wide", pa.float64(), pa.float64(), [("site", pa.string())]),
+    ):
+        scores = [0.3, 0.3, 0.7, 0.9]
+        columns = {
+            "score": pa.array(scores, kind),
+            "meta": pa.array([{"scores": [each]} for each in scores], pa.struct([*more, ("scores", pa.list_(kind))])),
+            "count": pa.array([2, 2, 2, 2 if more else 3], whole),
+        }
+        source = write(tmp_path / f"{name}.parquet", [f"{name} {row}" for row in range(4)], **columns)
+        shardsmith.run(source, tmp_path / name, GPT2, keep_columns=list(columns))
+    shardsmith.pack([tmp_path / "narrow", tmp_path / "wide"], out, where=where, **options)
+    stored = pq.read_table(out / "shards").to_pydict()
+    assert sorted(zip(np.ravel(stored["origin"]), np.ravel(stored["row"]), strict=True)) == [
+        (0, 2),
+        (0, 3),
+        (1, 2),
+        (1, 3),
+    ]
     assert shardsmith.verify(out).ok
 
 

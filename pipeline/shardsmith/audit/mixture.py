@@ -20,6 +20,7 @@ from shardsmith.executors.selection import Executors
 from shardsmith.executors.task import Task, Worker
 from shardsmith.formats import FORMATS
 from shardsmith.packing.mixture.budget import compute_targets, shares_of
+from shardsmith.packing.mixture.own_types import in_own_types
 from shardsmith.packing.mixture.recipe import selectable_columns
 from shardsmith.packing.mixture.selection import meeting
 from shardsmith.packing.mixture.survey import SurveyUnit
@@ -57,7 +58,7 @@ class _CountTask(Task[_CountUnit, dict[_Group, _Sums]]):
         found: dict[_Group, _Sums] = {}
         for rows, lengths, is_first in _read_pieces(unit.shard):
             labels = [rows[name].fill_null(-1).to_numpy() for name in (MIX_SOURCE, REPEAT, "origin")]
-            columns = np.stack([*labels, _meet_conditions(rows, labels[0], unit.shard.recipe)])
+            columns = np.stack([*labels, _meet_conditions(rows, labels[0], labels[2], unit.shard.recipe)])
             hashes = scramble(hash_rows(rows) + columns[2].astype(np.uint64))
             order = np.lexsort(columns)
             changes = np.flatnonzero(np.diff(columns[:, order]).any(axis=0)) + 1
@@ -69,13 +70,18 @@ class _CountTask(Task[_CountUnit, dict[_Group, _Sums]]):
         return found
 
 
-def _meet_conditions(rows: pa.RecordBatch, sources: Offsets, recipe: Recipe) -> Flags:
+def _meet_conditions(rows: pa.RecordBatch, sources: Offsets, origins: Offsets, recipe: Recipe) -> Flags:
     assert recipe.mixture
     pieces = Batch(rows, np.empty(0, np.int32), np.zeros(len(rows) + 1, np.int64))
     shown = swap_places(pieces.columns(selectable_columns(recipe.metadata)))
-    wanted, is_selected = meeting(recipe.mixture.where, shown, np.arange(len(rows))), np.zeros(len(rows), bool)
-    for number, source in enumerate(recipe.mixture.sources):
-        is_selected[meeting(source.where, shown, wanted[sources[wanted] == number])] = True
+    is_selected = np.zeros(len(rows), bool)
+    for origin in np.unique(origins).tolist():
+        places = np.flatnonzero(origins == origin)
+        own, own_sources = in_own_types(shown.take(places), recipe.mixture, origin), sources[places]
+        wanted = meeting(recipe.mixture.where, own, np.arange(len(own)))
+        for number, source in enumerate(recipe.mixture.sources):
+            if len(given := wanted[own_sources[wanted] == number]):
+                is_selected[places[meeting(source.where, own, given)]] = True
     return is_selected
 
 

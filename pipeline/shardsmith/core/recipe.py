@@ -88,6 +88,8 @@ class MixtureRecipe(msgspec.Struct, frozen=True, kw_only=True):
     exclude: str | None
     """A digest of what --exclude leaves out."""
     val_by: str | None
+    own_types: list[list[Feature]] | msgspec.UnsetType = msgspec.UNSET
+    """For each input, its own types of the columns that a condition reads and the output widens, if there are any."""
 
 
 class PackRecipe(msgspec.Struct, frozen=True, kw_only=True):

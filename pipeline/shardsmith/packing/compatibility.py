@@ -21,6 +21,7 @@ from shardsmith.formats.base import Format, ShardSpec
 from shardsmith.packing.duplicates import refuse_duplicates
 from shardsmith.packing.exclusion import Exclusions, find_exclusions
 from shardsmith.packing.mixture.budget import check_budget, compute_targets
+from shardsmith.packing.mixture.own_types import with_own_types
 from shardsmith.packing.mixture.recipe import (
     check_columns,
     describe_mixture,
@@ -78,6 +79,7 @@ def examine(config: PackConfig, target: Location | None) -> Packable:
     exclusions = find_exclusions(config.exclude, config.input_storage_options, outputs)
     mixture = describe_mixture(config, mixture_sources, exclusions.digest)
     check_columns(mixture, outputs, metadata)
+    mixture = with_own_types(mixture, [output.head.recipe.metadata for output in outputs], metadata)
     if not config.allow_duplicates:
         refuse_duplicates(outputs, exclusions.deduplicated)
     listed = _listed_tokens(mixture, outputs)

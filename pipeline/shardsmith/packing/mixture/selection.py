@@ -15,6 +15,7 @@ from shardsmith.core.inherited import swap_places
 from shardsmith.core.recipe import Recipe
 from shardsmith.packing.exclusion import keep
 from shardsmith.packing.mixture.order import order_keys
+from shardsmith.packing.mixture.own_types import in_own_types
 from shardsmith.packing.mixture.recipe import selectable_columns
 from shardsmith.shuffle.partitioning import InputShard
 from shardsmith.shuffle.rng import hash_rows, is_held_out
@@ -64,7 +65,7 @@ class Selector:
         if shard.excluded is not None:
             is_excluded = ~keep(documents, shard.excluded)
         # A condition sees the `source` and the `row` that a user sees in the shards.
-        shown = swap_places(rows)
+        shown = in_own_types(swap_places(rows), mixture, shard.origin)
         wanted = meeting(mixture.where, shown, np.flatnonzero(~is_excluded))
         judged = Batch(rows, documents.ids, documents.offsets)
         for edge in STARTS, ENDS:
