@@ -44,7 +44,12 @@ def refuse_rejects(
     # Work that no manifest has accepted yet counts as this run's, so a plain rerun fails again.
     committed = store.manifest.inputs if store.manifest else []
     same = {old.source for old in committed if records.versions.get(old.source) == (old.fingerprint, old.tail)}
-    new = {source: records.account(source) for source in sorted(records.by_source.keys() - same)}
+    sources = records.by_source.keys() - same
+    # A new file without rejects counts only in the sums, and there may be one for each document.
+    clean = {source for source in sources if not records.by_source[source].rejected and source not in accepted}
+    new = {source: records.account(source) for source in sorted(sources - clean)}
+    if clean:
+        new[min(clean)] = Account(total(records.by_source[source] for source in clean))
     Budget(config.max_reject_rows, config.max_reject_share, look).enforce(new, accepted, "this run")
 
 
