@@ -18,6 +18,7 @@ from shardsmith.sources.columns import Columns
 from shardsmith.sources.selecting import select
 from shardsmith.storage import Location
 from tests.support import GPT2, GPT2_EOS, LLAMA3, MATERIAL, cli, contents, documents, ids, rows, write, write_flat
+from tests.support.web import Web
 
 A, B, C = ([id, GPT2_EOS] for id in (64, 65, 66))
 
@@ -90,10 +91,23 @@ def test_a_table_on_s3_is_refused(s3, tmp_path, out):
     options = {"input_storage_options": {"endpoint_url": s3.endpoint}}
     for path in "t", "t/day=1", "*/*/*.parquet":
         assert "(Hudi)" in refusal(f"s3://{bucket}/{path}", out, **options)
-    s3.fs.copy(f"{bucket}/t", f"{bucket}/v=1", recursive=True)
-    for path in "v=1/day=1", "v=1/*/*.parquet":
+    for path in ".hoodie/hoodie.properties", "day=1/part-0.parquet":
+        s3.fs.pipe_file(f"{bucket}/v=1/{path}", s3.fs.cat_file(f"{bucket}/t/{path}"))
+    for path in "v=1/day=1", "v=1/*/*.parquet", "v*/*/*.parquet", "v=1/day=1/part-0.parquet":
         assert "(Hudi)" in refusal(f"s3://{bucket}/{path}", out, **options)
     assert shardsmith.run(f"s3://{bucket}/plain", out, GPT2, **options).kept == 1
+
+
+def test_a_table_on_a_web_server_is_refused(tmp_path, out):
+    files = {
+        "/t": b'<a href="_delta_log/">log</a> <a href="a.parquet">a</a>',
+        "/t/_delta_log": b'<a href="0.json">0</a>',
+        "/t/_delta_log/0.json": b"{}",
+        "/t/a.parquet": write(tmp_path / "a.parquet", ["a"]).read_bytes(),
+    }
+    with Web(files | {"/t/": files["/t"]}) as web:
+        for path in "t", "t/*.parquet":
+            assert "holds a table (Delta)" in refusal(f"{web.url}/{path}", out)
 
 
 def test_folders_named_data_and_metadata_are_no_table(tmp_path, out):

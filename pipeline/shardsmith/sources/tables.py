@@ -8,6 +8,7 @@ import bisect
 import itertools
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -35,6 +36,9 @@ class _Kind(NamedTuple):
     """A call that makes a Ray dataset of such a table."""
 
 
+_Suspect = tuple[str, _Kind]
+"""A folder, and a kind of table that it may be."""
+
 _DELTA = _Kind("Delta", delta.LOG_FOLDER, r"\d+\..*(json|parquet)", rf".*\.parquet|{delta.LOG_FOLDER}/.*")
 _ICEBERG_READER = 'ray.data.read_iceberg(table_identifier="DATABASE.TABLE", catalog_kwargs={...})'
 _KINDS = (
@@ -52,7 +56,8 @@ class TableFinder:
     """Looks for the logs of tables. It asks about each folder once, since a shell's glob may give many inputs."""
 
     def __init__(self) -> None:
-        self._asked: set[tuple[str, _Kind]] = set()
+        self._asked: set[_Suspect] = set()
+        self._key_has_log: dict[tuple[str, _Kind], bool] = {}
         self.snapshots: list[delta.Snapshot] = []
         """The Delta tables that have been found."""
         # These three hold real paths, since a link may lead into a table.
@@ -72,19 +77,31 @@ class TableFinder:
         if lake := next(filter(_DUCKLAKE.fullmatch, data), None):
             raise _refusal("DuckLake", root.at(posixpath.dirname(lake)), "")
         listed_folders = set(map(posixpath.dirname, listing or ()))
-        suspects = []
-        for folder, kind in _possible_tables(root, data):
-            log = f"{folder}/{kind.log_folder}"
-            is_listed = listing is not None and f"{folder}/".startswith(f"{root.path}/")
-            # A remote table may have a great many partitions, and asking about each would take too long.
-            # But a table's own folder may be named like one, and the few that the input spells out are cheap.
-            is_spelled = root.path.startswith(f"{folder}/") and not is_one_file
-            is_partition = "=" in posixpath.basename(folder) and not (root.is_local or is_spelled)
-            if (folder, kind) not in self._asked and (log in listed_folders or not (is_listed or is_partition)):
-                suspects.append((folder, kind))
-                self._asked.add((folder, kind))
-        has_log = for_each(lambda suspect: _has_log(root.at(suspect[0]), suspect[1]), suspects, [root])
-        tables = [(root.at(folder), kind) for folder, kind in itertools.compress(suspects, has_log)]
+        suspects: dict[_Suspect, None] = {}
+        by_key: dict[tuple[str, _Kind], dict[_Suspect, None]] = defaultdict(dict)
+        for suspect in _possible_tables(root, data):
+            folder, kind = suspect
+            key, is_keyed, _ = posixpath.basename(folder).partition("=")
+            is_spelled_out = root.path.startswith(f"{folder}/") and not is_one_file
+            if listing is not None and f"{folder}/".startswith(f"{root.path}/"):
+                if f"{folder}/{kind.log_folder}" in listed_folders:
+                    suspects[suspect] = None
+            elif is_keyed and not (root.is_local or is_spelled_out):
+                by_key[key, kind][suspect] = None
+            else:
+                suspects[suspect] = None
+        # A remote table may have a great many partitions, and asking about each would take too long. But a table's own
+        # folder may be named like one, as `version=1` is. So the first folder with each key speaks for the others.
+        for key_and_kind, folders in by_key.items():
+            if key_and_kind not in self._key_has_log:
+                folder, kind = next(iter(folders))
+                self._key_has_log[key_and_kind] = _has_log(root.at(folder), kind)
+            if self._key_has_log[key_and_kind]:
+                suspects |= folders
+        new = [suspect for suspect in suspects if suspect not in self._asked]
+        self._asked.update(new)
+        has_log = for_each(lambda suspect: _has_log(root.at(suspect[0]), suspect[1]), new, [root])
+        tables = [(root.at(folder), kind) for folder, kind in itertools.compress(new, has_log)]
         deltas = {folder.path for folder, kind in tables if kind is _DELTA}
         for table, kind in tables:
             # A Delta table may keep a second log for the readers of another format.
@@ -132,13 +149,14 @@ def is_log_file(path: str) -> bool:
     return any(posixpath.basename(folder) == kind.log_folder and re.fullmatch(kind.log_file, name) for kind in _KINDS)
 
 
-def _possible_tables(root: Location, data: Collection[str]) -> Iterator[tuple[str, _Kind]]:
+def _possible_tables(root: Location, data: Collection[str]) -> Iterator[_Suspect]:
     """Yield each folder above the files, with each kind of table that would keep its files there."""
     examples = {(posixpath.dirname(path), posixpath.splitext(path)[1]): path for path in data}.values()
     # A link may lead into a table.
     for path in dict.fromkeys([*examples, *root.real_paths(examples).values()]) if root.is_local else examples:
         parts = path.split("/")
         for depth in range(len(parts) - 1, 0, -1):
+            # The scheme of a web address is no folder.
             if parts[depth - 1] and not (depth == 1 and parts[0].endswith(":")):
                 folder, below = "/".join(parts[:depth]), "/".join(parts[depth:])
                 yield from ((folder, kind) for kind in _KINDS if re.fullmatch(kind.data_file, below))
