@@ -1,9 +1,11 @@
-"""Remote inputs that a listing could lose: odd S3 keys, and web servers."""
+"""Remote inputs that a listing could lose: odd S3 keys, web servers, and folders that fail."""
 
 import http.server
 import threading
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import shardsmith
 from tests.support import GPT2, GPT2_EOS, cli_json, ids, manifest
@@ -92,3 +94,31 @@ def test_files_on_a_web_server(web, out, path, files):
 )
 def test_a_web_server_that_cannot_serve_is_named(web, out, path, code, cause):
     assert cause in cli_json(f"{web}/{path}", "-o", out, "-t", GPT2, code=code)["error"]
+
+
+class WalkedFileSystem(MemoryFileSystem):
+    """Lists one folder at a time, as SFTP does, and loses its connection in a folder named `down`."""
+
+    protocol = "walked"
+    find, info = fsspec.AbstractFileSystem.find, fsspec.AbstractFileSystem.info
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("walked://"))
+
+    def ls(self, path, detail=True, **options):
+        if path.endswith("/down"):
+            raise ConnectionResetError
+        return super().ls(path, detail, **options)
+
+
+@pytest.mark.parametrize("pattern", ["", "/*/*.jsonl"])
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one(tmp_path, out, pattern):
+    fsspec.register_implementation("walked", WalkedFileSystem)
+    store, root = WalkedFileSystem(), f"walked://{tmp_path}"
+    store.pipe_file(f"{root}/up/a.jsonl", LINE)
+    assert shardsmith.run(root + pattern, out, GPT2).kept == 1
+    store.pipe_file(f"{root}/down/b.jsonl", LINE)
+    with pytest.raises(shardsmith.ShardsmithError) as caught:
+        shardsmith.run(root + pattern, out, GPT2)
+    assert caught.value.exit_code == 3

@@ -9,6 +9,7 @@ from contextlib import suppress
 from stat import S_ISDIR
 from typing import Any, NamedTuple
 
+from fsspec import AbstractFileSystem
 from fsspec.utils import glob_translate
 
 from shardsmith.core.errors import ConfigError
@@ -73,9 +74,12 @@ def _request(fs: Any, path: str, method: str, *arguments: Any, **options: Any) -
 
 
 def remote_files(fs: Any, path: str) -> Entries:
+    # fsspec's own `find` takes a failed request for an empty folder or a missing file.
     if "http" in fs.protocol:
-        # fsspec's `find` takes a failed request for an empty folder or a missing file.
-        yield from _only_files(fs, dict(sorted(_linked_files(fs, path).items())) or _web_file(fs, path))
+        yield from _only_files(fs, dict(sorted(_walked_files(fs, path).items())) or _web_file(fs, path))
+        return
+    if _finds_by_walking(fs) and _is_folder(fs, path):
+        yield from _only_files(fs, dict(sorted(_walked_files(fs, path).items())))
         return
     if not is_s3(fs):
         found = _request(fs, path, "find", path, detail=True)
@@ -90,9 +94,10 @@ def remote_files(fs: Any, path: str) -> Entries:
 
 
 def remote_matches(fs: Any, folder: str, pattern: str) -> Entries:
-    if "**" in pattern or isinstance(fs, HubFileSystem) or ("http" in fs.protocol and "/" in pattern):
+    is_walked = "/" in pattern and ("http" in fs.protocol or _finds_by_walking(fs))
+    if "**" in pattern or isinstance(fs, HubFileSystem) or is_walked:
         # fsspec would make the same listing, then miss the keys that have two slashes in a row.
-        # On a web server, it would pass over a folder whose page fails to load.
+        # Where it walks, it would pass over a folder that fails to load.
         wanted = re.compile("|".join(glob_translate(pattern + below) for below in ("", "/**")))
         found = remote_files(fs, folder)
         yield from (file for file in found if wanted.match(re.sub("/+", "/", file[0][len(folder) :]).lstrip("/")))
@@ -106,18 +111,31 @@ def remote_matches(fs: Any, folder: str, pattern: str) -> Entries:
             yield from ((name, stat) for name, stat in _s3_object(fs, path) if stat.size)
 
 
-def _linked_files(fs: Any, page: str) -> dict[str, Mapping[str, Any]]:
-    """Return the files that a folder's web page links to, with those of the folders below it."""
+def _finds_by_walking(fs: Any) -> bool:
+    """SFTP, FTP, SMB and HDFS have no recursive listing of their own."""
+    return not fs.async_impl and type(fs).find is AbstractFileSystem.find
+
+
+def _is_folder(fs: Any, path: str) -> bool:
+    # `isdir` answers False when the request fails.
     try:
-        links = _request(fs, page, "ls", page, detail=True)
+        return bool(_request(fs, path, "info", path)["type"] == "directory")
+    except FileNotFoundError:
+        return False
+
+
+def _walked_files(fs: Any, path: str) -> dict[str, Mapping[str, Any]]:
+    """Return the files of a folder and of the folders below it, with one request for each folder."""
+    try:
+        entries = _request(fs, path, "ls", path, detail=True)
     except FileNotFoundError:
         return {}
     found: dict[str, Mapping[str, Any]] = {}
-    for link in links:
-        if link["type"] != "directory":
-            found[link["name"]] = link
-        elif (folder := link["name"].rstrip("/")) != page.rstrip("/"):
-            found |= _linked_files(fs, folder)
+    for entry in entries:
+        if entry["type"] != "directory":
+            found[entry["name"]] = entry
+        elif (folder := entry["name"].rstrip("/")) != path.rstrip("/"):
+            found |= _walked_files(fs, folder)
     return found
 
 
