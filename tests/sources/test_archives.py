@@ -99,6 +99,30 @@ def test_splits_inside_an_archive_need_a_choice_which_migrate_repeats(tmp_path, 
     assert places(tmp_path / "neox") == [("in.tar", 0, "d/test.jsonl", 0)]
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.tar": tar({"train/x.jsonl": lines("a")}), "b.tar": tar({"test/x.jsonl": lines("b")})},
+        {"train.jsonl": lines("a"), "b.tar": tar({"test/x.jsonl": lines("b")})},
+        {"a.tar": tar({"train/x.jsonl": lines("a")}), "test.jsonl": lines("b")},
+    ],
+    ids=["two archives", "a training file", "a test file"],
+)
+def test_splits_of_an_archive_and_of_another_input_need_a_choice(tmp_path, out, files):
+    for name, data in files.items():
+        put(tmp_path / "in" / name, data)
+    with pytest.raises(shardsmith.ConfigError, match="the other inputs may hold another"):
+        shardsmith.run(tmp_path / "in", out, GPT2)
+    shardsmith.run(tmp_path / "in", out, GPT2, split="train")
+    assert texts(out) == ["a"]
+
+
+def test_archives_of_training_data_alone_need_no_choice(tmp_path, out):
+    for name in "ab":
+        put(tmp_path / f"in/{name}.tar", tar({"train/x.jsonl": lines(name)}))
+    assert shardsmith.run(tmp_path / "in", out, GPT2).kept == 2
+
+
 def test_copies_inside_and_beside_an_archive_are_refused(tmp_path, out):
     path = put(tmp_path / "twice.tar", tar({"x.jsonl": lines(TEXTS), "y.jsonl.gz": gzip.compress(lines(TEXTS))}))
     with pytest.raises(shardsmith.ConfigError, match=r"x\.jsonl and y\.jsonl\.gz of .* hold the same documents"):

@@ -20,7 +20,7 @@ from shardsmith.sources.discovery import InputFile, list_inputs
 from shardsmith.sources.kinds import BINARY_SUFFIXES, TAR, kind_by_name
 from shardsmith.sources.layout import ReadOptions
 from shardsmith.sources.reading import is_archive, probe
-from shardsmith.sources.splits import choose_split
+from shardsmith.sources.splits import choose_split, splits_beside_archives
 from shardsmith.sources.tables import TableFinder
 from shardsmith.storage import Location, for_each
 
@@ -70,12 +70,14 @@ def choose_sources(config: WriteConfig, output: Location, of_tokens: bool) -> So
 
 def _with_rules_for_members(files: list[InputFile], config: WriteConfig) -> list[InputFile]:
     """Tell the archives what the options say about their members, which only reading them will show."""
+    has_archives = any(kind_by_name(file.source) == TAR for file in files)
+    beside = splits_beside_archives(files) if has_archives and config.split is None else frozenset()
 
     def apply(file: InputFile) -> InputFile:
         if kind_by_name(file.source) not in (TAR, None):
             return file
         split = config.split if config.split and is_archive(file) else None
-        return replace(file, split=split, may_hold_copies=config.allow_duplicates)
+        return replace(file, split=split, splits_beside=beside, may_hold_copies=config.allow_duplicates)
 
     return for_each(apply, files, (file.location for file in files if config.split))
 

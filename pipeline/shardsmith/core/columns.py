@@ -17,6 +17,8 @@ MIX_SOURCE = "mix_source"
 """In a mixture, the number of the source that the document was drawn from."""
 REPEAT = "mix_repeat"
 """In a mixture, how often the source has given this document before. It is 0 for the first copy."""
+PHASE = "mix_phase"
+"""In a mixture, the name of the phase that a document is read in. Its shard tells that, so it is not stored."""
 
 WINDOW = "mix_window"
 """In the spills of a mixture, the window of the shuffle that a copy of a document is bound for."""
@@ -80,7 +82,7 @@ TRANSIENT = frozenset(
         "offset",  # the token at which the piece starts,
         "document",  # and a number that the pieces of one document share.
         *(LINE_BYTES, LINE_ROWS, PADDING, BEFORE_FILLER, MAY_GO_ON, OWN_EOS, OWN_TRAILER),
-        *(PADDED_AS_WANTED, EXAMPLE, WINDOW, ROUNDTRIP_PROOF, MEETS_WHERE),
+        *(PADDED_AS_WANTED, EXAMPLE, PHASE, WINDOW, ROUNDTRIP_PROOF, MEETS_WHERE),
     ]
 )
 

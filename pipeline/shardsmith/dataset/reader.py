@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
-from shardsmith.core.columns import MIX_SOURCE
+from shardsmith.core.columns import MIX_SOURCE, PHASE
 from shardsmith.core.digests import BLOCK_BYTES, checksum
 from shardsmith.core.errors import UNDECODABLE, ConfigError, DataError, some_of
 from shardsmith.core.results import Counts
@@ -276,7 +276,7 @@ def name_origins(columns: dict[str, Any], head: ManifestHeader, shard: Shard) ->
         named["origin"] = head.origins[columns["origin"]].path
     if head.mixture:
         named[MIX_SOURCE] = head.mixture.sources[columns[MIX_SOURCE]].name
-        named["mix_phase"] = shard.phase or None
+        named[PHASE] = shard.phase or None
     return named
 
 

@@ -55,6 +55,8 @@ class InputFile:
     """Whether all its files are in memory, and were as listed when they were fetched."""
     split: str | None = None
     """For a tar archive, the split whose members are to be read."""
+    splits_beside: frozenset[str] = frozenset()
+    """For a tar archive that is read without a chosen split, the splits that the other inputs may hold."""
     may_hold_copies: bool = True
     """For a tar archive, whether two members may hold the same documents."""
     table: str | None = None

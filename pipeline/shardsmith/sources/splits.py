@@ -8,7 +8,7 @@ from collections import defaultdict
 from shardsmith.core.errors import ConfigError, some_of
 from shardsmith.sources.compression import without_suffix
 from shardsmith.sources.discovery import InputFile
-from shardsmith.sources.kinds import DATA_SUFFIX, kind_by_name
+from shardsmith.sources.kinds import DATA_SUFFIX, TAR, kind_by_name
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -62,6 +62,14 @@ def choose_split(files: list[InputFile], wanted: str | None) -> tuple[list[Input
     )
     is_read = {file.source: names.get(file.source) in read or file.source in archives for file in files}
     return [file for file in files if is_read[file.source]], [source for source in is_read if not is_read[source]]
+
+
+def splits_beside_archives(files: list[InputFile]) -> frozenset[str]:
+    """Return the usual splits that the files are named like. One archive must take another for training data."""
+    names = _split_names(files)
+    found = {role for name in set(names.values()) if (role := _usual_split(name))}
+    archives = sum(kind_by_name(file.source) == TAR and file.source not in names for file in files)
+    return frozenset(found | {"train"} if archives > 1 else found)
 
 
 class MemberSplits:
@@ -130,6 +138,11 @@ class MemberSplits:
                 raise ConfigError(
                     f"{self._archive.location} holds training and held-out splits together: {found}. "
                     "Choose one, as in --split train; or add --split all to train on every one."
+                )
+            if self._archive.splits_beside & (_HELD_OUT if role == "train" else {"train"}):
+                raise ConfigError(
+                    f"{self._archive.location} holds the split {role} ({member}), and the other inputs may hold "
+                    "another. Choose one, as in --split train; or add --split all to train on every one."
                 )
         return True
 
