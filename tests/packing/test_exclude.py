@@ -222,3 +222,11 @@ def test_a_list_is_written_and_applied_on_s3(s3, tmp_path):
     assert shardsmith.show(f"{bucket}/drops", **reading).drops[0].examples[0].document.text.startswith(" no no")
     result = shardsmith.pack(f"{bucket}/tokens", tmp_path / "packed", exclude=f"{bucket}/drops", **reading)
     assert (result.kept, result.filtered) == (1, 1)
+
+
+def test_a_folder_of_several_lists_is_not_taken_for_one_of_them(tmp_path, out):
+    tokens = tokenize(tmp_path / "tokens", SECOND, ["a", "b", "c", "d", "e"])
+    shardsmith.dedup(tokens, f"{tmp_path}/lists/")
+    (tmp_path / "lists/ids.txt").write_text("a\n")
+    with pytest.raises(shardsmith.ConfigError, match=r"holds ids\.txt beside drops\.parquet\. Name each file"):
+        shardsmith.pack(tokens, out, exclude=tmp_path / "lists")

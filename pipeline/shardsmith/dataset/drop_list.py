@@ -106,9 +106,8 @@ def choose_file(
             )
     if url.endswith("/") or target.is_folder():
         folder, target = target, target / _FILE_IN_FOLDER
-        for path, _ in folder.walk():
-            if path != target.path and "/." not in path[len(folder.path.rstrip("/")) :]:
-                raise ConfigError(f"The folder {folder} holds other files. Name a file, such as {target}.")
+        if _find_other_file(folder):
+            raise ConfigError(f"The folder {folder} holds other files. Name a file, such as {target}.")
     existing = target.files().get(target.path)
     if existing and existing.size:
         header = DropList(File(target, existing)).header if is_parquet(File(target, existing)) else None
@@ -117,6 +116,15 @@ def choose_file(
         if header.command != command:
             raise ConfigError(f"{target} is the drop list of `{header.command}`. Choose another name, or remove it.")
     return target
+
+
+def _find_other_file(folder: Location) -> str | None:
+    """Return the name of a file that lies in a folder beside its drop list, and is not hidden."""
+    for path, _ in folder.walk():
+        below = path[len(folder.path.rstrip("/")) :]
+        if below != f"/{_FILE_IN_FOLDER}" and "/." not in below:
+            return below.lstrip("/")
+    return None
 
 
 def write_drop_list(
@@ -200,10 +208,17 @@ def _row_groups(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
 
 def find_file(location: Location) -> File | None:
     """Return the file at a location, or the drop list in the folder there, or None if there is neither."""
-    if location.is_folder():
-        location = location / _FILE_IN_FOLDER
-    stat = location.files().get(location.path)
-    return None if stat is None else File(location, stat)
+    is_folder = location.is_folder()
+    file = location / _FILE_IN_FOLDER if is_folder else location
+    if (stat := file.files().get(file.path)) is None:
+        return None
+    # The other file may be a list too, whose documents would stay in the pack.
+    if is_folder and (other := _find_other_file(location)):
+        raise ConfigError(
+            f"The folder {location} holds {other} beside {_FILE_IN_FOLDER}. Name each file that you mean, "
+            f"such as {file}."
+        )
+    return File(file, stat)
 
 
 def is_parquet(file: File) -> bool:
