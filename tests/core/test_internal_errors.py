@@ -59,7 +59,7 @@ def plant(monkeypatch, target, kind):
         ("tokenizer.tokenizers_backend.TokenizersBackend.added_around", KeyError),
         ("tokenizer.tokenizers_backend._sentencepiece_decoder", ValueError),
         ("storage.listing.local_stat", TypeError),
-        ("storage.location._open_at", ValueError),
+        ("storage.location._read_at", ValueError),
         ("storage.scratch.ScratchFile.finish", AssertionError),
         ("storage.urls._with_our_options", TypeError),
     ],

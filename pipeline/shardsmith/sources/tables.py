@@ -166,7 +166,7 @@ def _has_log(folder: Location, kind: _Kind) -> bool:
     unrelated = 0
     # The user may be allowed to list only the input itself.
     with suppress(ConfigError):
-        for path, _ in (folder / kind.log_folder).walk():
+        for path, _ in (folder / kind.log_folder).walk(may_be_file=False):
             if re.fullmatch(kind.log_file, name := posixpath.basename(path)):
                 return True
             if kind.log_folder in _COMMON_FOLDERS and not _BESIDE_A_LOG.fullmatch(name):

@@ -73,7 +73,7 @@ def _request(fs: Any, path: str, method: str, *arguments: Any, **options: Any) -
     return request(fs, f"Cannot list {redact_url(fs.unstrip_protocol(path))}", method, *arguments, **options)
 
 
-def remote_files(fs: Any, path: str) -> Entries:
+def remote_files(fs: Any, path: str, may_be_file: bool = True) -> Entries:
     # fsspec's own `find` takes a failed request for an empty folder or a missing file.
     if "http" in fs.protocol:
         yield from _only_files(fs, dict(sorted(_walked_files(fs, path).items())) or _web_file(fs, path))
@@ -89,7 +89,7 @@ def remote_files(fs: Any, path: str) -> Entries:
     files = _s3_files(fs, path)
     if first := next(files, None):
         yield from itertools.chain([first], files)
-    else:
+    elif may_be_file:
         yield from _s3_object(fs, path)
 
 

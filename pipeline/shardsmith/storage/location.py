@@ -122,10 +122,13 @@ class Location:
         """List this file, or every file below this folder, by full path. The result is empty if nothing is there."""
         return dict(self.walk())
 
-    def walk(self) -> Entries:
-        """Yield the items of `files` one at a time."""
+    def walk(self, may_be_file: bool = True) -> Entries:
+        """Yield the items of `files` one at a time. Without `may_be_file`, S3 is asked only for a folder."""
         with self._translating("list"):
-            yield from listing.local_files(self.path) if self.is_local else listing.remote_files(self.fs, self.path)
+            if self.is_local:
+                yield from listing.local_files(self.path)
+            else:
+                yield from listing.remote_files(self.fs, self.path, may_be_file)
 
     def is_folder(self) -> bool:
         with self._translating("list"):
