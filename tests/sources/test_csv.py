@@ -68,6 +68,22 @@ def test_a_tsv_file_that_fits_both_readings_is_decided_by_its_first_column_or_re
         shardsmith.run(put(tmp_path / "c.tsv", 'id\ttext\nx\t"a\ny\tb"\n'), tmp_path / "other", GPT2)
 
 
+@pytest.mark.parametrize("columns", [["text"], ["id", "text"]])
+@pytest.mark.parametrize(("count", "length"), [(3000, 60), (2, 180_000)])
+def test_a_quoted_tsv_file_is_recognized_from_a_sample_that_ends_inside_a_cell(tmp_path, out, columns, count, length):
+    cells = ["\n".join(f"line {line} of the document {number}" for line in range(length)) for number in range(count)]
+    table = [columns, *([number, text][-len(columns) :] for number, text in enumerate(cells))]
+    shardsmith.run(put(tmp_path / "in.tsv", saved(table, delimiter="\t")), out, GPT2)
+    assert texts(out) == cells
+
+
+@pytest.mark.parametrize("ending", ['"cut\nshort', '"a 5" nail\nby hand"\n'])
+def test_a_damaged_tsv_file_of_one_quoted_column_is_not_read_line_by_line(tmp_path, out, ending):
+    source = put(tmp_path / "in.tsv", "text\n" + '"one\ntwo"\n' * 3 + ending)
+    with pytest.raises(shardsmith.DataError, match="line 8 has a quote that is out of place or is never closed"):
+        shardsmith.run(source, out, GPT2)
+
+
 def test_the_header_of_an_appended_file_is_no_document(tmp_path, out):
     result = shardsmith.run(put(tmp_path / "in.csv", SAVED["excel.CSV"] * 2), out, GPT2)
     assert (texts(out), result.rejects) == (TEXTS * 2, {"invalid_csv": 1})

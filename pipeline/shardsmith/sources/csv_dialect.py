@@ -20,6 +20,8 @@ _NO_DELIMITER = "\x1f"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _LONGEST_HEADER = 1 << 20
 QUOTE = ord('"')
+# Stray quotes can enclose a line break by chance. With this many, that is unlikely, and then out of the question.
+_SOME_BREAKS, _MANY_BREAKS = 3, 100
 
 
 @dataclass(frozen=True)
@@ -78,28 +80,43 @@ def find_quotes(block: bytes) -> Offsets:
     return np.flatnonzero(np.frombuffer(block, np.uint8) == QUOTE)
 
 
-def are_in_place(block: bytes, quotes: Offsets, delimiter: str) -> bool:
-    """Return whether each quote of these lines opens a cell, closes one, or is doubled inside one."""
+def count_in_place(block: bytes, quotes: Offsets, delimiter: str) -> int:
+    """Count the quotes up to the first that neither opens a cell, closes one, nor is doubled inside one."""
     data = np.frombuffer(block, np.uint8)
     may_touch = np.zeros(256, bool)
     may_touch[list(f'{delimiter}"\r\n'.encode("latin-1"))] = True
     # At either end of the block, a quote is its own neighbour.
-    before, after = data.take(quotes[::2] - 1, mode="clip"), data.take(quotes[1::2] + 1, mode="clip")
-    return bool(may_touch[before].all() and may_touch[after].all())
+    outside = quotes + 1
+    outside[::2] -= 2
+    misplaced = np.flatnonzero(~may_touch[data.take(outside, mode="clip")])
+    return int(misplaced[0]) if len(misplaced) else len(quotes)
+
+
+def _count_enclosed_breaks(block: bytes, quotes: Offsets) -> int:
+    """Count the pairs of quotes that have a line break between them."""
+    data = np.frombuffer(block, np.uint8)
+    line_of_quote = np.flatnonzero((data == ord("\n")) | (data == ord("\r"))).searchsorted(quotes)
+    return int(np.count_nonzero(np.diff(line_of_quote)[::2]))
 
 
 def uses_quoting(block: bytes, header: Header, is_cut: bool) -> bool:
     """Decide whether the quotes in these lines of a TSV file enclose cells, or are part of the text.
 
     Spreadsheets and pandas quote a TSV file as they do a CSV file, while databases and scripts do not.
-    `is_cut` says that the file goes on, so the last line may be the start of a cell.
+    `is_cut` says that the file goes on, so the block may end inside a cell.
     """
     quotes, width = find_quotes(block), len(header.names)
-    lines = [line.decode("latin-1") for line in block.splitlines(keepends=True)]
-    is_open = len(quotes) % 2 and not (is_cut and '"' in lines[-1])
-    is_misquoted = is_open or not are_in_place(block, quotes, header.delimiter)
+    in_place = count_in_place(block, quotes, header.delimiter)
+    breaks = _count_enclosed_breaks(block, quotes[:in_place])
+    opens_in_last_line = b"\n" not in block[quotes[-1] : -1]
+    may_close_later = is_cut and (width == 1 or breaks > 0 or opens_in_last_line)
+    is_misquoted = in_place < len(quotes) or (len(quotes) % 2 == 1 and not may_close_later)
     if width == 1:
-        return not is_misquoted
+        # No row has a wrong width to show a mistake, so a file that starts with quoted cells must go on that way.
+        return not is_misquoted or breaks >= _SOME_BREAKS
+    if not is_misquoted and breaks >= _MANY_BREAKS:
+        return True
+    lines = [line.decode("latin-1") for line in block.splitlines(keepends=True)]
     end = -1 if is_cut else None
     plain = list(filter(None, header.split(lines, is_quoted=False)))[:end]
     quoted = list(filter(None, csv.reader(lines, delimiter=header.delimiter)))[:end]

@@ -17,7 +17,7 @@ import pyarrow as pa
 from shardsmith.core.errors import DataError
 from shardsmith.core.ledger import EXCERPT_BYTES
 from shardsmith.sources.compression import decompressed
-from shardsmith.sources.csv_dialect import are_in_place, find_quotes, read_header, uses_quoting
+from shardsmith.sources.csv_dialect import count_in_place, find_quotes, read_header, uses_quoting
 from shardsmith.sources.faults import Fault
 from shardsmith.sources.plain_text import refuse_other_content
 
@@ -86,7 +86,7 @@ class RowReader:
         if not self._is_quoted:
             return len(block)
         quotes = find_quotes(block)
-        if not are_in_place(block, quotes, self._header.delimiter):
+        if count_in_place(block, quotes, self._header.delimiter) < len(quotes):
             return 0
         end = len(block)
         while (count := int(quotes.searchsorted(end))) % 2:
