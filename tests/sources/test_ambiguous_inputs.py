@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from operator import itemgetter
 
 import datasets
 import pyarrow as pa
@@ -79,7 +80,7 @@ def test_a_log_is_found_behind_the_files_that_are_listed_before_it(tmp_path, out
         put(log.with_name(other.format(number)), b"x")
     # An object store lists its keys in order.
     walk = Location.walk
-    monkeypatch.setattr(Location, "walk", lambda self: iter(sorted(walk(self), key=lambda entry: entry[0])))
+    monkeypatch.setattr(Location, "walk", lambda self, **how: iter(sorted(walk(self, **how), key=itemgetter(0))))
     assert f"holds a table ({name})" in refusal(write(tmp_path / "table" / TABLES[name][1], ["a"]), out)
 
 
