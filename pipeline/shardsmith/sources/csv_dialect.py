@@ -20,8 +20,10 @@ _NO_DELIMITER = "\x1f"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _LONGEST_HEADER = 1 << 20
 QUOTE = ord('"')
-# Stray quotes can enclose a line break by chance. With this many, that is unlikely, and then out of the question.
-_SOME_BREAKS, _MANY_BREAKS = 3, 100
+# Two stray quotes can look like a cell of several lines. A few such cells in a row are unlikely to be chance.
+_FEW_MULTILINE_CELLS = 3
+# This many settle that a file is quoted, which saves parsing the block twice in Python.
+_MANY_MULTILINE_CELLS = 100
 
 
 @dataclass(frozen=True)
@@ -85,15 +87,17 @@ def count_in_place(block: bytes, quotes: Offsets, delimiter: str) -> int:
     data = np.frombuffer(block, np.uint8)
     may_touch = np.zeros(256, bool)
     may_touch[list(f'{delimiter}"\r\n'.encode("latin-1"))] = True
+    # The byte outside a cell lies before an opening quote, and after a closing one.
+    outside = quotes.copy()
+    outside[::2] -= 1
+    outside[1::2] += 1
     # At either end of the block, a quote is its own neighbour.
-    outside = quotes + 1
-    outside[::2] -= 2
     misplaced = np.flatnonzero(~may_touch[data.take(outside, mode="clip")])
     return int(misplaced[0]) if len(misplaced) else len(quotes)
 
 
-def _count_enclosed_breaks(block: bytes, quotes: Offsets) -> int:
-    """Count the pairs of quotes that have a line break between them."""
+def _count_multiline_cells(block: bytes, quotes: Offsets) -> int:
+    """Count the pairs of quotes that enclose a line break. A cell with doubled quotes may count more than once."""
     data = np.frombuffer(block, np.uint8)
     line_of_quote = np.flatnonzero((data == ord("\n")) | (data == ord("\r"))).searchsorted(quotes)
     return int(np.count_nonzero(np.diff(line_of_quote)[::2]))
@@ -107,14 +111,14 @@ def uses_quoting(block: bytes, header: Header, is_cut: bool) -> bool:
     """
     quotes, width = find_quotes(block), len(header.names)
     in_place = count_in_place(block, quotes, header.delimiter)
-    breaks = _count_enclosed_breaks(block, quotes[:in_place])
+    multiline_cells = _count_multiline_cells(block, quotes[:in_place])
     opens_in_last_line = b"\n" not in block[quotes[-1] : -1]
-    may_close_later = is_cut and (width == 1 or breaks > 0 or opens_in_last_line)
+    may_close_later = is_cut and (width == 1 or multiline_cells > 0 or opens_in_last_line)
     is_misquoted = in_place < len(quotes) or (len(quotes) % 2 == 1 and not may_close_later)
     if width == 1:
         # No row has a wrong width to show a mistake, so a file that starts with quoted cells must go on that way.
-        return not is_misquoted or breaks >= _SOME_BREAKS
-    if not is_misquoted and breaks >= _MANY_BREAKS:
+        return not is_misquoted or multiline_cells >= _FEW_MULTILINE_CELLS
+    if not is_misquoted and multiline_cells >= _MANY_MULTILINE_CELLS:
         return True
     lines = [line.decode("latin-1") for line in block.splitlines(keepends=True)]
     end = -1 if is_cut else None
